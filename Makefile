@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo serve test check lint format bench pins
+
+## Run the examples on a throwaway server, show their results and exit.
+demo: $(VENV)/.run
+	@$(BIN)/python examples/demo.py
+
+## Serve the examples until interrupted. Further flags go in ARGS.
+serve: $(VENV)/.run
+	$(BIN)/nexus serve --templates examples $(ARGS)
+
+## Everything. Installs, starts and stops the servers and clusters that the tests need.
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+## The inner loop: the linters, and the tests that need nothing installed or started.
+check: lint
+	$(BIN)/pytest -q -m "not slow" $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy examples
+	$(BIN)/mypy benchmarks --follow-imports=silent --allow-untyped-calls
+	$(BIN)/lint-imports --no-logo
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.accepts $(ARGS)
+
+## Move the pinned versions up to the newest.
+pins: $(VENV)/.dev
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade --extra dev pyproject.toml -o constraints.txt
+	echo nexus-client-sdk==1.8.5 | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \
+		--python-version 3.11 - -o tests/sdk/requirements.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Nexus needs Python 3.11 or later: set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/.run

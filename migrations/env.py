@@ -1,0 +1,6 @@
+"""Run by Alembic, inside the locked transaction that `nexus.store.migrate` has opened."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"])
+context.run_migrations()

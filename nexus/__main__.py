@@ -1,0 +1,3 @@
+from nexus.cli.main import app
+
+app(prog_name="nexus")

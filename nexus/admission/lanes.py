@@ -1,0 +1,31 @@
+"""Waiting runs are grouped into lanes, so that a round reads the head of each and never the backlog."""
+
+from functools import lru_cache
+
+import msgspec
+
+DEFAULT_QUEUE = "default"
+
+
+class Lane(msgspec.Struct, frozen=True, array_like=True):
+    """Runs that are interchangeable to the dispatcher, apart from their priority and age."""
+
+    queue: str
+    shape: str
+    depth: int  # How many runs stand above these, as parents or submitters.
+    shards: tuple[str, ...]  # Empty means any.
+
+
+@lru_cache(maxsize=4096)
+def lane_key(lane: Lane) -> str:
+    return msgspec.json.encode(lane).decode()
+
+
+@lru_cache(maxsize=4096)
+def parse_lane(key: str) -> Lane:
+    return msgspec.json.decode(key, type=Lane)
+
+
+class Waiting(msgspec.Struct, frozen=True):
+    seq: int
+    priority: int

@@ -1,0 +1,100 @@
+"""Receiving request bodies within stated limits, and decoding them with errors that name the cause."""
+
+import asyncio
+import codecs
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+
+from nexus.errors import InvalidRequest, TooLarge, Unavailable
+from nexus.runs.payloads import TOO_DEEP
+
+T = TypeVar("T")
+
+MAX_CONTROL_BODY = 16 << 20  # Anything but a submission or a result. A report may carry a long traceback.
+STALL_SECONDS = 60
+
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])|\\u[dD][c-fC-F]\w\w(?<!\\u[dD][89abAB]\w\w.{6})"
+)
+
+
+class Bodies:
+    """Counts the bytes that all requests hold together. Used from one event loop."""
+
+    def __init__(self, max_body: int, max_in_flight: int) -> None:
+        self.max_body = min(max_body, max_in_flight)
+        self.free_bytes = max_in_flight
+
+    async def decode(self, request: Request, kind: type[T], when_empty: bytes = b"") -> T:
+        with Upload(self, request, MAX_CONTROL_BODY) as upload:
+            return decode(await upload.read() or when_empty, kind)
+
+
+class Upload:
+    """One request's body. Its bytes count as in flight until the `with` block ends."""
+
+    def __init__(self, bodies: Bodies, request: Request, limit: int | None = None) -> None:
+        self._bodies = bodies
+        self._request = request
+        self._limit = limit or bodies.max_body
+        self.size = 0
+
+    def __enter__(self) -> "Upload":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bodies.free_bytes += self.size
+
+    async def read(self) -> bytearray:
+        body = bytearray()
+        await self.copy_to(body.extend)
+        return body
+
+    async def copy_to(self, write: Callable[[bytes], object]) -> None:
+        self._check_room(int(self._request.headers.get("content-length", 0)))
+        message = await self._request.receive()
+        while True:
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk = message.get("body", b"")
+            self._check_room(len(chunk))
+            self.size += len(chunk)
+            self._bodies.free_bytes -= len(chunk)
+            write(chunk)
+            if not message.get("more_body"):
+                return
+            try:
+                message = await asyncio.wait_for(self._request.receive(), STALL_SECONDS)
+            except TimeoutError:
+                raise InvalidRequest(f"No more of the body arrived for {STALL_SECONDS} s.") from None
+
+    def _check_room(self, more: int) -> None:
+        if self.size + more > self._limit:
+            raise TooLarge(f"The body is larger than the limit of {self._limit:,} bytes.")
+        if more > self._bodies.free_bytes:
+            raise Unavailable("The server is receiving as much data as it can hold.")
+
+
+def decode(body: bytes | bytearray, kind: type[T]) -> T:
+    if not body:
+        raise InvalidRequest("The body is empty, and must be a JSON object.")
+    try:
+        return msgspec.json.decode(
+            memoryview(body)[3:] if body.startswith(codecs.BOM_UTF8) else body, type=kind
+        )
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"{str(error)[:1000]}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if lone := _LONE_SURROGATE.search(body):  # The decoder calls some of these truncated input.
+            raise InvalidRequest(
+                f"The body has a lone surrogate, {lone[0].decode()}, at byte {lone.start()}."
+            ) from None
+        raise InvalidRequest(
+            f"The body is not valid JSON: {str(error).removeprefix('JSON is malformed: ')}."
+        ) from None
+    except RecursionError:
+        raise InvalidRequest(TOO_DEEP) from None

@@ -1,0 +1,23 @@
+"""A run's links, signed afresh each time that it is read."""
+
+from nexus.credentials import payload_path, result_path
+from nexus.pipeline.context import Context
+from nexus.runs.records import Run
+from nexus.templates.units import parse_duration
+
+RESULT_LINK_SECONDS = 24 * 3600
+
+
+def payload_link(context: Context, run: Run) -> str:
+    spec = context.configuration(run.configuration_id).spec
+    valid_for = parse_duration(run.payload_valid_for or spec.payload_configuration.payload_valid_for)
+    path = payload_path(run.algorithm, run.id)
+    return context.credentials.link(path, context.database.clock(), valid_for, run.content_hash)
+
+
+def result_link(context: Context, run: Run) -> str | None:
+    """To the stored result, or else whatever address the algorithm reported."""
+    if not run.has_stored_result:
+        return run.result_uri
+    path = result_path(run.algorithm, run.id)
+    return context.credentials.link(path, context.database.clock(), RESULT_LINK_SECONDS)

@@ -1,0 +1,99 @@
+"""The routes on which algorithms report.
+
+The v1 client sends the receiver no token, so an attempt's proof is a prefix of the path. The
+bare routes serve algorithms that have the receiver's address built in.
+"""
+
+import asyncio
+import re
+from contextlib import suppress
+from tempfile import SpooledTemporaryFile
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from nexus.api.bodies import Upload
+from nexus.api.openapi import TEXT_ERRORS, documented
+from nexus.api.requests import V1Report
+from nexus.api.responses import json_response
+from nexus.api.services import services_of
+from nexus.api.v1_scheduler import RUN
+from nexus.api.v1_views import V1Check
+from nexus.errors import Forbidden, NotFound, Unavailable
+from nexus.pipeline.reports import receive_outcome, receive_result
+from nexus.runs import outcomes
+from nexus.runs.records import AttemptId
+from nexus.store.objects import CHUNK_BYTES
+
+router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
+
+_MEDIA_TYPE = re.compile(r"(?=.{,255}\Z)[\w.+-]+/[\w.+-]+(?: ?;[ -~]*)?", re.ASCII)
+_CURL_DEFAULT_TYPE = "application/x-www-form-urlencoded"
+
+
+class ResultReceipt(Struct):
+    """`stored` is false if the run had finished with another outcome."""
+
+    stored: bool
+
+
+@router.post(f"/algorithm/v1/complete/{RUN}", **documented(dict[str, str], 202, body=V1Report))
+async def complete(request: Request, algorithm: str, request_id: str) -> Response:
+    """A report for an unknown or finished run is accepted, and changes nothing."""
+    return await _complete(request, algorithm, request_id, None)
+
+
+@router.get(f"/algorithm/v1/check/{RUN}", **documented(V1Check))
+def check(request: Request, algorithm: str, request_id: str) -> Response:
+    return json_response(V1Check(services_of(request).find_run(request_id, algorithm).stage.is_final))
+
+
+@router.post(
+    f"/attempts/{{token}}/algorithm/v1/complete/{RUN}", **documented(dict[str, str], 202, body=V1Report)
+)
+async def complete_as_attempt(request: Request, token: str, algorithm: str, request_id: str) -> Response:
+    return await _complete(request, algorithm, request_id, _attempt_of(request, token, request_id))
+
+
+@router.get(f"/attempts/{{token}}/algorithm/v1/check/{RUN}", **documented(V1Check))
+def check_as_attempt(request: Request, token: str, algorithm: str, request_id: str) -> Response:
+    _attempt_of(request, token, request_id)
+    return check(request, algorithm, request_id)
+
+
+@router.put("/attempts/{token}/result", **documented(ResultReceipt, body=bytes))
+@router.post("/attempts/{token}/result", **documented(ResultReceipt, body=bytes))
+async def store_result(request: Request, token: str) -> Response:
+    """Stores any body as the result, and completes the run. POST is for BusyBox's wget, which cannot PUT."""
+    services = services_of(request)
+    attempt = services.context.credentials.attempt_of_token(token)
+    content_type = request.headers.get("content-type", "")
+    if content_type == _CURL_DEFAULT_TYPE or not _MEDIA_TYPE.fullmatch(content_type):
+        content_type = "application/octet-stream"
+    try:
+        with Upload(services.bodies, request) as upload, SpooledTemporaryFile(CHUNK_BYTES) as body:
+            await upload.copy_to(body.write)
+            body.seek(0)
+            stored = await asyncio.to_thread(
+                receive_result, services.context, attempt, body, upload.size, content_type
+            )
+    except OSError as error:
+        raise Unavailable(f"The result cannot be spooled: {error.strerror}.") from None
+    return json_response(ResultReceipt(stored))
+
+
+def _attempt_of(request: Request, token: str, run_id: str) -> AttemptId:
+    attempt = services_of(request).context.credentials.attempt_of_token(token)
+    if attempt.run_id != run_id:
+        raise Forbidden(f"The token is for run {attempt.run_id}, not {run_id}.")
+    return attempt
+
+
+async def _complete(request: Request, algorithm: str, run_id: str, reporter: AttemptId | None) -> Response:
+    services = services_of(request)
+    report = await services.bodies.decode(request, V1Report)
+    outcome = outcomes.reported(report.result_uri or "", report.error_cause or "", report.error_details or "")
+    with suppress(NotFound):
+        run = await asyncio.to_thread(services.find_run, run_id, algorithm)
+        await asyncio.to_thread(receive_outcome, services.context, run, outcome, reporter)
+    return json_response({}, 202)

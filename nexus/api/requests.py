@@ -1,0 +1,128 @@
+"""The bodies that callers send."""
+
+from typing import Annotated
+
+from msgspec import Meta, Raw, Struct, field
+
+from nexus.errors import InvalidRequest
+from nexus.pipeline.intake import Submission
+from nexus.runs.stages import Propagation
+from nexus.templates.units import parse_duration
+
+MAX_TAG = 512  # At four bytes a character, this still fits an entry of a PostgreSQL index.
+MAX_OVERRIDES_BYTES = 64 << 10
+
+Tag = Annotated[str, Meta(max_length=MAX_TAG)]
+Name = Annotated[str, Meta(max_length=253)]
+RequiredName = Annotated[str, Meta(min_length=1, max_length=253)]
+Note = Annotated[str, Meta(max_length=4096)]
+Priority = Annotated[int, Meta(ge=-1_000_000, le=1_000_000, description="Higher starts first.")]
+Parameters = Annotated[Raw, Meta(extra_json_schema={"type": "object"}, description="Stored byte for byte.")]
+Overrides = Annotated[
+    Raw, Meta(extra_json_schema={"type": "object"}, description="Part of a template's spec.")
+]
+
+
+class Body(Struct, rename="camel"):
+    def __post_init__(self) -> None:
+        for name, wire_name in zip(self.__struct_fields__, self.__struct_encode_fields__, strict=True):
+            value = getattr(self, name)
+            if type(value) is str and "\0" in value:
+                raise ValueError(f"`{wire_name}` contains a NUL character")
+
+
+class ParentRequest(Body):
+    algorithm_name: RequiredName
+    request_id: RequiredName
+
+
+class V1RunRequest(Body):
+    algorithm_parameters: Parameters
+    custom_configuration: Overrides = field(default_factory=Raw)
+    tag: Tag | None = None
+    parent_request: ParentRequest | None = None
+    request_api_version: Name | None = None
+    payload_valid_for: Name | None = None
+    queue: Name | None = None
+    priority: Priority | None = None
+
+    def as_submission(self, algorithm: str, dry_run: bool) -> Submission:
+        if self.payload_valid_for:
+            try:
+                parse_duration(self.payload_valid_for)
+            except ValueError as error:
+                raise InvalidRequest(f"`payloadValidFor`: {error}.") from None
+        parent = self.parent_request
+        return Submission(
+            algorithm,
+            self.algorithm_parameters,
+            overrides=_overrides(self.custom_configuration),
+            tag=self.tag or None,
+            parent_id=parent.request_id if parent else None,
+            parent_algorithm=parent.algorithm_name if parent else None,
+            dry_run=dry_run,
+            queue=self.queue,
+            priority=self.priority,
+            api_version=self.request_api_version,
+            payload_valid_for=self.payload_valid_for or None,
+        )
+
+
+class RunRequest(Body, forbid_unknown_fields=True):
+    algorithm: RequiredName
+    parameters: Parameters = field(default_factory=lambda: Raw(b"{}"))
+    custom_configuration: Overrides = field(default_factory=Raw)
+    tag: Tag | None = None
+    parent: Annotated[RequiredName, Meta(description="The parent's run id.")] | None = None
+    dry_run: bool = False
+    queue: Name | None = None
+    priority: Priority | None = None
+
+    def as_submission(self) -> Submission:
+        return Submission(
+            self.algorithm,
+            self.parameters,
+            overrides=_overrides(self.custom_configuration),
+            tag=self.tag or None,
+            parent_id=self.parent,
+            dry_run=self.dry_run,
+            queue=self.queue,
+            priority=self.priority,
+        )
+
+
+class V1CancelRequest(Body):
+    initiator: Note | None = None
+    reason: Note | None = None
+    cancellation_policy: Name | None = None
+
+    @property
+    def propagation(self) -> Propagation:
+        try:
+            return Propagation(self.cancellation_policy or Propagation.BACKGROUND)
+        except ValueError:
+            known = ", ".join(Propagation)
+            raise InvalidRequest(
+                f"`cancellationPolicy` must be one of {known}, not '{self.cancellation_policy}'."
+            ) from None
+
+
+class CancelRequest(V1CancelRequest, forbid_unknown_fields=True):
+    pass
+
+
+class V1Report(Body):
+    result_uri: Annotated[str, Meta(max_length=65_536)] | None = None
+    error_cause: str | None = None
+    error_details: str | None = None
+
+
+class V1TagChange(Body):
+    new_tag: Tag
+
+
+def _overrides(document: Raw) -> bytes | None:
+    if len(document) > MAX_OVERRIDES_BYTES:
+        raise InvalidRequest(f"`customConfiguration` is larger than {MAX_OVERRIDES_BYTES:,} bytes.")
+    text = bytes(document)
+    return None if text in (b"", b"null") else text

@@ -1,0 +1,86 @@
+"""Bodies and errors on their way out."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from itertools import chain
+
+import msgspec
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
+
+from nexus.errors import Conflict, Forbidden, InvalidRequest, NexusError, NotFound, TooLarge, Unavailable
+from nexus.runs.records import Blob
+from nexus.store.objects import ObjectStore
+
+EXPECTED_ERRORS = (NexusError, HTTPException, RequestValidationError, ClientDisconnect)
+RETRY_AFTER_SECONDS = 1
+
+_STATUSES = {
+    TooLarge: 413,
+    Conflict: 409,
+    InvalidRequest: 400,
+    NotFound: 404,
+    Forbidden: 403,
+    Unavailable: 503,
+}
+# The v1 client loses the message of any error that is not plain text.
+_TEXT_ERROR_PATHS = ("/algorithm/", "/data/", "/attempts/")
+# A result is whatever an algorithm wrote, and must never run as a page of ours.
+_INERT = {
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "sandbox; default-src 'none'",
+    "Cache-Control": "private, no-store",
+}
+
+
+class Problem(msgspec.Struct):
+    """An error, as in RFC 9457."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+
+
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def blob_response(blob: Blob, objects: ObjectStore) -> Response:
+    headers = {**_INERT, "Content-Type": blob.content_type, "Content-Length": str(blob.size)}
+    if blob.key is None:
+        return Response(blob.body, headers=headers)
+    chunks = objects.get(blob.key)
+    # The first chunk is read now, while a failure can still become an error status.
+    return StreamingResponse(chain([next(chunks, b"")], chunks), headers=headers)
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    is_text = request.scope["path"].startswith(_TEXT_ERROR_PATHS)
+    status, detail, headers = 500, "The server failed. Its log has the details.", {}
+    match error:
+        case Conflict() if is_text:  # The v1 client shows the message of a 400 only.
+            status, detail = 400, str(error)
+        case NexusError():
+            status, detail = (
+                next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES),
+                str(error),
+            )
+        case HTTPException():
+            status, headers = error.status_code, dict(error.headers or {})
+            detail = f"There is no route for {request.method} on this path. /openapi.json lists the routes."
+        case RequestValidationError():
+            status, detail = (
+                400,
+                "; ".join(f"`{fault['loc'][-1]}`: {fault['msg']}" for fault in error.errors()) + ".",
+            )
+        case ClientDisconnect():
+            status, detail = 400, "The body ended early."
+    if status == 503:
+        headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+    if is_text:
+        return PlainTextResponse(detail, status, headers)
+    problem = Problem("about:blank", HTTPStatus(status).phrase, status, detail)
+    return Response(msgspec.json.encode(problem), status, headers, "application/problem+json")

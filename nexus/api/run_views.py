@@ -1,0 +1,106 @@
+"""A run as `/api/v1` shows it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct
+
+from nexus.admission.capacity import ShardLoad
+from nexus.admission.reasons import reason_for
+from nexus.api.links import payload_link, result_link
+from nexus.pipeline.context import Context
+from nexus.runs.records import Run, timestamp
+from nexus.runs.stages import Stage
+from nexus.store import fleet, history, runs
+
+
+class Accepted(Struct):
+    id: str
+
+
+class Failure(Struct):
+    cause: str
+    details: str | None
+
+
+class HistoryEntry(Struct):
+    at: str
+    stage: Stage
+    message: str
+
+
+class RunSummary(Struct, rename="camel"):
+    id: str
+    algorithm: str
+    stage: Stage
+    finished: bool
+    reason: Annotated[str | None, Meta(description="Why an unfinished run is where it is.")]
+    shard: str | None
+    attempt: int | None
+    tag: str | None
+    queue: str
+    priority: int
+    dry_run: bool
+    parent: str | None
+    spawned_by: str | None
+    received_at: str
+    started_at: str | None
+    finished_at: str | None
+    error: Failure | None
+    result_stored: Annotated[bool, Meta(description="Whether the server holds the result itself.")]
+    result_uri: str | None
+
+
+class RunDetail(RunSummary):
+    parameters: Annotated[Raw, Meta(description="Null if they are large; `payloadUri` always has them.")]
+    payload_uri: str
+    history: list[HistoryEntry]
+
+
+class RunPage(Struct, rename="camel"):
+    items: list[RunSummary]
+    next_cursor: str | None
+
+
+def summaries_of(context: Context, found: Sequence[Run]) -> list[RunSummary]:
+    loads = _loads_for(context, found)
+    return [RunSummary(**_fields(context, run, loads)) for run in found]
+
+
+def detail_of(context: Context, run: Run) -> RunDetail:
+    events = context.database.read(history.of_run, run.id)
+    return RunDetail(
+        **_fields(context, run, _loads_for(context, [run])),
+        parameters=Raw(context.database.read(runs.payload, run).body or b"null"),
+        payload_uri=payload_link(context, run),
+        history=[HistoryEntry(timestamp(event.at), event.stage, event.message) for event in events],
+    )
+
+
+def _loads_for(context: Context, found: Sequence[Run]) -> list[ShardLoad]:
+    return [] if all(run.stage.is_final for run in found) else context.database.read(fleet.loads)
+
+
+def _fields(context: Context, run: Run, loads: Sequence[ShardLoad]) -> dict[str, Any]:
+    attempt = run.attempt
+    return {
+        "id": run.id,
+        "algorithm": run.algorithm,
+        "stage": run.stage,
+        "finished": run.stage.is_final,
+        "reason": reason_for(run, loads),
+        "shard": attempt and attempt.shard,
+        "attempt": attempt and attempt.id.number,
+        "tag": run.tag,
+        "queue": run.queue,
+        "priority": run.priority,
+        "dry_run": run.dry_run,
+        "parent": run.parent and run.parent.run_id,
+        "spawned_by": run.spawned_by,
+        "received_at": timestamp(run.received_at),
+        "started_at": attempt and attempt.started_at and timestamp(attempt.started_at),
+        "finished_at": run.finished_at and timestamp(run.finished_at),
+        "error": run.failure_cause and Failure(run.failure_cause, run.failure_details),
+        "result_stored": run.has_stored_result,
+        "result_uri": result_link(context, run),
+    }

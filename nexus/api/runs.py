@@ -1,0 +1,98 @@
+"""`/api/v1/runs`."""
+
+import asyncio
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.responses import RedirectResponse
+
+from nexus.api.openapi import PROBLEMS, documented
+from nexus.api.requests import CancelRequest, RunRequest
+from nexus.api.responses import blob_response, json_response
+from nexus.api.run_views import Accepted, RunDetail, RunPage, detail_of, summaries_of
+from nexus.api.services import Services, services_of
+from nexus.api.submitting import IDEMPOTENCY_KEY, accept
+from nexus.errors import Conflict, NotFound
+from nexus.pipeline.cancel import cancel
+from nexus.runs.stages import Stage
+from nexus.store import runs
+
+router = APIRouter(tags=["runs"], responses=PROBLEMS)
+
+RUNS_PATH = "/api/v1/runs"
+MAX_WAIT_SECONDS = 3600
+MAX_PAGE = 1000
+
+
+@router.post(RUNS_PATH, **documented(Accepted, 202, body=RunRequest, parameters=[IDEMPOTENCY_KEY]))
+async def submit_run(request: Request) -> Response:
+    """Answers once the run is stored durably."""
+    run_id = await accept(request, RunRequest, RunRequest.as_submission)
+    return json_response(Accepted(run_id), 202, {"Location": f"{RUNS_PATH}/{run_id}"})
+
+
+@router.get(RUNS_PATH, **documented(RunPage))
+def list_runs(
+    request: Request,
+    algorithm: str | None = None,
+    stage: Stage | None = None,
+    tag: str | None = None,
+    parent: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
+    cursor: Annotated[
+        str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `nextCursor`.")
+    ] = None,
+) -> Response:
+    """Newest first."""
+    context = services_of(request).context
+    matching = runs.RunFilter(algorithm, stage, tag, parent)
+    found = context.database.read(runs.newest, matching, limit + 1, int(cursor) if cursor else None)
+    next_cursor = str(found[limit - 1].seq) if len(found) > limit else None
+    return json_response(RunPage(summaries_of(context, found[:limit]), next_cursor))
+
+
+@router.get(RUNS_PATH + "/{run_id}", **documented(RunDetail))
+async def get_run(
+    request: Request,
+    run_id: str,
+    wait: Annotated[
+        float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for a final stage.")
+    ] = 0,
+) -> Response:
+    services = services_of(request)
+    if wait:
+        with services.waiters.expecting(run_id) as finished, suppress(TimeoutError):
+            if not (await asyncio.to_thread(services.find_run, run_id)).stage.is_final:
+                await asyncio.wait_for(finished.wait(), wait)
+    return await asyncio.to_thread(_show, services, run_id)
+
+
+@router.post(RUNS_PATH + "/{run_id}/cancel", **documented(RunDetail, body=CancelRequest, body_required=False))
+async def cancel_run(request: Request, run_id: str) -> Response:
+    """Returns the run as it then stands. One that had finished keeps its stage."""
+    services = services_of(request)
+    body = await services.bodies.decode(request, CancelRequest, when_empty=b"{}")
+    initiator, reason = body.initiator or "anonymous", body.reason or "none given"
+    await asyncio.to_thread(cancel, services.context, run_id, initiator, reason, body.propagation)
+    return await asyncio.to_thread(_show, services, run_id)
+
+
+@router.get(RUNS_PATH + "/{run_id}/result", **documented(bytes))
+def get_result(request: Request, run_id: str) -> Response:
+    """The stored result; 303 to one reported as an HTTP address; 204 if the run completed without one."""
+    services = services_of(request)
+    run = services.find_run(run_id)
+    if run.stage is not Stage.COMPLETED:
+        raise Conflict(f"Run {run_id} is {run.stage}, and has no result. {run.failure_cause or ''}".rstrip())
+    if result := services.context.database.read(runs.result, run_id):
+        return blob_response(result, services.context.objects)
+    if run.result_uri is None:
+        return Response(status_code=204)
+    if run.result_uri.startswith(("http://", "https://")):
+        return RedirectResponse(run.result_uri, 303)
+    raise NotFound(f"The server does not hold this result. The algorithm put it at {run.result_uri}")
+
+
+def _show(services: Services, run_id: str) -> Response:
+    return json_response(detail_of(services.context, services.find_run(run_id)))

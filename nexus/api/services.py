@@ -1,0 +1,37 @@
+"""What the routes work with."""
+
+from dataclasses import dataclass
+
+from starlette.requests import Request
+
+from nexus.api.bodies import Bodies
+from nexus.api.waiters import Waiters
+from nexus.catalog.cache import Catalog
+from nexus.errors import NotFound
+from nexus.pipeline.context import Context
+from nexus.pipeline.intake import Intake
+from nexus.runs.records import Run
+from nexus.store import runs
+
+SCOPE_KEY = "nexus.services"
+
+
+@dataclass(frozen=True)
+class Services:
+    context: Context
+    catalog: Catalog
+    intake: Intake
+    bodies: Bodies
+    waiters: Waiters
+
+    def find_run(self, run_id: str, algorithm: str | None = None) -> Run:
+        """The v1 protocol names a run by its algorithm as well as its id."""
+        run = self.context.database.read(runs.get, run_id)
+        if run is None or algorithm not in (None, run.algorithm):
+            raise NotFound(f"There is no run {run_id}" + (f" of {algorithm}." if algorithm else "."))
+        return run
+
+
+def services_of(request: Request) -> Services:
+    services: Services = request.scope[SCOPE_KEY]
+    return services

@@ -1,0 +1,50 @@
+"""What the server has loaded, and whether it can work."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from nexus.api.openapi import PROBLEMS, documented
+from nexus.api.responses import json_response
+from nexus.api.services import services_of
+from nexus.catalog.manifests import ManifestProblem
+from nexus.store.migrate import installation_id
+
+router = APIRouter(tags=["status"], responses=PROBLEMS)
+
+
+class Health(Struct):
+    status: str
+
+
+class Template(Struct):
+    name: str
+    spec: dict[str, Any]
+
+
+class Templates(Struct):
+    items: list[Template]
+    problems: list[ManifestProblem]
+
+
+@router.get("/healthz", **documented(Health))
+async def is_alive() -> Response:
+    return json_response(Health("ok"))
+
+
+@router.get("/readyz", **documented(Health))
+def is_ready(request: Request) -> Response:
+    """503, with the cause, unless the database answers and the templates are loaded."""
+    services = services_of(request)
+    services.context.database.read(installation_id)
+    _ = services.catalog.snapshot
+    return json_response(Health("ok"))
+
+
+@router.get("/api/v1/templates", **documented(Templates))
+def list_templates(request: Request) -> Response:
+    """The templates that can run, and what is wrong with any other manifest."""
+    snapshot = services_of(request).catalog.snapshot
+    items = [Template(name, spec.as_manifest()) for name, (spec, _) in sorted(snapshot.templates.items())]
+    return json_response(Templates(items, snapshot.problems))

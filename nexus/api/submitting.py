@@ -1,0 +1,35 @@
+"""What the two submission routes share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+
+from nexus.api.bodies import Upload, decode
+from nexus.api.services import services_of
+from nexus.credentials import TOKEN_PREFIX
+from nexus.errors import InvalidRequest
+from nexus.pipeline.intake import Submission
+
+T = TypeVar("T")
+
+MAX_IDEMPOTENCY_KEY = 255
+
+IDEMPOTENCY_KEY: dict[str, Any] = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "The same key and request give the same run.",
+    "schema": {"type": "string", "minLength": 1, "maxLength": MAX_IDEMPOTENCY_KEY},
+}
+
+
+async def accept(request: Request, kind: type[T], as_submission: Callable[[T], Submission]) -> str:
+    services, headers = services_of(request), request.headers
+    key = headers.get("idempotency-key")
+    if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY:
+        raise InvalidRequest(f"The Idempotency-Key must have 1 to {MAX_IDEMPOTENCY_KEY} characters.")
+    # Any other token is meant for a proxy in front of us.
+    token = headers.get("authorization", "").rpartition(" ")[2]
+    spawner = services.context.credentials.attempt_of_token(token) if token.startswith(TOKEN_PREFIX) else None
+    with Upload(services.bodies, request) as upload:
+        return await services.intake.submit(as_submission(decode(await upload.read(), kind)), key, spawner)

@@ -1,0 +1,115 @@
+"""The v1 protocol's routes for those who submit runs."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.responses import PlainTextResponse, RedirectResponse
+
+from nexus.api import v1_views
+from nexus.api.links import payload_link
+from nexus.api.openapi import TEXT_ERRORS, documented, empty, text
+from nexus.api.requests import V1CancelRequest, V1RunRequest, V1TagChange
+from nexus.api.responses import json_response
+from nexus.api.services import services_of
+from nexus.api.submitting import IDEMPOTENCY_KEY, accept
+from nexus.api.v1_views import V1Accepted, V1Checkpoint, V1Result
+from nexus.errors import InvalidRequest, NotFound
+from nexus.pipeline.cancel import cancel
+from nexus.store import runs
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # A tag may hold slashes, and line breaks too.
+
+
+register_url_convertor("any_text", _AnyText())
+
+router = APIRouter(tags=["v1 scheduler"], responses=TEXT_ERRORS)
+
+SUBMIT_PATH = "/algorithm/v1/run/{algorithm}"
+RUN = "{algorithm}/requests/{request_id}"
+TAG_PAGE = 1000
+
+_SUBMIT_PARAMETERS = [
+    {"name": "algorithm", "in": "path", "required": True, "schema": {"type": "string"}},
+    {
+        "name": "dryRun",
+        "in": "query",
+        "description": "Only `true` makes a dry run.",
+        "schema": {"type": "string"},
+    },
+    IDEMPOTENCY_KEY,
+]
+
+
+@router.post(SUBMIT_PATH, **documented(V1Accepted, 202, body=V1RunRequest, parameters=_SUBMIT_PARAMETERS))
+async def create_run(request: Request) -> Response:
+    """Answers once the run is stored durably."""
+    algorithm = request.path_params["algorithm"]
+    dry_run = b"dryRun=true" in request.scope["query_string"].split(b"&")
+    run_id = await accept(request, V1RunRequest, lambda body: body.as_submission(algorithm, dry_run))
+    return json_response(V1Accepted(run_id), 202)
+
+
+@router.get("/algorithm/v1/results/tags/{tag:any_text}", **documented(list[V1Result]))
+def get_tagged_results(request: Request, tag: str) -> Response:
+    context = services_of(request).context
+    results: list[V1Result] = []
+    before = None
+    while page := context.database.read(runs.newest, runs.RunFilter(tag=tag), TAG_PAGE, before):
+        results += (v1_views.result_of(context, run, named=True) for run in page)
+        before = page[-1].seq
+    return json_response(results)
+
+
+@router.get(f"/algorithm/v1/results/{RUN}", **documented(V1Result))
+def get_run_result(request: Request, algorithm: str, request_id: str) -> Response:
+    services = services_of(request)
+    return json_response(v1_views.result_of(services.context, services.find_run(request_id, algorithm)))
+
+
+@router.get(f"/algorithm/v1/metadata/{RUN}", **documented(V1Checkpoint))
+def get_run_metadata(request: Request, algorithm: str, request_id: str) -> Response:
+    """An unknown run gives 400, because a 404 aborts the v1 client's process."""
+    services = services_of(request)
+    try:
+        run = services.find_run(request_id, algorithm)
+    except NotFound as error:
+        raise InvalidRequest(str(error)) from None
+    return json_response(v1_views.checkpoint_of(services.context, run))
+
+
+@router.post(f"/algorithm/v1/metadata/tags/{RUN}", **documented(dict[str, str], body=V1TagChange))
+async def replace_tag(request: Request, algorithm: str, request_id: str) -> Response:
+    services = services_of(request)
+    change = await services.bodies.decode(request, V1TagChange)
+    await asyncio.to_thread(services.find_run, request_id, algorithm)
+    await asyncio.to_thread(services.context.database.write, runs.retag, request_id, change.new_tag or None)
+    return json_response({})
+
+
+@router.post(f"/algorithm/v1/cancel/{RUN}", **text(body=V1CancelRequest))
+async def cancel_request(request: Request, algorithm: str, request_id: str) -> Response:
+    services = services_of(request)
+    body = await services.bodies.decode(request, V1CancelRequest)
+    propagation = body.propagation
+    await asyncio.to_thread(services.find_run, request_id, algorithm)
+    await asyncio.to_thread(
+        cancel, services.context, request_id, body.initiator or "", body.reason or "", propagation
+    )
+    return PlainTextResponse("")
+
+
+@router.get(f"/algorithm/v1/buffer/{RUN}", **text())
+def get_buffered_job(request: Request, algorithm: str, request_id: str) -> Response:
+    """The run's Job, without credentials, as JSON in a text response."""
+    services = services_of(request)
+    job = v1_views.job_of(services.context, services.find_run(request_id, algorithm))
+    return PlainTextResponse(json_response(job).body)
+
+
+@router.get(f"/algorithm/v1/payload/{RUN}", deprecated=True, **empty(302))
+def redirect_to_payload(request: Request, algorithm: str, request_id: str) -> Response:
+    services = services_of(request)
+    return RedirectResponse(payload_link(services.context, services.find_run(request_id, algorithm)), 302)

@@ -1,0 +1,1 @@
+"""The cache of templates and workgroups, fed from a folder or from a cluster."""

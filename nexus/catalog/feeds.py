@@ -1,0 +1,73 @@
+"""The catalog's two sources."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import watchfiles
+
+from nexus.catalog.cache import Feed, Outage
+from nexus.catalog.files import SUFFIXES, manifest_files, read_file
+from nexus.catalog.manifests import KINDS, Entry, read_manifest
+from nexus.kube.cluster import Cluster, ClusterError, Object
+from nexus.kube.mirror import Changed, Listed, mirror
+from nexus.templates.models import API_VERSION
+
+RESCAN_SECONDS = 5
+
+
+def folder_feeds(folder: Path) -> list[Feed]:
+    return [partial(_follow_folder, folder)]
+
+
+def cluster_feeds(cluster: Cluster, namespace: str) -> list[Feed]:
+    return [partial(_follow_resources, cluster, namespace, kind) for kind in KINDS]
+
+
+def _follow_folder(folder: Path, stop: threading.Event) -> Iterator[list[Entry]]:
+    # The timed rescan covers what raises no event: a network mount, or a swapped link to a folder.
+    changes = watchfiles.watch(
+        folder,
+        watch_filter=lambda _, path: path.lower().endswith(SUFFIXES),
+        step=100,
+        stop_event=stop,
+        rust_timeout=RESCAN_SECONDS * 1000,
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    )
+    known: dict[tuple[object, ...], list[Entry]] = {}
+    for _ in chain([None], changes):
+        previous, known = known, {}
+        for path in manifest_files(folder):
+            with suppress(FileNotFoundError):
+                stat = path.stat()
+                version = (path, stat.st_ino, stat.st_ctime_ns, stat.st_size)
+                known[version] = previous[version] if version in previous else read_file(path)
+        yield [entry for entries in known.values() for entry in entries]
+
+
+def _follow_resources(
+    cluster: Cluster, namespace: str, kind: str, stop: threading.Event
+) -> Iterator[list[Entry] | Outage]:
+    def read(resource: Object) -> Entry:
+        # The cluster has checked it against its own CRD, so a field that we do not know is a newer one.
+        return read_manifest(resource, f"{kind} {namespace}/{resource['metadata']['name']}", "ignore")
+
+    entries: dict[str, Entry] = {}
+    for event in mirror(
+        cluster, f"/apis/{API_VERSION}/namespaces/{namespace}/{kind.lower()}s", "", read, stop
+    ):
+        match event:
+            case ClusterError():
+                yield Outage(f"the cluster has no CRD for {kind}" if event.status == 404 else str(event))
+                continue
+            case Listed(items):
+                entries = {entry.source: entry for entry in items}
+            case Changed(entry, deleted=True):
+                entries.pop(entry.source, None)
+            case Changed(entry):
+                entries[entry.source] = entry
+        yield list(entries.values())

@@ -1,0 +1,114 @@
+"""From one manifest to a usable entry, or to what is wrong with it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError
+
+from nexus.kube.fragments import UnknownFields, fragment_faults
+from nexus.templates.checks import template_faults, workgroup_faults
+from nexus.templates.fields import Fault, Model, Name, faults_of
+from nexus.templates.models import API_VERSION, TEMPLATE_KIND, WORKGROUP_KIND, TemplateSpec, WorkgroupSpec
+
+KINDS = (TEMPLATE_KIND, WORKGROUP_KIND)
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class ManifestProblem:
+    source: str  # A file, or a resource of the cluster.
+    field: str
+    reason: str
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.source, self.field, self.reason)))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Has either a spec or problems. A broken one keeps whatever is known of its kind and name."""
+
+    source: str
+    kind: str | None = None
+    name: str | None = None
+    spec: TemplateSpec | WorkgroupSpec | None = None
+    problems: tuple[ManifestProblem, ...] = ()
+    folder: str | None = None
+
+    @classmethod
+    def unreadable(cls, source: str, field: str, reason: str) -> "Entry":
+        return cls(source, problems=(ManifestProblem(source, field, reason),))
+
+
+class _Metadata(Model):
+    model_config = ConfigDict(extra="ignore")
+    name: Name
+
+
+class _Rejected(Exception):
+    def __init__(self, *faults: Fault) -> None:
+        self.faults = faults
+
+
+def read_manifest(
+    manifest: dict[str, Any], source: str, unknown_fields: UnknownFields, folder: str | None = None
+) -> Entry:
+    kind, name = str(manifest.get("kind")), None
+    try:
+        name = _read_name(manifest)
+        if kind not in KINDS:
+            raise _Rejected(("kind", f"must be {' or '.join(KINDS)}"))
+        if manifest.get("apiVersion") != API_VERSION:
+            raise _Rejected(("apiVersion", f"must be {API_VERSION}"))
+        return Entry(
+            source, kind, name, _read_spec(kind, manifest.get("spec"), unknown_fields), folder=folder
+        )
+    except _Rejected as rejected:
+        return Entry(
+            source, kind, name, problems=tuple(ManifestProblem(source, *fault) for fault in rejected.faults)
+        )
+
+
+def _read_name(manifest: dict[str, Any]) -> str:
+    try:
+        return _Metadata.model_validate(manifest.get("metadata") or {}).name
+    except ValidationError as error:
+        raise _Rejected(*faults_of(error, "metadata")) from None
+
+
+def _read_spec(kind: str, document: object, unknown_fields: UnknownFields) -> TemplateSpec | WorkgroupSpec:
+    model: type[TemplateSpec | WorkgroupSpec] = TemplateSpec if kind == TEMPLATE_KIND else WorkgroupSpec
+    try:
+        spec = model.model_validate(_without_nulls(document), extra=unknown_fields)
+    except ValidationError as error:
+        raise _Rejected(*faults_of(error, "spec")) from None
+    own_faults = template_faults(spec) if isinstance(spec, TemplateSpec) else workgroup_faults(spec)
+    if faults := [*fragment_faults(spec, unknown_fields), *own_faults]:
+        raise _Rejected(*((f"spec.{field}", reason) for field, reason in faults))
+    return spec
+
+
+def _without_nulls(document: object) -> object:
+    """To Kubernetes a null field is an absent one. The limits stop YAML aliases that multiply or loop."""
+    budget = MAX_VALUES
+
+    def copy(value: object, path: str, depth: int) -> object:
+        nonlocal budget
+        budget -= 1
+        if budget < 0 or depth > MAX_DEPTH:
+            raise _Rejected(("spec", f"has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels"))
+        match value:
+            case dict():
+                return {
+                    key: copy(item, f"{path}.{key}", depth + 1)
+                    for key, item in value.items()
+                    if item is not None
+                }
+            case list():
+                return [copy(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
+            case str() if "\0" in value:
+                raise _Rejected((path, "contains a NUL character"))
+        return value
+
+    return copy(document, "spec", 0)

@@ -1,0 +1,59 @@
+"""The command's entry point. A module is imported only when one of its commands is called."""
+
+import importlib
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from nexus import __version__
+from nexus.cli.output import EXIT_ERROR, note
+from nexus.errors import NexusError
+
+_MODULES = {
+    "serve": "operate",
+    "migrate": "operate",
+    "validate": "validate",
+    "submit": "submit",
+    "get": "runs",
+    "list": "runs",
+    "cancel": "runs",
+}
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in _MODULES:
+            return None
+        module = importlib.import_module(f"nexus.cli.{_MODULES[cmd_name]}")
+        return typer.main.get_group(module.commands).commands[cmd_name]
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # As from `| head`; the framework ends quietly on it.
+            raise
+        except (NexusError, OSError) as error:
+            note(f"nexus: {error}")
+            raise typer.Exit(EXIT_ERROR) from None
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nexus {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run algorithms as Kubernetes Jobs or local processes, and never lose one."""

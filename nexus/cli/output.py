@@ -1,0 +1,28 @@
+"""What the commands print. Results go to standard output, and remarks to standard error."""
+
+import re
+import sys
+
+import msgspec
+
+EXIT_ERROR = 2  # The command could not do its job. Other codes tell how a run ended.
+
+# Tags, errors and logs are written by others, and must not steer the terminal.
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    return _CONTROL_CODES.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(text: str) -> None:
+    print(harmless(text))
+
+
+def note(text: str) -> None:
+    print(harmless(text), file=sys.stderr)
+
+
+def say_json(document: bytes) -> None:
+    """Reformats without parsing, so that numbers keep their digits."""
+    print(msgspec.json.format(document).decode())

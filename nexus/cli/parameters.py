@@ -1,0 +1,52 @@
+"""A run's parameters, from a file and from `-p` flags. Values stay as written, digit for digit."""
+
+import json
+import sys
+from pathlib import Path
+
+import msgspec
+
+from nexus.errors import InvalidRequest
+
+
+def gather_parameters(file: Path | None, pairs: list[str]) -> msgspec.Raw:
+    document = _read(file) if file else b"{}"
+    try:
+        parameters = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
+    except msgspec.ValidationError:
+        raise InvalidRequest(f"{file} must hold one JSON object.") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidRequest(f"{file} is not valid JSON: {_locate(document) or error}.") from None
+    if not pairs:
+        return msgspec.Raw(document)
+    for pair in pairs:
+        key, is_pair, text = pair.partition("=")
+        if not (key and is_pair):
+            raise InvalidRequest(f"-p takes key=value, not '{pair}'.")
+        parameters[key] = _value(text)
+    return msgspec.Raw(msgspec.json.encode(parameters))
+
+
+def _read(file: Path) -> bytes:
+    content = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content)).encode()
+    except UnicodeError as error:
+        raise InvalidRequest(f"{file} is not UTF-8 ({error}). Save it as UTF-8.") from None
+
+
+def _locate(document: bytes) -> str | None:
+    """The standard library's parser gives a line and column, where msgspec gives a byte."""
+    try:
+        json.loads(document)
+    except (ValueError, RecursionError) as error:
+        return str(error)
+    return None
+
+
+def _value(text: str) -> msgspec.Raw:
+    """JSON if it is JSON, and otherwise text."""
+    try:
+        return msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return msgspec.Raw(msgspec.json.encode(text))

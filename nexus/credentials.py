@@ -1,0 +1,137 @@
+"""Signed links and attempt tokens. None is ever stored: each is derived from a key when it is needed."""
+
+import base64
+import hashlib
+import hmac
+import re
+import secrets
+import struct
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from os import fsync
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlencode
+
+from nexus.errors import Forbidden, SetupError
+from nexus.runs.records import AttemptId
+from nexus.templates.job import Access
+
+TOKEN_PREFIX = "nxa."
+MIN_KEY_LENGTH = 32
+
+_TOKEN = re.compile(rf"{re.escape(TOKEN_PREFIX)}(\w+)\.([\w-]+)\.([0-9]{{1,9}})\.([\w-]+)", re.ASCII)
+_BAD_LINK = "The link's signature is missing or wrong."
+
+
+class SigningKeys:
+    """The first key signs and all of them verify, so a key is rotated by putting a new one first."""
+
+    def __init__(self, secret_texts: Sequence[str]) -> None:
+        keys = [hashlib.blake2b(text.encode()).digest() for text in secret_texts]
+        self._keys = {hashlib.blake2b(key, digest_size=4).hexdigest(): key for key in keys}
+        self.current_id = next(iter(self._keys))
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        """One key per line. The file is created if it is missing."""
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+                print(secrets.token_urlsafe(48), file=draft, flush=True)
+                fsync(draft.fileno())
+                path.hardlink_to(draft.name)
+        texts = path.read_text().split()
+        if not texts or min(map(len, texts)) < MIN_KEY_LENGTH:
+            raise SetupError(
+                f"{path} must hold one key per line, each of {MIN_KEY_LENGTH} characters or more."
+            )
+        return cls(texts)
+
+    def sign(self, message: bytes) -> str:
+        return _digest(self._keys[self.current_id], message)
+
+    def verifies(self, key_id: str, message: bytes, signature: str) -> bool:
+        key = self._keys.get(key_id)
+        return key is not None and hmac.compare_digest(_digest(key, message).encode(), signature.encode())
+
+
+def payload_path(algorithm: str, run_id: str) -> str:
+    return f"/data/v1/payloads/{algorithm}/requests/{run_id}"
+
+
+def result_path(algorithm: str, run_id: str) -> str:
+    return f"/data/v1/results/{algorithm}/requests/{run_id}"
+
+
+class Credentials:
+    def __init__(self, keys: SigningKeys, public_url: str) -> None:
+        self._keys = keys
+        self._url = public_url.rstrip("/")
+
+    def link(self, path: str, now: float, valid_for: float, checksum: str = "") -> str:
+        """For a reader, in the v1 protocol's format, whose `tid` here names the key."""
+        key_id, start, end = self._keys.current_id, int(now), int(now + valid_for) + 1
+        signature = self._keys.sign(_link_message(path, key_id, checksum, start, end))
+        query = {"chk": checksum, "from": start, "sig": signature, "tid": key_id, "to": end}
+        return f"{self._url}{path}?{urlencode(query)}"
+
+    def check_link(self, path: str, query: Mapping[str, str], now: float) -> None:
+        try:
+            key_id, end = query["tid"], int(query["to"])
+            message = _link_message(path, key_id, query.get("chk", ""), int(query["from"]), end)
+        except (KeyError, ValueError, struct.error):
+            raise Forbidden(_BAD_LINK) from None
+        if not self._keys.verifies(key_id, message, query.get("sig", "")):
+            raise Forbidden(_BAD_LINK)
+        if now > end:
+            raise Forbidden("The link has expired. Read the run again for a fresh one.")
+
+    def access_for(self, algorithm: str, attempt: AttemptId) -> Access:
+        """These do not expire by the clock: the server honours them for as long as the attempt is live."""
+        key_id = self._keys.current_id
+        signature = self._keys.sign(_attempt_message("token", attempt))
+        token = f"{TOKEN_PREFIX}{key_id}.{attempt.run_id}.{attempt.number}.{signature}"
+        # The payload's address shows in command lines, so it has a proof of its own that cannot write.
+        proof = self._keys.sign(_attempt_message("payload", attempt))
+        query = f"attempt={attempt.number}&tid={key_id}&sig={proof}"
+        return Access(
+            server_url=self._url,
+            payload_url=f"{self._url}{payload_path(algorithm, attempt.run_id)}?{query}",
+            result_url=f"{self._url}/attempts/{token}/result",
+            receiver_url=f"{self._url}/attempts/{token}",
+            token=token,
+        )
+
+    def access_for_display(self, algorithm: str, run_id: str) -> Access:
+        return Access(server_url=self._url, payload_url=self._url + payload_path(algorithm, run_id))
+
+    def attempt_of_token(self, token: str) -> AttemptId:
+        if match := _TOKEN.fullmatch(token):
+            attempt = AttemptId(match[2], int(match[3]))
+            if self._keys.verifies(match[1], _attempt_message("token", attempt), match[4]):
+                return attempt
+        raise Forbidden("The attempt's token is not valid.")
+
+    def attempt_of_payload_link(self, run_id: str, query: Mapping[str, str]) -> AttemptId:
+        if re.fullmatch("[0-9]{1,9}", query["attempt"]):
+            attempt = AttemptId(run_id, int(query["attempt"]))
+            if self._keys.verifies(
+                query.get("tid", ""), _attempt_message("payload", attempt), query.get("sig", "")
+            ):
+                return attempt
+        raise Forbidden(_BAD_LINK)
+
+
+def _digest(key: bytes, message: bytes) -> str:
+    digest = hashlib.blake2b(message, key=key, digest_size=32).digest()
+    return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
+
+
+def _link_message(path: str, key_id: str, checksum: str, start: int, end: int) -> bytes:
+    return f"{path}{key_id}{checksum}".encode() + struct.pack("<qq", start, end)
+
+
+def _attempt_message(purpose: str, attempt: AttemptId) -> bytes:
+    # A link's message starts with a slash, so neither kind can pass for the other.
+    return f"{purpose} {attempt.run_id} {attempt.number}".encode()

@@ -1,0 +1,42 @@
+"""Errors meant for a person. Each message names the cause and, where there is one, the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NexusError(Exception):
+    pass
+
+
+class SetupError(NexusError):
+    """The settings, or something that they point at, cannot be used."""
+
+
+class InvalidRequest(NexusError):
+    """Sending the same request again will not help."""
+
+
+class TooLarge(InvalidRequest):
+    pass
+
+
+class Conflict(InvalidRequest):
+    """The request is well formed, but contradicts what is stored."""
+
+
+class NotFound(NexusError):
+    pass
+
+
+class Forbidden(NexusError):
+    pass
+
+
+class Unavailable(NexusError):
+    """The same request may work shortly."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, naming the known name nearest to a mistyped one."""
+    nearest = difflib.get_close_matches(name[:253].lower(), list(known), n=1, cutoff=0)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -1,0 +1,135 @@
+"""Calls to one API server, in plain dictionaries.
+
+The official client supplies credentials and connections. Its typed models are bypassed, as they
+cost ten times as much per watch event and reject fields that a newer cluster may send.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+import tenacity
+import urllib3
+from kubernetes import config
+from kubernetes.client.api_client import ApiClient
+from kubernetes.client.configuration import Configuration
+from kubernetes.client.exceptions import ApiException
+
+Object = dict[str, Any]
+Query = Mapping[str, str | int]
+
+CONNECTIONS = 32
+CONNECT_SECONDS = 3
+READ_SECONDS = 10
+PATIENCE_SECONDS = 3
+
+
+class ClusterError(Exception):
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status  # None if there was no answer.
+        self.retry_after = retry_after
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, ClusterError) and error.status in (None, 401, 429, 500, 502, 503, 504)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = error.retry_after if isinstance(error, ClusterError) else 0
+    return max(asked, tenacity.wait_random_exponential(multiplier=0.1, max=1)(state))
+
+
+class Cluster:
+    """Without a kubeconfig, the cluster that this process runs in. Nothing is read until the first call."""
+
+    def __init__(self, kubeconfig: Path | None) -> None:
+        self._kubeconfig = kubeconfig
+        self._lock = threading.Lock()
+        self._client: ApiClient | None = None
+
+    # Repeating a create is safe too: everything we create has a fixed name, so a repeat meets a conflict.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_before_delay(PATIENCE_SECONDS) | tenacity.stop_after_attempt(4),
+        wait=_pause,
+        reraise=True,
+    )
+    def call(self, method: str, path: str, query: Query | None = None, body: Object | None = None) -> Object:
+        with self._exchange(method, path, query, body, READ_SECONDS) as response:
+            return msgspec.json.decode(response.data, type=Object)
+
+    def stream(self, path: str, query: Query, silence_seconds: float) -> Iterator[Object]:
+        with self._exchange("GET", path, query, None, silence_seconds) as response:
+            for line in response:
+                yield msgspec.json.decode(line, type=Object)
+
+    def connect(self) -> ApiClient:
+        with self._lock:
+            if self._client is None:
+                self._client = ApiClient(self._load_configuration())
+            return self._client
+
+    def close(self) -> None:
+        """The next call reads the kubeconfig again."""
+        with self._lock:
+            client, self._client = self._client, None
+        if client:
+            client.close()
+
+    def _load_configuration(self) -> Configuration:
+        configuration = Configuration(retries=False, connection_pool_maxsize=CONNECTIONS)
+        configuration.keep_alive = True
+        try:
+            if self._kubeconfig:
+                config.load_kube_config(str(self._kubeconfig), None, configuration, persist_config=False)
+            else:
+                config.load_incluster_config(configuration)
+        except config.ConfigException as error:
+            raise ClusterError(
+                f"cannot load {self._kubeconfig or 'in-cluster credentials'}: {error}"
+            ) from None
+        except Exception as error:
+            # A malformed file raises anything, and a YAML error quotes the line, which may hold a token.
+            raise ClusterError(f"{self._kubeconfig} is not a kubeconfig ({type(error).__name__})") from None
+        return configuration
+
+    @contextmanager
+    def _exchange(
+        self, method: str, path: str, query: Query | None, body: Object | None, read_seconds: float
+    ) -> Iterator[urllib3.HTTPResponse]:
+        client = self.connect()
+        headers = {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": "nexus"}
+        client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)
+        url = client.configuration.host.rstrip("/") + path + (f"?{urlencode(query)}" if query else "")
+        try:
+            timeout = (CONNECT_SECONDS, read_seconds)
+            response = client.call_api(method, url, headers, body, _request_timeout=timeout).response
+            with response:
+                if response.status == 401:
+                    self.close()  # The token may have been rotated on disk.
+                if response.status >= 300:
+                    raise _refusal(response)
+                yield response
+        except urllib3.exceptions.HTTPError as error:
+            raise ClusterError(
+                f"no answer from {client.configuration.host}: {error.__context__ or error}"
+            ) from None
+        except ApiException as error:  # How the client reports a TLS failure.
+            raise ClusterError(" ".join(str(error.reason).split())) from None
+        except msgspec.DecodeError:
+            raise ClusterError(f"{client.configuration.host} did not answer as an API server does") from None
+
+
+def _refusal(response: urllib3.HTTPResponse) -> ClusterError:
+    try:
+        message = str(msgspec.json.decode(response.data, type=Object)["message"])
+    except (msgspec.DecodeError, KeyError):
+        message = f"HTTP {response.status} {response.reason}"
+    retry_after = response.headers.get("Retry-After", "")
+    return ClusterError(message, response.status, int(retry_after) if retry_after.isdecimal() else 0)

@@ -1,0 +1,85 @@
+"""List and watch: the one loop that keeps any kind of resource current.
+
+The client's own informer does not page, and reconnects in a hot loop on a server error.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from nexus.kube.cluster import Cluster, ClusterError, Object, Query
+
+T = TypeVar("T")
+
+PAGE_SIZE = 500
+WATCH_SECONDS = 30
+RELIST_SECONDS = 300
+MIN_PAUSE_SECONDS = 0.5
+MAX_PAUSE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Listed(Generic[T]):
+    items: list[T]
+
+
+@dataclass(frozen=True)
+class Changed(Generic[T]):
+    item: T
+    deleted: bool
+
+
+def mirror(
+    cluster: Cluster, path: str, selector: str, digest: Callable[[Object], T], stop: threading.Event
+) -> Iterator[Listed[T] | Changed[T] | ClusterError]:
+    """Yield a full list, then its changes, and so on until `stop`. After an error comes a new list.
+
+    `digest` keeps what is needed of each object, so that a long list is never in memory whole.
+    """
+    query = {"labelSelector": selector} if selector else {}
+    pause = MIN_PAUSE_SECONDS
+    while not stop.is_set():
+        began = time.monotonic()
+        try:
+            items, version = _list(cluster, path, query, digest)
+            yield Listed(items)
+            while not stop.is_set() and time.monotonic() < began + RELIST_SECONDS:
+                opened = time.monotonic()
+                for event in _watch(cluster, path, query, version):
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] != "BOOKMARK":
+                        yield Changed(digest(event["object"]), event["type"] == "DELETED")
+                stop.wait(opened + MIN_PAUSE_SECONDS - time.monotonic())
+        except ClusterError as error:
+            if error.status != 410:  # Routine: the version that we held has been compacted away.
+                yield error
+            worked_for_a_while = time.monotonic() - began > WATCH_SECONDS
+            pause = MIN_PAUSE_SECONDS if worked_for_a_while else min(pause * 2, MAX_PAUSE_SECONDS)
+            stop.wait(max(pause, error.retry_after))
+
+
+def _list(cluster: Cluster, path: str, query: Query, digest: Callable[[Object], T]) -> tuple[list[T], str]:
+    items: list[T] = []
+    position: Query = {}
+    while True:
+        page = cluster.call("GET", path, {**query, "limit": PAGE_SIZE, **position})
+        if "metadata" not in page:
+            raise ClusterError(f"the answer to {path} is not a list")
+        items += map(digest, page.get("items") or [])
+        # With a selector a page can be empty and still not be the last.
+        if not page["metadata"].get("continue"):
+            return items, page["metadata"]["resourceVersion"]
+        position = {"continue": page["metadata"]["continue"]}
+
+
+def _watch(cluster: Cluster, path: str, query: Query, version: str) -> Iterator[Object]:
+    watch = {"watch": "true", "resourceVersion": version, "allowWatchBookmarks": "true"}
+    # The server ends each watch by itself, so a longer silence means that the connection is dead.
+    for event in cluster.stream(path, {**query, **watch, "timeoutSeconds": WATCH_SECONDS}, WATCH_SECONDS + 5):
+        if event["type"] == "ERROR":
+            raise ClusterError(
+                event["object"].get("message", "the watch failed"), event["object"].get("code")
+            )
+        yield event

@@ -1,0 +1,57 @@
+"""Commit: record what came of a batch of creates, for the attempts that are still ours."""
+
+from collections.abc import Sequence
+
+import structlog
+
+from nexus.pipeline.context import Context, Duty
+from nexus.runs import outcomes
+from nexus.runs.stages import AttemptState
+from nexus.shards.protocol import JobRefused, ShardUnavailable
+from nexus.store import attempts, endings, launches
+from nexus.store.database import Transaction
+from nexus.store.launches import Claim
+
+log = structlog.get_logger()
+
+MAX_RETRY_SECONDS = 15
+
+# The Job's UID, why there is none, or None if none is wanted any more.
+Launched = str | JobRefused | ShardUnavailable | None
+
+
+def commit(context: Context, shard: str, results: Sequence[tuple[Claim, Launched]]) -> None:
+    context.announce(context.database.write(_record, shard, results))
+    if failures := [(claim, result) for claim, result in results if not isinstance(result, str)]:
+        claim, result = failures[0]
+        log.warning(
+            "jobs_not_created", shard=shard, count=len(failures), run=claim.run.id, reason=str(result)
+        )
+        context.signals.nudge(Duty.SCHEDULE)
+
+
+def _record(tx: Transaction, shard: str, results: Sequence[tuple[Claim, Launched]]) -> endings.Endings:
+    recorded = attempts.lock(tx, [claim.run.id for claim, _ in results])
+    uids, ended, refusals = {}, [], {}
+    for claim, result in results:
+        current = recorded[claim.attempt]
+        # Cancelled, adopted by the watch, or taken over. If a Job is now unwanted, the watch removes it.
+        if (
+            current.state is not AttemptState.ASSIGNED
+            or not current.claimed_by
+            or current.claims != claim.count
+        ):
+            continue
+        match result:
+            case str():
+                uids[claim.attempt] = result
+            case ShardUnavailable():
+                launches.release(tx, claim.attempt, str(result), min(claim.count, MAX_RETRY_SECONDS))
+            case JobRefused():
+                refusals[claim.run.id] = outcomes.refused(shard, str(result))
+                ended.append(claim.attempt)
+            case None:
+                ended.append(claim.attempt)
+    launches.record_jobs(tx, uids)
+    attempts.mark_ended(tx, ended, remove_in=0)
+    return endings.finish(tx, refusals)

@@ -1,0 +1,51 @@
+"""Launch: claim a batch of one shard's attempts and create their Jobs."""
+
+from concurrent.futures import Executor
+from functools import partial
+
+import structlog
+
+from nexus.pipeline.commit import Launched, commit
+from nexus.pipeline.context import Context
+from nexus.shards.protocol import JobRefused, Shard, ShardUnavailable
+from nexus.store import launches
+from nexus.store.launches import Claim
+from nexus.templates.job import Placement, render_job
+
+log = structlog.get_logger()
+
+BATCH = 64
+CLAIM_SECONDS = 20
+# A create that began later than this before its claim's end could be overtaken while under way.
+CALL_SECONDS = 13
+
+
+def launch(context: Context, shard: Shard, calls: Executor) -> bool:
+    """Return True if more may be waiting."""
+    claims = context.database.write(launches.claim, shard.terms.name, context.holder, BATCH, CLAIM_SECONDS)
+    if claims:
+        commit(
+            context,
+            shard.terms.name,
+            list(zip(claims, calls.map(partial(_create, context, shard), claims), strict=True)),
+        )
+    return len(claims) == BATCH
+
+
+def _create(context: Context, shard: Shard, claim: Claim) -> Launched:
+    run = claim.run
+    if context.database.clock() > claim.expires_at - CALL_SECONDS:
+        return ShardUnavailable("the shard is slow to answer")
+    try:
+        if run.stage.is_final:  # It was reported on meanwhile: adopt its Job if it has one, but start none.
+            found = shard.find(claim.attempt)
+            return found.uid if found else None
+        configuration = context.configuration(run.configuration_id)
+        placement = Placement(context.installation, claim.attempt, shard.terms.name, run.parent, claim.owner)
+        access = context.credentials.access_for(run.algorithm, claim.attempt)
+        return shard.create(render_job(configuration, placement, access), configuration.folder)
+    except (JobRefused, ShardUnavailable) as error:
+        return error
+    except Exception as error:  # The Jobs of the rest of the batch exist, and must be recorded.
+        log.exception("launch_failed", run=run.id)
+        return ShardUnavailable(f"{type(error).__name__} in the server; its log has the details")

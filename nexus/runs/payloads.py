@@ -1,0 +1,60 @@
+"""Checks on a run's parameters.
+
+Parameters are stored and served as the bytes that the caller sent. They never become Python
+objects, which would round numbers and take many times their size in memory.
+"""
+
+import base64
+import codecs
+import zlib
+from array import array
+from collections.abc import Iterator
+from itertools import accumulate
+
+from nexus.errors import InvalidRequest
+
+MAX_NESTING = 128
+TOO_DEEP = f"The JSON is nested more than {MAX_NESTING} levels deep."
+
+_PIECE_BYTES = 1 << 20
+_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def check_parameters(document: memoryview) -> None:
+    """`document` is already known to be well-formed JSON, apart from the bytes inside its strings."""
+    if bytes(document[:1]) != b"{":
+        raise InvalidRequest("The parameters must be a JSON object.")
+    openings = 0
+    utf8 = codecs.getincrementaldecoder("utf-8")()
+    for piece in _pieces(document):
+        openings += piece.count(b"{") + piece.count(b"[")
+        try:
+            utf8.decode(piece)
+        except UnicodeDecodeError as error:
+            raise InvalidRequest(f"The parameters are not valid UTF-8: {error.reason}.") from None
+    if openings > MAX_NESTING and _is_too_deep(document):
+        raise InvalidRequest(TOO_DEEP)
+
+
+def content_hash(document: memoryview) -> str:
+    return base64.b64encode(b"%08x" % zlib.crc32(document)).decode()
+
+
+def _is_too_deep(document: memoryview) -> bool:
+    depth, in_string, escape = 0, False, b""
+    for piece in _pieces(document):
+        unescaped = (escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if unescaped.endswith(b"\\") else b""
+        between_quotes = unescaped.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).split(b'"')
+        steps = array("b", b"".join(between_quotes[in_string::2]))
+        if max(accumulate(steps, initial=depth)) > MAX_NESTING:
+            return True
+        depth += sum(steps)
+        in_string ^= len(between_quotes) % 2 == 0
+    return False
+
+
+def _pieces(document: memoryview) -> Iterator[bytes]:
+    for start in range(0, len(document), _PIECE_BYTES):
+        yield bytes(document[start : start + _PIECE_BYTES])

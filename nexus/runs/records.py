@@ -1,0 +1,88 @@
+"""What is stored about a run. Times are Unix seconds."""
+
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from nexus.runs.stages import LIVE, AttemptState, Stage
+
+
+class AttemptId(Struct, frozen=True, order=True):
+    run_id: str
+    number: int
+
+    @property
+    def job_name(self) -> str:
+        return self.run_id if self.number == 1 else f"{self.run_id}-{self.number}"
+
+
+class Parent(Struct, frozen=True):
+    algorithm: str
+    run_id: str
+
+
+class Blob(Struct, frozen=True):
+    """A payload or a result: a small one has its `body` here, a large one a `key` in the object store."""
+
+    size: int
+    body: bytes | None = None
+    key: str | None = None
+    content_type: str = "application/json"
+
+
+class Attempt(Struct, frozen=True):
+    id: AttemptId
+    shard: str
+    state: AttemptState
+    job_uid: str | None
+    note: str | None  # What it is waiting for, in the shard's words.
+    launched_at: float | None
+    started_at: float | None
+    ended_at: float | None
+
+
+class Run(Struct, frozen=True):
+    seq: int
+    id: str
+    algorithm: str
+    stage: Stage
+    tag: str | None
+    queue: str
+    priority: int
+    lane: str | None  # Set while it waits for a shard.
+    configuration_id: str
+    dry_run: bool
+    parent: Parent | None
+    spawned_by: str | None
+    depth: int
+    refuses_children: bool
+    api_version: str | None
+    content_hash: str
+    payload_valid_for: str | None
+    received_by_host: str
+    received_at: float
+    modified_at: float
+    finished_at: float | None
+    has_stored_result: bool
+    result_uri: str | None
+    failure_cause: str | None
+    failure_details: str | None
+    attempt: Attempt | None  # The current one.
+
+    def is_live(self, attempt: AttemptId) -> bool:
+        """Whether that attempt may still read the payload, report, and submit runs."""
+        return self.attempt is not None and self.attempt.id == attempt and self.attempt.state in LIVE
+
+
+class Event(Struct, frozen=True):
+    """One line of a run's history."""
+
+    run_id: str
+    at: float
+    stage: Stage
+    message: str
+
+
+def timestamp(seconds: float) -> str:
+    """RFC 3339 at a fixed width, because the v1 client compares times as text."""
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

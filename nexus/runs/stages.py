@@ -1,0 +1,46 @@
+"""The stages of a run, which clients see, and the states of its attempts, which hold capacity."""
+
+from enum import StrEnum
+
+
+class Stage(StrEnum):
+    """Fixed by the v1 protocol: its client takes any other name to mean "not finished"."""
+
+    NEW = "NEW"  # Never entered: a run and its payload are stored in one step, which makes it BUFFERED.
+    BUFFERED = "BUFFERED"
+    RUNNING = "RUNNING"
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+    SCHEDULING_FAILED = "SCHEDULING_FAILED"
+    DEADLINE_EXCEEDED = "DEADLINE_EXCEEDED"
+    CANCELLED = "CANCELLED"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (Stage.NEW, Stage.BUFFERED, Stage.RUNNING)
+
+
+class AttemptState(StrEnum):
+    """In order. An attempt may skip states, and never returns to one."""
+
+    ASSIGNED = "ASSIGNED"  # It has a shard, but no Job is recorded.
+    PENDING = "PENDING"  # Its Job exists.
+    STARTED = "STARTED"  # A container has started.
+    STOPPING = "STOPPING"  # It was cancelled, and its Job has yet to be deleted.
+    ENDED = "ENDED"  # Its Job has ended, and is kept a while for inspection.
+    REMOVED = "REMOVED"
+
+
+NOT_STARTED = (AttemptState.ASSIGNED, AttemptState.PENDING)
+WITH_LIVE_JOB = (AttemptState.PENDING, AttemptState.STARTED)
+LIVE = (*NOT_STARTED, AttemptState.STARTED)
+HOLDING_CAPACITY = (*LIVE, AttemptState.STOPPING)
+AWAITING_REMOVAL = (AttemptState.STOPPING, AttemptState.ENDED)
+
+
+class Propagation(StrEnum):
+    """Kubernetes' deletion policies. A cancel with ORPHAN leaves the run's children alone."""
+
+    BACKGROUND = "Background"
+    FOREGROUND = "Foreground"
+    ORPHAN = "Orphan"

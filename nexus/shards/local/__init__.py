@@ -1,0 +1,1 @@
+"""The shard that runs Jobs as processes of this machine."""

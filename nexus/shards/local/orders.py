@@ -1,0 +1,87 @@
+"""What a Job's manifest means for a local process."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nexus.shards.protocol import JobRefused
+from nexus.templates.job import Manifest
+
+DEFAULT_BACKOFF_LIMIT = 6  # Kubernetes' own.
+
+_INHERITED = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
+_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+
+
+def order_for(job: Manifest, folder: Path, namespace: str) -> dict[str, Any]:
+    spec = job["spec"]
+    container = spec["template"]["spec"]["containers"][0]
+    variables = _variables(
+        container, {"metadata.name": job["metadata"]["name"], "metadata.namespace": namespace}
+    )
+    environment = {
+        name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)
+    } | variables
+    command = [_expand(word, variables) for word in (*container["command"], *container.get("args", ()))]
+    _check_runnable(command[0], folder, environment.get("PATH", os.defpath))
+    codes = {
+        rule["action"]: rule["onExitCodes"]["values"]
+        for rule in spec["podFailurePolicy"]["rules"]
+        if "onExitCodes" in rule
+    }
+    return {
+        "labels": job["metadata"]["labels"],
+        "command": command,
+        "environment": environment,
+        "folder": str(folder),
+        "deadline_seconds": spec.get("activeDeadlineSeconds"),
+        "retries": spec.get("backoffLimit", DEFAULT_BACKOFF_LIMIT),
+        "fatal_codes": codes.get("FailJob", []),
+        "transient_codes": codes.get("Ignore", []),
+    }
+
+
+def _variables(container: Manifest, pod_fields: dict[str, str]) -> dict[str, str]:
+    for source in container.get("envFrom", ()):
+        _refuse_unless_optional("mappedEnvironmentVariables", source)
+    variables: dict[str, str] = {}
+    for variable in container["env"]:
+        name, source = variable["name"], variable.get("valueFrom")
+        if not source:
+            variables[name] = _expand(variable.get("value", ""), variables)
+        elif "fieldRef" in source:
+            fields = {**pod_fields, "spec.nodeName": os.uname().nodename}
+            variables[name] = fields.get(source["fieldRef"]["fieldPath"], "")
+        else:
+            _refuse_unless_optional(f"The variable {name}", source)
+    return variables
+
+
+def _refuse_unless_optional(user: str, source: Manifest) -> None:
+    for kind, reference in source.items():
+        if isinstance(reference, dict) and not reference.get("optional"):
+            name = reference.get("name", reference.get("resource"))
+            raise JobRefused(
+                f"{user} needs the {kind} '{name}', and a local shard has no cluster to read that from. "
+                "Give a plain value, or mark it `optional: true`."
+            )
+
+
+def _expand(text: str, variables: Mapping[str, str]) -> str:
+    """As the kubelet does: `$(NAME)` if it is defined, and `$$` for a dollar sign."""
+    return _REFERENCE.sub(lambda match: "$" if match[1] is None else variables.get(match[1], match[0]), text)
+
+
+def _check_runnable(program: str, folder: Path, search_path: str) -> None:
+    if not folder.is_dir():
+        raise JobRefused(f"The template's folder {folder} is gone.")
+    if "/" in program:
+        if not shutil.which(folder / program):
+            raise JobRefused(f"The command '{program}' is not an executable file in {folder}.")
+    elif not shutil.which(
+        program, path=os.pathsep.join(str(folder / part) for part in search_path.split(":"))
+    ):
+        raise JobRefused(f"The command '{program}' was not found on the PATH.")

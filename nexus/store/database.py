@@ -1,0 +1,154 @@
+"""Connections and transactions, and the few places where SQLite and PostgreSQL differ."""
+
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import sqlalchemy as sa
+import structlog
+import tenacity
+from sqlalchemy.dialects import postgresql, sqlite
+
+from nexus.errors import SetupError, Unavailable
+
+log = structlog.get_logger()
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 3
+MAX_VALUES_PER_LIST = 1000
+
+# Outages, deadlocks and full disks, as opposed to faults of the statement or its values.
+_TRANSIENT = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
+
+
+@dataclass(frozen=True)
+class Transaction:
+    connection: sa.Connection
+    now: float
+
+    @property
+    def is_postgresql(self) -> bool:
+        return self.connection.dialect.name == "postgresql"
+
+    def execute(self, statement: sa.Executable, values: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
+        return self.connection.execute(statement, values)
+
+    def upsert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+        return postgresql.insert(table) if self.is_postgresql else sqlite.insert(table)
+
+
+class Database:
+    def __init__(self, url: str, clock: Callable[[], float] = time.time) -> None:
+        self.clock = clock
+        try:
+            parsed = sa.make_url(url.replace("postgres://", "postgresql://", 1))
+        except (sa.exc.ArgumentError, ValueError):
+            raise SetupError("--database-url must look like postgresql://USER:PASSWORD@HOST/NAME.") from None
+        self.description = parsed.set(query={}).render_as_string(hide_password=True)
+        if parsed.get_backend_name() == "postgresql":
+            self.writer = _postgresql_engine(parsed)
+            self._reader: sa.Engine = self.writer.execution_options(isolation_level="AUTOCOMMIT")
+        elif parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
+            # SQLite takes one writer at a time. Queueing for one connection beats its sleep-and-retry lock.
+            self.writer = _sqlite_engine(parsed, connections=1, cache_kib=16_384)
+            self._reader = _sqlite_engine(parsed, connections=8, cache_kib=1024)
+        else:
+            raise SetupError(f"--database-url {self.description} is neither PostgreSQL nor an SQLite file.")
+
+    def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        def run() -> T:
+            with self._reader.connect() as connection:
+                return query(Transaction(connection, self.clock()), *args, **kwargs)
+
+        return self._patiently(run)
+
+    def write(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """`query` may run again after a commit that got through but whose reply was lost."""
+
+        def run() -> T:
+            with self.writer.begin() as connection:
+                if connection.dialect.name == "sqlite":
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                return query(Transaction(connection, self.clock()), *args, **kwargs)
+
+        return self._patiently(run)
+
+    def close(self) -> None:
+        self._reader.dispose()
+        self.writer.dispose()
+
+    def _patiently(self, run: Callable[[], T]) -> T:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_TRANSIENT),
+            stop=tenacity.stop_before_delay(PATIENCE_SECONDS),
+            wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
+            reraise=True,
+        )
+        try:
+            return retrying(run)
+        except _TRANSIENT as error:
+            log.warning("database_unavailable", error=describe_error(error))
+            raise Unavailable("The database is not available.") from error
+
+
+def describe_error(error: Exception) -> str:
+    return str(getattr(error, "orig", error)).partition("\n")[0]
+
+
+def in_chunks(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    """For `IN` lists: both databases limit a statement's parameters."""
+    for start in range(0, len(values), MAX_VALUES_PER_LIST):
+        yield values[start : start + MAX_VALUES_PER_LIST]
+
+
+def _postgresql_engine(url: sa.URL) -> sa.Engine:
+    # Without these, a database that stops answering holds its callers for many minutes.
+    limits = {
+        "connect_timeout": "3",
+        "tcp_user_timeout": "10000",
+        "keepalives_idle": "5",
+        "keepalives_interval": "2",
+    }
+    try:
+        engine = sa.create_engine(
+            url.update_query_dict({**limits, **url.query}),
+            pool_size=10,
+            max_overflow=10,
+            pool_timeout=PATIENCE_SECONDS,
+            hide_parameters=True,
+        )
+    except ImportError:
+        raise SetupError(
+            "PostgreSQL needs a driver: install this package with its `postgresql` extra."
+        ) from None
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        connection.execute("SET statement_timeout = '10s'; SET idle_in_transaction_session_timeout = '10s'")
+        connection.commit()
+
+    return engine
+
+
+def _sqlite_engine(url: sa.URL, connections: int, cache_kib: int) -> sa.Engine:
+    engine = sa.create_engine(
+        url,
+        # No isolation level: the driver would begin transactions late, and without the write lock.
+        connect_args={"isolation_level": None, "timeout": PATIENCE_SECONDS},
+        pool_size=connections,
+        max_overflow=0,
+        pool_timeout=10,
+        hide_parameters=True,
+    )
+    sa.event.listen(engine, "connect", partial(_configure_sqlite, cache_kib))
+    return engine
+
+
+def _configure_sqlite(cache_kib: int, connection: sqlite3.Connection, _: object) -> None:
+    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", f"cache_size=-{cache_kib}"):
+        connection.execute(f"PRAGMA {pragma}")

@@ -1,0 +1,98 @@
+"""Giving runs their final stage. The first one wins, and a bad end cascades down the tree."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import sqlalchemy as sa
+from msgspec import Struct, field, structs
+
+from nexus.runs import outcomes
+from nexus.runs.outcomes import Outcome
+from nexus.runs.records import Blob
+from nexus.runs.stages import LIVE, AttemptState, Propagation, Stage
+from nexus.store import history
+from nexus.store.database import Transaction, in_chunks
+from nexus.store.schema import attempts, results, runs
+
+_FINISH = (
+    runs.update()
+    .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)), runs.c.finished_at.is_(None))
+    .returning(runs.c.id)
+)
+
+
+class Endings(Struct):
+    """What a transaction ended, to be announced once it has committed."""
+
+    run_ids: list[str] = field(default_factory=list)
+    shards_with_jobs_to_stop: set[str] = field(default_factory=set)
+
+
+def finish(
+    tx: Transaction, outcome_by_run: Mapping[str, Outcome], propagation: Propagation = Propagation.BACKGROUND
+) -> Endings:
+    endings = Endings()
+    groups: dict[Outcome, list[str]] = defaultdict(list)
+    for run_id, outcome in outcome_by_run.items():
+        groups[outcome].append(run_id)
+    # All get their own outcome before any cascade, which may reach another run of this batch.
+    moved = {
+        outcome: _move(tx, run_ids, outcome, propagation, endings) for outcome, run_ids in groups.items()
+    }
+    for outcome, run_ids in moved.items():
+        if outcome.stage is not Stage.COMPLETED and propagation is not Propagation.ORPHAN:
+            for run_id in run_ids:
+                _cancel_descendants(tx, run_id, outcome.stage, propagation, endings)
+    return endings
+
+
+def finish_with_result(tx: Transaction, run_id: str, result: Blob) -> Endings:
+    endings = finish(tx, {run_id: outcomes.RESULT_STORED})
+    if endings.run_ids:
+        mark = runs.update().where(runs.c.id == run_id).values(has_stored_result=True)
+        seq = tx.execute(mark.returning(runs.c.seq)).scalar_one()
+        tx.execute(results.insert(), {"run_seq": seq, **structs.asdict(result)})
+    return endings
+
+
+def _move(
+    tx: Transaction, run_ids: Sequence[str], outcome: Outcome, propagation: Propagation, endings: Endings
+) -> list[str]:
+    values = {
+        "stage": outcome.stage,
+        "lane": None,
+        "finished_at": tx.now,
+        "modified_at": tx.now,
+        "result_uri": outcome.result_uri,
+        "failure_cause": outcome.cause,
+        "failure_details": outcome.details,
+    }
+    moved = [row.id for chunk in in_chunks(run_ids) for row in tx.execute(_FINISH, {"ids": chunk, **values})]
+    history.append(tx, moved, outcome.summary)
+    endings.run_ids += moved
+    # Only a cancel stops the Job: after any other end it has ended, or is finishing up after its report.
+    if outcome.stage is Stage.CANCELLED:
+        for chunk in in_chunks(moved):
+            stop = (
+                attempts.update()
+                .where(attempts.c.run_seq.in_(sa.select(runs.c.seq).where(runs.c.id.in_(chunk))))
+                .where(attempts.c.state.in_(LIVE))
+                .values(state=AttemptState.STOPPING, propagation=propagation, due_at=tx.now, claimed_by=None)
+            )
+            endings.shards_with_jobs_to_stop.update(tx.execute(stop.returning(attempts.c.shard)).scalars())
+    return moved
+
+
+def _cancel_descendants(
+    tx: Transaction, ancestor_id: str, ancestor_stage: Stage, propagation: Propagation, endings: Endings
+) -> None:
+    """A generation is closed before its children are read, so a new child is either seen or refused."""
+    outcome = outcomes.cancelled_with(ancestor_id, ancestor_stage)
+    generation = [ancestor_id]
+    while generation:
+        children: list[str] = []
+        for chunk in in_chunks(generation):
+            tx.execute(runs.update().where(runs.c.id.in_(chunk)).values(refuses_children=True))
+            children += tx.execute(sa.select(runs.c.id).where(runs.c.parent_id.in_(chunk))).scalars()
+        _move(tx, children, outcome, propagation, endings)
+        generation = children

@@ -1,0 +1,119 @@
+"""Where large payloads and results live: a folder, or an S3 bucket."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import structlog
+
+from nexus.errors import SetupError, Unavailable
+
+log = structlog.get_logger()
+
+MAX_INLINE_BYTES = 32 << 10
+CHUNK_BYTES = 1 << 20
+
+Chunks = Iterable[bytes | memoryview]
+
+
+class ObjectStore(Protocol):
+    """Each call raises `Unavailable` if the storage fails."""
+
+    def put(self, key: str, chunks: Chunks) -> None:
+        """Once this returns, the whole object survives a crash."""
+
+    def get(self, key: str) -> Iterator[bytes]: ...
+
+    def delete(self, key: str) -> None: ...
+
+
+def open_object_store(url: str | None, default_folder: Path) -> ObjectStore:
+    if url is None:
+        return FolderStore(default_folder)
+    if url.startswith(("s3://", "s3a://")):
+        return BucketStore(url)
+    raise SetupError("--object-store-url must look like s3://BUCKET/PREFIX.")
+
+
+def discard(objects: ObjectStore, key: str) -> None:
+    """Delete an object that nothing refers to. Failing to costs only space."""
+    with suppress(Unavailable):
+        objects.delete(key)
+
+
+class FolderStore:
+    """Not obstore's local store, which never calls fsync: a 202 has to outlast a power cut."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def put(self, key: str, chunks: Chunks) -> None:
+        with (
+            _as_unavailable(OSError),
+            tempfile.NamedTemporaryFile(dir=self._folder, prefix=".draft-") as draft,
+        ):
+            draft.writelines(chunks)
+            draft.flush()
+            os.fsync(draft.fileno())
+            (self._folder / key).hardlink_to(draft.name)
+            folder = os.open(self._folder, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def get(self, key: str) -> Iterator[bytes]:
+        with _as_unavailable(OSError), (self._folder / key).open("rb") as file:
+            yield from iter(partial(file.read, CHUNK_BYTES), b"")
+
+    def delete(self, key: str) -> None:
+        with _as_unavailable(OSError):
+            (self._folder / key).unlink(missing_ok=True)
+
+
+class BucketStore:
+    """Takes its endpoint, region and credentials from the usual `AWS_…` variables."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            from obstore.exceptions import BaseError
+            from obstore.store import S3Store
+        except ImportError:
+            raise SetupError("S3 needs a driver: install this package with its `s3` extra.") from None
+        self._errors = (BaseError, OSError)
+        try:
+            self._bucket = S3Store.from_url(
+                url,
+                # The overall timeout also covers a download, which goes at the pace of our own caller.
+                client_options={"allow_http": True, "timeout": "1h", "read_timeout": "60s"},
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=5)},
+            )
+        except (BaseError, ValueError) as error:
+            raise SetupError(f"--object-store-url: {str(error).splitlines()[0]}") from None
+
+    def put(self, key: str, chunks: Chunks) -> None:
+        with _as_unavailable(*self._errors):
+            self._bucket.put(key, iter(chunks), max_concurrency=4)
+
+    def get(self, key: str) -> Iterator[bytes]:
+        with _as_unavailable(*self._errors):
+            yield from map(bytes, self._bucket.get(key).stream(CHUNK_BYTES))
+
+    def delete(self, key: str) -> None:
+        with _as_unavailable(*self._errors):
+            self._bucket.delete(key)
+
+
+@contextmanager
+def _as_unavailable(*errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        log.warning("object_store_unavailable", error=str(error).partition("\n")[0])
+        raise Unavailable("The object store is not available.") from error

@@ -1,0 +1,88 @@
+"""Reading runs, and the one edit that is not a transition."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from nexus.runs.records import Attempt, AttemptId, Blob, Parent, Run
+from nexus.runs.stages import AttemptState, Stage
+from nexus.store import history
+from nexus.store.database import Transaction, in_chunks
+from nexus.store.schema import attempts, configurations, results, runs
+
+_COPIED = [name for name in Run.__struct_fields__ if name not in ("stage", "priority", "parent", "attempt")]
+_ATTEMPT = [attempts.c[name] for name in ("number", *Attempt.__struct_fields__[1:])]
+_CURRENT_ATTEMPT = (attempts.c.run_seq == runs.c.seq) & (attempts.c.number == runs.c.attempt)
+_RUNS = sa.select(
+    *(runs.c[name] for name in (*_COPIED, "stage", "rank", "parent_algorithm", "parent_id")), *_ATTEMPT
+).join_from(runs, attempts, _CURRENT_ATTEMPT, isouter=True)
+_BY_IDS = _RUNS.where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
+
+
+class RunFilter(Struct, frozen=True):
+    algorithm: str | None = None
+    stage: Stage | None = None
+    tag: str | None = None
+    parent_id: str | None = None
+
+
+def get(tx: Transaction, run_id: str) -> Run | None:
+    return get_many(tx, [run_id]).get(run_id)
+
+
+def get_many(tx: Transaction, run_ids: Sequence[str]) -> dict[str, Run]:
+    return {row.id: _run(row) for chunk in in_chunks(run_ids) for row in tx.execute(_BY_IDS, {"ids": chunk})}
+
+
+def newest(tx: Transaction, matching: RunFilter, limit: int, before_seq: int | None = None) -> list[Run]:
+    query = _RUNS.order_by(runs.c.seq.desc()).limit(limit)
+    for name in matching.__struct_fields__:
+        if (wanted := getattr(matching, name)) is not None:
+            query = query.where(runs.c[name] == wanted)
+    if before_seq is not None:
+        query = query.where(runs.c.seq < before_seq)
+    return [_run(row) for row in tx.execute(query)]
+
+
+def finished_among(tx: Transaction, run_ids: Sequence[str]) -> list[str]:
+    finished = sa.select(runs.c.id).where(runs.c.finished_at.is_not(None))
+    return [
+        row.id for chunk in in_chunks(run_ids) for row in tx.execute(finished.where(runs.c.id.in_(chunk)))
+    ]
+
+
+def configuration_document(tx: Transaction, configuration_id: str) -> str:
+    query = sa.select(configurations.c.document).where(configurations.c.id == configuration_id)
+    return str(tx.execute(query).scalar_one())
+
+
+def payload(tx: Transaction, run: Run) -> Blob:
+    query = sa.select(runs.c.payload_size, runs.c.payload_body, runs.c.payload_key).where(
+        runs.c.seq == run.seq
+    )
+    return Blob(*tx.execute(query).one())
+
+
+def result(tx: Transaction, run_id: str) -> Blob | None:
+    query = sa.select(results.c.size, results.c.body, results.c.key, results.c.content_type)
+    row = tx.execute(query.join_from(results, runs).where(runs.c.id == run_id)).first()
+    return Blob(*row) if row else None
+
+
+def retag(tx: Transaction, run_id: str, tag: str | None) -> None:
+    change = runs.update().where(runs.c.id == run_id, runs.c.tag.is_distinct_from(tag))
+    if tx.execute(change.values(tag=tag, modified_at=tx.now)).rowcount:
+        history.append(tx, [run_id], f"The tag was set to {tag!r}." if tag else "The tag was removed.")
+
+
+def _run(row: sa.Row[*tuple[Any, ...]]) -> Run:
+    stage, rank, parent_algorithm, parent_id, number, shard, state, *rest = row[len(_COPIED) :]
+    return Run(
+        **dict(zip(_COPIED, row, strict=False)),
+        stage=Stage(stage),
+        priority=-rank,
+        parent=parent_id and Parent(parent_algorithm, parent_id),
+        attempt=number and Attempt(AttemptId(row.id, number), shard, AttemptState(state), *rest),
+    )

@@ -1,0 +1,159 @@
+"""The tables. Times are Unix seconds. A change here needs a migration, and a test compares the two."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    false,
+    text,
+)
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+# SQLite numbers rows by itself only for a key declared exactly INTEGER.
+Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _index_where_set(name: str, first: str, *rest: str, unique: bool = False) -> Index:
+    is_set = text(f"{first} IS NOT NULL")
+    return Index(name, first, *rest, unique=unique, sqlite_where=is_set, postgresql_where=is_set)
+
+
+installation = Table("installation", metadata, Column("id", Text, primary_key=True))
+
+configurations = Table(
+    "configurations",
+    metadata,
+    Column("id", Text, primary_key=True),  # A digest of the document.
+    Column("document", Text, nullable=False),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("seq", Serial, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("algorithm", Text, nullable=False),
+    Column("stage", Text, nullable=False),
+    Column("tag", Text),
+    Column("queue", Text, nullable=False),
+    Column("rank", Integer, nullable=False),  # The priority negated, so that a lane's index only ascends.
+    Column("lane", Text),
+    Column("configuration_id", ForeignKey("configurations.id"), nullable=False),
+    Column("attempt", Integer),  # The current one's number.
+    Column("dry_run", Boolean, nullable=False, server_default=false()),
+    # No foreign keys: a dry run's parent need not exist, and a child may outlive its parent's record.
+    Column("parent_id", Text),
+    Column("parent_algorithm", Text),
+    Column("spawned_by", Text),
+    Column("depth", Integer, nullable=False, server_default="0"),
+    Column("refuses_children", Boolean, nullable=False, server_default=false()),
+    Column("idempotency_key", Text),
+    Column("request_digest", Text),
+    Column("api_version", Text),
+    Column("content_hash", Text, nullable=False),
+    Column("payload_valid_for", Text),
+    Column("received_by_host", Text, nullable=False),
+    Column("received_at", Double, nullable=False),
+    Column("modified_at", Double, nullable=False),
+    Column("finished_at", Double),
+    Column("has_stored_result", Boolean, nullable=False, server_default=false()),
+    Column("result_uri", Text),
+    Column("failure_cause", Text),
+    Column("failure_details", Text),
+    Column("payload_size", BigInteger, nullable=False),
+    Column("payload_key", Text),
+    Column("payload_body", LargeBinary),  # Last, so that SQLite reads the rest without passing over it.
+    CheckConstraint(
+        "(finished_at IS NULL) = (stage IN ('NEW', 'BUFFERED', 'RUNNING'))", name="ck_runs_finished"
+    ),
+    CheckConstraint("lane IS NULL OR finished_at IS NULL", name="ck_runs_waiting"),
+    CheckConstraint("(payload_key IS NULL) <> (payload_body IS NULL)", name="ck_runs_payload"),
+    _index_where_set("ix_runs_lane", "lane", "rank", "seq"),
+    _index_where_set("ix_runs_tag", "tag", "seq"),
+    _index_where_set("ix_runs_parent", "parent_id", "finished_at"),
+    _index_where_set("ix_runs_spawner", "spawned_by", "finished_at"),
+    _index_where_set("ix_runs_idempotency", "idempotency_key", unique=True),
+    Index("ix_runs_algorithm", "algorithm", "seq"),
+    Index("ix_runs_stage", "stage", "seq"),
+)
+
+results = Table(
+    "results",
+    metadata,
+    Column("run_seq", Serial, ForeignKey("runs.seq"), primary_key=True, autoincrement=False),
+    Column("content_type", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("key", Text),
+    Column("body", LargeBinary),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("run_seq", Serial, ForeignKey("runs.seq"), primary_key=True, autoincrement=False),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("shard", Text, nullable=False),
+    Column("shape", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("job_uid", Text),
+    Column("note", Text),
+    # When it next needs a hand: its launch, the end of a launcher's claim, or its Job's removal.
+    Column("due_at", Double),
+    Column("claimed_by", Text),
+    Column("claims", Integer, nullable=False, server_default="0"),  # Fences a launcher that stalled.
+    Column("propagation", Text),
+    Column("launched_at", Double),
+    Column("started_at", Double),
+    Column("ended_at", Double),
+    CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
+    Index("ix_attempts_work", "state", "shard", "due_at"),
+)
+
+history = Table(
+    "history",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("transaction_id", BigInteger, nullable=False),  # PostgreSQL's; 0 on SQLite.
+    Column("run_seq", Serial, ForeignKey("runs.seq"), nullable=False),
+    Column("at", Double, nullable=False),
+    Column("stage", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Index("ix_history_run", "run_seq"),
+    Index("ix_history_cursor", "transaction_id", "id"),
+    sqlite_autoincrement=True,  # An id that was used again would hide behind a reader's cursor.
+)
+
+shards = Table(
+    "shards",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("capacity", Integer, nullable=False),
+    Column("is_local", Boolean, nullable=False),
+    Column("takes_every_run", Boolean, nullable=False),
+    Column("problem", Text),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("holder", Text, nullable=False),
+    Column("epoch", BigInteger, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)

@@ -1,0 +1,60 @@
+"""The queue: reading the heads of its lanes, and turning waiting runs into attempts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from nexus.admission.decide import Assignment
+from nexus.admission.lanes import Lane, Waiting, lane_key, parse_lane
+from nexus.runs.stages import AttemptState
+from nexus.store import history, leases
+from nexus.store.database import Transaction
+from nexus.store.schema import attempts, runs
+
+# Hops from each lane to the next along the index, where DISTINCT would read every waiting run.
+_LANES = sa.text("""
+    WITH RECURSIVE lanes (lane) AS (
+        SELECT min(lane) FROM runs WHERE lane IS NOT NULL
+        UNION ALL
+        SELECT (SELECT min(lane) FROM runs WHERE lane > lanes.lane) FROM lanes WHERE lane IS NOT NULL
+    )
+    SELECT lane FROM lanes WHERE lane IS NOT NULL
+""")
+_HEAD = (
+    sa.select(runs.c.seq, runs.c.rank)
+    .where(runs.c.lane == sa.bindparam("key"))
+    .order_by(runs.c.rank, runs.c.seq)
+    .limit(sa.bindparam("count"))
+)
+_LEAVE_LANE = (
+    runs.update()
+    .where(runs.c.seq.in_(sa.bindparam("seqs", expanding=True)), runs.c.lane.is_not(None))
+    .values(lane=None, attempt=sa.func.coalesce(runs.c.attempt, 0) + 1, modified_at=sa.bindparam("now"))
+    .returning(runs.c.seq, runs.c.id, runs.c.attempt)
+)
+
+
+def lanes(tx: Transaction) -> list[Lane]:
+    return [parse_lane(key) for key in tx.execute(_LANES).scalars()]
+
+
+def head(tx: Transaction, lane: Lane, count: int) -> list[Waiting]:
+    return [Waiting(seq, -rank) for seq, rank in tx.execute(_HEAD, {"key": lane_key(lane), "count": count})]
+
+
+def open_attempts(tx: Transaction, lease: leases.Lease, assignments: Sequence[Assignment]) -> bool:
+    """Return False, changing nothing, if the lease has passed on. A run that no longer waits is skipped."""
+    if not leases.is_still_held(tx, lease):
+        return False
+    by_seq = {assignment.run_seq: assignment for assignment in assignments}
+    rows, ids_by_shard = [], defaultdict(list)
+    for seq, run_id, number in tx.execute(_LEAVE_LANE, {"seqs": list(by_seq), "now": tx.now}).all():
+        shard, shape = by_seq[seq].shard, by_seq[seq].shape
+        rows.append({"run_seq": seq, "number": number, "shard": shard, "shape": shape})
+        ids_by_shard[shard].append(run_id)
+    if rows:
+        tx.execute(attempts.insert().values(state=AttemptState.ASSIGNED, due_at=tx.now), rows)
+    for shard, run_ids in ids_by_shard.items():
+        history.append(tx, run_ids, f"Assigned to shard {shard}.")
+    return True

@@ -1,0 +1,35 @@
+"""Faults that lie between the fields of a spec, and that a cluster would only report at launch."""
+
+from collections.abc import Iterator
+
+from nexus.templates.fields import Fault
+from nexus.templates.models import TemplateSpec, WorkgroupSpec
+from nexus.templates.resources import declared_limits, declared_requests, requests_above_limits
+
+_MOUNT_PROPAGATIONS = ("None", "HostToContainer", "Bidirectional")
+
+
+def template_faults(spec: TemplateSpec) -> Iterator[Fault]:
+    limits, requests = declared_limits(spec.compute_resources), declared_requests(spec.compute_resources)
+    for name in requests_above_limits(requests, limits):
+        yield f"computeResources.requests.{name}", f"{requests[name]} is above the limit of {limits[name]}"
+
+    if not spec.command.split(" ")[0]:
+        yield "command", "must start with a program's name"
+
+    volume_names = set()
+    for path, mount in spec.runtime_environment.mounts_by_path().items():
+        name = str(mount.get("name"))
+        if name in volume_names:
+            yield f"runtimeEnvironment.{path}.name", f"another mount is also named {name!r}"
+        volume_names.add(name)
+        if mount.get("mountPropagation", "None") not in _MOUNT_PROPAGATIONS:
+            yield (
+                f"runtimeEnvironment.{path}.mountPropagation",
+                f"must be one of {', '.join(_MOUNT_PROPAGATIONS)}",
+            )
+
+
+def workgroup_faults(spec: WorkgroupSpec) -> Iterator[Fault]:
+    if bool(spec.cluster) == bool(spec.clusters):
+        yield "cluster", "give either `cluster` or `clusters`"

@@ -1,0 +1,47 @@
+"""All that a run needs from the catalog, frozen when it is submitted and stored once per content."""
+
+import hashlib
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+
+from nexus.templates.fields import Model
+from nexus.templates.models import TemplateSpec, WorkgroupSpec
+from nexus.templates.resources import container_resources
+from nexus.templates.units import parse_quantity
+
+
+class Configuration(Model):
+    algorithm: str
+    spec: TemplateSpec  # With the overrides applied.
+    overrides: dict[str, Any] | None = None
+    workgroup: WorkgroupSpec | None = None
+    folder: str | None = None  # Of the template's file: where a local process starts.
+
+    @classmethod
+    def from_document(cls, document: str) -> Self:
+        return cls.model_validate_json(document)
+
+    @cached_property
+    def document(self) -> str:
+        return msgspec.json.encode(self.as_manifest(), order="sorted").decode()
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.blake2b(self.document.encode(), digest_size=16).hexdigest()
+
+    @cached_property
+    def shards(self) -> tuple[str, ...]:
+        """Where it may run; empty means anywhere."""
+        return self.workgroup.shards if self.workgroup else ()
+
+    @cached_property
+    def shape(self) -> str:
+        """Equal for runs that ask the same of a node, however their quantities are spelt."""
+        requests = container_resources(self.spec.compute_resources)["requests"]
+        demand = [
+            {name: parse_quantity(amount).normalize() for name, amount in requests.items()},
+            self.workgroup and [self.workgroup.tolerations, self.workgroup.affinity],
+        ]
+        return hashlib.blake2b(msgspec.json.encode(demand, order="sorted"), digest_size=6).hexdigest()

@@ -1,0 +1,82 @@
+"""The kinds of field that manifests and overrides are made of, and how their faults are worded."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from nexus.templates.units import parse_duration, parse_quantity
+
+MAX_INT32 = 2**31 - 1
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, strict=True)
+
+    def as_manifest(self) -> dict[str, Any]:
+        """In the manifest's spelling, and without nulls: one null fails a v1 client's whole call."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude_unset=True)
+
+
+def _matching(pattern: str, description: str) -> AfterValidator:
+    compiled = re.compile(pattern)
+
+    def check(text: str) -> str:
+        if not compiled.fullmatch(text):
+            raise ValueError(f"{text[:64]!r} is not {description}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _parsing(parse: Callable[[str], object]) -> AfterValidator:
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(check)
+
+
+def _number_as_text(value: object) -> object:
+    return str(value) if type(value) in (int, float) else value
+
+
+_LABEL = "[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+
+Name = Annotated[
+    str,
+    _matching(rf"(?=.{{1,253}}\Z){_LABEL}(?:\.{_LABEL})*", "a name of lower-case letters, digits, - and ."),
+]
+ShardName = Annotated[str, _matching(r"[\w-]{1,63}", "a shard's name: letters, digits, - and _")]
+ImagePart = Annotated[str, _matching(r"[!-~]{1,255}", "part of an image's name")]
+VersionTag = Annotated[str, _matching(r"(?a)\w[\w.-]{0,127}(?:@[a-z0-9]+:[0-9a-f]{32,128})?", "an image tag")]
+NumberText = Annotated[str, BeforeValidator(_number_as_text)]
+Quantity = Annotated[NumberText, _parsing(parse_quantity)]
+Duration = Annotated[str, _parsing(parse_duration)]
+Seconds = Annotated[int, Field(gt=0, le=MAX_INT32)]
+Count = Annotated[int, Field(ge=0, le=MAX_INT32)]
+
+# Copied into the Job as it stands. The catalog checks it against Kubernetes' own models.
+KubernetesObject = dict[str, Any]
+
+Fault = tuple[str, str]  # A field's path, and what is wrong with it.
+
+
+def faults_of(error: ValidationError, root: str) -> list[Fault]:
+    faults = []
+    for fault in error.errors(include_url=False):
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
+        reason = fault["msg"].removeprefix("Value error, ")
+        match fault["type"]:
+            case "missing":
+                reason = "is required"
+            case "extra_forbidden":
+                reason = "is not a known field"
+            case "model_type" | "dict_type":
+                reason = "must be a mapping"
+            case "string_type" if isinstance(fault["input"], bool | int | float):
+                reason = f"must be text, but reads as {fault['input']!r}: put it in quotes"
+        faults.append(((root + "".join(steps)).lstrip("."), reason))
+    return faults

@@ -1,0 +1,145 @@
+"""From a frozen configuration to the `batch/v1` Job of one attempt."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from nexus.runs.records import AttemptId, Parent
+from nexus.templates.configuration import Configuration
+from nexus.templates.labels import job_labels
+from nexus.templates.models import ErrorHandlingBehaviour, TemplateSpec
+from nexus.templates.resources import container_resources
+
+Manifest = dict[str, Any]
+
+
+class Access(Struct, frozen=True):
+    """How an attempt reaches the server. A Job that is only being shown gets no credentials."""
+
+    server_url: str
+    payload_url: str
+    result_url: str | None = None
+    receiver_url: str | None = None
+    token: str | None = None
+
+
+class OwnerJob(Struct, frozen=True):
+    name: str
+    uid: str
+
+
+class Placement(Struct, frozen=True):
+    installation: str
+    attempt: AttemptId
+    shard: str
+    parent: Parent | None = None
+    owner: OwnerJob | None = None  # The parent's Job, if that is live on the same shard.
+
+
+def render_job(configuration: Configuration, placement: Placement, access: Access) -> Manifest:
+    """The Job has no time-to-live: it must stay until its outcome is stored, however long that takes."""
+    environment = configuration.spec.runtime_environment
+    metadata = _filled(
+        labels=job_labels(placement.installation, configuration.algorithm, placement.attempt),
+        annotations=environment.annotations,
+    )
+    owner = placement.owner
+    owners = owner and [{"apiVersion": "batch/v1", "kind": "Job", "name": owner.name, "uid": owner.uid}]
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": _filled(name=placement.attempt.job_name, **metadata, ownerReferences=owners),
+        "spec": _filled(
+            backoffLimit=environment.maximum_retries,
+            activeDeadlineSeconds=environment.deadline_seconds,
+            podFailurePolicy={"rules": list(_failure_rules(configuration.spec.error_handling_behaviour))},
+            template={"metadata": metadata, "spec": _pod(configuration, placement, access)},
+        ),
+    }
+
+
+def _pod(configuration: Configuration, placement: Placement, access: Access) -> Manifest:
+    spec, workgroup, run_id = configuration.spec, configuration.workgroup, placement.attempt.run_id
+    mounts = list(_mounts(spec))
+    container = _filled(
+        name=run_id,
+        image=f"{spec.container.registry}/{spec.container.image}:{spec.container.version_tag}",
+        imagePullPolicy="IfNotPresent",
+        command=spec.command.split(" "),
+        args=[_fill_placeholder(argument, run_id, access.payload_url) for argument in spec.args],
+        env=[*spec.runtime_environment.environment_variables, *_variables(configuration, placement, access)],
+        envFrom=spec.runtime_environment.mapped_environment_variables,
+        resources=_filled(**container_resources(spec.compute_resources)),
+        volumeMounts=[mount for mount, _ in mounts],
+    )
+    return _filled(
+        restartPolicy="Never",
+        # A Service named `nexus` would otherwise inject NEXUS_PORT and its kin.
+        enableServiceLinks=False,
+        serviceAccountName=spec.container.service_account_name,
+        containers=[container],
+        volumes=[{"name": mount["name"], **source} for mount, source in mounts],
+        affinity=workgroup and workgroup.affinity,
+        tolerations=workgroup and workgroup.tolerations,
+    )
+
+
+def _fill_placeholder(argument: str, run_id: str, payload_url: str) -> str:
+    if "sas-uri" in argument:
+        return argument.replace("%s", payload_url)
+    if "request-id" in argument:
+        return argument.replace("%s", run_id)
+    return argument
+
+
+def _variables(configuration: Configuration, placement: Placement, access: Access) -> list[Manifest]:
+    parent = placement.parent
+    variables = _filled(
+        NEXUS__ALGORITHM_NAME=configuration.algorithm,
+        NEXUS__SHARD_NAME=placement.shard,
+        NEXUS__PARENT_REQUEST_ID=parent and parent.run_id,
+        NEXUS__PARENT_ALGORITHM_NAME=parent and parent.algorithm,
+        NEXUS_RUN_ID=placement.attempt.run_id,
+        NEXUS_ATTEMPT=str(placement.attempt.number),
+        NEXUS_PAYLOAD_URL=access.payload_url,
+        NEXUS_RESULT_URL=access.result_url,
+        NEXUS_URL=access.server_url,
+        NEXUS_TOKEN=access.token,
+        NEXUS__CLIENT__RECEIVER=access.receiver_url,
+        NEXUS__CLIENT__SCHEDULER=access.server_url,
+        NEXUS__CLIENT__SCHEDULER_ACCESS_TOKEN=access.token,
+    )
+    return [{"name": name, "value": value} for name, value in variables.items()]
+
+
+def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
+    """Each mount, with the source of its volume."""
+    if spec.datadog_integration_settings.mount_datadog_socket:
+        socket = {"name": "dsdsocket", "mountPath": "/var/run/datadog"}
+        yield socket, {"hostPath": {"path": "/var/run/datadog/"}}
+    environment = spec.runtime_environment
+    for name, mount in sorted(environment.configuration_file_mounts.items()):
+        yield mount, {"configMap": {"name": name}}
+    for name, mount in sorted(environment.secret_file_mounts.items()):
+        yield mount, {"secret": {"secretName": name}}
+    for name, mount in sorted(environment.storage_mounts.items()):
+        yield (
+            mount,
+            {"emptyDir": {}} if name == "emptyDir" else {"persistentVolumeClaim": {"claimName": name}},
+        )
+
+
+def _failure_rules(behaviour: ErrorHandlingBehaviour) -> Iterator[Manifest]:
+    yield {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    for action, codes in (
+        ("FailJob", behaviour.fatal_exit_codes),
+        ("Ignore", behaviour.transient_exit_codes),
+    ):
+        # Kubernetes wants them sorted, without duplicates or 0.
+        if values := sorted(set(codes) - {0}):
+            yield {"action": action, "onExitCodes": {"operator": "In", "values": values}}
+
+
+def _filled(**fields: Any) -> Manifest:
+    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}

@@ -1,0 +1,40 @@
+"""The labels on a Job and its pods. Ours say whose Job it is, which its name alone cannot prove."""
+
+import hashlib
+from collections.abc import Mapping
+
+from nexus import __version__
+from nexus.runs.records import AttemptId
+from nexus.templates.models import API_GROUP
+
+INSTALLATION = "nexus.runs/installation"
+RUN_ID = "nexus.runs/run-id"
+ATTEMPT = "nexus.runs/attempt"
+
+_MAX_LABEL_VALUE = 63
+
+
+def job_labels(installation: str, algorithm: str, attempt: AttemptId) -> dict[str, str]:
+    return {
+        f"{API_GROUP}/algorithm-template-name": _fit(algorithm),
+        f"{API_GROUP}/nexus-component": "algorithm-run",
+        f"{API_GROUP}/nexus-version": f"{__version__}-python",
+        INSTALLATION: installation,
+        RUN_ID: attempt.run_id,
+        ATTEMPT: str(attempt.number),
+    }
+
+
+def attempt_of(labels: Mapping[str, str], installation: str) -> AttemptId | None:
+    """None for a stranger's Job."""
+    if labels.get(INSTALLATION) == installation and RUN_ID in labels and labels.get(ATTEMPT, "").isdecimal():
+        return AttemptId(labels[RUN_ID], int(labels[ATTEMPT]))
+    return None
+
+
+def _fit(name: str) -> str:
+    """A template's name may be longer than a label; the digest keeps shortened names apart."""
+    if len(name) <= _MAX_LABEL_VALUE:
+        return name
+    digest = hashlib.blake2b(name.encode(), digest_size=5).hexdigest()
+    return f"{name[: _MAX_LABEL_VALUE - len(digest) - 1]}-{digest}"

@@ -1,0 +1,119 @@
+"""The specs of `NexusAlgorithmTemplate` and `NexusAlgorithmWorkgroup`, in their old and new forms.
+
+Frozen configurations are read back through these models, so a rule here may never get stricter.
+A new rule belongs in `checks`, which sees only what is being loaded or submitted.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, Field
+
+from nexus.templates.fields import (
+    Count,
+    Duration,
+    ImagePart,
+    KubernetesObject,
+    Model,
+    Name,
+    NumberText,
+    Quantity,
+    Seconds,
+    ShardName,
+    VersionTag,
+)
+
+API_GROUP = "science.sneaksanddata.com"
+API_VERSION = f"{API_GROUP}/v1"
+TEMPLATE_KIND = "NexusAlgorithmTemplate"
+WORKGROUP_KIND = "NexusAlgorithmWorkgroup"
+
+ExitCodes = Annotated[list[Count], Field(max_length=255)]
+
+
+class Container(Model):
+    registry: ImagePart
+    image: ImagePart
+    version_tag: VersionTag
+    service_account_name: str | None = None
+
+
+class WorkgroupRef(Model):
+    name: Name
+    group: str | None = None
+    kind: str | None = None
+
+
+class ComputeResources(Model):
+    limits: dict[str, Quantity] = {}
+    requests: dict[str, Quantity] = {}
+    default_resource_quota: NumberText | None = None
+    cpu_limit: Quantity | None = None
+    memory_limit: Quantity | None = None
+    custom_resources: dict[str, Quantity] = {}
+
+
+class RuntimeEnvironment(Model):
+    deadline_seconds: Seconds | None = None
+    maximum_retries: Count | None = None
+    environment_variables: list[KubernetesObject] = []
+    mapped_environment_variables: list[KubernetesObject] = []
+    annotations: dict[str, str] = {}
+    configuration_file_mounts: dict[str, KubernetesObject] = {}
+    secret_file_mounts: dict[str, KubernetesObject] = {}
+    storage_mounts: dict[str, KubernetesObject] = {}
+
+    def mounts_by_path(self) -> dict[str, KubernetesObject]:
+        fields = {
+            "configurationFileMounts": self.configuration_file_mounts,
+            "secretFileMounts": self.secret_file_mounts,
+            "storageMounts": self.storage_mounts,
+        }
+        return {f"{field}.{key}": mount for field, mounts in fields.items() for key, mount in mounts.items()}
+
+
+class ErrorHandlingBehaviour(Model):
+    fatal_exit_codes: ExitCodes = []
+    transient_exit_codes: ExitCodes = []
+
+
+class DatadogIntegrationSettings(Model):
+    mount_datadog_socket: bool = False
+
+
+class PayloadConfiguration(Model):
+    payload_valid_for: Duration = "24h"
+    payload_serialization_mode: Literal["s3", "backend"] | None = Field(
+        None, validation_alias=AliasChoices("payloadSerializationMode", "payloadSerialization")
+    )
+
+
+class Dispatch(Model):
+    """This project's additions to a template."""
+
+    allowed_overrides: list[Literal["image", "registry"]] = []
+
+
+class TemplateSpec(Model):
+    container: Container
+    command: Annotated[str, Field(min_length=1)]
+    args: list[str] = []
+    workgroup_ref: WorkgroupRef | None = None
+    compute_resources: ComputeResources = ComputeResources()
+    runtime_environment: RuntimeEnvironment = RuntimeEnvironment()
+    error_handling_behaviour: ErrorHandlingBehaviour = ErrorHandlingBehaviour()
+    datadog_integration_settings: DatadogIntegrationSettings = DatadogIntegrationSettings()
+    payload_configuration: PayloadConfiguration = PayloadConfiguration()
+    dispatch: Dispatch = Dispatch()
+
+
+class WorkgroupSpec(Model):
+    cluster: ShardName | None = None
+    clusters: Annotated[list[ShardName], Field(max_length=32)] = []
+    description: str | None = None
+    capabilities: dict[str, bool] = {}
+    tolerations: list[KubernetesObject] = []
+    affinity: KubernetesObject | None = None
+
+    @property
+    def shards(self) -> tuple[str, ...]:
+        return (self.cluster,) if self.cluster else tuple(self.clusters)

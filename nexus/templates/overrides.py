@@ -1,0 +1,120 @@
+"""The part of a template that one request may replace."""
+
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError, model_validator
+
+from nexus.errors import InvalidRequest
+from nexus.templates.fields import Count, ImagePart, Model, Name, Quantity, Seconds, VersionTag, faults_of
+from nexus.templates.models import ComputeResources, TemplateSpec
+from nexus.templates.resources import declared_limits, declared_requests, requests_above_limits
+
+FIELD = "customConfiguration"
+
+
+class _Partial(Model):
+    """As the v1 protocol has it, an empty value means "keep", and any other field is ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty(cls, fields: object) -> object:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value not in (None, "")}
+        return fields
+
+
+class _Container(_Partial):
+    registry: ImagePart | None = None
+    image: ImagePart | None = None
+    version_tag: VersionTag | None = None
+
+
+class _Amounts(_Partial):
+    cpu: Quantity | None = None
+    memory: Quantity | None = None
+
+
+class _ComputeResources(_Partial):
+    limits: _Amounts = _Amounts()
+    requests: _Amounts = _Amounts()
+    cpu_limit: Quantity | None = None
+    memory_limit: Quantity | None = None
+
+
+class _WorkgroupRef(_Partial):
+    name: Name | None = None
+    group: ImagePart | None = None
+    kind: ImagePart | None = None
+
+
+class _RuntimeEnvironment(_Partial):
+    deadline_seconds: Seconds | None = None
+    maximum_retries: Count | None = None
+
+
+class Overrides(_Partial):
+    container: _Container = _Container()
+    compute_resources: _ComputeResources = _ComputeResources()
+    workgroup_ref: _WorkgroupRef = _WorkgroupRef()
+    runtime_environment: _RuntimeEnvironment = _RuntimeEnvironment()
+
+
+def parse_overrides(document: bytes) -> Overrides:
+    try:
+        return Overrides.model_validate_json(document)
+    except ValidationError as error:
+        faults = (f"`{field}`: {reason}" for field, reason in faults_of(error, FIELD))
+        raise InvalidRequest("; ".join(faults) + ".") from None
+
+
+def apply_overrides(template: TemplateSpec, overrides: Overrides) -> TemplateSpec:
+    _check_permitted(template, overrides)
+    merged = template.as_manifest()
+    changes = {
+        "container": overrides.container.as_manifest(),
+        "runtimeEnvironment": overrides.runtime_environment.as_manifest(),
+        "workgroupRef": overrides.workgroup_ref.as_manifest() if overrides.workgroup_ref.name else {},
+        "computeResources": _resource_changes(template.compute_resources, overrides.compute_resources),
+    }
+    for section, fields in changes.items():
+        if fields:
+            merged[section] = merged.get(section, {}) | fields
+    return TemplateSpec.model_validate(merged)
+
+
+def _check_permitted(template: TemplateSpec, overrides: Overrides) -> None:
+    """Another image would run with the template's Secrets, so its author has to allow that."""
+    for field in ("image", "registry"):
+        differs = getattr(overrides.container, field) not in (None, getattr(template.container, field))
+        if differs and field not in template.dispatch.allowed_overrides:
+            raise InvalidRequest(
+                f"`{FIELD}.container.{field}` is refused: "
+                f"the template does not list `{field}` in `spec.dispatch.allowedOverrides`."
+            )
+
+
+def _resource_changes(template: ComputeResources, overrides: _ComputeResources) -> dict[str, Any]:
+    changes = overrides.as_manifest()
+    new_limits, new_requests = changes.pop("limits", {}), changes.pop("requests", {})
+
+    def so_far() -> ComputeResources:
+        return ComputeResources.model_validate(template.as_manifest() | changes)
+
+    limits = declared_limits(so_far()) | new_limits
+    if new_limits:
+        changes["limits"] = limits
+    requests = declared_requests(so_far()) | new_requests
+    too_high = requests_above_limits(requests, limits)
+    for name in too_high:
+        if name in new_requests:
+            raise InvalidRequest(
+                f"`{FIELD}.computeResources.requests.{name}`: "
+                f"{requests[name]} is above the limit of {limits[name]}."
+            )
+        # A caller who lowers a limit may never have seen the template's request.
+        requests[name] = limits[name]
+    if new_requests or too_high:
+        changes["requests"] = requests
+    return changes

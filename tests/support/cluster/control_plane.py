@@ -1,0 +1,165 @@
+"""A real Kubernetes control plane, as plain processes: etcd, API server, scheduler and controllers."""
+
+import json
+import secrets
+import ssl
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster.node import API_SERVICE_IP, NODE_IP, SERVICE_RANGE, Node
+from tests.support.processes import Daemons, free_ports
+from tests.support.programs import conda, run
+
+PACKAGES = [f"kubernetes-{part}=1.34" for part in ("server", "node", "client")] + ["etcd", "runc", "openssl"]
+CRDS = Path(__file__).parents[3] / "charts/nexus/crds"
+NAMESPACE = "nexus"
+
+
+@contextmanager
+def kubernetes(*, with_node=False):
+    """Has our CRDs and namespace. Without a node, Jobs get pods and those stay unscheduled."""
+    if sys.platform != "linux":
+        pytest.skip("the Kubernetes servers run only on Linux")
+    if with_node:
+        Node.require_support()
+    programs = conda("kubernetes", *PACKAGES)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-")))
+        node = stack.enter_context(Node(folder, programs)) if with_node else None
+        daemons = node.daemons if node else stack.enter_context(Daemons(folder, env={"PATH": str(programs)}))
+        cluster = TestCluster(programs, daemons, node)
+        cluster.start()
+        yield cluster
+
+
+class TestCluster:
+    __test__ = False
+
+    def __init__(self, programs, daemons, node):
+        self.node = node
+        self.kubeconfig = daemons.folder / "kubeconfig"
+        self.port, self._etcd_port, self._peer_port = free_ports(3)
+        self._programs = programs
+        self._daemons = daemons
+        self._token = secrets.token_hex(16)
+
+    def kubectl(self, *arguments, stdin=None):
+        flags = [
+            "--kubeconfig",
+            self.kubeconfig,
+            "--cache-dir",
+            self._daemons.folder / "cache",
+            "-n",
+            NAMESPACE,
+        ]
+        return run(self._programs / "kubectl", *flags, *arguments, input=stdin)
+
+    def apply(self, *manifests):
+        self.kubectl(
+            "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
+        )
+
+    def get(self, path):
+        tls = ssl.create_default_context(cafile=self._daemons.folder / "ca.crt")
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        )
+        opener.addheaders = [("Authorization", f"Bearer {self._token}")]
+        try:
+            with opener.open(f"https://127.0.0.1:{self.port}{path}", timeout=10) as response:
+                return response.read().decode()
+        except urllib.error.HTTPError as error:
+            error.close()
+            raise
+
+    def jobs(self, run_id=None):
+        return self._list("/apis/batch/v1", "jobs", run_id)
+
+    def pods(self, run_id=None):
+        return self._list("/api/v1", "pods", run_id)
+
+    def write_kubeconfig(self, path, port=None, token=None):
+        server = f"https://127.0.0.1:{port or self.port}"
+        authority = str(self._daemons.folder / "ca.crt")
+        document = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": authority}}],
+            "users": [{"name": "test", "user": {"token": token or self._token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        }
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(document))
+        return path
+
+    def start(self):
+        self._write_credentials()
+        self._start_api_server()
+        common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=500 --kube-api-burst=1000"
+        self._start("kube-scheduler", common)
+        self._start(
+            "kube-controller-manager",
+            f"{common} --root-ca-file=ca.crt --service-account-private-key-file=sa.key --flex-volume-plugin-dir=flex",
+        )
+        self.kubectl("create", "namespace", NAMESPACE)
+        self.kubectl("apply", "-f", CRDS)
+        account = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/default"
+        self._daemons.wait_for("the controllers", lambda: self.get(account))
+        self.kubectl("wait", "--for=condition=Established", "-f", CRDS)
+        if self.node:
+            self.node.join_cluster(self.get)
+
+    def _list(self, group, plural, run_id):
+        selector = f"?labelSelector=nexus.runs/run-id%3D{run_id}" if run_id else ""
+        return json.loads(self.get(f"{group}/namespaces/{NAMESPACE}/{plural}{selector}"))["items"]
+
+    def _write_credentials(self):
+        request = "req -x509 -nodes -days 30 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+        for arguments in (
+            f"{request} -subj /CN=test-ca -keyout ca.key -out ca.crt -addext keyUsage=keyCertSign",
+            f"{request} -subj /CN=test -keyout tls.key -out tls.crt -CA ca.crt -CAkey ca.key"
+            " -addext basicConstraints=CA:FALSE"
+            f" -addext subjectAltName=IP:127.0.0.1,IP:{NODE_IP},IP:{API_SERVICE_IP}",
+            "ecparam -name P-256 -genkey -noout -out sa.key",
+        ):
+            run(
+                self._programs / "openssl",
+                *arguments.split(),
+                cwd=self._daemons.folder,
+                stdin=subprocess.DEVNULL,
+            )
+        (self._daemons.folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
+        self.write_kubeconfig(self.kubeconfig)
+
+    def _start_api_server(self):
+        etcd, peer = f"http://127.0.0.1:{self._etcd_port}", f"http://127.0.0.1:{self._peer_port}"
+        self._start(
+            "etcd",
+            f"""--data-dir=etcd --listen-client-urls={etcd} --advertise-client-urls={etcd}
+            --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}""",
+        )
+        if self.node:  # Then these addresses are inside the node's own network.
+            reach = f"""--bind-address=0.0.0.0 --advertise-address={NODE_IP}
+            --kubelet-preferred-address-types=InternalIP
+            --kubelet-client-certificate=tls.crt --kubelet-client-key=tls.key"""
+            self.node.publish(self.port)
+        else:
+            reach = "--bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none"
+        self._start(
+            "kube-apiserver",
+            f"""{reach} --etcd-servers={etcd} --secure-port={self.port} --service-cluster-ip-range={SERVICE_RANGE}
+            --tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens.csv
+            --authorization-mode=RBAC --service-account-issuer=https://kubernetes.default.svc
+            --service-account-key-file=sa.key --service-account-signing-key-file=sa.key""",
+        )
+        self._daemons.wait_for("the API server", lambda: self.get("/readyz"))
+
+    def _start(self, program, flags):
+        (self.node or self._daemons).start(program, program, *flags.split())

@@ -1,0 +1,204 @@
+"""A real node (kubelet and containerd) in namespaces and cgroups of its own, with no route out."""
+
+import hashlib
+import json
+import os
+import platform
+import secrets
+import shutil
+import signal
+import sys
+import tarfile
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.manifests import IMAGE
+from tests.support.processes import Daemons, eventually
+from tests.support.programs import debian, run
+
+# These exist only inside the node's network namespace, so every cluster can use the same ones.
+NODE_IP, POD_RANGE, SERVICE_RANGE, API_SERVICE_IP = "10.200.0.1", "10.244.0.0/24", "10.96.0.0/16", "10.96.0.1"
+
+HERE = Path(__file__).parent
+
+
+class Node:
+    @staticmethod
+    def require_support():
+        if os.getuid() != 0 or not Path("/sys/fs/cgroup/memory").is_dir():
+            pytest.skip("a real Kubernetes node needs root and cgroup v1")
+
+    def __init__(self, folder, kubernetes_programs):
+        self._folder = folder
+        self._debian = debian("node", "containerd", "containernetworking-plugins", "busybox-static")
+        search_path = [
+            kubernetes_programs,
+            self._debian / "usr/bin",
+            "/usr/sbin",
+            "/usr/bin",
+            "/sbin",
+            "/bin",
+        ]
+        self._environment = {"PATH": os.pathsep.join(map(str, search_path))}
+        self._busybox = next(self._debian.glob("**/bin/busybox"))
+        self._cgroups = {}
+        self.daemons = Daemons(folder, env=self._environment)
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            stack.callback(self._remove_cgroups)
+            self._make_cgroups()
+            stack.enter_context(self.daemons)
+            namespaces = (
+                "--net --mount --uts --ipc --cgroup --pid --kill-child --mount-proc --propagation=private"
+            )
+            script = [HERE / "node_init.sh", self._busybox, NODE_IP, SERVICE_RANGE, *self._cgroups]
+            unshare = self._start_in_cgroups(
+                "namespaces", "unshare", *namespaces.split(), "sh", "-e", *script
+            )
+            self.daemons.wait_for("the node's namespaces", (self._folder / "node.ready").exists)
+            self._init = int(Path(f"/proc/{unshare.pid}/task/{unshare.pid}/children").read_text())
+            # Its end takes every container along, and with them the namespaces and their mounts.
+            stack.callback(unshare.wait)
+            stack.callback(os.kill, self._init, signal.SIGKILL)
+            self._teardown = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._teardown.close()
+
+    def start(self, name, *command):
+        self._start_in_cgroups(name, *self._inside(), *command)
+
+    def publish(self, port):
+        """Let this machine reach a port of the node's loopback, at the same port of its own."""
+        self._relay(port, "self", "127.0.0.1", self._init)
+
+    def expose(self, port):
+        """Let pods reach a port of this machine's loopback. Return the address that they use."""
+        self._relay(port, self._init, NODE_IP, "self")
+        return f"{NODE_IP}:{port}"
+
+    def join_cluster(self, get):
+        self._start_containerd()
+        with tempfile.TemporaryDirectory(dir=self._folder) as root:
+            for folder, mode in ((".", 0o755), ("bin", 0o755), ("tmp", 0o1777)):
+                Path(root, folder).mkdir(exist_ok=True)
+                Path(root, folder).chmod(mode)
+            run(shutil.copy(self._busybox, f"{root}/bin"), "--install", f"{root}/bin")
+            self.load_image("localhost/pause:local", root, ["sleep", "infinity"])
+            self.load_image("{registry}/{image}:{versionTag}".format(**IMAGE), root, ["sh"])
+        kubelet = {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "address": NODE_IP,
+            "authentication": {"x509": {"clientCAFile": "ca.crt"}},
+            "authorization": {"mode": "AlwaysAllow"},
+            "tlsCertFile": "tls.crt",
+            "tlsPrivateKeyFile": "tls.key",
+            "resolvConf": "",
+            "oomScoreAdj": 0,
+            "failSwapOn": False,
+            "failCgroupV1": False,
+            "makeIPTablesUtilChains": False,
+            "volumePluginDir": "flex",
+            "protectKernelDefaults": True,
+            "imageGCHighThresholdPercent": 100,
+            "evictionHard": {"memory.available": "100Mi"},
+        }
+        (self._folder / "kubelet.json").write_text(json.dumps(kubelet))
+        self.start(
+            "kubelet", "kubelet", "--config=kubelet.json", "--kubeconfig=kubeconfig", f"--node-ip={NODE_IP}"
+        )
+        self.daemons.wait_for(
+            "the node",
+            lambda: "KubeletReady" in (node := get("/api/v1/nodes/node")) and "NoSchedule" not in node,
+        )
+
+    def load_image(self, name, root, command):
+        """Import a folder as an image of one layer."""
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            layer = Path(scratch, "layer.tar")
+            with tarfile.open(layer, "w") as archive:
+                archive.add(root, ".")
+            configuration = {
+                "os": "linux",
+                "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+                "config": {"Cmd": command, "Env": ["PATH=/usr/local/bin:/usr/bin:/bin"]},
+                "rootfs": {
+                    "type": "layers",
+                    "diff_ids": [f"sha256:{hashlib.sha256(layer.read_bytes()).hexdigest()}"],
+                },
+            }
+            manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
+            Path(scratch, "config.json").write_text(json.dumps(configuration))
+            Path(scratch, "manifest.json").write_text(json.dumps(manifest))
+            run("tar", "-cf", "image.tar", "layer.tar", "config.json", "manifest.json", cwd=scratch)
+            run(
+                *self._inside(),
+                "ctr",
+                "-n",
+                "k8s.io",
+                "images",
+                "import",
+                f"{scratch}/image.tar",
+                env=self._environment,
+            )
+
+    def _start_containerd(self):
+        routes = {"type": "host-local", "subnet": POD_RANGE, "routes": [{"dst": "0.0.0.0/0"}]}
+        network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": routes}]}
+        (self._folder / "cni").mkdir()
+        (self._folder / "cni/pods.conflist").write_text(json.dumps(network))
+        (self._folder / "containerd.toml").write_text(f"""
+            version = 2
+            disabled_plugins = ["io.containerd.internal.v1.opt"]
+            [plugins."io.containerd.grpc.v1.cri"]
+            sandbox_image = "localhost/pause:local"
+            restrict_oom_score_adj = true
+            disable_apparmor = true
+            cni = {{ bin_dir = "{self._debian}/usr/lib/cni", conf_dir = "{self._folder}/cni" }}
+        """)
+        self.start("containerd", "containerd", "--config=containerd.toml")
+        self.daemons.wait_for(
+            "containerd", Path(f"/proc/{self._init}/root/run/containerd/containerd.sock").exists
+        )
+
+    def _inside(self):
+        return ["nsenter", "--target", self._init, "--all", f"--wdns={self._folder}"]
+
+    def _relay(self, port, listening_process, address, target_process):
+        name = f"relay-{port}"
+        self.daemons.start(
+            name, sys.executable, HERE / "relay.py", listening_process, address, target_process, port
+        )
+        self.daemons.wait_for(name, lambda: "listening" in self.daemons.log(name))
+
+    def _start_in_cgroups(self, name, *command):
+        join = "".join(f"echo 0 > '{path}/cgroup.procs'; " for path in self._cgroups.values())
+        return self.daemons.start(name, "sh", "-ec", join + 'exec "$@"', "sh", *command)
+
+    def _make_cgroups(self):
+        """Below our own. The node's cgroup namespace then sees them as the root."""
+        name = f"nexus-test-{secrets.token_hex(4)}"
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, hierarchy, current = line.split(":", 2)
+            if hierarchy:
+                path = Path("/sys/fs/cgroup", hierarchy.removeprefix("name="), current[1:], name)
+                path.mkdir()
+                self._cgroups[hierarchy] = path
+                for setting in ("cpuset.cpus", "cpuset.mems") if hierarchy == "cpuset" else ():
+                    (path / setting).write_text((path.parent / setting).read_text())
+
+    def _remove_cgroups(self):
+        def are_gone():
+            for top in self._cgroups.values():
+                for path, _, _ in os.walk(top, topdown=False):
+                    with suppress(OSError):  # Busy until its last process has been reaped.
+                        Path(path).rmdir()
+            return not any(top.exists() for top in self._cgroups.values())
+
+        eventually(are_gone, what="the node's cgroups to empty")

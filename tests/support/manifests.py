@@ -1,0 +1,46 @@
+"""Builders that supply the dull fields."""
+
+import json
+
+API_VERSION = "science.sneaksanddata.com/v1"
+IMAGE = {"registry": "localhost", "image": "busybox", "versionTag": "local"}
+
+# Commands that need only a shell and Python.
+GET = "python3 -c 'import sys, urllib.request as u; sys.stdout.buffer.write(u.urlopen(sys.argv[1]).read())'"
+PUT = "python3 -c 'import sys, urllib.request as u; u.urlopen(u.Request(sys.argv[1], sys.stdin.buffer.read(), method=\"PUT\"))'"  # noqa: E501
+
+
+def template(
+    name, script="true", *, workgroup=None, deadline=None, retries=0, fatal=(), transient=(), **spec
+):
+    """Its command is a shell script. Kubernetes would read `$$` and `$(NAME)` in it, so those are escaped."""
+    environment = {"maximumRetries": retries, "deadlineSeconds": deadline} | spec.pop(
+        "runtimeEnvironment", {}
+    )
+    defaults = {
+        "container": IMAGE,
+        "command": "sh -c",
+        "args": [script.replace("$", "$$")],
+        "runtimeEnvironment": {key: value for key, value in environment.items() if value is not None},
+        "errorHandlingBehaviour": {"fatalExitCodes": list(fatal), "transientExitCodes": list(transient)},
+    }
+    if workgroup:
+        defaults["workgroupRef"] = {"name": workgroup}
+    return _manifest("NexusAlgorithmTemplate", name, defaults | spec)
+
+
+def workgroup(name, cluster=None, **spec):
+    return _manifest("NexusAlgorithmWorkgroup", name, ({"cluster": cluster} if cluster else {}) | spec)
+
+
+def write_manifests(folder, *manifests):
+    folder.mkdir(parents=True, exist_ok=True)
+    for manifest in manifests:
+        draft = folder / ".draft"
+        draft.write_text(json.dumps(manifest, indent=1))
+        draft.replace(folder / f"{manifest['metadata']['name']}.{manifest['kind']}.yaml")
+    return folder
+
+
+def _manifest(kind, name, spec):
+    return {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec}

@@ -1,0 +1,134 @@
+"""The real `nexus` command, as a server process and as a client."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx2
+
+from tests.support.processes import eventually, free_ports
+
+NEXUS = Path(sys.executable).with_name("nexus")
+
+
+def clean_environment(**variables):
+    """With nothing that could lead to a real server, cloud account or telemetry collector."""
+    foreign = ("NEXUS_", "AWS_", "KUBE", "OTEL_", "DD_", "DATADOG", "AZURE_", "GOOGLE_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    search_path = f"{NEXUS.parent}{os.pathsep}{os.environ['PATH']}"
+    return kept | {"PATH": search_path, "AWS_EC2_METADATA_DISABLED": "true", **variables}
+
+
+def nexus(*arguments, program=NEXUS, environment=None, **options):
+    command = [str(word) for word in (program, *arguments)]
+    options = {"text": True, "timeout": 120} | options
+    return subprocess.run(command, capture_output=True, env=clean_environment(**environment or {}), **options)
+
+
+def end_local_jobs(folder):
+    """They outlive their server by design."""
+    for path in folder.glob("jobs/*/status.json"):
+        with suppress(ProcessLookupError, FileNotFoundError):
+            status = json.loads(path.read_text())
+            if not status.get("ended"):
+                os.kill(status["runner"], signal.SIGTERM)
+
+
+class Server:
+    def __init__(self, folder, *flags, port=None, program=NEXUS, environment=None):
+        self.folder = folder
+        self.data = folder / "data"
+        self.port = port or free_ports(1)[0]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
+        self._program = program
+        self._flags = ["--port", self.port, "--data", self.data, *flags]
+        self._environment = clean_environment(**environment or {})
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.stop()
+        end_local_jobs(self.data / "local")
+        print(self.log[-6000:])
+
+    def start(self):
+        command = [str(word) for word in (self._program, "serve", *self._flags)]
+        with (self.folder / "server.log").open("a") as log:
+            self.process = subprocess.Popen(
+                command, stdout=log, stderr=log, env=self._environment, cwd=self.folder
+            )
+        eventually(self._answers, 60, "the server")
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+
+    @property
+    def log(self):
+        return (self.folder / "server.log").read_text()
+
+    def cli(self, *arguments, **options):
+        return nexus(*arguments, program=self._program, environment={"NEXUS_URL": self.url}, **options)
+
+    def submit(self, algorithm, parameters=None, **fields):
+        response = self.http.post(
+            "/api/v1/runs", json={"algorithm": algorithm, "parameters": parameters or {}, **fields}
+        )
+        assert response.status_code == 202, response.text
+        return response.json()["id"]
+
+    def get(self, run_id, wait=0):
+        response = self.http.get(f"/api/v1/runs/{run_id}", params={"wait": wait})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def finished(self, run_id):
+        run = self.get(run_id, wait=90)
+        assert run["finished"], run
+        return run
+
+    def started(self, run_id):
+        return eventually(lambda: (run := self.get(run_id))["startedAt"] and run, 90, f"{run_id} to start")
+
+    def reason_mentions(self, run_id, text):
+        try:
+            return eventually(lambda: text in ((run := self.get(run_id))["reason"] or "") and run)
+        except TimeoutError:
+            raise AssertionError(f"{text!r} is not the reason of {self.get(run_id)}") from None
+
+    def result(self, run_id):
+        run = self.finished(run_id)
+        assert run["stage"] == "COMPLETED", run
+        return self.http.get(f"/api/v1/runs/{run_id}/result").content
+
+    def cancel(self, run_id, policy="Background"):
+        response = self.http.post(f"/api/v1/runs/{run_id}/cancel", json={"cancellationPolicy": policy})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def runs(self, **query):
+        found, page = [], {"nextCursor": ""}
+        while page["nextCursor"] is not None:
+            position = {"cursor": page["nextCursor"]} if page["nextCursor"] else {}
+            page = self.http.get("/api/v1/runs", params={"limit": 1000, **query, **position}).json()
+            found += page["items"]
+        return found
+
+    def template_names(self):
+        return [item["name"] for item in self.http.get("/api/v1/templates").json().get("items", [])]
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log
+        with suppress(httpx2.TransportError):
+            return self.http.get("/healthz").is_success

@@ -1,0 +1,72 @@
+"""Starting, awaiting and ending the tests' own processes."""
+
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+
+def free_ports(count):
+    with ExitStack() as held:
+        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
+
+
+def eventually(condition, seconds=30, what=None):
+    """Return the first true value of `condition()`."""
+    give_up, pause = time.monotonic() + seconds, 0.01
+    while not (value := condition()):
+        if time.monotonic() > give_up:
+            raise TimeoutError(f"After {seconds} s, still waiting for {what or condition}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.25)
+    return value
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+class Daemons:
+    """Processes that log to one folder and end together."""
+
+    def __init__(self, folder, **options):
+        self.folder = Path(folder)
+        self._options = options
+        self._processes = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in reversed(self._processes.values()):
+            process.kill()
+            process.wait()
+
+    def start(self, name, *command, **options):
+        with (self.folder / f"{name}.log").open("a") as log:
+            self._processes[name] = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **self._options | options,
+            )
+        return self._processes[name]
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def wait_for(self, what, is_ready):
+        def check():
+            for name, process in self._processes.items():
+                if process.poll() is not None:
+                    raise RuntimeError(f"{name} exited:\n{self.log(name)[-3000:]}")
+            with suppress(OSError):
+                return is_ready()
+
+        return eventually(check, 120, what)

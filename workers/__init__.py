@@ -1,0 +1,1 @@
+"""The hosts that call the pipeline's stages. Imported as `nexus.workers`."""
