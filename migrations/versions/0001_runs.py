@@ -11,6 +11,28 @@ down_revision = None
 
 SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
+# A trigger spares the hot path a second statement. SQLite drops it with its table, so a migration
+# that rebuilds `runs` has to create it again.
+MESSAGE = "CASE {dry_run} WHEN TRUE THEN 'Dry run: nothing was launched.' ELSE 'Accepted.' END"
+INSERT = "INSERT INTO history (transaction_id, run_seq, at, stage, message)"
+FIRST_HISTORY_LINE = {
+    "sqlite": [
+        f"""CREATE TRIGGER first_history_line AFTER INSERT ON runs BEGIN
+            {INSERT} VALUES (0, new.seq, new.received_at, new.stage, {MESSAGE.format(dry_run="new.dry_run")});
+        END"""
+    ],
+    "postgresql": [
+        f"""CREATE FUNCTION first_history_line() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            {INSERT} SELECT pg_current_xact_id()::text::bigint, seq, received_at, stage,
+                {MESSAGE.format(dry_run="dry_run")}
+            FROM accepted;
+            RETURN NULL;
+        END $$""",
+        """CREATE TRIGGER first_history_line AFTER INSERT ON runs REFERENCING NEW TABLE AS accepted
+        FOR EACH STATEMENT EXECUTE FUNCTION first_history_line()""",
+    ],
+}
+
 
 def _where_set(column: str) -> dict[str, Any]:
     return dict.fromkeys(("sqlite_where", "postgresql_where"), sa.text(f"{column} IS NOT NULL"))
@@ -84,7 +106,6 @@ def upgrade() -> None:
         ),
         sa.CheckConstraint("(payload_key IS NULL) <> (payload_body IS NULL)", name="ck_runs_payload"),
         sa.CheckConstraint("lane IS NULL OR finished_at IS NULL", name="ck_runs_waiting"),
-        sa.ForeignKeyConstraint(["configuration_id"], ["configurations.id"], name="fk_runs_configuration_id"),
         sa.PrimaryKeyConstraint("seq", name="pk_runs"),
         sa.UniqueConstraint("id", name="uq_runs_id"),
     )
@@ -128,7 +149,6 @@ def upgrade() -> None:
         sa.Column("at", sa.Double(), nullable=False),
         sa.Column("stage", sa.Text(), nullable=False),
         sa.Column("message", sa.Text(), nullable=False),
-        sa.ForeignKeyConstraint(["run_seq"], ["runs.seq"], name="fk_history_run_seq"),
         sa.PrimaryKeyConstraint("id", name="pk_history"),
         sqlite_autoincrement=True,
     )
@@ -144,4 +164,6 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["run_seq"], ["runs.seq"], name="fk_results_run_seq"),
         sa.PrimaryKeyConstraint("run_seq", name="pk_results"),
     )
+    for statement in FIRST_HISTORY_LINE[op.get_bind().dialect.name]:
+        op.execute(statement)
     op.bulk_insert(installation, [{"id": uuid.uuid4().hex}])

@@ -15,10 +15,14 @@ class Lane(msgspec.Struct, frozen=True, array_like=True):
     depth: int  # How many runs stand above these, as parents or submitters.
     shards: tuple[str, ...]  # Empty means any.
 
+    @property
+    def key(self) -> str:
+        return lane_key(self.queue, self.shape, self.depth, self.shards)
+
 
 @lru_cache(maxsize=4096)
-def lane_key(lane: Lane) -> str:
-    return msgspec.json.encode(lane).decode()
+def lane_key(queue: str, shape: str, depth: int, shards: tuple[str, ...]) -> str:
+    return msgspec.json.encode(Lane(queue, shape, depth, shards)).decode()
 
 
 @lru_cache(maxsize=4096)

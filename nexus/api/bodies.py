@@ -9,10 +9,11 @@ from typing import TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
+from nexus.api.headers import headers_of
 from nexus.errors import InvalidRequest, TooLarge, Unavailable
 from nexus.runs.payloads import TOO_DEEP
 
-T = TypeVar("T")
+T = TypeVar("T", bound=msgspec.Struct)
 
 MAX_CONTROL_BODY = 16 << 20  # Anything but a submission or a result. A report may carry a long traceback.
 STALL_SECONDS = 60
@@ -55,7 +56,7 @@ class Upload:
         return body
 
     async def copy_to(self, write: Callable[[bytes], object]) -> None:
-        self._check_room(int(self._request.headers.get("content-length", 0)))
+        self._check_room(int(headers_of(self._request).get(b"content-length", 0)))
         message = await self._request.receive()
         while True:
             if message["type"] == "http.disconnect":
@@ -83,7 +84,7 @@ def decode(body: bytes | bytearray, kind: type[T]) -> T:
     if not body:
         raise InvalidRequest("The body is empty, and must be a JSON object.")
     try:
-        return msgspec.json.decode(
+        decoded = msgspec.json.decode(
             memoryview(body)[3:] if body.startswith(codecs.BOM_UTF8) else body, type=kind
         )
     except msgspec.ValidationError as error:
@@ -98,3 +99,16 @@ def decode(body: bytes | bytearray, kind: type[T]) -> T:
         ) from None
     except RecursionError:
         raise InvalidRequest(TOO_DEEP) from None
+    if b"\\u0000" in body:  # The only way for JSON to hold one.
+        _refuse_nul(decoded)
+    return decoded
+
+
+def _refuse_nul(body: msgspec.Struct) -> None:
+    """PostgreSQL cannot store it as text. Parameters are stored as bytes, so they may hold it."""
+    for field in msgspec.structs.fields(body):
+        value = getattr(body, field.name)
+        if isinstance(value, msgspec.Struct):
+            _refuse_nul(value)
+        elif isinstance(value, str) and "\0" in value:
+            raise InvalidRequest(f"`{field.encode_name}` contains a NUL character.")

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from nexus.api.headers import headers_of
 from nexus.api.responses import EXPECTED_ERRORS, error_response
 from nexus.api.services import SCOPE_KEY, Services
 from nexus.errors import Forbidden, InvalidRequest
@@ -29,7 +30,8 @@ class OwnAddresses:
         self._port = port
         self.check = lru_cache(maxsize=64)(self._check)
 
-    def _check(self, host: str | None, origin: str | None) -> None:
+    def _check(self, *headers: bytes | None) -> None:
+        host, origin = (None if value is None else value.decode("latin-1") for value in headers)
         try:
             if host is not None and not self._is_ours(urlsplit(f"//{host}").hostname):
                 raise Forbidden(f"The Host '{host}' is not this server. If it should be, set --public-url.")
@@ -76,8 +78,8 @@ class Gate:
 
     def _check(self, request: Request) -> None:
         if self._own_addresses:
-            headers = request.headers
-            self._own_addresses.check(headers.get("host"), headers.get("origin"))
+            headers = headers_of(request)
+            self._own_addresses.check(headers.get(b"host"), headers.get(b"origin"))
         if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
             raise InvalidRequest("The address contains a NUL character.")
 

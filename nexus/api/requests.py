@@ -24,11 +24,7 @@ Overrides = Annotated[
 
 
 class Body(Struct, rename="camel"):
-    def __post_init__(self) -> None:
-        for name, wire_name in zip(self.__struct_fields__, self.__struct_encode_fields__, strict=True):
-            value = getattr(self, name)
-            if type(value) is str and "\0" in value:
-                raise ValueError(f"`{wire_name}` contains a NUL character")
+    pass
 
 
 class ParentRequest(Body):

@@ -1,6 +1,5 @@
 """Bodies and errors on their way out."""
 
-from collections.abc import Mapping
 from http import HTTPStatus
 from itertools import chain
 
@@ -44,8 +43,18 @@ class Problem(msgspec.Struct):
     detail: str
 
 
-def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
+class _JsonResponse(Response):
+    """Skips the base class's general handling of headers, which shows when accepting runs."""
+
+    def __init__(self, body: bytes, status: int) -> None:
+        self.status_code = status
+        self.body = body
+        self.background = None
+        self.raw_headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return _JsonResponse(msgspec.json.encode(body), status)
 
 
 def blob_response(blob: Blob, objects: ObjectStore) -> Response:

@@ -29,7 +29,9 @@ MAX_PAGE = 1000
 async def submit_run(request: Request) -> Response:
     """Answers once the run is stored durably."""
     run_id = await accept(request, RunRequest, RunRequest.as_submission)
-    return json_response(Accepted(run_id), 202, {"Location": f"{RUNS_PATH}/{run_id}"})
+    response = json_response(Accepted(run_id), 202)
+    response.raw_headers.append((b"location", f"{RUNS_PATH}/{run_id}".encode()))
+    return response
 
 
 @router.get(RUNS_PATH, **documented(RunPage))

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from msgspec import Struct
 from starlette.requests import Request
 
 from nexus.api.bodies import Upload, decode
+from nexus.api.headers import headers_of
 from nexus.api.services import services_of
 from nexus.credentials import TOKEN_PREFIX
 from nexus.errors import InvalidRequest
 from nexus.pipeline.intake import Submission
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Struct)
 
 MAX_IDEMPOTENCY_KEY = 255
 
@@ -24,12 +26,12 @@ IDEMPOTENCY_KEY: dict[str, Any] = {
 
 
 async def accept(request: Request, kind: type[T], as_submission: Callable[[T], Submission]) -> str:
-    services, headers = services_of(request), request.headers
-    key = headers.get("idempotency-key")
+    services, headers = services_of(request), headers_of(request)
+    key = headers[b"idempotency-key"].decode("latin-1") if b"idempotency-key" in headers else None
     if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY:
         raise InvalidRequest(f"The Idempotency-Key must have 1 to {MAX_IDEMPOTENCY_KEY} characters.")
     # Any other token is meant for a proxy in front of us.
-    token = headers.get("authorization", "").rpartition(" ")[2]
+    token = headers.get(b"authorization", b"").decode("latin-1").rpartition(" ")[2]
     spawner = services.context.credentials.attempt_of_token(token) if token.startswith(TOKEN_PREFIX) else None
     with Upload(services.bodies, request) as upload:
         return await services.intake.submit(as_submission(decode(await upload.read(), kind)), key, spawner)

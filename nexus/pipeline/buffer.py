@@ -1,18 +1,23 @@
 """Group commit: the submissions that arrive during one commit share the next.
 
-Nothing waits for a batch to fill, and nobody is answered before their run is on disk.
+Nothing waits for a batch to fill, and nobody is answered before their run is on disk. The writer
+takes its next batch by itself, so that it commits while the event loop answers the last one.
 """
 
 import asyncio
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import SimpleQueue
 
 from nexus.errors import Unavailable
 from nexus.pipeline.context import Context, Duty
-from nexus.store.submissions import MAX_BATCH, NewRun, store_batch
+from nexus.store.submissions import MAX_BATCH, NewRun, RunWriter
 
-# Under a flood, a scheduling round for every commit would find the same full shards each time.
-NUDGE_GAP_SECONDS = 0.05
+# Large batches mean a flood, and a scheduling round after each would find the same full shards.
+NUDGE_GAP_SECONDS_PER_RUN = 0.003
+
+_Entry = tuple[NewRun, asyncio.Future[str]]
 
 
 class BufferFull(Unavailable):
@@ -25,56 +30,61 @@ class Buffer:
     def __init__(self, context: Context, capacity: int) -> None:
         self._context = context
         self._capacity = capacity
-        self._waiting: list[tuple[NewRun, asyncio.Future[str]]] = []  # The batch being written comes first.
-        self._writer = ThreadPoolExecutor(1, "buffer")
-        self._draining: asyncio.Task[None] | None = None
+        self._unanswered = 0
+        self._queue: SimpleQueue[_Entry | None] = SimpleQueue()
         self._nudge_pending = False
         self._last_nudge = 0.0
+        self._writer = threading.Thread(target=self._write, name="buffer", daemon=True)
+        self._writer.start()
 
     def add(self, run: NewRun) -> asyncio.Future[str]:
         """Resolves to the id for the caller: the run's own, or the one that its idempotency key has."""
-        if len(self._waiting) >= self._capacity:
+        if self._unanswered >= self._capacity:
             raise BufferFull(f"{self._capacity} submissions are already waiting to be stored.")
         stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._waiting.append((run, stored))
-        self._draining = self._draining or asyncio.create_task(self._drain())
+        self._unanswered += 1
+        self._queue.put((run, stored))
         return stored
 
     def close(self) -> None:
-        self._writer.shutdown()
+        self._queue.put(None)
+        self._writer.join()
 
-    async def _drain(self) -> None:
-        loop = asyncio.get_running_loop()
-        try:
-            while self._waiting:
-                batch = [run for run, _ in self._waiting[:MAX_BATCH]]
-                answers: Sequence[str | Exception]
-                try:
-                    answers = await loop.run_in_executor(
-                        self._writer, store_batch, self._context.database, batch
-                    )
-                except Exception as error:
-                    answers = [error] * len(batch)
-                if isinstance(answers[-1], Unavailable):
-                    # Those behind would each wait out the same outage in turn.
-                    answers = [*answers, *[answers[-1]] * (len(self._waiting) - len(batch))]
-                self._answer(answers)
-                if not self._nudge_pending:
-                    self._nudge_pending = True
-                    loop.call_at(self._last_nudge + NUDGE_GAP_SECONDS, self._nudge)
-        finally:
-            self._draining = None
+    def _write(self) -> None:
+        writer = RunWriter(self._context.database)
+        while first := self._queue.get():
+            entries = [first, *self._take(MAX_BATCH - 1)]
+            answers: Sequence[str | Exception]
+            try:
+                answers = writer.store([run for run, _ in entries])
+            except Exception as error:
+                answers = [error] * len(entries)
+            if isinstance(outage := answers[-1], Unavailable):
+                behind = self._take(self._capacity)  # They would each wait out the same outage in turn.
+                entries, answers = entries + behind, [*answers, *[outage] * len(behind)]
+            with suppress(RuntimeError):  # The loop has closed, and nobody is left to answer.
+                first[1].get_loop().call_soon_threadsafe(self._answer, entries, answers)
 
-    def _nudge(self) -> None:
-        self._nudge_pending, self._last_nudge = False, asyncio.get_running_loop().time()
-        self._context.signals.nudge(Duty.SCHEDULE)
+    def _take(self, limit: int) -> list[_Entry]:
+        entries = [self._queue.get() for _ in range(min(limit, self._queue.qsize()))]
+        if entries and entries[-1] is None:
+            self._queue.put(None)
+        return [entry for entry in entries if entry]
 
-    def _answer(self, answers: Sequence[str | Exception]) -> None:
-        answered, self._waiting = self._waiting[: len(answers)], self._waiting[len(answers) :]
-        for (_, stored), answer in zip(answered, answers, strict=True):
+    def _answer(self, entries: list[_Entry], answers: Sequence[str | Exception]) -> None:
+        self._unanswered -= len(entries)
+        for (_, stored), answer in zip(entries, answers, strict=True):
             if stored.cancelled():
                 continue
             if isinstance(answer, str):
                 stored.set_result(answer)
             else:
                 stored.set_exception(answer)
+        if not self._nudge_pending:
+            self._nudge_pending = True
+            gap = NUDGE_GAP_SECONDS_PER_RUN * min(len(entries), MAX_BATCH)
+            asyncio.get_running_loop().call_at(self._last_nudge + gap, self._nudge)
+
+    def _nudge(self) -> None:
+        self._nudge_pending, self._last_nudge = False, asyncio.get_running_loop().time()
+        self._context.signals.nudge(Duty.SCHEDULE)

@@ -3,15 +3,15 @@
 import asyncio
 import hashlib
 import socket
-import uuid
 
 import msgspec
 
-from nexus.admission.lanes import DEFAULT_QUEUE, Lane, lane_key
+from nexus.admission.lanes import DEFAULT_QUEUE, lane_key
 from nexus.catalog.cache import Catalog
 from nexus.errors import Forbidden, InvalidRequest
 from nexus.pipeline.buffer import Buffer, BufferFull
 from nexus.pipeline.context import Context
+from nexus.runs.ids import run_ids
 from nexus.runs.payloads import check_parameters, content_hash
 from nexus.runs.records import AttemptId, Blob, Parent, Run
 from nexus.store import runs
@@ -40,18 +40,20 @@ class Intake:
         self._context = context
         self._catalog = catalog
         self._buffer = buffer
+        self._ids = run_ids()
         self._host = socket.gethostname()
 
     async def submit(
         self, submission: Submission, key: str | None = None, spawner: AttemptId | None = None
     ) -> str:
         """Return the run's id once the run is durable."""
+        run_id = next(self._ids)
         is_large = len(submission.parameters) > MAX_INLINE_BYTES
         try:
             if is_large or submission.parent_id or spawner:
-                run = await asyncio.to_thread(self._prepare, submission, key, spawner)
+                run = await asyncio.to_thread(self._prepare, run_id, submission, key, spawner)
             else:  # Touches neither disk nor database.
-                run = self._prepare(submission, key, spawner)
+                run = self._prepare(run_id, submission, key, spawner)
         except InvalidRequest as refusal:
             if key is None:
                 raise
@@ -60,7 +62,9 @@ class Intake:
             self._buffer_with_object(run, run.payload.key) if run.payload.key else self._buffer.add(run)
         )
 
-    def _prepare(self, submission: Submission, key: str | None, spawner: AttemptId | None) -> NewRun:
+    def _prepare(
+        self, run_id: str, submission: Submission, key: str | None, spawner: AttemptId | None
+    ) -> NewRun:
         configuration = self._catalog.snapshot.configuration(submission.algorithm, submission.overrides)
         queue = submission.queue or DEFAULT_QUEUE
         if queue != DEFAULT_QUEUE:
@@ -72,13 +76,12 @@ class Intake:
         if depth > MAX_DEPTH:
             raise InvalidRequest(f"Runs may be nested at most {MAX_DEPTH} deep.")
         inherited_priority = elders[0].priority if elders else 0
-        run_id = str(uuid.uuid4())
         return NewRun(
             id=run_id,
             configuration=configuration,
             content_hash=content_hash(parameters),
             queue=queue,
-            lane=lane_key(Lane(queue, configuration.shape, depth, configuration.shards)),
+            lane=lane_key(queue, configuration.shape, depth, configuration.shards),
             received_at=self._context.database.clock(),
             received_by_host=self._host,
             priority=inherited_priority if submission.priority is None else submission.priority,
@@ -96,8 +99,10 @@ class Intake:
     def _lineage(self, submission: Submission, spawner: AttemptId | None) -> tuple[Parent | None, list[Run]]:
         """The parent, and the stored runs that this one comes from, the parent first."""
         parent_id, algorithm = submission.parent_id, submission.parent_algorithm
+        if not (parent_id or spawner):
+            return None, []
         wanted = [run_id for run_id in (parent_id, spawner.run_id if spawner else None) if run_id]
-        found = self._context.database.read(runs.get_many, wanted) if wanted else {}
+        found = self._context.database.read(runs.get_many, wanted)
         parent = None
         if parent_id and algorithm and submission.dry_run:
             parent = Parent(algorithm, parent_id)

@@ -4,11 +4,10 @@ Parameters are stored and served as the bytes that the caller sent. They never b
 objects, which would round numbers and take many times their size in memory.
 """
 
-import base64
+import binascii
 import codecs
 import zlib
 from array import array
-from collections.abc import Iterator
 from itertools import accumulate
 
 from nexus.errors import InvalidRequest
@@ -23,27 +22,28 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 def check_parameters(document: memoryview) -> None:
     """`document` is already known to be well-formed JSON, apart from the bytes inside its strings."""
-    if bytes(document[:1]) != b"{":
+    if document[0] != ord("{"):
         raise InvalidRequest("The parameters must be a JSON object.")
-    openings = 0
-    utf8 = codecs.getincrementaldecoder("utf-8")()
-    for piece in _pieces(document):
-        openings += piece.count(b"{") + piece.count(b"[")
+    openings = position = 0
+    while position < len(document):
         try:
-            utf8.decode(piece)
+            text, used = codecs.utf_8_decode(document[position : position + _PIECE_BYTES])
         except UnicodeDecodeError as error:
             raise InvalidRequest(f"The parameters are not valid UTF-8: {error.reason}.") from None
+        position += used  # Stops short of a character that the piece cuts in two.
+        openings += text.count("{") + text.count("[")
     if openings > MAX_NESTING and _is_too_deep(document):
         raise InvalidRequest(TOO_DEEP)
 
 
 def content_hash(document: memoryview) -> str:
-    return base64.b64encode(b"%08x" % zlib.crc32(document)).decode()
+    return binascii.b2a_base64(b"%08x" % zlib.crc32(document), newline=False).decode()
 
 
 def _is_too_deep(document: memoryview) -> bool:
     depth, in_string, escape = 0, False, b""
-    for piece in _pieces(document):
+    for position in range(0, len(document), _PIECE_BYTES):
+        piece = document[position : position + _PIECE_BYTES]
         unescaped = (escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if unescaped.endswith(b"\\") else b""
         between_quotes = unescaped.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).split(b'"')
@@ -53,8 +53,3 @@ def _is_too_deep(document: memoryview) -> bool:
         depth += sum(steps)
         in_string ^= len(between_quotes) % 2 == 0
     return False
-
-
-def _pieces(document: memoryview) -> Iterator[bytes]:
-    for start in range(0, len(document), _PIECE_BYTES):
-        yield bytes(document[start : start + _PIECE_BYTES])

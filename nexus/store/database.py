@@ -24,6 +24,12 @@ MAX_VALUES_PER_LIST = 1000
 
 # Outages, deadlocks and full disks, as opposed to faults of the statement or its values.
 _TRANSIENT = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
+_RETRYING = tenacity.Retrying(
+    retry=tenacity.retry_if_exception_type(_TRANSIENT),
+    stop=tenacity.stop_before_delay(PATIENCE_SECONDS),
+    wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
+    reraise=True,
+)
 
 
 @dataclass(frozen=True)
@@ -52,20 +58,18 @@ class Database:
         self.description = parsed.set(query={}).render_as_string(hide_password=True)
         if parsed.get_backend_name() == "postgresql":
             self.writer = _postgresql_engine(parsed)
-            self._reader: sa.Engine = self.writer.execution_options(isolation_level="AUTOCOMMIT")
+            self._reader = self._autocommitter = _postgresql_engine(
+                parsed, isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True
+            )
         elif parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
             # SQLite takes one writer at a time. Queueing for one connection beats its sleep-and-retry lock.
-            self.writer = _sqlite_engine(parsed, connections=1, cache_kib=16_384)
+            self.writer = self._autocommitter = _sqlite_engine(parsed, connections=1, cache_kib=16_384)
             self._reader = _sqlite_engine(parsed, connections=8, cache_kib=1024)
         else:
             raise SetupError(f"--database-url {self.description} is neither PostgreSQL nor an SQLite file.")
 
     def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        def run() -> T:
-            with self._reader.connect() as connection:
-                return query(Transaction(connection, self.clock()), *args, **kwargs)
-
-        return self._patiently(run)
+        return self._patiently(partial(self._without_transaction, self._reader, query, *args, **kwargs))
 
     def write(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """`query` may run again after a commit that got through but whose reply was lost."""
@@ -78,19 +82,27 @@ class Database:
 
         return self._patiently(run)
 
+    def write_each(
+        self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Like `write`, but each statement commits by itself, which saves a lone one two round trips."""
+        return self._patiently(
+            partial(self._without_transaction, self._autocommitter, query, *args, **kwargs)
+        )
+
     def close(self) -> None:
         self._reader.dispose()
         self.writer.dispose()
 
+    def _without_transaction(
+        self, engine: sa.Engine, query: Callable[..., T], *args: Any, **kwargs: Any
+    ) -> T:
+        with engine.connect() as connection:
+            return query(Transaction(connection, self.clock()), *args, **kwargs)
+
     def _patiently(self, run: Callable[[], T]) -> T:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_TRANSIENT),
-            stop=tenacity.stop_before_delay(PATIENCE_SECONDS),
-            wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
-            reraise=True,
-        )
         try:
-            return retrying(run)
+            return _RETRYING(run)
         except _TRANSIENT as error:
             log.warning("database_unavailable", error=describe_error(error))
             raise Unavailable("The database is not available.") from error
@@ -106,7 +118,7 @@ def in_chunks(values: Sequence[T]) -> Iterator[Sequence[T]]:
         yield values[start : start + MAX_VALUES_PER_LIST]
 
 
-def _postgresql_engine(url: sa.URL) -> sa.Engine:
+def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
     # Without these, a database that stops answering holds its callers for many minutes.
     limits = {
         "connect_timeout": "3",
@@ -117,9 +129,11 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
     try:
         engine = sa.create_engine(
             url.update_query_dict({**limits, **url.query}),
-            pool_size=10,
-            max_overflow=10,
-            pool_timeout=PATIENCE_SECONDS,
+            pool_size=5,
+            pool_use_lifo=True,  # A server process that was just used has warm caches.
+            max_overflow=5,
+            **options,
+            pool_timeout=10,
             hide_parameters=True,
         )
     except ImportError:

@@ -15,7 +15,7 @@ START: Cursor = (0, 0)
 
 _EVENTS = sa.select(
     runs.c.id, history.c.at, history.c.stage, history.c.message, history.c.transaction_id, history.c.id
-).join_from(history, runs)
+).join_from(history, runs, history.c.run_seq == runs.c.seq)
 
 
 def append(tx: Transaction, run_ids: Sequence[str], message: str, *, unless_finished: bool = False) -> None:

@@ -54,7 +54,8 @@ runs = Table(
     Column("queue", Text, nullable=False),
     Column("rank", Integer, nullable=False),  # The priority negated, so that a lane's index only ascends.
     Column("lane", Text),
-    Column("configuration_id", ForeignKey("configurations.id"), nullable=False),
+    # This and `history.run_seq` are not foreign keys: checking the two took a third of an insert's time.
+    Column("configuration_id", Text, nullable=False),
     Column("attempt", Integer),  # The current one's number.
     Column("dry_run", Boolean, nullable=False, server_default=false()),
     # No foreign keys: a dry run's parent need not exist, and a child may outlive its parent's record.
@@ -130,7 +131,7 @@ history = Table(
     metadata,
     Column("id", Serial, primary_key=True),
     Column("transaction_id", BigInteger, nullable=False),  # PostgreSQL's; 0 on SQLite.
-    Column("run_seq", Serial, ForeignKey("runs.seq"), nullable=False),
+    Column("run_seq", Serial, nullable=False),
     Column("at", Double, nullable=False),
     Column("stage", Text, nullable=False),
     Column("message", Text, nullable=False),

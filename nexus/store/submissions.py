@@ -1,5 +1,6 @@
-"""Storing a batch of new runs in one transaction."""
+"""Storing a batch of new runs with one commit. A trigger writes the first line of each one's history."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,15 @@ from msgspec import Struct
 
 from nexus.errors import Conflict, InvalidRequest, NexusError, Unavailable
 from nexus.runs.records import Blob, Parent
-from nexus.store import history, schema
+from nexus.store.bulk import insert_new
 from nexus.store.database import Database, Transaction, describe_error
 from nexus.store.schema import configurations, runs
 from nexus.templates.configuration import Configuration
 
 # With every column in use, this stays within the 32,766 parameters that SQLite allows a statement.
 MAX_BATCH = 256
+# How long a configuration that was stored is taken to be there still, and not sent again.
+TRUST_SECONDS = 1
 
 _COLUMNS = (
     "id", "algorithm", "stage", "tag", "queue", "rank", "lane", "configuration_id", "dry_run",
@@ -49,31 +52,38 @@ class NewRun(Struct, frozen=True):
     payload_valid_for: str | None = None
 
 
-def store_batch(database: Database, batch: Sequence[NewRun]) -> Sequence[str | NexusError]:
-    """For each run, the id that its caller should get, or why it was not stored.
+class RunWriter:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._stored: set[str] = set()
+        self._forget_at = 0.0
 
-    A value that the database rejects fails the whole statement, so the batch is then halved until
-    the run with that value stands alone.
-    """
-    try:
-        return database.write(store_runs, batch)
-    except Unavailable as error:
-        return [error] * len(batch)
-    except (sa.exc.DataError, sa.exc.IntegrityError, UnicodeError, OverflowError) as error:
-        if len(batch) == 1:
-            return [InvalidRequest(f"The database cannot store this run: {describe_error(error)}")]
-        middle = len(batch) // 2
-        return [*store_batch(database, batch[:middle]), *store_batch(database, batch[middle:])]
+    def store(self, batch: Sequence[NewRun]) -> Sequence[str | NexusError]:
+        """For each run, the id that its caller should get, or why it was not stored.
 
-
-def store_runs(tx: Transaction, batch: Sequence[NewRun]) -> list[str | InvalidRequest]:
-    refusing = _parents_refusing_children(tx, batch)
-    admitted = [run for run in batch if run.dry_run or not run.parent or run.parent.run_id not in refusing]
-    inserted = _insert(tx, admitted) if admitted else []
-    history.append(tx, [run.id for run in inserted if not run.dry_run], "Accepted.")
-    history.append(tx, [run.id for run in inserted if run.dry_run], "Dry run: nothing was launched.")
-    stored = {run.id for run in inserted}
-    return [run.id if run.id in stored else _explain_absence(tx, run) for run in batch]
+        A value that the database rejects fails the whole statement, so the batch is then halved
+        until the run with that value stands alone.
+        """
+        if time.monotonic() > self._forget_at:
+            self._stored, self._forget_at = set(), time.monotonic() + TRUST_SECONDS
+        fresh = {
+            run.configuration.id: run.configuration.document
+            for run in batch
+            if run.configuration.id not in self._stored
+        }
+        # Only a parent's lock has to be held from one statement to the next.
+        write = self._database.write if any(run.parent for run in batch) else self._database.write_each
+        try:
+            answers = write(_store, batch, fresh)
+        except Unavailable as error:
+            return [error] * len(batch)
+        except (sa.exc.DataError, sa.exc.IntegrityError, UnicodeError, OverflowError) as error:
+            if len(batch) == 1:
+                return [InvalidRequest(f"The database cannot store this run: {describe_error(error)}")]
+            middle = len(batch) // 2
+            return [*self.store(batch[:middle]), *self.store(batch[middle:])]
+        self._stored.update(fresh)
+        return answers
 
 
 def earlier_submission(tx: Transaction, idempotency: Idempotency) -> str | Conflict | None:
@@ -88,6 +98,21 @@ def earlier_submission(tx: Transaction, idempotency: Idempotency) -> str | Confl
     return str(earlier.id)
 
 
+def _store(
+    tx: Transaction, batch: Sequence[NewRun], documents: dict[str, str]
+) -> Sequence[str | InvalidRequest]:
+    if documents:
+        insert_new(tx, configurations, ("id", "document"), sorted(documents.items()))
+    refusing = _parents_refusing_children(tx, batch)
+    rows = [_row(run) for run in batch if not (run.parent and run.parent.run_id in refusing) or run.dry_run]
+    ids = [run.id for run in batch]
+    if rows and insert_new(tx, runs, _COLUMNS, rows) == len(batch):
+        return ids
+    # This also finds those that went in with an earlier commit, whose reply was lost.
+    stored = set(tx.execute(sa.select(runs.c.id).where(runs.c.id.in_(ids))).scalars())
+    return [run.id if run.id in stored else _explain_absence(tx, run) for run in batch]
+
+
 def _parents_refusing_children(tx: Transaction, batch: Sequence[NewRun]) -> set[str]:
     parent_ids = {run.parent.run_id for run in batch if run.parent}
     if not parent_ids:
@@ -97,28 +122,11 @@ def _parents_refusing_children(tx: Transaction, batch: Sequence[NewRun]) -> set[
     return {row.id for row in tx.execute(query.with_for_update(read=True)) if row.refuses_children}
 
 
-def _insert(tx: Transaction, batch: Sequence[NewRun]) -> Sequence[NewRun]:
-    """Return the runs that were not there before."""
-    distinct = {run.configuration.id: run.configuration.document for run in batch}
-    _insert_rows(tx, configurations, ("id", "document"), sorted(distinct.items()))
-    if _insert_rows(tx, runs, _COLUMNS, [_row(run) for run in batch]) == len(batch):
-        return batch
-    # Some met their idempotency key, or their own id from a commit whose reply was lost.
-    without_history = ~sa.exists().where(schema.history.c.run_seq == runs.c.seq)
-    query = sa.select(runs.c.id).where(runs.c.id.in_([run.id for run in batch]), without_history)
-    fresh = set(tx.execute(query).scalars())
-    return [run for run in batch if run.id in fresh]
-
-
 def _explain_absence(tx: Transaction, run: NewRun) -> str | InvalidRequest:
-    if run.idempotency and (earlier := earlier_submission(tx, run.idempotency)):
-        return earlier
-    if run.parent and not tx.execute(sa.select(runs.c.id).where(runs.c.id == run.id)).first():
-        return InvalidRequest(
-            f"Parent {run.parent.run_id} takes no more children: "
-            "it, or a run above it, failed or was cancelled."
-        )
-    return run.id
+    earlier = earlier_submission(tx, run.idempotency) if run.idempotency else None
+    return earlier or InvalidRequest(
+        "The parent takes no more children: it, or a run above it, has failed or was cancelled."
+    )
 
 
 def _row(run: NewRun) -> tuple[Any, ...]:
@@ -132,24 +140,3 @@ def _row(run: NewRun) -> tuple[Any, ...]:
         run.received_at, run.received_at if dry else None,
         run.payload.size, run.payload.key, run.payload.body,
     )  # fmt: skip
-
-
-def _insert_rows(
-    tx: Transaction, table: sa.Table, names: Sequence[str], rows: Sequence[tuple[Any, ...]]
-) -> int:
-    """Insert with one statement, skipping duplicates, and return how many rows went in.
-
-    This is the hot path of accepting. SQLAlchemy would compile a multi-row statement anew each
-    time, and the drivers' `executemany` hands the interpreter's lock back and forth for every row.
-    """
-    columns = {
-        name: values for name, values in zip(names, zip(*rows, strict=True), strict=True)
-        if values.count(None) < len(rows)
-    }  # fmt: skip
-    placeholders = "(" + ",".join(["%s" if tx.is_postgresql else "?"] * len(columns)) + ")"
-    statement = (
-        f"INSERT INTO {table.name} ({','.join(columns)}) VALUES {','.join([placeholders] * len(rows))}"
-        " ON CONFLICT DO NOTHING"
-    )
-    values = tuple(value for row in zip(*columns.values(), strict=True) for value in row)
-    return tx.connection.exec_driver_sql(statement, values, {"preserve_rowcount": True}).rowcount

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from nexus.admission.decide import Assignment
-from nexus.admission.lanes import Lane, Waiting, lane_key, parse_lane
+from nexus.admission.lanes import Lane, Waiting, parse_lane
 from nexus.runs.stages import AttemptState
 from nexus.store import history, leases
 from nexus.store.database import Transaction
@@ -40,7 +40,7 @@ def lanes(tx: Transaction) -> list[Lane]:
 
 
 def head(tx: Transaction, lane: Lane, count: int) -> list[Waiting]:
-    return [Waiting(seq, -rank) for seq, rank in tx.execute(_HEAD, {"key": lane_key(lane), "count": count})]
+    return [Waiting(seq, -rank) for seq, rank in tx.execute(_HEAD, {"key": lane.key, "count": count})]
 
 
 def open_attempts(tx: Transaction, lease: leases.Lease, assignments: Sequence[Assignment]) -> bool:

@@ -1,0 +1,20 @@
+"""Run ids."""
+
+import os
+from collections.abc import Iterator
+
+_BLOCK = 256
+_VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+
+
+def run_ids() -> Iterator[str]:
+    """Version 4 UUIDs, as the v1 protocol has them.
+
+    The ids of one block share their first four digits, which leaves each 106 random bits of its own.
+    A batch of them then lands on one page of the id index, instead of dirtying a page apiece.
+    """
+    while True:
+        prefix = os.urandom(2).hex()
+        for digits in os.urandom(16 * _BLOCK).hex(" ", 16).split():
+            variant = _VARIANTS[digits[16]]
+            yield f"{prefix}{digits[4:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"

@@ -1,0 +1,59 @@
+"""Inserting many rows with one statement: the hot path of accepting runs.
+
+SQLAlchemy would compile a multi-row statement anew each time, and the drivers' `executemany`
+hands the interpreter's lock back and forth for every row.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql
+
+from nexus.store.database import Transaction
+
+Columns = dict[str, tuple[Any, ...]]
+
+
+def insert_new(
+    tx: Transaction, table: sa.Table, names: Sequence[str], rows: Sequence[tuple[Any, ...]]
+) -> int:
+    """Skip the rows that would break a unique index, and return how many went in."""
+    columns = {
+        name: values
+        for name, values in zip(names, zip(*rows, strict=True), strict=True)
+        if values.count(None) < len(rows)
+    }
+    source, parameters = _as_json(table, columns) if tx.is_postgresql else _as_values(columns, len(rows))
+    statement = f"INSERT INTO {table.name} ({','.join(columns)}) {source} ON CONFLICT DO NOTHING"
+    return tx.connection.exec_driver_sql(statement, parameters, {"preserve_rowcount": True}).rowcount
+
+
+def _as_values(columns: Columns, count: int) -> tuple[str, tuple[Any, ...]]:
+    placeholders = f"({','.join('?' * len(columns))})"
+    return f"VALUES {','.join([placeholders] * count)}", tuple(chain(*zip(*columns.values(), strict=True)))
+
+
+def _as_json(table: sa.Table, columns: Columns) -> tuple[str, tuple[Any, ...]]:
+    """psycopg adapts each parameter in Python, so all go in one; and one text can stay prepared.
+
+    Binary values follow in an array, which spares encoding them.
+    """
+    binary = [name for name in columns if isinstance(table.c[name].type, sa.LargeBinary)]
+    plain = tuple(name for name in columns if name not in binary)
+    rows = [
+        dict(zip(plain, row, strict=True)) for row in zip(*(columns[name] for name in plain), strict=True)
+    ]
+    arrays = [list(columns[name]) for name in binary]
+    return _json_source(table, tuple(columns), plain), (msgspec.json.encode(rows).decode(), *arrays)
+
+
+@cache
+def _json_source(table: sa.Table, names: tuple[str, ...], plain: tuple[str, ...]) -> str:
+    fields = ",".join(f"{name} {table.c[name].type.compile(postgresql.dialect())}" for name in plain)
+    binary = [name for name in names if name not in plain]
+    sources = ",".join([f"json_to_recordset(%s::json) AS ({fields})", *["unnest(%b::bytea[])"] * len(binary)])
+    return f"SELECT {','.join(names)} FROM ROWS FROM ({sources}) AS given ({','.join([*plain, *binary])})"
