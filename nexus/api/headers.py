@@ -1,4 +1,4 @@
-"""A request's headers, indexed once. Starlette searches them anew for each, which shows when accepting runs."""
+"""A request's headers, indexed once: Starlette searches them anew for every one that is asked for."""
 
 from starlette.requests import Request
 

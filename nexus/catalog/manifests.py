@@ -1,5 +1,6 @@
 """From one manifest to a usable entry, or to what is wrong with it."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from nexus.templates.models import API_VERSION, TEMPLATE_KIND, WORKGROUP_KIND, T
 KINDS = (TEMPLATE_KIND, WORKGROUP_KIND)
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+
+_NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -101,14 +104,14 @@ def _without_nulls(document: object) -> object:
         match value:
             case dict():
                 return {
-                    key: copy(item, f"{path}.{key}", depth + 1)
+                    copy(key, path, depth): copy(item, f"{path}.{key}", depth + 1)
                     for key, item in value.items()
                     if item is not None
                 }
             case list():
                 return [copy(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
-            case str() if "\0" in value:
-                raise _Rejected((path, "contains a NUL character"))
+            case str() if _NOT_TEXT.search(value):
+                raise _Rejected((path, "contains a NUL character or a lone surrogate"))
         return value
 
     return copy(document, "spec", 0)

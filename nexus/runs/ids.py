@@ -16,5 +16,5 @@ def run_ids() -> Iterator[str]:
     while True:
         prefix = os.urandom(2).hex()
         for digits in os.urandom(16 * _BLOCK).hex(" ", 16).split():
-            variant = _VARIANTS[digits[16]]
-            yield f"{prefix}{digits[4:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
+            tail = f"{_VARIANTS[digits[16]]}{digits[17:20]}-{digits[20:]}"
+            yield f"{prefix}{digits[4:8]}-{digits[8:12]}-4{digits[13:16]}-{tail}"

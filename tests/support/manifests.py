@@ -1,8 +1,10 @@
 """Builders that supply the dull fields."""
 
 import json
+from pathlib import Path
 
 API_VERSION = "science.sneaksanddata.com/v1"
+UPSTREAM_STYLE = Path(__file__).with_name("upstream_style.yaml")
 IMAGE = {"registry": "localhost", "image": "busybox", "versionTag": "local"}
 
 # Commands that need only a shell and Python.

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -78,6 +79,9 @@ class Server:
     def log(self):
         return (self.folder / "server.log").read_text()
 
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
     def cli(self, *arguments, **options):
         return nexus(*arguments, program=self._program, environment={"NEXUS_URL": self.url}, **options)
 
@@ -124,6 +128,12 @@ class Server:
             page = self.http.get("/api/v1/runs", params={"limit": 1000, **query, **position}).json()
             found += page["items"]
         return found
+
+    def variables_of(self, run_id):
+        """The environment that a run of the template `hold` has written down."""
+        path = self.folder / "templates" / f"{run_id}.env"
+        eventually(path.exists)
+        return dict(line.partition("=")[::2] for line in path.read_text().splitlines())
 
     def template_names(self):
         return [item["name"] for item in self.http.get("/api/v1/templates").json().get("items", [])]

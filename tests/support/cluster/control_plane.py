@@ -102,11 +102,13 @@ class TestCluster:
     def start(self):
         self._write_credentials()
         self._start_api_server()
-        common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=500 --kube-api-burst=1000"
+        common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0"
+        common += " --kube-api-qps=500 --kube-api-burst=1000"
         self._start("kube-scheduler", common)
         self._start(
             "kube-controller-manager",
-            f"{common} --root-ca-file=ca.crt --service-account-private-key-file=sa.key --flex-volume-plugin-dir=flex",
+            f"{common} --root-ca-file=ca.crt --service-account-private-key-file=sa.key"
+            " --flex-volume-plugin-dir=flex",
         )
         self.kubectl("create", "namespace", NAMESPACE)
         self.kubectl("apply", "-f", CRDS)
@@ -143,7 +145,8 @@ class TestCluster:
         self._start(
             "etcd",
             f"""--data-dir=etcd --listen-client-urls={etcd} --advertise-client-urls={etcd}
-            --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}""",
+            --listen-peer-urls={peer} --initial-advertise-peer-urls={peer}
+            --initial-cluster=default={peer}""",
         )
         if self.node:  # Then these addresses are inside the node's own network.
             reach = f"""--bind-address=0.0.0.0 --advertise-address={NODE_IP}
@@ -154,7 +157,8 @@ class TestCluster:
             reach = "--bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none"
         self._start(
             "kube-apiserver",
-            f"""{reach} --etcd-servers={etcd} --secure-port={self.port} --service-cluster-ip-range={SERVICE_RANGE}
+            f"""{reach} --etcd-servers={etcd} --secure-port={self.port}
+            --service-cluster-ip-range={SERVICE_RANGE}
             --tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens.csv
             --authorization-mode=RBAC --service-account-issuer=https://kubernetes.default.svc
             --service-account-key-file=sa.key --service-account-signing-key-file=sa.key""",

@@ -1,0 +1,78 @@
+import os
+from contextlib import closing
+
+import hypothesis
+import pytest
+
+from nexus.store.database import Database
+from nexus.store.migrate import upgrade
+from tests.support import servers
+from tests.support.cluster.control_plane import kubernetes
+from tests.support.pipeline import Clock, Pipeline
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+HEAVY_FIXTURES = {"postgresql", "s3", "control_plane", "cluster"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if HEAVY_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"With CI=true no test may skip: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with servers.postgresql() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with servers.s3() as variables:
+        yield variables
+
+
+@pytest.fixture(scope="session")
+def control_plane():
+    """A cluster without nodes: its pods never start."""
+    with kubernetes() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A cluster with a node that runs containers."""
+    with kubernetes(with_node=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def database_url(request, tmp_path):
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path}/nexus.db"
+    else:
+        with request.getfixturevalue("postgresql").database() as url:
+            yield url
+
+
+@pytest.fixture
+def database(database_url):
+    with closing(Database(database_url, Clock())) as database:
+        upgrade(database)
+        yield database
+
+
+@pytest.fixture
+def pipeline(database, tmp_path):
+    with closing(Pipeline(database, tmp_path)) as pipeline:
+        yield pipeline

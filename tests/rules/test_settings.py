@@ -1,0 +1,36 @@
+import pytest
+
+from nexus.errors import SetupError
+from nexus.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.yaml", "port: 1\nmax-pending: 1\nlocal_slots: 1"),
+        ("c.toml", "port=1\nmax-pending=1\nlocal_slots=1"),
+    ],
+)
+def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch, name, text):
+    (tmp_path / name).write_text(text)
+    monkeypatch.setenv("NEXUS_PORT", "2")
+    monkeypatch.setenv("NEXUS_MAX_PENDING", "2")
+
+    settings = Settings.load({"port": "3", "max_body_size": "2MiB"}, tmp_path / name)
+
+    assert (settings.port, settings.max_pending, settings.local_slots) == (3, 2, 1)
+    assert settings.max_body_size == 2 << 20
+
+
+def test_a_bad_value_names_its_flag_and_variable(monkeypatch):
+    monkeypatch.setenv("NEXUS_PORT", "tcp://10.0.0.1:8080")
+
+    with pytest.raises(SetupError, match=r"--port \(NEXUS_PORT\)"):
+        Settings.load({}, None)
+
+
+def test_a_misspelt_key_names_the_nearest(tmp_path):
+    (tmp_path / "c.yaml").write_text("max-pendng: 1")
+
+    with pytest.raises(SetupError, match="Did you mean 'max_pending'"):
+        Settings.load({}, tmp_path / "c.yaml")

@@ -1,0 +1,158 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.processes import eventually
+
+
+def v1(extra):
+    return b'{"algorithmParameters": {}, %s}' % extra
+
+
+def override(document):
+    return v1(b'"customConfiguration": ' + document)
+
+
+BAD_REQUESTS = {
+    "is empty": b"",
+    "not valid JSON: Input data was truncated": b'{"algorithmParameters": {',
+    "not valid JSON: invalid character": b'{"algorithmParameters": {"a": NaN}}',
+    "Expected `object`, got `array`": b"[]",
+    "missing required field `algorithmParameters`": b"{}",
+    "must be a JSON object": b'{"algorithmParameters": null}',
+    "not valid UTF-8": b'{"algorithmParameters": {"a": "\xff"}}',
+    "nested more than 128": b'{"algorithmParameters": {"a": %s}}' % (b"[" * 128 + b"]" * 128),
+    "128 levels deep": b'{"algorithmParameters": {"a": %s}}' % (b"[" * 200_000),
+    "got `int` - at `$.tag`": v1(b'"tag": 5'),
+    "length <= 512 - at `$.tag`": v1(b'"tag": "%s"' % (b"x" * 513)),
+    "`tag` contains a NUL": v1(b'"tag": "a\\u0000"'),
+    "lone surrogate, \\ud800": v1(b'"tag": "\\ud83d\\ude00\\ud800"'),
+    "lone surrogate, \\udc00": v1(b'"requestApiVersion": "\\udc00"'),
+    "at `$.priority`": v1(b'"priority": 99999999999999999999999'),
+    "no queue 'research'": v1(b'"queue": "research"'),
+    "`payloadValidFor`: '2d' is not a duration": v1(b'"payloadValidFor": "2d"'),
+    "missing required field `requestId`": v1(b'"parentRequest": {"algorithmName": "echo"}'),
+    "`requestId` contains a NUL": v1(b'"parentRequest": {"algorithmName": "echo", "requestId": "\\u0000"}'),
+    "parent is unknown": v1(b'"parentRequest": {"algorithmName": "echo", "requestId": "x"}'),
+    "`customConfiguration`: must be a mapping": override(b"[]"),
+    "limits.cpu`: 'lots' is not a quantity": override(b'{"computeResources": {"limits": {"cpu": "lots"}}}'),
+    "memoryLimit`: '-1' is not a quantity": override(b'{"computeResources": {"memoryLimit": -1}}'),
+    "deadlineSeconds`": override(b'{"runtimeEnvironment": {"deadlineSeconds": "5"}}'),
+    "maximumRetries`": override(b'{"runtimeEnvironment": {"maximumRetries": 4294967296}}'),
+    "Did you mean 'gpu-pool'": override(b'{"workgroupRef": {"name": "gpu-poll"}}'),
+    "allowedOverrides": override(b'{"container": {"image": "mine"}}'),
+    "larger than 65,536": override(b'{"a": "%s"}' % (b"x" * 70_000)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_REQUESTS)
+def test_a_bad_submission_gets_a_text_400_that_names_the_cause(server, cause):
+    response = server.http.post("/algorithm/v1/run/echo", content=BAD_REQUESTS[cause])
+
+    assert (response.status_code, response.headers["content-type"]) == (400, "text/plain; charset=utf-8")
+    assert cause in response.text
+
+
+def test_an_unknown_algorithm_names_the_nearest(server):
+    response = server.http.post("/algorithm/v1/run/Ecko", json={"algorithmParameters": {}})
+
+    assert response.text == "No valid configuration found for: Ecko. Did you mean 'echo'?"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "cause"),
+    [
+        ("POST", "/api/v1/runs", {"algorithm": "echo", "params": {}}, 400, "unknown field `params`"),
+        ("GET", "/api/v1/runs?stage=DONE", None, 400, "`stage`"),
+        ("GET", "/api/v1/runs?cursor=x", None, 400, "`cursor`"),
+        ("GET", "/api/v1/runs?tag=%00", None, 400, "NUL"),
+        ("GET", "/api/v1/runs/%00", None, 400, "NUL"),
+        ("GET", "/api/v1/runs/x?wait=nan", None, 400, "`wait`"),
+        ("GET", "/api/v1/runs/%ED%A0%80?wait=5", None, 404, "no run"),
+        ("POST", "/api/v1/runs/x/cancel", None, 404, "no run x"),
+        ("DELETE", "/api/v1/runs", None, 405, "no route"),
+    ],
+)
+def test_errors_of_the_new_routes_are_problem_documents(server, method, path, body, status, cause):
+    response = server.http.request(method, path, json=body)
+
+    assert response.headers["content-type"] == "application/problem+json"
+    assert response.status_code == response.json()["status"] == status
+    assert cause in response.json()["detail"]
+
+
+FIELDS = st.sampled_from(
+    ["tag", "queue", "priority", "parentRequest", "algorithmName", "requestId", "payloadValidFor", "requestApiVersion", "container", "versionTag", "computeResources", "limits", "requests", "cpu", "memory", "cpuLimit", "workgroupRef", "name", "runtimeEnvironment", "deadlineSeconds"]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=[])),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(FIELDS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(FIELDS, VALUES, max_size=2), VALUES)
+def test_no_submission_makes_the_server_fail(server, fields, overrides):
+    body = json.dumps({"algorithmParameters": {}, "customConfiguration": overrides, **fields})
+
+    assert server.http.post("/algorithm/v1/run/new-form?dryRun=true", content=body).status_code in (202, 400)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:9"}, 200),
+        ({"Host": "[::1]:9"}, 200),
+        ({"Host": "rebound.example.test"}, 403),
+        ({"Host": "127.0.0.1.example.test"}, 403),
+        ({"Host": "[bad"}, 403),
+        ({"Origin": "https://example.test"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+)
+def test_on_loopback_a_foreign_host_or_origin_is_refused(server, headers, status):
+    assert server.http.get("/api/v1/runs?limit=1", headers=headers).status_code == status
+    submitted = server.http.post("/api/v1/runs", json={"algorithm": "silent"}, headers=headers)
+    assert submitted.status_code == (202 if status == 200 else status)
+
+
+def test_the_public_urls_host_is_ours(start_server):
+    server = start_server("--public-url", "https://nexus.example.test/base/")
+
+    for headers in (
+        {"Host": "nexus.example.test"},
+        {"Origin": "https://nexus.example.test"},
+        {"Origin": server.url},
+    ):
+        assert server.http.get("/readyz", headers=headers).status_code == 200
+    assert server.get(server.submit("silent"))["payloadUri"].startswith(
+        "https://nexus.example.test/base/data/v1/"
+    )
+
+
+def begin_upload(server, size, sent=b""):
+    connection = server.connect()
+    connection.sendall(
+        b"POST /api/v1/runs HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (size, sent)
+    )
+    return connection
+
+
+def test_bodies_are_limited_one_by_one_and_all_together(start_server):
+    server = start_server("--max-body-size", "1MB", "--max-bytes-in-flight", "1.5MB")
+    large = {"algorithm": "silent", "parameters": {"a": "x" * 900_000}}
+
+    with begin_upload(server, 10**12) as unsent:
+        assert unsent.recv(100).startswith(b"HTTP/1.1 413")
+    assert server.http.post("/api/v1/runs", content=iter([b" " * 600_000] * 2)).status_code == 413
+    with begin_upload(server, 1_000_000, b" " * 999_000):
+        refused = eventually(
+            lambda: (response := server.http.post("/api/v1/runs", json=large)).is_error and response
+        )
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert server.submit("silent")
+    eventually(lambda: server.http.post("/api/v1/runs", json=large).is_success)

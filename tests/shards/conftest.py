@@ -1,0 +1,85 @@
+import threading
+import uuid
+from contextlib import closing
+
+import pytest
+
+from nexus.admission.capacity import ShardTerms
+from nexus.catalog.manifests import read_manifest
+from nexus.kube.cluster import Cluster
+from nexus.runs.records import AttemptId
+from nexus.shards.kubernetes import KubernetesShard
+from nexus.shards.local.shard import LocalShard
+from nexus.templates.configuration import Configuration
+from nexus.templates.job import Access, Placement, render_job
+from tests.support.manifests import template
+from tests.support.nexus import end_local_jobs
+from tests.support.processes import eventually
+
+
+class WatchedShard:
+    """A shard, with the latest state that its watch has given for each Job."""
+
+    def __init__(self, open_shard, folder):
+        self.open_shard = open_shard
+        self.folder = folder
+        self.installation = uuid.uuid4().hex
+        self.start()
+
+    def start(self):
+        self.shard, self.seen = self.open_shard(self.installation), {}
+        self._watcher = threading.Thread(target=self._watch)
+        self._watcher.start()
+
+    def close(self):
+        self.shard.close()
+        self._watcher.join()
+
+    def job(self, script, attempt=None, installation=None, **options):
+        entry = read_manifest(template("test", script, **options), "test", "forbid")
+        assert entry.problems == ()
+        attempt = attempt or AttemptId(str(uuid.uuid4()), 1)
+        placement = Placement(installation or self.installation, attempt, "shard")
+        return attempt, render_job(
+            Configuration(algorithm="test", spec=entry.spec), placement, Access("a", "b")
+        )
+
+    def launch(self, script, **options):
+        attempt, job = self.job(script, **options)
+        self.shard.create(job, str(self.folder))
+        return attempt
+
+    def until(self, attempt, condition):
+        return eventually(lambda: (job := self.seen.get(attempt)) and condition(job) and job, 90)
+
+    def ended(self, attempt):
+        return self.until(attempt, lambda job: job.ended)
+
+    def _watch(self):
+        for sighting in self.shard.watch():
+            self.seen.update({job.attempt: job for job in sighting.jobs})
+
+
+@pytest.fixture
+def local(tmp_path):
+    def open_shard(installation):
+        return LocalShard(ShardTerms("local", 9, is_local=True), tmp_path / "local", "nexus", installation)
+
+    with closing(WatchedShard(open_shard, tmp_path)) as watched:
+        yield watched
+    end_local_jobs(tmp_path / "local")
+
+
+@pytest.fixture
+def kubernetes(cluster, tmp_path):
+    def open_shard(installation):
+        return KubernetesShard(ShardTerms("cluster", 9), Cluster(cluster.kubeconfig), "nexus", installation)
+
+    with closing(WatchedShard(open_shard, tmp_path)) as watched:
+        yield watched
+    cluster.kubectl("delete", "jobs", "-l", f"nexus.runs/installation={watched.installation}", "--wait=false")
+
+
+@pytest.fixture(params=["local", pytest.param("kubernetes", marks=pytest.mark.slow)])
+def either(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,97 @@
+import json
+import os
+import signal
+
+import pytest
+
+from nexus.runs.jobs import Verdict
+from nexus.runs.stages import Propagation
+from nexus.shards.protocol import JobRefused, ShardUnavailable
+from tests.support.processes import eventually, is_running
+
+
+def written(path):
+    return eventually(lambda: path.exists() and path.read_text().strip())
+
+
+def runner_of(local, attempt):
+    return json.loads((local.folder / "local/jobs" / attempt.job_name / "status.json").read_text())["runner"]
+
+
+def test_a_process_starts_in_its_folder_without_the_servers_variables(local, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "of the server")
+    monkeypatch.setenv("LC_TIME", "C")
+
+    local.ended(local.launch("env > seen"))
+
+    names = {line.partition("=")[0] for line in written(local.folder / "seen").splitlines()}
+    assert {"PATH", "LC_TIME", "NEXUS_RUN_ID"} <= names
+    assert "AWS_SECRET_ACCESS_KEY" not in names
+
+
+def test_output_is_captured_over_retries_and_outlasts_the_job(local):
+    attempt = local.launch(r"echo out; printf 'err\0\377\n' >&2; exit 1", retries=2)
+
+    job = local.ended(attempt)
+    local.shard.remove(attempt, job.uid, Propagation.BACKGROUND)
+
+    assert job.message.endswith("out\nerr\ufffd\ufffd")
+    assert (local.folder / f"local/output/{attempt.job_name}.log").read_bytes() == b"out\nerr\0\xff\n" * 3
+
+
+def test_a_death_by_signal_has_a_containers_exit_code(local):
+    assert local.ended(local.launch("kill -9 $$", fatal=[137])).verdict is Verdict.FATAL_EXIT
+
+
+def test_nothing_outlives_the_main_process(local):
+    local.ended(local.launch("sleep 600 & echo $! > pid"))
+
+    eventually(lambda: not is_running(written(local.folder / "pid")))
+
+
+def test_removal_kills_the_whole_group(local):
+    attempt = local.launch("trap '' TERM; sleep 600 & echo $! > pid; wait")
+    pid = written(local.folder / "pid")
+
+    assert local.shard.remove(attempt, local.shard.find(attempt).uid, Propagation.BACKGROUND)
+
+    eventually(lambda: not is_running(pid))
+
+
+def test_a_job_whose_runner_was_killed_is_gone_and_its_process_is_ended(local):
+    attempt = local.launch("sleep 0.2; echo $$ > pid; exec sleep 600")
+    pid = written(local.folder / "pid")
+
+    os.kill(runner_of(local, attempt), signal.SIGKILL)
+
+    eventually(lambda: local.shard.find(attempt).gone)
+    assert is_running(pid)
+    assert local.shard.remove(attempt, local.shard.find(attempt).uid, Propagation.BACKGROUND)
+    eventually(lambda: not is_running(pid))
+
+
+def test_the_shard_recovers_when_the_process_that_starts_runners_dies(local):
+    running = local.launch("exec sleep 600")
+    local.shard._forker.kill()
+
+    with pytest.raises(ShardUnavailable):
+        local.launch("true")
+
+    assert local.ended(local.launch("true")).verdict is Verdict.SUCCEEDED
+    assert not local.shard.find(running).gone
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"command": "no-such-program"}, "'no-such-program' was not found"),
+        ({"command": "./absent.sh"}, "not an executable file"),
+        (
+            {"runtimeEnvironment": {"mappedEnvironmentVariables": [{"secretRef": {"name": "s"}}]}},
+            "secretRef 's'",
+        ),
+    ],
+)
+def test_a_job_that_cannot_start_here_is_refused_with_the_cause(local, spec, message):
+    with pytest.raises(JobRefused, match=message):
+        local.launch("", **spec)

@@ -1,0 +1,41 @@
+import os
+import uuid
+
+import pytest
+
+from nexus.errors import Unavailable
+from nexus.store.objects import open_object_store
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def objects(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        return open_object_store(None, tmp_path)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in request.getfixturevalue("s3").items():
+        monkeypatch.setenv(name, value)
+    return open_object_store(f"s3a://nexus/{uuid.uuid4()}", tmp_path)
+
+
+def test_an_object_comes_back_whole_until_it_is_deleted(objects):
+    chunks = [os.urandom(1 << 20) for _ in range(12)]
+
+    objects.put("key", map(memoryview, chunks))
+
+    assert b"".join(objects.get("key")) == b"".join(chunks)
+    objects.delete("key")
+    objects.delete("key")
+    with pytest.raises(Unavailable):
+        next(objects.get("key"))
+
+
+def test_an_interrupted_write_leaves_no_object(objects):
+    def interrupted():
+        yield b"half"
+        raise OSError("no space left")
+
+    with pytest.raises(Unavailable):
+        objects.put("key", interrupted())
+    with pytest.raises(Unavailable):
+        next(objects.get("key"))

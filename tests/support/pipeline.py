@@ -1,0 +1,132 @@
+"""The real stages over a real database and the real local shard, stepped by hand with a settable clock."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from nexus.admission.capacity import ShardTerms
+from nexus.catalog.cache import Catalog
+from nexus.catalog.manifests import read_manifest
+from nexus.credentials import Credentials, SigningKeys
+from nexus.pipeline.buffer import Buffer
+from nexus.pipeline.clean_up import clean_up
+from nexus.pipeline.context import Context
+from nexus.pipeline.intake import Intake, Submission
+from nexus.pipeline.launch import launch
+from nexus.pipeline.schedule import Dispatcher
+from nexus.pipeline.supervise import Supervisor
+from nexus.runs.records import AttemptId
+from nexus.shards.local.shard import LocalShard
+from nexus.store import fleet, history, runs
+from nexus.store.migrate import installation_id
+from nexus.store.objects import FolderStore
+from tests.support.manifests import template
+from tests.support.nexus import end_local_jobs
+from tests.support.processes import eventually
+
+TEMPLATES = [template("sleep", "exec sleep 600"), template("pass"), template("fail", "exit 3", fatal=[3])]
+
+
+class Clock:
+    def __init__(self):
+        self.now = 1_800_000_000.0
+
+    def __call__(self):
+        return self.now
+
+
+class RecordedSignals:
+    def __init__(self):
+        self.nudges, self.finished = [], []
+
+    def nudge(self, duty, shard=None):
+        self.nudges.append((duty, shard))
+
+    def runs_finished(self, run_ids):
+        self.finished += run_ids
+
+
+class Pipeline:
+    def __init__(self, database, folder, slots=2):
+        self.database = database
+        self.clock = database.clock
+        self.folder = folder
+        self.signals = RecordedSignals()
+        credentials = Credentials(SigningKeys(["k" * 32]), "http://127.0.0.1:1")
+        installation = database.read(installation_id)
+        self.context = Context(
+            database, FolderStore(folder / "objects"), credentials, self.signals, installation, "us", 300
+        )
+        terms = ShardTerms("local", slots, is_local=True, takes_every_run=True)
+        self.shard = LocalShard(terms, folder / "local", "nexus", installation)
+        self.dispatcher = Dispatcher(self.context)
+        self.supervisor = Supervisor(self.context, self.shard)
+        self.catalog = Catalog(
+            [lambda _: iter([[read_manifest(each, "test", "forbid") for each in TEMPLATES]])]
+        )
+        self.catalog.follow(self.catalog.feeds[0], threading.Event())
+        self.buffer = Buffer(self.context, capacity=1000)
+        self.intake = Intake(self.context, self.catalog, self.buffer)
+        self._calls = ThreadPoolExecutor(4)
+        database.write(fleet.replace, [terms])
+        self.supervise()
+
+    def close(self):
+        self.buffer.close()
+        self.shard.close()
+        self._calls.shutdown()
+        end_local_jobs(self.folder / "local")
+
+    def submitting(self, algorithm="sleep", parameters=b"{}", key=None, spawner=None, **fields):
+        return self.intake.submit(Submission(algorithm, msgspec.Raw(parameters), **fields), key, spawner)
+
+    def submit(self, *arguments, **fields):
+        return asyncio.run(self.submitting(*arguments, **fields))
+
+    def schedule(self):
+        while self.dispatcher.run_round():
+            pass
+
+    def launch(self):
+        launch(self.context, self.shard, self._calls)
+
+    def supervise(self):
+        watch = self.shard.watch()
+        self.supervisor.observe(next(watch))
+        watch.close()
+
+    def clean_up(self):
+        clean_up(self.context, self.shard, self._calls)
+
+    def advance(self):
+        self.schedule()
+        self.launch()
+        self.supervise()
+
+    def start(self, *arguments, **fields):
+        run_id = self.submit(*arguments, **fields)
+        self.advance()
+        return run_id
+
+    def await_job_end(self, run_id):
+        eventually(lambda: self.job(run_id).ended)
+
+    def run(self, run_id):
+        return self.database.read(runs.get, run_id)
+
+    def stages(self, *run_ids):
+        return [self.run(run_id).stage for run_id in run_ids]
+
+    def job(self, run_id):
+        return self.shard.find(AttemptId(run_id, 1))
+
+    def history(self, run_id):
+        return [event.message for event in self.database.read(history.of_run, run_id)]
+
+    def all_runs(self):
+        return self.database.read(runs.newest, runs.RunFilter(), 100_000)
+
+    def objects(self):
+        return [path.name for path in (self.folder / "objects").iterdir()]
