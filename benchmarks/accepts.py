@@ -45,7 +45,8 @@ def apply_load(url: str, seconds: int, folder: Path) -> Load:
         function done(summary, latency)
             local e = summary.errors
             print("figures", summary.requests, summary.duration,
-                latency:percentile(50), latency:percentile(99), e.connect + e.read + e.write + e.status + e.timeout)
+                latency:percentile(50), latency:percentile(99),
+                e.connect + e.read + e.write + e.status + e.timeout)
         end
     """)
     output = run(find_or_install("wrk", "wrk"), "-t1", f"-c{CONNECTIONS}", f"-d{seconds}", "-s", script, url)

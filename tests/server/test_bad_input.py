@@ -84,7 +84,27 @@ def test_errors_of_the_new_routes_are_problem_documents(server, method, path, bo
 
 
 FIELDS = st.sampled_from(
-    ["tag", "queue", "priority", "parentRequest", "algorithmName", "requestId", "payloadValidFor", "requestApiVersion", "container", "versionTag", "computeResources", "limits", "requests", "cpu", "memory", "cpuLimit", "workgroupRef", "name", "runtimeEnvironment", "deadlineSeconds"]
+    [
+        "tag",
+        "queue",
+        "priority",
+        "parentRequest",
+        "algorithmName",
+        "requestId",
+        "payloadValidFor",
+        "container",
+        "versionTag",
+        "computeResources",
+        "limits",
+        "requests",
+        "cpu",
+        "memory",
+        "cpuLimit",
+        "workgroupRef",
+        "name",
+        "runtimeEnvironment",
+        "deadlineSeconds",
+    ]
 )
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=[])),

@@ -16,7 +16,8 @@ def test_submit_merges_a_file_with_flags_and_prints_only_the_result(server, tmp_
 
     done = server.cli("submit", "echo", "--file", file, *(f"-p{flag}" for flag in flags), "--wait")
 
-    expected = '{"keep":1.10,"n":12345678901234567890123,"code":"007","text":"a=b","quoted":"5","list":[1],"empty":""}'
+    expected = '{"keep":1.10,"n":12345678901234567890123,"code":"007","text":"a=b",'
+    expected += '"quoted":"5","list":[1],"empty":""}'
     assert (done.returncode, done.stdout) == (0, expected)
 
 

@@ -148,6 +148,20 @@ class Node:
                 env=self._environment,
             )
 
+    def running_containers(self):
+        """Their names, from the runtime itself: a pod can be gone from the API while its container lives."""
+
+        def ctr(*arguments):
+            return run(*self._inside(), "ctr", "-n", "k8s.io", *arguments, env=self._environment)
+
+        running = [line.split()[0] for line in ctr("tasks", "list").splitlines() if "RUNNING" in line]
+        names = set()
+        for container in running:
+            with suppress(RuntimeError):  # It has just gone.
+                labels = json.loads(ctr("containers", "info", container))["Labels"]
+                names.add(labels.get("io.kubernetes.container.name"))
+        return names
+
     def _start_containerd(self):
         routes = {"type": "host-local", "subnet": POD_RANGE, "routes": [{"dst": "0.0.0.0/0"}]}
         network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": routes}]}

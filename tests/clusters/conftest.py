@@ -1,0 +1,44 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.manifests import template, workgroup
+from tests.support.nexus import Server
+from tests.support.processes import eventually, free_ports
+
+FETCH = 'until wget -qO /tmp/payload "$NEXUS_PAYLOAD_URL"; do sleep 1; done'
+RETURN = 'until wget -qO- --post-file /tmp/payload "$NEXUS_RESULT_URL"; do sleep 1; done'
+
+MANIFESTS = [
+    workgroup("east-pool", "east", description="Has a node"),
+    workgroup("west-pool", "west", description="Has none"),
+    template("echo", f"{FETCH}; {RETURN}", workgroup="east-pool"),
+    template("fatal", "exit 3", workgroup="east-pool", fatal=[3], retries=5),
+    template("overdue", "sleep 600", workgroup="east-pool", deadline=5),
+    template("hold", "sleep 600", workgroup="east-pool"),
+    template("western", workgroup="west-pool"),
+    template("anywhere"),
+]
+
+
+@pytest.fixture
+def start_fleet(cluster, control_plane, tmp_path):
+    """A server that reads its templates from the shard `east`, and also has the shard `west`."""
+    cluster.apply(*MANIFESTS)
+    cluster.write_kubeconfig(tmp_path / "shards/east.kubeconfig")
+    control_plane.write_kubeconfig(tmp_path / "shards/west.eu.kubeconfig")
+
+    def start(*flags):
+        (port,) = free_ports(1)
+        where = ["--kubeconfig", cluster.kubeconfig, "--shards", tmp_path / "shards"]
+        public_url = f"http://{cluster.node.expose(port)}"
+        server = stack.enter_context(Server(tmp_path, *where, "--public-url", public_url, *flags, port=port))
+        eventually(lambda: server.http.get("/readyz").is_success)
+        stack.callback(lambda: pytest.fail(server.log) if "Traceback" in server.log else None)
+        return server
+
+    with ExitStack() as stack:
+        yield start
+    for each in (cluster, control_plane):
+        each.kubectl("delete", "jobs", "--all", "--wait=false")
+        each.kubectl("delete", "pods", "--all", "--force", "--wait=false")

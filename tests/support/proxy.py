@@ -1,0 +1,47 @@
+"""A TCP proxy on loopback that can fall silent or cut its connections."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Proxy:
+    def __init__(self, target_port):
+        self._target_port = target_port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = []
+        self.port = self._listener.getsockname()[1]
+        self.flowing = threading.Event()
+        self.flowing.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        sockets, self._sockets = self._sockets, []
+        for each in sockets:
+            _end(each)
+
+    def close(self):
+        _end(self._listener)
+        self.cut()
+        self.flowing.set()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                self._sockets.append(client := self._listener.accept()[0])
+                self._sockets.append(target := socket.create_connection(("127.0.0.1", self._target_port)))
+                for pair in ((client, target), (target, client)):
+                    threading.Thread(target=self._pump, args=pair, daemon=True).start()
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                self.flowing.wait()
+                sink.sendall(data)
+        _end(sink)
+
+
+def _end(connection):
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
