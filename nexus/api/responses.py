@@ -67,10 +67,10 @@ def blob_response(blob: Blob, objects: ObjectStore) -> Response:
 
 
 async def error_response(request: Request, error: Exception) -> Response:
-    is_text = request.scope["path"].startswith(_TEXT_ERROR_PATHS)
+    path = request.scope["path"]
     status, detail, headers = 500, "The server failed. Its log has the details.", {}
     match error:
-        case Conflict() if is_text:  # The v1 client shows the message of a 400 only.
+        case InvalidRequest() if path.startswith("/algorithm/"):  # The v1 client shows only a 400's message.
             status, detail = 400, str(error)
         case NexusError():
             status, detail = (
@@ -89,7 +89,7 @@ async def error_response(request: Request, error: Exception) -> Response:
             status, detail = 400, "The body ended early."
     if status == 503:
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
-    if is_text:
+    if path.startswith(_TEXT_ERROR_PATHS):
         return PlainTextResponse(detail, status, headers)
     problem = Problem("about:blank", HTTPStatus(status).phrase, status, detail)
     return Response(msgspec.json.encode(problem), status, headers, "application/problem+json")

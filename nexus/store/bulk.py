@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql
 
 from nexus.store.database import Transaction
 
@@ -27,7 +26,7 @@ def insert_new(
         for name, values in zip(names, zip(*rows, strict=True), strict=True)
         if values.count(None) < len(rows)
     }
-    source, parameters = _as_json(table, columns) if tx.is_postgresql else _as_values(columns, len(rows))
+    source, parameters = _as_json(tx, table, columns) if tx.is_postgresql else _as_values(columns, len(rows))
     statement = f"INSERT INTO {table.name} ({','.join(columns)}) {source} ON CONFLICT DO NOTHING"
     return tx.connection.exec_driver_sql(statement, parameters, {"preserve_rowcount": True}).rowcount
 
@@ -37,7 +36,7 @@ def _as_values(columns: Columns, count: int) -> tuple[str, tuple[Any, ...]]:
     return f"VALUES {','.join([placeholders] * count)}", tuple(chain(*zip(*columns.values(), strict=True)))
 
 
-def _as_json(table: sa.Table, columns: Columns) -> tuple[str, tuple[Any, ...]]:
+def _as_json(tx: Transaction, table: sa.Table, columns: Columns) -> tuple[str, tuple[Any, ...]]:
     """psycopg adapts each parameter in Python, so all go in one; and one text can stay prepared.
 
     Binary values follow in an array, which spares encoding them.
@@ -48,12 +47,15 @@ def _as_json(table: sa.Table, columns: Columns) -> tuple[str, tuple[Any, ...]]:
         dict(zip(plain, row, strict=True)) for row in zip(*(columns[name] for name in plain), strict=True)
     ]
     arrays = [list(columns[name]) for name in binary]
-    return _json_source(table, tuple(columns), plain), (msgspec.json.encode(rows).decode(), *arrays)
+    return _json_source(tx.connection.dialect, table, tuple(columns), plain), (
+        msgspec.json.encode(rows).decode(),
+        *arrays,
+    )
 
 
 @cache
-def _json_source(table: sa.Table, names: tuple[str, ...], plain: tuple[str, ...]) -> str:
-    fields = ",".join(f"{name} {table.c[name].type.compile(postgresql.dialect())}" for name in plain)
+def _json_source(dialect: sa.Dialect, table: sa.Table, names: tuple[str, ...], plain: tuple[str, ...]) -> str:
+    fields = ",".join(f"{name} {table.c[name].type.compile(dialect)}" for name in plain)
     binary = [name for name in names if name not in plain]
     sources = ",".join([f"json_to_recordset(%s::json) AS ({fields})", *["unnest(%b::bytea[])"] * len(binary)])
     return f"SELECT {','.join(names)} FROM ROWS FROM ({sources}) AS given ({','.join([*plain, *binary])})"

@@ -122,4 +122,4 @@ for call in (create_and_await, failure, metadata, tags, cancel, report, errors, 
         answers[call.__name__] = asyncio.run(call()) if call is asynchronous else call()
     except Exception:
         answers[call.__name__] = traceback.format_exc()
-Path(OUTPUT).write_text(json.dumps(answers))
+Path(OUTPUT).write_text(json.dumps(answers, default=bytes.decode))
