@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import re
-import socket
 import statistics
 import sys
 import tempfile
@@ -21,7 +20,7 @@ import sqlalchemy as sa
 from nexus.store.database import Database
 from tests.support.manifests import template, write_manifests
 from tests.support.nexus import Server
-from tests.support.processes import Daemons, free_ports
+from tests.support.processes import Daemons, free_ports, is_listening
 from tests.support.programs import find_or_install, run
 from tests.support.servers import postgresql
 
@@ -81,9 +80,7 @@ def measure(folder: Path, database_url: str, rounds: int, seconds: int) -> list[
         Daemons(folder) as daemons,
     ):
         daemons.start("noop", sys.executable, Path(__file__).with_name("noop.py"), port)
-        daemons.wait_for(
-            "the baseline", lambda: socket.create_connection(("127.0.0.1", port)).close() is None
-        )
+        daemons.wait_for("the baseline", lambda: is_listening(port))
         urls = f"http://127.0.0.1:{port}/noop", f"{server.url}/algorithm/v1/run/sleeper"
         pid = server.process.pid
         idle_when_empty = idle_percent(pid)

@@ -1,10 +1,12 @@
 """Puts the single-process product together, and runs it."""
 
+import asyncio
 import fcntl
 import gc
 import signal
 import socket
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,7 @@ from nexus.workers.embedded import EmbeddedHost, ThreadSignals
 log = structlog.get_logger()
 
 CATALOG_SECONDS = 5
+BLOCKING_CALLS = 40
 UVICORN_OPTIONS: dict[str, Any] = {
     "lifespan": "off",
     "ws": "none",
@@ -141,6 +144,11 @@ def _listening_url(host: str, port: int) -> str:
 
 def _run_http(app: Gate, listener: socket.socket, waiters: Waiters) -> None:
     class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            # The default is sized for work on the CPU, and a few slow uploads would fill it.
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(BLOCKING_CALLS, "request"))
+            await super().startup(sockets)
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             waiters.close()
             await super().shutdown(sockets)

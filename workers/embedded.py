@@ -29,6 +29,7 @@ log = structlog.get_logger()
 REST_SECONDS = 2
 CALLS_PER_SHARD = 16
 STOP_SECONDS = 3
+FEED_STOP_SECONDS = 0.5  # Enough for a folder. A cluster's watch is blocked in a read, and holds nothing.
 
 
 class ThreadSignals:
@@ -53,7 +54,7 @@ class EmbeddedHost:
         self._catalog = catalog
         self._shards = shards
         self._stopping = threading.Event()
-        self._threads: list[threading.Thread] = []
+        self._threads: dict[threading.Thread, float] = {}  # With how long a stop waits for each.
         self._pools: list[ThreadPoolExecutor] = []
 
     def start(self) -> None:
@@ -62,9 +63,8 @@ class EmbeddedHost:
         context.database.write(fleet.replace, [shard.terms for shard in self._shards])
         take_over(context, dead_holder=context.holder)
         for feed in self._catalog.feeds:
-            self._repeat(
-                "catalog", partial(self._catalog.follow, feed, self._stopping), self._stopping, join=False
-            )
+            follow = partial(self._catalog.follow, feed, self._stopping)
+            self._repeat("catalog", follow, self._stopping, FEED_STOP_SECONDS)
         self._start_duty(Duty.SCHEDULE, None, Dispatcher(context).run_round)
         self._start_duty(Duty.LATE_SUBMISSION, None, partial(take_over, context))
         for shard in self._shards:
@@ -81,9 +81,9 @@ class EmbeddedHost:
             event.set()
         for shard in self._shards:
             shard.close()
-        give_up = time.monotonic() + STOP_SECONDS
-        for thread in self._threads:
-            thread.join(max(0, give_up - time.monotonic()))
+        began = time.monotonic()
+        for thread, seconds in self._threads.items():
+            thread.join(max(0, began + seconds - time.monotonic()))
         for pool in self._pools:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -91,7 +91,11 @@ class EmbeddedHost:
         self._repeat(f"{duty} {shard or ''}".strip(), step, self._signals.events[duty, shard])
 
     def _repeat(
-        self, name: str, step: Callable[[], bool | None], wake: threading.Event, join: bool = True
+        self,
+        name: str,
+        step: Callable[[], bool | None],
+        wake: threading.Event,
+        stop_seconds: float = STOP_SECONDS,
     ) -> None:
         """Call `step` until the host stops: again at once if it returns True, otherwise after a rest."""
 
@@ -109,5 +113,4 @@ class EmbeddedHost:
 
         thread = threading.Thread(target=loop, name=name, daemon=True)
         thread.start()
-        if join:
-            self._threads.append(thread)
+        self._threads[thread] = stop_seconds

@@ -74,6 +74,8 @@ class Gate:
             handler = await endpoint(request) if endpoint else self._app
         except EXPECTED_ERRORS as error:
             handler = await error_response(request, error)
+            # Its frames hold the body, and a cycle through them would keep that until a collection.
+            error.__traceback__ = None
         await handler(scope, receive, send)
 
     def _check(self, request: Request) -> None:

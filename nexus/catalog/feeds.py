@@ -1,5 +1,6 @@
 """The catalog's two sources."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,7 +32,7 @@ def _follow_folder(folder: Path, stop: threading.Event) -> Iterator[list[Entry]]
     # The timed rescan covers what raises no event: a network mount, or a swapped link to a folder.
     changes = watchfiles.watch(
         folder,
-        watch_filter=lambda _, path: path.lower().endswith(SUFFIXES),
+        watch_filter=lambda _, path: _may_be_manifest(os.path.relpath(path, folder)),
         step=100,
         stop_event=stop,
         rust_timeout=RESCAN_SECONDS * 1000,
@@ -47,6 +48,10 @@ def _follow_folder(folder: Path, stop: threading.Event) -> Iterator[list[Entry]]
                 version = (path, stat.st_ino, stat.st_ctime_ns, stat.st_size)
                 known[version] = previous[version] if version in previous else read_file(path)
         yield [entry for entries in known.values() for entry in entries]
+
+
+def _may_be_manifest(relative_path: str) -> bool:
+    return relative_path.lower().endswith(SUFFIXES) and "/." not in f"/{relative_path}"
 
 
 def _follow_resources(

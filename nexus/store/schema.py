@@ -5,6 +5,7 @@ from sqlalchemy import (
     Boolean,
     CheckConstraint,
     Column,
+    Dialect,
     Double,
     ForeignKey,
     Index,
@@ -13,6 +14,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    TypeDecorator,
     false,
     text,
 )
@@ -27,6 +29,16 @@ metadata = MetaData(
 
 # SQLite numbers rows by itself only for a key declared exactly INTEGER.
 Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+class ForeignText(TypeDecorator[str]):
+    """Text from a process or a cluster. PostgreSQL rejects NUL, and one would fail its whole batch."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd")
 
 
 def _index_where_set(name: str, first: str, *rest: str, unique: bool = False) -> Index:
@@ -76,7 +88,7 @@ runs = Table(
     Column("has_stored_result", Boolean, nullable=False, server_default=false()),
     Column("result_uri", Text),
     Column("failure_cause", Text),
-    Column("failure_details", Text),
+    Column("failure_details", ForeignText),
     Column("payload_size", BigInteger, nullable=False),
     Column("payload_key", Text),
     Column("payload_body", LargeBinary),  # Last, so that SQLite reads the rest without passing over it.
@@ -113,7 +125,7 @@ attempts = Table(
     Column("shape", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("job_uid", Text),
-    Column("note", Text),
+    Column("note", ForeignText),
     # When it next needs a hand: its launch, the end of a launcher's claim, or its Job's removal.
     Column("due_at", Double),
     Column("claimed_by", Text),
@@ -147,7 +159,7 @@ shards = Table(
     Column("capacity", Integer, nullable=False),
     Column("is_local", Boolean, nullable=False),
     Column("takes_every_run", Boolean, nullable=False),
-    Column("problem", Text),
+    Column("problem", ForeignText),
 )
 
 leases = Table(

@@ -50,6 +50,15 @@ def test_a_job_stays_for_a_while_after_its_outcome_is_stored(pipeline):
     assert (pipeline.job(run_id), pipeline.run(run_id).attempt.state) == (None, "REMOVED")
 
 
+def test_output_that_a_database_could_not_store_does_not_stop_supervision(pipeline):
+    run_id = pipeline.start("fail")
+    pipeline.await_job_end(run_id)
+
+    pipeline.supervise()
+
+    assert pipeline.run(run_id).failure_details.endswith("a\ufffdb")
+
+
 def test_runs_beyond_the_slots_wait_and_start_by_priority(pipeline):
     ids = [pipeline.submit(priority=priority) for priority in (0, 0, 5, 0)]
     pipeline.advance()

@@ -112,9 +112,9 @@ def test_a_large_payload_and_result_pass_through_the_object_store_in_bounded_mem
         )
 
     before = peak_bytes()
-    response = server.http.post(
-        "/api/v1/runs", content=b'{"algorithm": "echo", "parameters": %s}' % parameters
-    )
+    for algorithm in (b"unknown", b"unknown", b"unknown", b"echo"):  # A refused body must not linger either.
+        body = b'{"algorithm": "%s", "parameters": %s}' % (algorithm, parameters)
+        response = server.http.post("/api/v1/runs", content=body, headers={"Idempotency-Key": "k"})
 
     assert (server.result(response.json()["id"]) == parameters) is True
     assert peak_bytes() - before < 2.5 * len(parameters)

@@ -35,7 +35,7 @@ def test_output_is_captured_over_retries_and_outlasts_the_job(local):
     job = local.ended(attempt)
     local.shard.remove(attempt, job.uid, Propagation.BACKGROUND)
 
-    assert job.message.endswith("out\nerr\ufffd\ufffd")
+    assert job.message.endswith("out\nerr\0\ufffd")
     assert (local.folder / f"local/output/{attempt.job_name}.log").read_bytes() == b"out\nerr\0\xff\n" * 3
 
 

@@ -26,7 +26,11 @@ from tests.support.manifests import template
 from tests.support.nexus import end_local_jobs
 from tests.support.processes import eventually
 
-TEMPLATES = [template("sleep", "exec sleep 600"), template("pass"), template("fail", "exit 3", fatal=[3])]
+TEMPLATES = [
+    template("sleep", "exec sleep 600"),
+    template("pass"),
+    template("fail", r"printf 'a\0b'; exit 3", fatal=[3]),
+]
 
 
 class Clock:

@@ -13,6 +13,11 @@ def free_ports(count):
         return [server.getsockname()[1] for server in servers]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def eventually(condition, seconds=30, what=None):
     """Return the first true value of `condition()`."""
     give_up, pause = time.monotonic() + seconds, 0.01

@@ -3,7 +3,6 @@
 import os
 import pwd
 import signal
-import socket
 import tempfile
 import urllib.request
 import uuid
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.support.processes import Daemons, free_ports
+from tests.support.processes import Daemons, free_ports, is_listening
 from tests.support.programs import conda, find_or_install, run
 
 
@@ -86,7 +85,7 @@ def redis():
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
         # Debian's is a link to a program that acts by the name that it is called with.
         daemons.start("redis", "redis-server", "--bind", "127.0.0.1", "--port", port, executable=program)
-        daemons.wait_for("Redis", lambda: socket.create_connection(("127.0.0.1", port)).close() is None)
+        daemons.wait_for("Redis", lambda: is_listening(port))
         yield port
 
 

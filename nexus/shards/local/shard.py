@@ -178,7 +178,7 @@ class LocalShard:
     def _output_tail(self, name: str) -> str:
         with suppress(FileNotFoundError), self._output(name).open("rb") as output:
             output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_TAIL_BYTES))
-            return output.read(OUTPUT_TAIL_BYTES).decode(errors="replace").replace("\0", "\ufffd").rstrip()
+            return output.read(OUTPUT_TAIL_BYTES).decode(errors="replace").rstrip()
         return ""
 
 
