@@ -93,7 +93,8 @@ def _start_services(settings: Settings, catalog: Catalog, public_url: str, stack
     )
     shards = open_shards(settings, context.installation)
     if not shards:
-        log.warning("no_shards", effect="runs will wait", fix="set --shards or --local-shard")
+        fix = f"put NAME.kubeconfig files in {settings.shards or 'a --shards folder'}"
+        log.warning("no_shards", effect="runs will wait", fix=fix)
     host = EmbeddedHost(context, signals, catalog, shards)
     stack.callback(host.stop)
     host.start()

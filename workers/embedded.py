@@ -3,11 +3,14 @@
 Every shard has threads of its own, so a slow or dead one delays no other.
 """
 
+import os
+import signal
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -20,6 +23,7 @@ from nexus.pipeline.late_submission import take_over
 from nexus.pipeline.launch import launch
 from nexus.pipeline.schedule import Dispatcher
 from nexus.pipeline.supervise import Supervisor
+from nexus.pipeline.tenancy import RENEW_SECONDS, Tenancy
 from nexus.shards.protocol import Shard
 from nexus.store import fleet
 
@@ -53,6 +57,7 @@ class EmbeddedHost:
         self._signals = signals
         self._catalog = catalog
         self._shards = shards
+        self._tenancy = Tenancy(context.database, context.holder)
         self._stopping = threading.Event()
         self._threads: dict[threading.Thread, float] = {}  # With how long a stop waits for each.
         self._pools: list[ThreadPoolExecutor] = []
@@ -60,6 +65,8 @@ class EmbeddedHost:
     def start(self) -> None:
         """The caller has made sure that no other process goes by this one's holder name."""
         context = self._context
+        self._tenancy.begin()
+        self._repeat("tenancy", self._keep_tenancy, self._stopping)
         context.database.write(fleet.replace, [shard.terms for shard in self._shards])
         take_over(context, dead_holder=context.holder)
         for feed in self._catalog.feeds:
@@ -86,6 +93,14 @@ class EmbeddedHost:
             thread.join(max(0, began + seconds - time.monotonic()))
         for pool in self._pools:
             pool.shutdown(wait=False, cancel_futures=True)
+        with suppress(Unavailable):
+            self._tenancy.end()
+
+    def _keep_tenancy(self) -> bool:
+        if not self._stopping.wait(RENEW_SECONDS) and not self._tenancy.renew():
+            log.error("stopping", reason="another server took the database over while this one stalled")
+            os.kill(os.getpid(), signal.SIGTERM)
+        return True
 
     def _start_duty(self, duty: Duty, shard: str | None, step: Callable[[], bool | None]) -> None:
         self._repeat(f"{duty} {shard or ''}".strip(), step, self._signals.events[duty, shard])

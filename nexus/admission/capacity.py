@@ -1,6 +1,7 @@
 """How much more each shard can take."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec import Struct, field
 
@@ -19,19 +20,29 @@ class ShardTerms(Struct, frozen=True):
 class ShardLoad(Struct):
     terms: ShardTerms
     problem: str | None = None  # Why it cannot be reached.
+    create_error: str | None = None  # Why a Job that it was given has not been created.
     held: Counter[str] = field(default_factory=Counter)  # Places under the limit, by resource shape.
-    lent: int = 0  # Local slots whose holders are waiting on their children.
+    lenders: list[int] = []  # The depth of each local process that is waiting on its children.
+    lingering: list[str] = []  # Finished runs whose local process still holds a slot.
 
     def serves(self, lane: Lane) -> bool:
         return self.terms.takes_every_run or not lane.shards or self.terms.name in lane.shards
 
     def room_for(self, lane: Lane) -> int:
-        if self.problem or not self.serves(lane):
-            return 0
-        # Only children may borrow. If other parents could, all would start before any child did.
-        borrowable = self.lent if lane.depth else 0
+        # Only a deeper run may borrow. If peers could, all of them would start before any child did.
+        borrowable = sum(depth < lane.depth for depth in self.lenders)
         return max(0, self.terms.limit + borrowable - self.held.total())
 
     def is_crowded_by(self, lane: Lane) -> bool:
         """Pods of one shape may fit no node, and would then keep every other shape out of the cluster."""
         return not self.terms.is_local and self.held[lane.shape] * 2 >= self.terms.limit
+
+
+def open_to(lane: Lane, loads: Sequence[ShardLoad]) -> list[ShardLoad]:
+    """The shards that can take one of the lane's runs now.
+
+    One that fails to create Jobs is avoided and not closed, since the fault may lie with a single run.
+    """
+    reachable = [load for load in loads if load.serves(lane) and not load.problem]
+    working = [load for load in reachable if not load.create_error]
+    return [load for load in working or reachable if load.room_for(lane)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from nexus.admission.capacity import ShardLoad
+from nexus.admission.capacity import ShardLoad, open_to
 from nexus.admission.lanes import Lane, Waiting
 
 
@@ -35,9 +35,7 @@ def _fill(lanes: dict[Lane, deque[Waiting]], loads: list[ShardLoad], *, may_crow
     turns = sorted(turn(lane) for lane, waiting in lanes.items() if waiting)
     while turns:
         *_, lane = heapq.heappop(turns)
-        usable = [
-            load for load in loads if load.room_for(lane) and (may_crowd or not load.is_crowded_by(lane))
-        ]
+        usable = [load for load in open_to(lane, loads) if may_crowd or not load.is_crowded_by(lane)]
         if not usable:
             continue
         chosen = max(usable, key=lambda load: load.room_for(lane))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nexus.admission.capacity import ShardLoad
+from nexus.admission.capacity import ShardLoad, open_to
 from nexus.admission.lanes import Lane, parse_lane
 from nexus.runs.records import Attempt, Run
 from nexus.runs.stages import AttemptState
@@ -18,7 +18,7 @@ def reason_for(run: Run, loads: Sequence[ShardLoad]) -> str | None:
 
 def _while_waiting(lane: Lane, loads: Sequence[ShardLoad]) -> str:
     serving = [load for load in loads if load.serves(lane)]
-    if any(load.room_for(lane) for load in serving):
+    if open_to(lane, loads):
         return "Waiting for the next scheduling round: a shard has room."
     if serving:
         return f"Waiting: {'; '.join(map(_obstacle, serving))}."
@@ -27,15 +27,20 @@ def _while_waiting(lane: Lane, loads: Sequence[ShardLoad]) -> str:
         return (
             f"Waiting: its workgroup needs shard {' or '.join(lane.shards)}, but there is only {configured}."
         )
-    return "Waiting: the server has no shards. Start it with --shards or --local-shard."
+    return "Waiting: the server has no shards. It needs *.kubeconfig files in --shards, or --local-shard."
 
 
 def _obstacle(load: ShardLoad) -> str:
     name, limit = load.terms.name, load.terms.limit
     if load.problem:
         return f"shard {name} is unreachable ({load.problem})"
+    if load.create_error:
+        return f"shard {name} is failing to create Jobs ({load.create_error})"
     if load.terms.is_local:
-        return f"shard {name} has no free slot (--local-slots is {limit})"
+        lingering = "".join(
+            f"; {run_id} has finished, but its process lives on" for run_id in load.lingering[:3]
+        )
+        return f"shard {name} has no free slot (--local-slots is {limit}{lingering})"
     return f"shard {name} is full of Jobs that have yet to start (--max-pending is {limit})"
 
 

@@ -43,7 +43,7 @@ def _follow_folder(folder: Path, stop: threading.Event) -> Iterator[list[Entry]]
     for _ in chain([None], changes):
         previous, known = known, {}
         for path in manifest_files(folder):
-            with suppress(FileNotFoundError):
+            with suppress(OSError):  # It has just gone.
                 stat = path.stat()
                 version = (path, stat.st_ino, stat.st_ctime_ns, stat.st_size)
                 known[version] = previous[version] if version in previous else read_file(path)
@@ -63,7 +63,7 @@ def _follow_resources(
 
     entries: dict[str, Entry] = {}
     for event in mirror(
-        cluster, f"/apis/{API_VERSION}/namespaces/{namespace}/{kind.lower()}s", "", read, stop
+        cluster, f"/apis/{API_VERSION}/namespaces/{namespace}/{kind.lower()}s", {}, read, stop
     ):
         match event:
             case ClusterError():

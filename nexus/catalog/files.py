@@ -33,12 +33,13 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 
 def manifest_files(folder: Path) -> Iterator[Path]:
-    """At any depth, leaving out hidden files and folders."""
+    """At any depth, leaving out what is hidden, and links that lead to no file."""
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(files):
-            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
-                yield Path(parent, name)
+            path = Path(parent, name)
+            if name.lower().endswith(SUFFIXES) and not name.startswith(".") and os.path.isfile(path):  # noqa: PTH113
+                yield path
 
 
 def read_file(path: Path) -> list[Entry]:
@@ -59,8 +60,8 @@ def read_file(path: Path) -> list[Entry]:
         return [Entry.unreadable(source, line, ", ".join(filter(None, (error.context, error.problem))))]
     except RecursionError:
         return [Entry.unreadable(source, "", "is nested too deeply")]
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        return [Entry.unreadable(source, "", str(error).partition("\n")[0])]
+    except Exception as error:  # A tag such as `!!bool maybe` raises whatever its constructor does.
+        return [Entry.unreadable(source, "", f"{type(error).__name__}: {error}".partition("\n")[0])]
     folder = str(path.absolute().parent)
     return [read_manifest(manifest, source, "forbid", folder) for manifest in _ours(documents)]
 

@@ -1,9 +1,9 @@
 """The client commands' way to the server."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import httpx2
 import msgspec
@@ -51,7 +51,9 @@ class Run(msgspec.Struct, rename="camel"):
 
 
 def run_path(run_id: str) -> str:
-    return f"{RUNS}/{quote(run_id, safe='')}"
+    if not re.fullmatch(r"[\w-]+", run_id, re.ASCII):
+        raise NexusError(f"{run_id!r} is not a run's id. `nexus list` shows the ids.")
+    return f"{RUNS}/{run_id}"
 
 
 def read_run(document: bytes | msgspec.Raw) -> Run:

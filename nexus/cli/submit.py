@@ -59,6 +59,8 @@ def submit(
         body = msgspec.json.encode(fields | {"parameters": gather_parameters(file, param or [])})
     except UnicodeEncodeError:
         raise InvalidRequest("An argument is not valid UTF-8.") from None
+    if idempotency_key and not (idempotency_key.isascii() and idempotency_key.isprintable()):
+        raise InvalidRequest("--idempotency-key goes in a header, so it must be printable ASCII.")
     server = Connection(url, token)
     headers = {"Content-Type": "application/json", "Idempotency-Key": idempotency_key or str(uuid.uuid4())}
     accepted = server.call("POST", RUNS, patience=5, content=body, headers=headers)

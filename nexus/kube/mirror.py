@@ -32,13 +32,12 @@ class Changed(Generic[T]):
 
 
 def mirror(
-    cluster: Cluster, path: str, selector: str, digest: Callable[[Object], T], stop: threading.Event
+    cluster: Cluster, path: str, query: Query, digest: Callable[[Object], T], stop: threading.Event
 ) -> Iterator[Listed[T] | Changed[T] | ClusterError]:
     """Yield a full list, then its changes, and so on until `stop`. After an error comes a new list.
 
     `digest` keeps what is needed of each object, so that a long list is never in memory whole.
     """
-    query = {"labelSelector": selector} if selector else {}
     pause = MIN_PAUSE_SECONDS
     while not stop.is_set():
         began = time.monotonic()

@@ -7,6 +7,6 @@ from nexus.store import endings
 
 
 def cancel(context: Context, run_id: str, initiator: str, reason: str, propagation: Propagation) -> None:
-    """Does nothing to a run that has finished, nor to its children."""
+    """A run that has finished keeps its stage and its children, but any process of its own is stopped."""
     outcome = outcomes.cancelled(initiator, reason)
     context.announce(context.database.write(endings.finish, {run_id: outcome}, propagation))

@@ -4,7 +4,7 @@ Limits need one view, so only the holder of a lease decides. It calls no shard, 
 shard can hold it up.
 """
 
-from nexus.admission.capacity import ShardLoad
+from nexus.admission.capacity import ShardLoad, open_to
 from nexus.admission.decide import decide
 from nexus.admission.lanes import Lane, Waiting
 from nexus.pipeline.context import Context, Duty
@@ -43,5 +43,7 @@ def _snapshot(tx: Transaction) -> tuple[dict[Lane, list[Waiting]], list[ShardLoa
     """Of each lane, only as many runs as its shards have room for."""
     lanes = waiting.lanes(tx)
     loads = fleet.loads(tx) if lanes else []
-    room = {lane: min(MAX_PER_ROUND, sum(load.room_for(lane) for load in loads)) for lane in lanes}
+    room = {
+        lane: min(MAX_PER_ROUND, sum(load.room_for(lane) for load in open_to(lane, loads))) for lane in lanes
+    }
     return {lane: waiting.head(tx, lane, count) for lane, count in room.items() if count}, loads

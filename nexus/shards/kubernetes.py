@@ -21,7 +21,7 @@ class KubernetesShard:
         self._installation = installation
         self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
-        self._watch = JobWatch(cluster, installation, self._jobs, self._pods)
+        self._watch = JobWatch(cluster, installation, self._jobs, f"/api/v1/namespaces/{namespace}")
 
     def create(self, job: Manifest, folder: str | None) -> str:
         try:

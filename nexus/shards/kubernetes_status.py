@@ -14,11 +14,14 @@ _FAILURES = {"DeadlineExceeded": Verdict.OUT_OF_TIME, "BackoffLimitExceeded": Ve
 
 
 class PodState(Struct, frozen=True):
+    """Of a pod, or of one that the Job controller was not allowed to create."""
+
     name: str
     job_uid: str
     created: str
     started: bool
     remark: str | None
+    exists: bool = True
 
 
 def read_job(job: Object, installation: str) -> JobState | None:
@@ -70,10 +73,15 @@ def read_pod(pod: Object) -> PodState:
     )
 
 
+def read_failed_create(event: Object) -> PodState:
+    job_uid, at = event["involvedObject"].get("uid", ""), event.get("lastTimestamp") or ""
+    return PodState(event["metadata"]["name"], job_uid, at, started=False, remark=_words(event), exists=False)
+
+
 def with_pods(job: JobState, pods: Collection[PodState]) -> JobState:
     if not pods:
         return job
-    newest = max(pods, key=lambda pod: pod.created)
+    newest = max(pods, key=lambda pod: (pod.created, pod.exists))
     return structs.replace(
         job,
         started=job.started or any(pod.started for pod in pods),

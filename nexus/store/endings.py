@@ -71,8 +71,9 @@ def _move(
     history.append(tx, moved, outcome.summary)
     endings.run_ids += moved
     # Only a cancel stops the Job: after any other end it has ended, or is finishing up after its report.
+    # It does so for a run that had finished too, whose process may be hanging.
     if outcome.stage is Stage.CANCELLED:
-        for chunk in in_chunks(moved):
+        for chunk in in_chunks(run_ids):
             stop = (
                 attempts.update()
                 .where(attempts.c.run_seq.in_(sa.select(runs.c.seq).where(runs.c.id.in_(chunk))))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from nexus.admission.capacity import ShardLoad, ShardTerms
-from nexus.runs.stages import HOLDING_CAPACITY, NOT_STARTED, WITH_LIVE_JOB
+from nexus.runs.stages import HOLDING_CAPACITY, NOT_STARTED, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction
 from nexus.store.schema import attempts, runs, shards
 
@@ -15,7 +15,12 @@ _child = runs.alias("child")
 _on_shard = attempts.c.shard == shards.c.name
 
 _LOADS = (
-    sa.select(shards, attempts.c.shape, sa.func.count(attempts.c.shape).label("held"))
+    sa.select(
+        shards,
+        attempts.c.shape,
+        sa.func.count(attempts.c.shape).label("held"),
+        sa.func.max(attempts.c.note).filter(attempts.c.state == AttemptState.ASSIGNED).label("create_error"),
+    )
     .join_from(
         shards,
         attempts,
@@ -27,14 +32,16 @@ _LOADS = (
     .group_by(*shards.c, attempts.c.shape)
     .order_by(shards.c.name)
 )
-_LENDERS = (
-    sa.select(sa.func.count())
-    .select_from(attempts.join(runs))
-    .where(attempts.c.shard == sa.bindparam("shard"), attempts.c.state.in_(WITH_LIVE_JOB))
-    .where(
-        sa.exists().where(_child.c.parent_id == runs.c.id, _child.c.finished_at.is_(None))
-        | sa.exists().where(_child.c.spawned_by == runs.c.id, _child.c.finished_at.is_(None))
+_has_unfinished_children = sa.or_(
+    *(
+        sa.exists().where(link == runs.c.id, _child.c.finished_at.is_(None))
+        for link in (_child.c.parent_id, _child.c.spawned_by)
     )
+)
+_PROCESSES = (
+    sa.select(runs.c.id, runs.c.depth, runs.c.finished_at, _has_unfinished_children.label("lends"))
+    .join_from(attempts, runs)
+    .where(attempts.c.shard == sa.bindparam("shard"), attempts.c.state.in_(WITH_LIVE_JOB))
 )
 
 
@@ -61,9 +68,12 @@ def loads(tx: Transaction) -> list[ShardLoad]:
     for row in tx.execute(_LOADS).all():
         terms = ShardTerms(row.name, row.capacity, row.is_local, row.takes_every_run)
         load = by_name.setdefault(row.name, ShardLoad(terms, row.problem))
+        load.create_error = load.create_error or row.create_error
         if row.held:
             load.held[row.shape] = row.held
     for name, load in by_name.items():
         if load.terms.is_local and load.held:
-            load.lent = tx.execute(_LENDERS, {"shard": name}).scalar_one()
+            processes = tx.execute(_PROCESSES, {"shard": name}).all()
+            load.lenders = [process.depth for process in processes if process.lends]
+            load.lingering = [process.id for process in processes if process.finished_at]
     return list(by_name.values())

@@ -8,6 +8,7 @@ from nexus.store.schema import leases
 
 class Lease(Struct, frozen=True):
     name: str
+    holder: str
     epoch: int
     expires_at: float
 
@@ -25,7 +26,15 @@ def acquire(tx: Transaction, name: str, holder: str, seconds: float) -> Lease | 
         )
     )
     epoch = tx.execute(take.returning(leases.c.epoch)).scalar()
-    return Lease(name, epoch, expires_at) if epoch else None
+    return Lease(name, holder, epoch, expires_at) if epoch else None
+
+
+def current(tx: Transaction, name: str) -> Lease:
+    return Lease(*tx.execute(leases.select().where(leases.c.name == name)).one())
+
+
+def release_all(tx: Transaction, holder: str) -> None:
+    tx.execute(leases.update().where(leases.c.holder == holder).values(expires_at=0))
 
 
 def is_still_held(tx: Transaction, lease: Lease) -> bool:

@@ -38,10 +38,13 @@ class Configuration(Model):
 
     @cached_property
     def shape(self) -> str:
-        """Equal for runs that ask the same of a node, however their quantities are spelt."""
+        """Equal for runs that ask about the same of a node.
+
+        Amounts count to within a factor of two, so that a sweep over memory sizes is a few lanes.
+        """
         requests = container_resources(self.spec.compute_resources)["requests"]
         demand = [
-            {name: parse_quantity(amount).normalize() for name, amount in requests.items()},
+            {name: int(parse_quantity(amount) * 1000).bit_length() for name, amount in requests.items()},
             self.workgroup and [self.workgroup.tolerations, self.workgroup.affinity],
         ]
         return hashlib.blake2b(msgspec.json.encode(demand, order="sorted"), digest_size=6).hexdigest()

@@ -22,7 +22,7 @@ class Watched:
         self.proxy = Proxy(control_plane.port)
         self.cluster = Cluster(control_plane.write_kubeconfig(folder / "kubeconfig", port=self.proxy.port))
         self.add(*"abcde")
-        selector = f"test={self.prefix}"
+        selector = {"labelSelector": f"test={self.prefix}"}
         self.events = mirror(
             self.cluster, PATH, selector, lambda each: each["metadata"]["name"][-1], threading.Event()
         )

@@ -1,6 +1,7 @@
 import json
 from contextlib import closing
 
+from tests.support.manifests import IMAGE, template
 from tests.support.processes import eventually, free_ports
 from tests.support.proxy import Proxy
 
@@ -35,7 +36,7 @@ def test_a_dead_a_broken_or_a_silent_shard_delays_no_other(start_fleet, control_
 
         proxy.flowing.clear()
         stuck = [server.submit("western") for _ in range(40)]
-        healthy = [server.submit(name) for name in ("echo", "anywhere")]
+        healthy = [server.submit("echo") for _ in range(2)]
 
         assert [(run["stage"], run["shard"]) for run in map(server.finished, healthy)] == [
             ("COMPLETED", "east")
@@ -56,7 +57,23 @@ def test_the_runs_of_an_unreachable_shard_say_so(start_fleet, control_plane, tmp
     assert "shard west is unreachable" in run["reason"]
 
 
-def test_a_full_quota_makes_a_run_wait_and_not_fail(start_fleet, control_plane):
+def test_a_pod_that_cannot_be_created_or_started_gives_the_clusters_reason(start_fleet, cluster):
+    no_account = template(
+        "no-account", workgroup="east-pool", container=IMAGE | {"serviceAccountName": "late"}
+    )
+    variables = {"mappedEnvironmentVariables": [{"secretRef": {"name": "absent"}}]}
+    cluster.apply(no_account, template("no-secret", workgroup="east-pool", runtimeEnvironment=variables))
+    server = start_fleet()
+    first, second = server.submit("no-account"), server.submit("no-secret")
+
+    server.reason_mentions(first, 'serviceaccount "late" not found')
+    server.reason_mentions(second, 'secret "absent" not found')
+    cluster.kubectl("create", "serviceaccount", "late")
+
+    assert server.finished(first)["stage"] == "COMPLETED"
+
+
+def test_a_full_quota_makes_a_run_wait_and_sends_those_with_a_choice_elsewhere(start_fleet, control_plane):
     control_plane.kubectl("create", "quota", "no-jobs", "--hard=count/jobs.batch=0")
     try:
         eventually(
@@ -65,6 +82,8 @@ def test_a_full_quota_makes_a_run_wait_and_not_fail(start_fleet, control_plane):
         server = start_fleet()
         run_id = server.submit("western")
         server.reason_mentions(run_id, "exceeded quota")
+        flexible = [server.submit("anywhere") for _ in range(5)]  # By room alone, some would go west.
+        assert {server.finished(each)["shard"] for each in flexible} == {"east"}
     finally:
         control_plane.kubectl("delete", "quota", "no-jobs")
 
@@ -79,6 +98,7 @@ def test_the_documented_rights_are_enough_and_a_rotated_token_is_picked_up(
     for resource, verbs in {
         "jobs": "create,get,list,watch,delete",
         "pods": "list,watch,deletecollection",
+        "events": "list,watch",
     }.items():
         kubectl("create", "role", resource, f"--resource={resource}", f"--verb={verbs}")
         kubectl("create", "rolebinding", resource, f"--role={resource}", "--serviceaccount=nexus:nexus")

@@ -4,6 +4,7 @@ import io
 import msgspec
 import pytest
 
+from nexus.admission.reasons import reason_for
 from nexus.errors import Forbidden
 from nexus.pipeline import launch as launch_stage
 from nexus.pipeline.cancel import cancel
@@ -15,7 +16,7 @@ from nexus.runs import outcomes
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import ShardUnavailable, Sighting
-from nexus.store import launches, runs, waiting
+from nexus.store import fleet, launches, runs, waiting
 
 
 def claim_as(pipeline, holder):
@@ -160,6 +161,18 @@ def test_a_run_that_finished_before_its_launch_gets_no_job(pipeline):
     pipeline.launch()
 
     assert (pipeline.job(run_id), pipeline.run(run_id).attempt.state) == (None, "ENDED")
+
+
+def test_a_process_that_hangs_after_its_report_is_named_and_can_be_stopped(pipeline):
+    hanging, _, behind = (pipeline.start() for _ in range(3))
+    receive_outcome(pipeline.context, pipeline.run(hanging), outcomes.reported("uri", "", ""), None)
+    assert f"{hanging} has finished" in reason_for(pipeline.run(behind), pipeline.database.read(fleet.loads))
+
+    cancel_run(pipeline, hanging)
+    pipeline.clean_up()
+    pipeline.advance()
+
+    assert (pipeline.stages(hanging, behind), pipeline.job(hanging)) == (["COMPLETED", "RUNNING"], None)
 
 
 def test_a_job_newer_than_a_listing_is_not_taken_for_vanished(pipeline):

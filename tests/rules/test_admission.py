@@ -16,8 +16,10 @@ def waiting(*seqs, priority=0):
     return [Waiting(seq, priority) for seq in seqs]
 
 
-def local(limit, held=0, lent=0):
-    return ShardLoad(ShardTerms("local", limit, is_local=True), held=Counter(small=held), lent=lent)
+def local(limit, held=0, lenders=()):
+    return ShardLoad(
+        ShardTerms("local", limit, is_local=True), held=Counter(small=held), lenders=list(lenders)
+    )
 
 
 def started(heads, *loads):
@@ -34,10 +36,22 @@ def test_priority_goes_first_then_children_then_the_oldest():
     assert started(heads, local(4)) == [9, 7, 1, 2]
 
 
-def test_a_lent_slot_goes_only_to_a_child():
-    assert started(
-        {lane(): waiting(1, priority=9), lane(depth=1): waiting(2, 3)}, local(1, held=1, lent=1)
-    ) == [2]
+def test_a_lent_slot_goes_only_to_a_run_deeper_than_its_lender():
+    heads = {
+        lane(): waiting(1, priority=9),
+        lane(depth=1): waiting(2, priority=9),
+        lane(depth=2): waiting(3, 4),
+    }
+
+    assert started(heads, local(1, held=2, lenders=[0, 1])) == [3]
+
+
+def test_a_shard_that_fails_to_create_jobs_gets_only_the_runs_without_a_choice():
+    failing = ShardLoad(ShardTerms("failing", 100), create_error="forbidden")
+
+    assignments = decide({lane(): waiting(1, 2), lane(shards=("failing",)): waiting(3)}, [failing, local(1)])
+
+    assert [(each.run_seq, each.shard) for each in assignments] == [(1, "local"), (3, "failing")]
 
 
 def test_no_shape_fills_a_cluster_while_another_waits():

@@ -198,8 +198,8 @@ def test_a_request_above_the_limit_is_refused():
         configure("old-form", {"computeResources": {"requests": {"cpu": "3"}}})
 
 
-def test_the_shape_ignores_how_quantities_are_spelt():
+def test_the_shape_ignores_spelling_and_small_differences():
     def shape(cpu):
         return configure("old-form", {"computeResources": {"requests": {"cpu": cpu}}}).shape
 
-    assert shape("1") == shape("1000m") != shape("999m")
+    assert shape("1") == shape("1000m") == shape("999m") != shape("2")

@@ -69,6 +69,7 @@ def test_old_and_new_forms_load_unchanged():
         (GOOD.replace("sample", "Sample"), "metadata.name", "lower-case"),
         (GOOD.replace("Template", "Tempalte"), "kind", "must be"),
         (GOOD.replace("/v1", "/v2"), "apiVersion", "must be"),
+        ("debug: !!bool maybe", "", "maybe"),
         ("[" * 100_000, "", "nested"),
     ],
     ids=lambda value: value[-30:],
@@ -99,6 +100,7 @@ def test_files_load_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_bytes(content)
     (tmp_path / "data.json").write_text('{"lines": 1}\n{"lines": 2}')
+    (tmp_path / "loop.yaml").symlink_to("loop.yaml")
     (tmp_path / ".backup.yaml").write_text("[")
 
     snapshot = load(tmp_path)

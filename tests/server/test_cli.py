@@ -63,6 +63,9 @@ def test_a_run_can_be_shown_listed_and_cancelled(server):
         (["submit", "echo", "--file", "absent.json"], "absent.json"),
         (["submit", "echo", "--file", UPSTREAM_STYLE], "line 1 column 1"),
         (["get", "x"], "no run x"),
+        (["get", "."], "not a run's id"),
+        (["cancel", ""], "not a run's id"),
+        (["submit", "echo", "--idempotency-key", "kø"], "ASCII"),
         (["list", "--url", "127.0.0.1:{unused}"], "Is `nexus serve` running"),
     ],
 )
@@ -94,6 +97,17 @@ def test_a_bad_setting_stops_the_start_and_names_the_fix(tmp_path, flags, cause)
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
     assert "hunter2" not in done.stderr
+
+
+def test_two_servers_cannot_share_a_database(start_server, database_url, tmp_path):
+    first = start_server("--database-url", database_url)
+    run_id = first.submit("hold")
+    first.started(run_id)
+
+    second = nexus("serve", "--templates", ".", "--port", 0, "--database-url", database_url, cwd=tmp_path)
+
+    assert (second.returncode, "Another server" in second.stderr) == (2, True)
+    assert first.get(run_id)["reason"] == "Running on shard local."
 
 
 def test_two_servers_cannot_share_a_port_or_a_data_folder(server, tmp_path):

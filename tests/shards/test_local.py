@@ -49,8 +49,9 @@ def test_nothing_outlives_the_main_process(local):
     eventually(lambda: not is_running(written(local.folder / "pid")))
 
 
-def test_removal_kills_the_whole_group(local):
-    attempt = local.launch("trap '' TERM; sleep 600 & echo $! > pid; wait")
+@pytest.mark.parametrize("child", ["sleep 600", "timeout 600 sleep 600"], ids=["same group", "own group"])
+def test_removal_kills_every_process(local, child):
+    attempt = local.launch(f"trap '' TERM; {child} & sleep 0.2; echo $! > pid; wait")
     pid = written(local.folder / "pid")
 
     assert local.shard.remove(attempt, local.shard.find(attempt).uid, Propagation.BACKGROUND)

@@ -93,11 +93,11 @@ class Runner:
                 return process.returncode if process.returncode >= 0 else 128 - process.returncode
             if not self._removed:
                 self._publish_deadline(ended=False)
-                signal_group(process.pid, signal.SIGTERM)
+                _signal_group(process.pid, signal.SIGTERM)
                 self._wait(time.monotonic() + GRACE_SECONDS, process)
             return None
         finally:
-            signal_group(process.pid, signal.SIGKILL)  # As in a container, nothing outlives the main process.
+            kill_job(os.getpid(), process.pid)  # As in a container, all ends with the main process.
             process.wait()
 
     def _publish_deadline(self, *, ended: bool) -> None:
@@ -122,7 +122,19 @@ def ring(bell: str | Path, job_name: str) -> None:
         pipe.write(f"{job_name}\n")
 
 
-def signal_group(group: int, number: int) -> None:
+def kill_job(runner: int, group: int) -> None:
+    """Kill the command's group and, on Linux, any other in the runner's session, such as `timeout` makes."""
+    _signal_group(group, signal.SIGKILL)
+    with suppress(FileNotFoundError):
+        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):  # noqa: PTH208
+            try:
+                if os.getsid(pid) == runner and (other := os.getpgid(pid)) != runner:
+                    _signal_group(other, signal.SIGKILL)
+            except ProcessLookupError:
+                continue
+
+
+def _signal_group(group: int, number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
         os.killpg(group, number)
 

@@ -87,7 +87,7 @@ class LocalShard:
                     return False
                 time.sleep(0.005)
         elif status.group and not status.ended and _is_locked(output):
-            runner.signal_group(status.group, signal.SIGKILL)
+            runner.kill_job(status.runner, status.group)
         with suppress(FileNotFoundError):
             shutil.rmtree(home)
             if output.stat().st_size == 0:
