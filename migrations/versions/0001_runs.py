@@ -18,7 +18,7 @@ INSERT = "INSERT INTO history (transaction_id, run_seq, at, stage, message)"
 FIRST_HISTORY_LINE = {
     "sqlite": [
         f"""CREATE TRIGGER first_history_line AFTER INSERT ON runs BEGIN
-            {INSERT} VALUES (0, new.seq, new.received_at, new.stage, {MESSAGE.format(dry_run="new.dry_run")});
+            {INSERT} VALUES (NULL, new.seq, new.received_at, new.stage, {MESSAGE.format(dry_run="new.dry_run")});
         END"""
     ],
     "postgresql": [
@@ -144,7 +144,7 @@ def upgrade() -> None:
     op.create_table(
         "history",
         sa.Column("id", SERIAL, nullable=False),
-        sa.Column("transaction_id", sa.BigInteger(), nullable=False),
+        sa.Column("transaction_id", sa.BigInteger()),
         sa.Column("run_seq", SERIAL, nullable=False),
         sa.Column("at", sa.Double(), nullable=False),
         sa.Column("stage", sa.Text(), nullable=False),
@@ -152,7 +152,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_history"),
         sqlite_autoincrement=True,
     )
-    op.create_index("ix_history_cursor", "history", ["transaction_id", "id"])
+    op.create_index("ix_history_cursor", "history", ["transaction_id", "id"], **_where_set("transaction_id"))
     op.create_index("ix_history_run", "history", ["run_seq"])
     op.create_table(
         "results",

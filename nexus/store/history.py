@@ -42,22 +42,23 @@ def after(tx: Transaction, cursor: Cursor, limit: int) -> tuple[list[Event], Cur
     PostgreSQL hands out ids before commit, so a low id can appear after a high one was read. Events
     are therefore ordered by transaction, and held back until every older transaction has ended.
     """
-    position = (history.c.transaction_id, history.c.id)
-    query = _EVENTS.where(sa.tuple_(*position) > cursor).order_by(*position).limit(limit)
     if tx.is_postgresql:
+        position = (history.c.transaction_id, history.c.id)
         oldest_open = sa.literal_column(
             "pg_snapshot_xmin(pg_current_snapshot())::text::bigint", sa.BigInteger
         )
-        query = query.where(history.c.transaction_id < oldest_open)
-    rows = tx.execute(query).all()
+        query = _EVENTS.where(sa.tuple_(*position) > cursor, position[0] < oldest_open).order_by(*position)
+    else:  # One writer at a time, so ids are in commit order.
+        query = _EVENTS.where(history.c.id > cursor[1]).order_by(history.c.id)
+    rows = tx.execute(query.limit(limit)).all()
     events = [Event(row[0], row[1], Stage(row[2]), row[3]) for row in rows]
-    return events, (rows[-1][4], rows[-1][5]) if rows else cursor
+    return events, (rows[-1][4] or 0, rows[-1][5]) if rows else cursor
 
 
 @cache
 def _append_statement(is_postgresql: bool, unless_finished: bool) -> sa.Insert:
     transaction_id = sa.literal_column(
-        "pg_current_xact_id()::text::bigint" if is_postgresql else "0", sa.BigInteger
+        "pg_current_xact_id()::text::bigint" if is_postgresql else "NULL", sa.BigInteger
     )
     changed = sa.select(
         transaction_id,

@@ -142,13 +142,13 @@ history = Table(
     "history",
     metadata,
     Column("id", Serial, primary_key=True),
-    Column("transaction_id", BigInteger, nullable=False),  # PostgreSQL's; 0 on SQLite.
+    Column("transaction_id", BigInteger),  # Only on PostgreSQL.
     Column("run_seq", Serial, nullable=False),
     Column("at", Double, nullable=False),
     Column("stage", Text, nullable=False),
     Column("message", Text, nullable=False),
     Index("ix_history_run", "run_seq"),
-    Index("ix_history_cursor", "transaction_id", "id"),
+    _index_where_set("ix_history_cursor", "transaction_id", "id"),
     sqlite_autoincrement=True,  # An id that was used again would hide behind a reader's cursor.
 )
 
