@@ -66,7 +66,7 @@ runs = Table(
     Column("queue", Text, nullable=False),
     Column("rank", Integer, nullable=False),  # The priority negated, so that a lane's index only ascends.
     Column("lane", Text),
-    # This and `history.run_seq` are not foreign keys: checking the two took a third of an insert's time.
+    # This and `history.run_seq` are not foreign keys: PostgreSQL would run a query per row to check each.
     Column("configuration_id", Text, nullable=False),
     Column("attempt", Integer),  # The current one's number.
     Column("dry_run", Boolean, nullable=False, server_default=false()),
