@@ -18,7 +18,8 @@ INSERT = "INSERT INTO history (transaction_id, run_seq, at, stage, message)"
 FIRST_HISTORY_LINE = {
     "sqlite": [
         f"""CREATE TRIGGER first_history_line AFTER INSERT ON runs BEGIN
-            {INSERT} VALUES (NULL, new.seq, new.received_at, new.stage, {MESSAGE.format(dry_run="new.dry_run")});
+            {INSERT} VALUES (NULL, new.seq, new.received_at, new.stage,
+                {MESSAGE.format(dry_run="new.dry_run")});
         END"""
     ],
     "postgresql": [
