@@ -17,6 +17,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 MAX_CONTROL_BODY = 16 << 20  # Anything but a submission or a result. A report may carry a long traceback.
 STALL_SECONDS = 60
+MORE_TO_COME = "nexus.more_to_come"  # In the scope: whether part of the body has yet to be received.
 
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])|\\u[dD][c-fC-F]\w\w(?<!\\u[dD][89abAB]\w\w.{6})"
@@ -56,17 +57,19 @@ class Upload:
         return body
 
     async def copy_to(self, write: Callable[[bytes], object]) -> None:
+        scope = self._request.scope
+        scope[MORE_TO_COME] = True
         self._check_room(int(headers_of(self._request).get(b"content-length", 0)))
         message = await self._request.receive()
         while True:
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
-            chunk = message.get("body", b"")
+            chunk, scope[MORE_TO_COME] = message.get("body", b""), message.get("more_body")
             self._check_room(len(chunk))
             self.size += len(chunk)
             self._bodies.free_bytes -= len(chunk)
             write(chunk)
-            if not message.get("more_body"):
+            if not scope[MORE_TO_COME]:
                 return
             try:
                 message = await asyncio.wait_for(self._request.receive(), STALL_SECONDS)

@@ -1,5 +1,7 @@
 """Bodies and errors on their way out."""
 
+import asyncio
+from contextlib import suppress
 from http import HTTPStatus
 from itertools import chain
 
@@ -7,14 +9,17 @@ import msgspec
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
+from nexus.api.bodies import MORE_TO_COME
 from nexus.errors import Conflict, Forbidden, InvalidRequest, NexusError, NotFound, TooLarge, Unavailable
 from nexus.runs.records import Blob
 from nexus.store.objects import ObjectStore
 
 EXPECTED_ERRORS = (NexusError, HTTPException, RequestValidationError, ClientDisconnect)
 RETRY_AFTER_SECONDS = 1
+DISCARD_SECONDS = 10
 
 _STATUSES = {
     TooLarge: 413,
@@ -51,6 +56,23 @@ class _JsonResponse(Response):
         self.body = body
         self.background = None
         self.raw_headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+
+
+class _Refusal(Response):
+    """Goes out at once, but ends only when the rest of an upload has been thrown away.
+
+    Closing a connection with unread data resets it, and a client that is still sending would get
+    that in place of the message.
+    """
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DISCARD_SECONDS):
+                while scope.get(MORE_TO_COME):
+                    scope[MORE_TO_COME] = (await receive()).get("more_body")
+        await send({"type": "http.response.body"})
 
 
 def json_response(body: object, status: int = 200) -> Response:
@@ -90,6 +112,6 @@ async def error_response(request: Request, error: Exception) -> Response:
     if status == 503:
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
     if path.startswith(_TEXT_ERROR_PATHS):
-        return PlainTextResponse(detail, status, headers)
+        return _Refusal(detail, status, headers, "text/plain")
     problem = Problem("about:blank", HTTPStatus(status).phrase, status, detail)
-    return Response(msgspec.json.encode(problem), status, headers, "application/problem+json")
+    return _Refusal(msgspec.json.encode(problem), status, headers, "application/problem+json")

@@ -1,4 +1,8 @@
 import json
+import sqlite3
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
@@ -169,10 +173,38 @@ def test_bodies_are_limited_one_by_one_and_all_together(start_server):
     with begin_upload(server, 10**12) as unsent:
         assert unsent.recv(100).startswith(b"HTTP/1.1 413")
     assert server.http.post("/api/v1/runs", content=iter([b" " * 600_000] * 2)).status_code == 413
-    with begin_upload(server, 1_000_000, b" " * 999_000):
-        refused = eventually(
-            lambda: (response := server.http.post("/api/v1/runs", json=large)).is_error and response
-        )
-        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-        assert server.submit("silent")
+
+    def submit_beside_a_stalled_upload():
+        with begin_upload(server, 1_000_000, b" " * 999_000):
+            assert server.submit("silent")
+            response = server.http.post("/api/v1/runs", json=large)
+        return response.is_error and response  # If the two overlapped, the stalled one may have lost.
+
+    refused = eventually(submit_beside_a_stalled_upload)
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     eventually(lambda: server.http.post("/api/v1/runs", json=large).is_success)
+
+
+def test_a_client_that_sends_all_before_it_reads_still_gets_the_refusal(start_server):
+    server = start_server("--max-body-size", "1MB")
+
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        urllib.request.urlopen(f"{server.url}/api/v1/runs", b" " * 50_000_000)
+
+    with refusal.value as response:
+        assert (response.status, b"limit of 1,000,000 bytes" in response.read()) == (413, True)
+
+
+def test_a_full_buffer_says_when_to_retry_and_stores_only_what_it_accepted(start_server):
+    server = start_server("--max-buffered-runs", 2)
+
+    with closing(sqlite3.connect(server.data / "nexus.db")) as blocker, ThreadPoolExecutor(3) as pool:
+        blocker.execute("BEGIN IMMEDIATE")
+        body = {"algorithm": "silent", "dryRun": True}
+        posts = [pool.submit(server.http.post, "/api/v1/runs", json=body) for _ in range(3)]
+        refused = next(as_completed(posts)).result()
+        blocker.rollback()
+
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    assert "2 submissions are already waiting" in refused.text
+    assert sum(post.result().is_success for post in posts) == len(server.runs()) == 2

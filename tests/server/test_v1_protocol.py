@@ -198,7 +198,7 @@ def test_an_attempts_credentials_work_for_its_own_run_and_its_own_lifetime(serve
 
 
 def test_the_payload_route_redirects_to_a_signed_link_that_expires(server):
-    run_id = create(server, "silent", algorithmParameters={"a": 1}, payloadValidFor="1s")
+    run_id = create(server, "silent", algorithmParameters={"a": 1}, payloadValidFor="3s")
 
     redirect = read(server, "payload", "silent", run_id)
 

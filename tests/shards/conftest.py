@@ -18,7 +18,7 @@ from tests.support.processes import eventually
 
 
 class WatchedShard:
-    """A shard, with the latest state that its watch has given for each Job."""
+    """A shard, with every state that its watch has given."""
 
     def __init__(self, open_shard, folder):
         self.open_shard = open_shard
@@ -27,7 +27,7 @@ class WatchedShard:
         self.start()
 
     def start(self):
-        self.shard, self.seen = self.open_shard(self.installation), {}
+        self.shard, self.seen = self.open_shard(self.installation), []
         self._watcher = threading.Thread(target=self._watch)
         self._watcher.start()
 
@@ -50,14 +50,17 @@ class WatchedShard:
         return attempt
 
     def until(self, attempt, condition):
-        return eventually(lambda: (job := self.seen.get(attempt)) and condition(job) and job, 90)
+        """The first state of the attempt's Job that meets the condition."""
+        return eventually(
+            lambda: [job for job in self.seen if job.attempt == attempt and condition(job)], 90
+        )[0]
 
     def ended(self, attempt):
         return self.until(attempt, lambda job: job.ended)
 
     def _watch(self):
         for sighting in self.shard.watch():
-            self.seen.update({job.attempt: job for job in sighting.jobs})
+            self.seen += sighting.jobs
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from nexus.store import history, leases, schema
 from nexus.store.database import Database
 from nexus.store.migrate import upgrade
 from tests.support.nexus import nexus
+from tests.support.processes import eventually
 
 
 def scalar(database, statement):
@@ -56,7 +57,14 @@ def test_a_lease_passes_on_only_after_it_expires_and_then_fences_its_old_holder(
 
 def test_tailing_the_history_skips_no_event_of_a_slow_transaction(pipeline, database):
     run_id = pipeline.submit()
-    _, cursor = database.read(history.after, history.START, 100)
+    seen, cursor = [], history.START
+
+    def tail():
+        nonlocal cursor
+        events, cursor = database.read(history.after, cursor, 100)
+        seen.extend(event.message for event in events)
+        return seen
+
     has_written, may_commit = threading.Event(), threading.Event()
 
     def write_slowly(tx):
@@ -70,8 +78,8 @@ def test_tailing_the_history_skips_no_event_of_a_slow_transaction(pipeline, data
         quick = pool.submit(database.write, history.append, [run_id], "quick")
         if database.writer.dialect.name == "postgresql":  # On SQLite the second writer has to queue.
             quick.result()
-        early, cursor = database.read(history.after, cursor, 100)
+        tail()
         may_commit.set()
-    late, _ = database.read(history.after, cursor, 100)
 
-    assert [event.message for event in early + late] == ["slow", "quick"]
+    eventually(lambda: "quick" in tail())  # Any open transaction on the server holds events back.
+    assert seen == ["Accepted.", "slow", "quick"]
