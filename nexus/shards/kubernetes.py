@@ -9,7 +9,7 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.kubernetes_status import JOB_UID_LABEL, read_job
 from nexus.shards.kubernetes_watch import JobWatch
-from nexus.shards.protocol import JobRefused, ShardUnavailable, Sighting
+from nexus.shards.protocol import JobRefused, NameTaken, ShardUnavailable, Sighting
 from nexus.templates.job import Manifest
 from nexus.templates.labels import attempt_of
 
@@ -62,7 +62,7 @@ class KubernetesShard:
             raise ShardUnavailable(str(conflict))
         found = read_job(existing, self._installation)
         if found is None or found.attempt != attempt_of(job["metadata"]["labels"], self._installation):
-            raise JobRefused(f"A Job named {name} already exists, and this installation did not create it.")
+            raise NameTaken(name)
         return found.uid
 
     def _call_if_present(

@@ -14,6 +14,11 @@ class JobRefused(Exception):
     """The shard will never take this Job."""
 
 
+class NameTaken(JobRefused):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"A Job named {name} already exists, and this installation did not create it.")
+
+
 class ShardUnavailable(Exception):
     """The call may work later, and may have taken effect."""
 

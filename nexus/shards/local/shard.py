@@ -21,7 +21,7 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.local import runner
 from nexus.shards.local.orders import order_for
-from nexus.shards.protocol import JobRefused, ShardUnavailable, Sighting
+from nexus.shards.protocol import NameTaken, ShardUnavailable, Sighting
 from nexus.templates.job import Manifest
 from nexus.templates.labels import attempt_of
 
@@ -65,7 +65,7 @@ class LocalShard:
             if (status := self._status(name)) is None:
                 raise ShardUnavailable(f"the process could not be set up in {self._jobs}")
         if attempt_of(status.labels, self._installation) is None:
-            raise JobRefused(f"A Job named {name} already exists, and this installation did not create it.")
+            raise NameTaken(name)
         return status.uid
 
     def find(self, attempt: AttemptId) -> JobState | None:
