@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo serve test check lint format bench pins
+.PHONY: demo serve test check lint format chaos bench pins
 
 ## Run the examples on a throwaway server, show their results and exit.
 demo: $(VENV)/.run
@@ -32,6 +32,10 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+## 10,000 runs through two servers, three workers and two clusters, while all of them are being broken.
+chaos: $(VENV)/.dev
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.accepts $(ARGS)

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
-from nexus.server import UVICORN_OPTIONS
+from nexus.server.serve import UVICORN_OPTIONS
 
 
 async def do_nothing(request: Request) -> Response:

@@ -7,7 +7,7 @@ import re
 import secrets
 import struct
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from os import fsync
 from pathlib import Path
@@ -31,7 +31,8 @@ class SigningKeys:
     def __init__(self, secret_texts: Sequence[str]) -> None:
         keys = [hashlib.blake2b(text.encode()).digest() for text in secret_texts]
         self._keys = {hashlib.blake2b(key, digest_size=4).hexdigest(): key for key in keys}
-        self.current_id = next(iter(self._keys))
+        self.ids = tuple(self._keys)
+        self.current_id = self.ids[0]
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
@@ -65,9 +66,13 @@ def result_path(algorithm: str, run_id: str) -> str:
 
 
 class Credentials:
-    def __init__(self, keys: SigningKeys, public_url: str) -> None:
+    def __init__(self, keys: SigningKeys, public_url: Callable[[], str]) -> None:
         self._keys = keys
-        self._url = public_url.rstrip("/")
+        self._public_url = public_url
+
+    @property
+    def _url(self) -> str:
+        return self._public_url().rstrip("/")
 
     def link(self, path: str, now: float, valid_for: float, checksum: str = "") -> str:
         """For a reader, in the v1 protocol's format, whose `tid` here names the key."""
@@ -95,11 +100,12 @@ class Credentials:
         # The payload's address shows in command lines, so it has a proof of its own that cannot write.
         proof = self._keys.sign(_attempt_message("payload", attempt))
         query = f"attempt={attempt.number}&tid={key_id}&sig={proof}"
+        url = self._url
         return Access(
-            server_url=self._url,
-            payload_url=f"{self._url}{payload_path(algorithm, attempt.run_id)}?{query}",
-            result_url=f"{self._url}/attempts/{token}/result",
-            receiver_url=f"{self._url}/attempts/{token}",
+            server_url=url,
+            payload_url=f"{url}{payload_path(algorithm, attempt.run_id)}?{query}",
+            result_url=f"{url}/attempts/{token}/result",
+            receiver_url=f"{url}/attempts/{token}",
             token=token,
         )
 

@@ -8,12 +8,13 @@ from nexus.store.database import Database
 from nexus.store.migrate import upgrade
 from tests.support import servers
 from tests.support.cluster.control_plane import kubernetes
+from tests.support.installation import Installation
 from tests.support.pipeline import Clock, Pipeline
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-HEAVY_FIXTURES = {"postgresql", "s3", "control_plane", "cluster"}
+HEAVY_FIXTURES = {"postgresql", "redis", "s3", "control_plane", "cluster"}
 
 
 def pytest_collection_modifyitems(items):
@@ -34,6 +35,19 @@ def pytest_runtest_makereport():
 def postgresql():
     with servers.postgresql() as server:
         yield server
+
+
+@pytest.fixture
+def redis():
+    with servers.redis() as server:
+        yield server
+
+
+@pytest.fixture
+def scaled(postgresql, redis, tmp_path):
+    """A migrated database and a Redis, on which a test starts servers and workers."""
+    with postgresql.database() as url, Installation(tmp_path, url, redis.url) as installation:
+        yield installation
 
 
 @pytest.fixture(scope="session")

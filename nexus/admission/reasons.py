@@ -27,7 +27,10 @@ def _while_waiting(lane: Lane, loads: Sequence[ShardLoad]) -> str:
         return (
             f"Waiting: its workgroup needs shard {' or '.join(lane.shards)}, but there is only {configured}."
         )
-    return "Waiting: the server has no shards. It needs *.kubeconfig files in --shards, or --local-shard."
+    return (
+        "Waiting: there are no shards. The server, or with --redis-url a running `nexus worker`, "
+        "needs *.kubeconfig files in --shards, or --local-shard."
+    )
 
 
 def _obstacle(load: ShardLoad) -> str:
@@ -45,8 +48,12 @@ def _obstacle(load: ShardLoad) -> str:
 
 
 def _on_shard(attempt: Attempt, load: ShardLoad | None) -> str:
+    if attempt.verdict_due_at is not None:
+        return (
+            f"Its Job is over on shard {attempt.shard}. The algorithm has a moment left in which to report."
+        )
     if load is None:
-        return f"It was given to shard {attempt.shard}, which the server no longer has."
+        return f"It was given to shard {attempt.shard}, which no running worker has."
     if load.problem:
         return f"Waiting for news: {_obstacle(load)}."
     activity = {

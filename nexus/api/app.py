@@ -1,7 +1,7 @@
 from fastapi import FastAPI
 
 from nexus import __version__
-from nexus.api import data, openapi, receiver, runs, status, v1_scheduler
+from nexus.api import data, openapi, receiver, runs, shards, status, v1_scheduler
 from nexus.api.gate import Endpoint, Gate, OwnAddresses
 from nexus.api.responses import EXPECTED_ERRORS, error_response
 from nexus.api.services import Services
@@ -23,7 +23,7 @@ def create_app(services: Services, own_addresses: OwnAddresses | None) -> Gate:
         redoc_url=None,
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, Exception), error_response),
     )
-    for module in (runs, v1_scheduler, receiver, data, status):
+    for module in (runs, v1_scheduler, receiver, data, shards, status):
         app.include_router(module.router)
     hot_posts: dict[str, Endpoint] = {
         v1_scheduler.SUBMIT_PATH: v1_scheduler.create_run,

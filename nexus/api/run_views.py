@@ -21,6 +21,7 @@ class Accepted(Struct):
 class Failure(Struct):
     cause: str
     details: str | None
+    kind: Annotated[str | None, Meta(description="Null if the algorithm reported it, and for a cancel.")]
 
 
 class HistoryEntry(Struct):
@@ -100,7 +101,7 @@ def _fields(context: Context, run: Run, loads: Sequence[ShardLoad]) -> dict[str,
         "received_at": timestamp(run.received_at),
         "started_at": attempt and attempt.started_at and timestamp(attempt.started_at),
         "finished_at": run.finished_at and timestamp(run.finished_at),
-        "error": run.failure_cause and Failure(run.failure_cause, run.failure_details),
+        "error": run.failure_cause and Failure(run.failure_cause, run.failure_details, run.failure_kind),
         "result_stored": run.has_stored_result,
         "result_uri": result_link(context, run),
     }

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import RedirectResponse
 
-from nexus.api.openapi import PROBLEMS, documented
+from nexus.api.openapi import PROBLEMS, documented, text
 from nexus.api.requests import CancelRequest, RunRequest
 from nexus.api.responses import blob_response, json_response
 from nexus.api.run_views import Accepted, RunDetail, RunPage, detail_of, summaries_of
@@ -15,8 +15,9 @@ from nexus.api.services import Services, services_of
 from nexus.api.submitting import IDEMPOTENCY_KEY, accept
 from nexus.errors import Conflict, NotFound
 from nexus.pipeline.cancel import cancel
-from nexus.runs.stages import Stage
-from nexus.store import runs
+from nexus.runs.records import Blob
+from nexus.runs.stages import AttemptState, Stage
+from nexus.store import removals, runs
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
 
@@ -94,6 +95,26 @@ def get_result(request: Request, run_id: str) -> Response:
     if run.result_uri.startswith(("http://", "https://")):
         return RedirectResponse(run.result_uri, 303)
     raise NotFound(f"The server does not hold this result. The algorithm put it at {run.result_uri}")
+
+
+@router.get(RUNS_PATH + "/{run_id}/logs", **text())
+def get_logs(request: Request, run_id: str) -> Response:
+    """The last lines of the run's container, which are stored when its Job ends."""
+    services = services_of(request)
+    attempt = services.find_run(run_id).attempt
+    tail = services.context.database.read(removals.stored_log, attempt.id) if attempt else None
+    if tail is not None:
+        body = tail.encode()
+        return blob_response(
+            Blob(len(body), body, content_type="text/plain; charset=utf-8"), services.context.objects
+        )
+    if attempt is None or attempt.started_at is None:
+        raise NotFound(f"Run {run_id} has no log: no container of it is known to have started.")
+    if attempt.state is AttemptState.REMOVED:
+        raise NotFound(
+            f"The log of run {run_id} could not be read from shard {attempt.shard} before its Job went."
+        )
+    raise Conflict(f"The log of run {run_id} is not stored yet. That is done when its Job ends.")
 
 
 def _show(services: Services, run_id: str) -> Response:

@@ -12,11 +12,15 @@ from nexus.errors import NexusError
 
 _MODULES = {
     "serve": "operate",
+    "worker": "operate",
     "migrate": "operate",
+    "audit": "operate",
+    "shards": "fleet",
     "validate": "validate",
     "submit": "submit",
     "get": "runs",
     "list": "runs",
+    "logs": "runs",
     "cancel": "runs",
 }
 

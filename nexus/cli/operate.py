@@ -1,4 +1,4 @@
-"""`nexus serve` and `migrate`. Their flags are made from the settings, which are declared once."""
+"""The operator's commands. Their flags are made from the settings, which are declared once."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -10,6 +10,7 @@ import typer
 from pydantic import ByteSize
 
 from nexus.cli.output import say
+from nexus.logs import configure_logging
 from nexus.settings import Settings, flag
 
 commands = typer.Typer()
@@ -32,15 +33,21 @@ def _option(name: str) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _with_settings(names: Iterable[str]) -> Callable[[Callable[[Settings], None]], None]:
-    def register(action: Callable[[Settings], None]) -> None:
+def _with_settings(names: Iterable[str]) -> Callable[[Callable[..., None]], None]:
+    """The action gets the settings, and then any keyword-only options of its own."""
+
+    def register(action: Callable[..., None]) -> None:
+        own = list(inspect.signature(action).parameters.values())[1:]
+
         def command(config: Path | None, **flags: Any) -> None:
-            action(Settings.load({name: value for name, value in flags.items() if value is not None}, config))
+            options = {parameter.name: flags.pop(parameter.name) for parameter in own}
+            given = {name: value for name, value in flags.items() if value is not None}
+            action(Settings.load(given, config), **options)
 
         config = inspect.Parameter(
             "config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=ConfigFile
         )
-        parameters = [config, *map(_option, names)]
+        parameters = [*own, config, *map(_option, names)]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         commands.command(action.__name__, help=action.__doc__)(command)
@@ -50,15 +57,42 @@ def _with_settings(names: Iterable[str]) -> Callable[[Callable[[Settings], None]
 
 @_with_settings(Settings.model_fields)
 def serve(settings: Settings) -> None:
-    """Run the server: the API and the whole pipeline, in one process.
+    """Run the API and, without --redis-url, the whole pipeline in the same process.
 
     Each flag is also a NEXUS_… variable, such as NEXUS_MAX_PENDING, and a key of the --config file.
     """
-    from nexus import server
-    from nexus.logs import configure_logging
+    from nexus.server import serve
 
     configure_logging(settings.log_level)
-    server.serve(settings)
+    serve.serve(settings)
+
+
+@_with_settings(Settings.model_fields)
+def worker(settings: Settings) -> None:
+    """Run a share of the pipeline, beside servers that have the same --database-url and --redis-url.
+
+    It takes the flags of `serve`, so that both can read one --config file, and ignores those about the API.
+    """
+    from nexus.server.worker import work
+
+    configure_logging(settings.log_level)
+    work(settings)
+
+
+@_with_settings(["data", "database_url", "shards", "local_shard", "namespace"])
+def audit(
+    settings: Settings,
+    *,
+    delete: Annotated[
+        bool, typer.Option("--delete", help="Delete the unknown and leftover Jobs, even those that run.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Compare the database with the shards: leftover Jobs, unknown Jobs, and runs without a Job."""
+    from nexus.cli.audit import run_audit
+
+    configure_logging("error")
+    run_audit(settings, deletes=delete, as_json=as_json)
 
 
 @_with_settings(["data", "database_url"])

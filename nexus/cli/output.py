@@ -2,6 +2,7 @@
 
 import re
 import sys
+from datetime import datetime
 
 import msgspec
 
@@ -26,3 +27,14 @@ def note(text: str) -> None:
 def say_json(document: bytes) -> None:
     """Reformats without parsing, so that numbers keep their digits."""
     print(msgspec.json.format(document).decode())
+
+
+def local_time(text: str) -> str:
+    return f"{datetime.fromisoformat(text).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def say_table(rows: list[tuple[str, ...]]) -> None:
+    """Never wrapped or cut to the terminal, so that an id can always be copied."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(str.ljust, row, widths)).rstrip().replace("\n", "\\n"))

@@ -1,14 +1,13 @@
-"""`nexus get`, `list` and `cancel`."""
+"""`nexus get`, `list`, `logs` and `cancel`."""
 
 import getpass
-from datetime import datetime
 from typing import Annotated
 
 import msgspec
 import typer
 
 from nexus.cli.connection import DEFAULT_URL, RUNS, AsJson, Connection, Token, Url, read_run, run_path
-from nexus.cli.output import note, say, say_json
+from nexus.cli.output import harmless, local_time, note, say, say_json, say_table
 from nexus.runs.stages import Propagation, Stage
 
 commands = typer.Typer()
@@ -41,7 +40,7 @@ def get(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
         "Result": run.result_uri,
         "Error": run.error.cause if run.error else None,
         "Details": run.error.details if run.error else None,
-        "History": "\n".join(f"{_local_time(entry.at)}  {entry.message}" for entry in run.history),
+        "History": "\n".join(f"{local_time(entry.at)}  {entry.message}" for entry in run.history),
     }
     for label, value in fields.items():
         if value:
@@ -76,14 +75,21 @@ def list_runs(
         say_json(msgspec.json.encode(documents))
     elif documents:
         rows = [
-            (run.id, run.algorithm, run.stage, run.shard or "-", _local_time(run.received_at), run.tag or "")
+            (run.id, run.algorithm, run.stage, run.shard or "-", local_time(run.received_at), run.tag or "")
             for run in map(read_run, documents)
         ]
-        _say_table([("ID", "ALGORITHM", "STAGE", "SHARD", "RECEIVED", "TAG"), *rows])
+        say_table([("ID", "ALGORITHM", "STAGE", "SHARD", "RECEIVED", "TAG"), *rows])
     else:
         note("No runs.")
     if page.next_cursor:
         note("There are older runs too: raise --limit to see them.")
+
+
+@commands.command()
+def logs(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None) -> None:
+    """Print the last lines that a run wrote. They are stored when its Job ends."""
+    output = b"".join(Connection(url, token).download(f"{run_path(run_id)}/logs"))
+    print(harmless(output.decode()), end="")
 
 
 @commands.command()
@@ -113,14 +119,3 @@ def _user_name() -> str | None:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user often has no name.
         return None
-
-
-def _local_time(text: str) -> str:
-    return f"{datetime.fromisoformat(text).astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def _say_table(rows: list[tuple[str, ...]]) -> None:
-    """Never wrapped or cut to the terminal, so that an id can always be copied."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("  ".join(map(str.ljust, row, widths)).rstrip().replace("\n", "\\n"))

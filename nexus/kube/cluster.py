@@ -4,6 +4,7 @@ The official client supplies credentials and connections. Its typed models are b
 cost ten times as much per watch event and reject fields that a newer cluster may send.
 """
 
+import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from kubernetes import config
 from kubernetes.client.api_client import ApiClient
 from kubernetes.client.configuration import Configuration
 from kubernetes.client.exceptions import ApiException
+
+from nexus.kube.pacing import Pace
 
 Object = dict[str, Any]
 Query = Mapping[str, str | int]
@@ -48,7 +51,9 @@ def _pause(state: tenacity.RetryCallState) -> float:
 class Cluster:
     """Without a kubeconfig, the cluster that this process runs in. Nothing is read until the first call."""
 
-    def __init__(self, kubeconfig: Path | None) -> None:
+    def __init__(self, kubeconfig: Path | None, calls_per_second: float = math.inf) -> None:
+        self.calls_per_second = calls_per_second
+        self._pace = Pace(calls_per_second)
         self._kubeconfig = kubeconfig
         self._lock = threading.Lock()
         self._client: ApiClient | None = None
@@ -63,6 +68,12 @@ class Cluster:
     def call(self, method: str, path: str, query: Query | None = None, body: Object | None = None) -> Object:
         with self._exchange(method, path, query, body, READ_SECONDS) as response:
             return msgspec.json.decode(response.data, type=Object)
+
+    def download(self, path: str, query: Query, seconds: float) -> bytes:
+        """For what the API server fetches from a node: tried once, and a failure is not held against it."""
+        self._await_turn()
+        with self._open("GET", path, query, None, seconds) as response:
+            return response.data
 
     def stream(self, path: str, query: Query, silence_seconds: float) -> Iterator[Object]:
         with self._exchange("GET", path, query, None, silence_seconds) as response:
@@ -99,12 +110,35 @@ class Cluster:
             raise ClusterError(f"{self._kubeconfig} is not a kubeconfig ({type(error).__name__})") from None
         return configuration
 
+    def _await_turn(self) -> None:
+        if not self._pace.await_turn(PATIENCE_SECONDS):
+            raise ClusterError(self._pace.trouble, retry_after=PATIENCE_SECONDS)
+
     @contextmanager
     def _exchange(
         self, method: str, path: str, query: Query | None, body: Object | None, read_seconds: float
     ) -> Iterator[urllib3.HTTPResponse]:
+        self._await_turn()
+        try:
+            with self._open(method, path, query, body, read_seconds) as response:
+                self._pace.note_answer()
+                yield response
+        except ClusterError as error:
+            # Not a 500: that is often about one object, as when a webhook fails on it.
+            if error.status in (None, 429, 502, 503, 504):
+                self._pace.back_off(str(error), error.retry_after)
+            raise
+
+    @contextmanager
+    def _open(
+        self, method: str, path: str, query: Query | None, body: Object | None, read_seconds: float
+    ) -> Iterator[urllib3.HTTPResponse]:
         client = self.connect()
-        headers = {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": "nexus"}
+        headers = {
+            "Accept": "application/json, */*",
+            "Content-Type": "application/json",
+            "User-Agent": "nexus",
+        }
         client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)
         url = client.configuration.host.rstrip("/") + path + (f"?{urlencode(query)}" if query else "")
         try:
@@ -131,5 +165,7 @@ def _refusal(response: urllib3.HTTPResponse) -> ClusterError:
         message = str(msgspec.json.decode(response.data, type=Object)["message"])
     except (msgspec.DecodeError, KeyError):
         message = f"HTTP {response.status} {response.reason}"
+    if response.status == 429:
+        message = f"the cluster asks for fewer calls: {message}"
     retry_after = response.headers.get("Retry-After", "")
     return ClusterError(message, response.status, int(retry_after) if retry_after.isdecimal() else 0)

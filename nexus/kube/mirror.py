@@ -42,7 +42,7 @@ def mirror(
     while not stop.is_set():
         began = time.monotonic()
         try:
-            items, version = _list(cluster, path, query, digest)
+            items, version = list_all(cluster, path, query, digest)
             yield Listed(items)
             while not stop.is_set() and time.monotonic() < began + RELIST_SECONDS:
                 opened = time.monotonic()
@@ -59,7 +59,8 @@ def mirror(
             stop.wait(max(pause, error.retry_after))
 
 
-def _list(cluster: Cluster, path: str, query: Query, digest: Callable[[Object], T]) -> tuple[list[T], str]:
+def list_all(cluster: Cluster, path: str, query: Query, digest: Callable[[Object], T]) -> tuple[list[T], str]:
+    """With the version from which to watch."""
     items: list[T] = []
     position: Query = {}
     while True:

@@ -1,9 +1,9 @@
-"""The stages that carry a run from its submission to the removal of its Job.
+"""The stages that carry a run from its submission to its expiry.
 
-    intake -> buffer -> schedule -> launch -> commit -> supervise | reports | cancel -> clean_up
-                                      ^
+    intake -> buffer -> schedule -> launch -> commit -> supervise -> conclude -> clean_up -> retention
+                                      ^                 reports | cancel
                                late_submission
 
 A stage is plain code that works on whatever the database says is waiting. A host decides when to
-call it, and calling it too often or twice at once does no harm.
+call it, and calling it too often does no harm.
 """

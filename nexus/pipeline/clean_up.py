@@ -1,15 +1,15 @@
-"""Clean up: delete the Jobs of cancelled attempts at once, and those of ended ones when they are due."""
+"""Clean up: store a Job's last log lines, then delete it: at once if it is to stop, or else when due."""
 
 from concurrent.futures import Executor
 from functools import partial
 
 import structlog
 
-from nexus.pipeline.context import Context, Duty
+from nexus.pipeline.context import AT_ONCE, Context, Duty, Pause
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import Shard, ShardUnavailable
-from nexus.store import attempts
-from nexus.store.attempts import Removal
+from nexus.store import removals
+from nexus.store.removals import Removal
 
 log = structlog.get_logger()
 
@@ -18,33 +18,38 @@ RECHECK_SECONDS = 0.5
 OUTAGE_SECONDS = 10
 
 
-def clean_up(context: Context, shard: Shard, calls: Executor) -> bool:
-    """Return True if more may be due."""
-    due = context.database.read(attempts.due_for_removal, shard.terms.name, BATCH)
+def clean_up(context: Context, shard: Shard, calls: Executor) -> Pause:
+    due = context.database.read(removals.due, shard.terms.name, int(min(BATCH, shard.calls_per_second)))
     if not due:
-        return False
-    waits = dict(
-        zip((removal.attempt for removal in due), calls.map(partial(_remove, shard), due), strict=True)
-    )
+        return None
+    attempts = [removal.attempt for removal in due]
+    logs = zip(attempts, calls.map(partial(_read_log, shard), due), strict=True)
+    if tails := {attempt: tail for attempt, tail in logs if tail is not None}:
+        context.write(removals.keep_logs, tails, are_final=True)
+    waits = dict(zip(attempts, calls.map(partial(_remove, shard), due), strict=True))
     removed = [attempt for attempt, wait in waits.items() if wait is None]
-    context.database.write(
-        attempts.settle_removals, removed, {attempt: wait for attempt, wait in waits.items() if wait}
-    )
-    context.signals.nudge(Duty.SCHEDULE)
-    return True
+    context.write(removals.settle, removed, {attempt: wait for attempt, wait in waits.items() if wait})
+    if removed:
+        context.signals.nudge(Duty.SCHEDULE)
+    return AT_ONCE
+
+
+def _read_log(shard: Shard, removal: Removal) -> str | None:
+    return shard.read_log(removal.attempt, removal.job_uid) if removal.needs_log and removal.job_uid else None
 
 
 def _remove(shard: Shard, removal: Removal) -> float | None:
     """None once the Job is gone; until then, the seconds to wait before trying again."""
+    if removal.stays_for is not None:
+        return max(removal.stays_for, RECHECK_SECONDS)
+    name = removal.attempt.job_name
     try:
         if removal.job_uid:
-            is_gone = shard.remove(removal.attempt, removal.job_uid, removal.propagation)
+            is_gone = shard.remove(name, removal.job_uid, removal.propagation)
         else:  # A create may have got through unrecorded.
             found = shard.find(removal.attempt)
-            is_gone = found is None or shard.remove(removal.attempt, found.uid, Propagation.BACKGROUND)
+            is_gone = found is None or shard.remove(name, found.uid, Propagation.BACKGROUND)
     except ShardUnavailable as error:
-        log.warning(
-            "job_not_removed", shard=shard.terms.name, job=removal.attempt.job_name, reason=str(error)
-        )
+        log.warning("job_not_removed", shard=shard.terms.name, job=name, reason=str(error))
         return OUTAGE_SECONDS
     return None if is_gone else RECHECK_SECONDS

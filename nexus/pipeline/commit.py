@@ -14,14 +14,14 @@ from nexus.store.launches import Claim
 
 log = structlog.get_logger()
 
-MAX_RETRY_SECONDS = 15
+RETRY_SECONDS = (1, 2, 4, 8, 15)
 
 # The Job's UID, why there is none, or None if none is wanted any more.
 Launched = str | JobRefused | ShardUnavailable | None
 
 
 def commit(context: Context, shard: str, results: Sequence[tuple[Claim, Launched]]) -> None:
-    context.announce(context.database.write(_record, shard, results))
+    context.announce(context.write(_record, shard, results))
     if failures := [(claim, result) for claim, result in results if not isinstance(result, str)]:
         claim, result = failures[0]
         log.warning(
@@ -46,12 +46,12 @@ def _record(tx: Transaction, shard: str, results: Sequence[tuple[Claim, Launched
             case str():
                 uids[claim.attempt] = result
             case ShardUnavailable():
-                launches.release(tx, claim.attempt, str(result), min(claim.count, MAX_RETRY_SECONDS))
+                launches.release(tx, claim.attempt, str(result), RETRY_SECONDS[: claim.count][-1])
             case JobRefused():
                 refusals[claim.run.id] = outcomes.refused(shard, str(result))
                 ended.append(claim.attempt)
             case None:
                 ended.append(claim.attempt)
     launches.record_jobs(tx, uids)
-    attempts.mark_ended(tx, ended, remove_in=0)
+    attempts.mark_ended(tx, ended, keep_seconds=0)
     return endings.finish(tx, refusals)

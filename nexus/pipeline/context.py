@@ -1,24 +1,37 @@
 """What every stage is given, and how it tells its host that there is more to do."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
-from typing import Protocol
+from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from nexus.credentials import Credentials
-from nexus.store import runs
-from nexus.store.database import Database
+from nexus.store import leases, runs
+from nexus.store.database import Database, Transaction
 from nexus.store.endings import Endings
 from nexus.store.objects import ObjectStore
 from nexus.templates.configuration import Configuration
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# What a stage returns: the seconds until it has more to do, or None if it knows of nothing.
+Pause = float | None
+AT_ONCE = 0.0
+
 
 class Duty(StrEnum):
+    # Under the dispatcher's lease.
     SCHEDULE = "schedule"
     LATE_SUBMISSION = "late-submission"
-    LAUNCH = "launch"  # Of one shard.
-    CLEAN_UP = "clean-up"  # Of one shard.
+    CONCLUDE = "conclude"
+    RETENTION = "retention"
+    # Under a shard's.
+    LAUNCH = "launch"
+    SUPERVISE = "supervise"
+    CLEAN_UP = "clean-up"
 
 
 class Signals(Protocol):
@@ -29,6 +42,16 @@ class Signals(Protocol):
     def runs_finished(self, run_ids: Sequence[str]) -> None: ...
 
 
+@dataclass(frozen=True)
+class Periods:
+    """In seconds. The settings say what each is for."""
+
+    keep_jobs: float
+    start_grace: float
+    report_grace: float
+    retention: float
+
+
 @dataclass
 class Context:
     database: Database
@@ -37,11 +60,27 @@ class Context:
     signals: Signals
     installation: str
     holder: str  # This process's name on leases and claims.
-    keep_jobs_seconds: float
+    periods: Periods
+    lease: leases.Lease | None = None
     configuration: Callable[[str], Configuration] = field(init=False)
 
     def __post_init__(self) -> None:
         self.configuration = lru_cache(maxsize=1024)(self._load_configuration)
+
+    def under(self, lease: leases.Lease) -> Self:
+        fenced = copy.copy(self)
+        fenced.lease = lease
+        return fenced
+
+    def write(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Raises `LeaseLost`, having changed nothing, once the lease has lapsed or passed on."""
+
+        def fenced(tx: Transaction) -> T:
+            if self.lease:
+                leases.require(tx, self.lease)
+            return query(tx, *args, **kwargs)
+
+        return self.database.write(fenced)
 
     def announce(self, endings: Endings) -> None:
         if endings.run_ids:

@@ -11,8 +11,8 @@ from nexus.store import launches
 log = structlog.get_logger()
 
 
-def take_over(context: Context, dead_holder: str | None = None) -> None:
-    """The claims of a holder known to be dead need not run out first."""
-    for shard in context.database.write(launches.void_claims, dead_holder):
-        log.info("launches_taken_over", shard=shard)
-        context.signals.nudge(Duty.LAUNCH, shard)
+def take_over(context: Context, shard: str | None = None) -> None:
+    """A shard's new holder names it: the last one is fenced off, so its claims need not run out first."""
+    for concerned in context.write(launches.void_claims, shard):
+        log.info("launches_taken_over", shard=concerned)
+        context.signals.nudge(Duty.LAUNCH, concerned)

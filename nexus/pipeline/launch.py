@@ -6,7 +6,7 @@ from functools import partial
 import structlog
 
 from nexus.pipeline.commit import Launched, commit
-from nexus.pipeline.context import Context
+from nexus.pipeline.context import AT_ONCE, Context, Pause
 from nexus.shards.protocol import JobRefused, Shard, ShardUnavailable
 from nexus.store import launches
 from nexus.store.launches import Claim
@@ -20,16 +20,14 @@ CLAIM_SECONDS = 20
 CALL_SECONDS = 13
 
 
-def launch(context: Context, shard: Shard, calls: Executor) -> bool:
-    """Return True if more may be waiting."""
-    claims = context.database.write(launches.claim, shard.terms.name, context.holder, BATCH, CLAIM_SECONDS)
+def launch(context: Context, shard: Shard, calls: Executor) -> Pause:
+    # No more than the shard's rate limit lets through well before the claims run out.
+    batch = int(min(BATCH, shard.calls_per_second))
+    claims = context.write(launches.claim, shard.terms.name, context.holder, batch, CLAIM_SECONDS)
     if claims:
-        commit(
-            context,
-            shard.terms.name,
-            list(zip(claims, calls.map(partial(_create, context, shard), claims), strict=True)),
-        )
-    return len(claims) == BATCH
+        results = calls.map(partial(_create, context, shard), claims)
+        commit(context, shard.terms.name, list(zip(claims, results, strict=True)))
+    return AT_ONCE if len(claims) == batch else None
 
 
 def _create(context: Context, shard: Shard, claim: Claim) -> Launched:

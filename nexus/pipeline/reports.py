@@ -8,7 +8,6 @@ from nexus.errors import Forbidden
 from nexus.pipeline.context import Context
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, Blob, Run
-from nexus.runs.stages import LIVE
 from nexus.store import attempts, endings, runs
 from nexus.store.database import Transaction
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES, discard
@@ -21,7 +20,7 @@ def attempt_has_ended(attempt: AttemptId) -> Forbidden:
 def receive_outcome(context: Context, run: Run, outcome: Outcome, reporter: AttemptId | None) -> None:
     def record(tx: Transaction) -> endings.Endings:
         if reporter:
-            _require_live(tx, reporter)
+            _require_may_report(tx, reporter)
         return endings.finish(tx, {run.id: outcome})
 
     context.announce(context.database.write(record))
@@ -42,7 +41,7 @@ def receive_result(
     def record(tx: Transaction) -> tuple[endings.Endings, bool]:
         if runs.result(tx, reporter.run_id) == result:  # The reply to our own commit was lost.
             return endings.Endings([reporter.run_id]), True
-        _require_live(tx, reporter)
+        _require_may_report(tx, reporter)
         ended = endings.finish_with_result(tx, reporter.run_id, result)
         return ended, bool(ended.run_ids)
 
@@ -57,9 +56,9 @@ def receive_result(
     return is_stored
 
 
-def _require_live(tx: Transaction, attempt: AttemptId) -> None:
+def _require_may_report(tx: Transaction, attempt: AttemptId) -> None:
     recorded = attempts.lock(tx, [attempt.run_id]).get(attempt)
-    if recorded is None or recorded.state not in LIVE:
+    if recorded is None or not recorded.may_report:
         raise attempt_has_ended(attempt)
 
 

@@ -4,33 +4,28 @@ It acts on states and not on events, so a report that is lost, late or repeated 
 that the next listing does not put right.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import structlog
-import tenacity
+from msgspec import structs
 
 from nexus.errors import Unavailable
-from nexus.pipeline.context import Context, Duty
-from nexus.runs import outcomes
-from nexus.runs.jobs import JobState
+from nexus.pipeline.context import AT_ONCE, Context, Duty, Pause
+from nexus.pipeline.reconcile import reconcile
+from nexus.runs.jobs import JobState, Trouble, Verdict
 from nexus.runs.records import AttemptId
-from nexus.runs.stages import LIVE, AttemptState, Propagation
+from nexus.runs.stages import Propagation
 from nexus.shards.protocol import Shard, ShardUnavailable, Sighting
-from nexus.store import attempts, endings, fleet, launches
-from nexus.store.database import Transaction
+from nexus.store import attempts, fleet
 
 log = structlog.get_logger()
 
 BATCH = 500
+CHORES_PER_SIGHTING = 20
+OUTAGE_SECONDS = 2
 
-
-@dataclass
-class _Findings:
-    ended: endings.Endings = field(default_factory=endings.Endings)
-    frees_capacity: bool = False
-    strays: list[JobState] = field(default_factory=list)  # Ours, but not the Job of a live attempt.
-    unknown: list[JobState] = field(default_factory=list)
+_Job = tuple[AttemptId, str]  # With its UID.
 
 
 class Supervisor:
@@ -39,98 +34,107 @@ class Supervisor:
         self._shard = shard
         self._name = shard.terms.name
         self._problem: str | None = fleet.NOT_YET_HEARD_FROM
+        self._sightings: Iterator[Sighting] | None = None
+        self._unapplied: Sighting | None = None
+        self._missing: set[_Job] = set()  # From a listing, which may be older than they are.
+        # Kept in memory only: a grace period counts while we watch, and starts again after an outage.
+        self._grace_ends: dict[_Job, float] = {}
+        self._strays: dict[str, AttemptId] = {}
+        self._chores_resume_at = 0.0
 
-    def run(self) -> None:
-        """Until the shard is closed."""
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Unavailable), wait=tenacity.wait_fixed(1)
-        )
-        for sighting in self._shard.watch():
-            retrying(self.observe, sighting)
+    def step(self) -> Pause:
+        """Wait for the next sighting, and act on it."""
+        self._sightings = self._sightings or self._shard.watch()
+        try:
+            self._unapplied = self._unapplied or next(self._sightings, None)
+            if self._unapplied is None:
+                return None
+            self.observe(self._unapplied)
+        except Unavailable:  # The same sighting is tried again.
+            raise
+        except Exception:
+            self._sightings = self._unapplied = None  # A new watch starts with a listing.
+            raise
+        self._unapplied = None
+        return AT_ONCE
 
     def observe(self, sighting: Sighting) -> None:
-        try:
-            if sighting.is_listing or sighting.problem:
-                self._note_health(sighting.problem)
-            strays = self._apply(sighting.jobs)
-            if sighting.is_listing or strays:
-                self._apply(self._look_up_missing(sighting, strays))
-            for job in strays:
-                log.info("stray_job_removed", shard=self._name, job=job.attempt.job_name)
-                self._shard.remove(job.attempt, job.uid, Propagation.BACKGROUND)
-        except ShardUnavailable as error:  # The next listing brings the same Jobs up again.
-            log.warning("supervision_postponed", shard=self._name, reason=str(error))
+        if sighting.is_listing or sighting.problem:
+            self._note_health(sighting.problem)
+        strays = self._apply(sighting.jobs)
+        if sighting.is_listing or strays:
+            self._note_missing(sighting, strays)
+        now = self._context.database.clock()
+        if not self._problem and now >= self._chores_resume_at:
+            try:
+                self._look_into_doubts(now)
+                self._remove_strays()
+            except ShardUnavailable as error:
+                self._chores_resume_at = now + OUTAGE_SECONDS
+                log.warning("supervision_postponed", shard=self._name, reason=str(error))
 
     def _note_health(self, problem: str | None) -> None:
         if problem == self._problem:
             return
-        self._context.database.write(fleet.set_problem, self._name, problem)
+        self._context.write(fleet.set_problem, self._name, problem)
         self._problem = problem
         if problem:
             log.warning("shard_unreachable", shard=self._name, reason=problem)
+            self._grace_ends.clear()
         else:
             log.info("shard_ready", shard=self._name)
             self._context.signals.nudge(Duty.SCHEDULE)
 
     def _apply(self, jobs: Sequence[JobState]) -> list[JobState]:
-        strays = []
+        """Return the strays."""
+        context, strays = self._context, []
         for start in range(0, len(jobs), BATCH):
-            findings = self._context.database.write(
-                _reconcile, self._name, jobs[start : start + BATCH], self._context.keep_jobs_seconds
-            )
-            self._context.announce(findings.ended)
+            batch = jobs[start : start + BATCH]
+            findings = context.write(reconcile, self._name, batch, context.periods)
+            context.announce(findings.ended)
             if findings.frees_capacity:
-                self._context.signals.nudge(Duty.SCHEDULE)
+                context.signals.nudge(Duty.SCHEDULE)
+            if any(job.ended or job.gone for job in findings.live):
+                context.signals.nudge(Duty.CLEAN_UP, self._name)
             for job in findings.unknown:
                 log.warning("unknown_job_left_alone", shard=self._name, job=job.attempt.job_name)
+            self._time_graces(batch, findings.live)
+            self._strays |= {job.uid: job.attempt for job in findings.strays}
             strays += findings.strays
         return strays
 
-    def _look_up_missing(self, sighting: Sighting, strays: list[JobState]) -> list[JobState]:
-        """A Job may be newer than the listing, so only the shard's own "no" shows that it is gone."""
+    def _time_graces(self, seen: Sequence[JobState], live: Sequence[JobState]) -> None:
+        now, blocked = self._context.database.clock(), {job.uid for job in live if job.is_blocked}
+        for job in seen:
+            key = job.attempt, job.uid
+            if job.uid not in blocked:
+                self._grace_ends.pop(key, None)
+            elif job.setback and job.setback.kind is Trouble.INVALID_IMAGE:  # A pod's image cannot be mended.
+                self._grace_ends[key] = now
+            else:
+                self._grace_ends.setdefault(key, now + self._context.periods.start_grace)
+
+    def _note_missing(self, sighting: Sighting, strays: list[JobState]) -> None:
         seen, displaced = {job.uid for job in sighting.jobs}, {job.attempt for job in strays}
-        states = []
         for attempt, uid in self._context.database.read(attempts.with_live_jobs, self._name).items():
             if uid not in seen and (sighting.is_listing or attempt in displaced):
-                found = self._shard.find(attempt)
-                states.append(found if found and found.uid == uid else JobState(attempt, uid, gone=True))
-        return states
+                self._missing.add((attempt, uid))
 
+    def _look_into_doubts(self, now: float) -> None:
+        """What the watch shows may be stale, so only the shard's own word can end a run this way."""
+        out_of_grace = {key for key, ends_at in self._grace_ends.items() if ends_at <= now}
+        for key in list(islice(self._missing | out_of_grace, CHORES_PER_SIGHTING)):
+            attempt, uid = key
+            job = self._shard.find(attempt)
+            if job is None or job.uid != uid:
+                job = JobState(attempt, uid, gone=True)
+            elif job.is_blocked and key in out_of_grace:
+                job = structs.replace(job, verdict=Verdict.CANNOT_START)
+            self._apply([job])
+            self._missing.discard(key)
 
-def _reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], keep_jobs_seconds: float) -> _Findings:
-    recorded = attempts.lock(tx, list({job.attempt.run_id for job in jobs}))
-    findings = _Findings()
-    adopted: dict[AttemptId, str] = {}
-    live: list[JobState] = []
-    for job in jobs:
-        attempt = recorded.get(job.attempt)
-        if attempt is None or attempt.shard != shard:
-            findings.unknown += [] if job.gone else [job]
-            continue
-        # The watch often sees a Job before its launcher has recorded it.
-        uid = (
-            adopted.setdefault(job.attempt, job.uid)
-            if attempt.state is AttemptState.ASSIGNED
-            else attempt.job_uid
-        )
-        if job.uid != uid:
-            findings.strays += [] if job.gone else [job]
-        elif attempt.state in LIVE:
-            live.append(job)
-
-    started = [
-        job.attempt for job in live if job.started and recorded[job.attempt].state is not AttemptState.STARTED
-    ]
-    going_on = [job for job in live if not (job.verdict or job.gone)]
-    launches.record_jobs(tx, adopted)
-    attempts.mark_started(tx, started)
-    attempts.set_notes(
-        tx, {job.attempt: job.message for job in going_on if job.message != recorded[job.attempt].note}
-    )
-    attempts.mark_ended(tx, [job.attempt for job in live if job.gone], remove_in=0)  # Its pods may be left.
-    attempts.mark_ended(tx, [job.attempt for job in live if job.ended], remove_in=keep_jobs_seconds)
-    # A run that has reported is already final, so its report beats the Job's verdict.
-    verdicts = {job.attempt.run_id: outcome for job in live if (outcome := outcomes.judged(job))}
-    findings.ended = endings.finish(tx, verdicts)
-    findings.frees_capacity = bool(started or verdicts)
-    return findings
+    def _remove_strays(self) -> None:
+        for uid, attempt in list(islice(self._strays.items(), CHORES_PER_SIGHTING)):
+            if self._shard.remove(attempt.job_name, uid, Propagation.BACKGROUND):
+                log.info("stray_job_removed", shard=self._name, job=attempt.job_name)
+                del self._strays[uid]

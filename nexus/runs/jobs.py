@@ -6,12 +6,64 @@ from msgspec import Struct
 
 from nexus.runs.records import AttemptId
 
+MAX_LOG_BYTES = 32 << 10
+
 
 class Verdict(StrEnum):
     SUCCEEDED = "succeeded"
     FATAL_EXIT = "fatal-exit"
     OUT_OF_RETRIES = "out-of-retries"
     OUT_OF_TIME = "out-of-time"
+    CANNOT_START = "cannot-start"  # The supervisor's own: a cluster would go on trying.
+
+
+class Trouble(StrEnum):
+    """What went wrong with a Job. These names are stored, and served as an error's `kind`."""
+
+    # A container ended.
+    EXIT = "exit"
+    FATAL_EXIT = "fatal-exit"
+    TRANSIENT_EXIT = "transient-exit"
+    OUT_OF_MEMORY = "out-of-memory"
+    EVICTION = "eviction"
+
+    # A container waits for room.
+    QUOTA = "quota"
+    UNSCHEDULABLE = "unschedulable"
+
+    # A container cannot start until something is put right.
+    INVALID_IMAGE = "invalid-image"
+    IMAGE_PULL = "image-pull"
+    MISSING_SECRET = "missing-secret"
+    MISSING_CONFIG_MAP = "missing-config-map"
+    MISSING_SERVICE_ACCOUNT = "missing-service-account"
+    POD_REFUSED = "pod-refused"
+    CONTAINER_REFUSED = "container-refused"
+
+    # The Job as a whole.
+    RETRIES_USED_UP = "retries-used-up"
+    DEADLINE = "deadline"
+    JOB_REFUSED = "job-refused"
+    JOB_DELETED = "job-deleted"
+
+
+BLOCKERS = frozenset(
+    {
+        Trouble.INVALID_IMAGE,
+        Trouble.IMAGE_PULL,
+        Trouble.MISSING_SECRET,
+        Trouble.MISSING_CONFIG_MAP,
+        Trouble.MISSING_SERVICE_ACCOUNT,
+        Trouble.POD_REFUSED,
+        Trouble.CONTAINER_REFUSED,
+    }
+)
+
+
+class Setback(Struct, frozen=True):
+    kind: Trouble
+    text: str  # In the shard's own words, as far as it has any.
+    last_lines: str = ""  # Of a container that has ended.
 
 
 class JobState(Struct, frozen=True):
@@ -21,4 +73,13 @@ class JobState(Struct, frozen=True):
     verdict: Verdict | None = None
     ended: bool = False  # Can lag the verdict: a pod past its deadline gets a grace period to stop.
     gone: bool = False
-    message: str | None = None  # Why it has the verdict or, before that, what it is waiting for.
+    message: str | None = None  # Why it has the verdict or, before that, what it is busy with.
+    setback: Setback | None = None  # How its newest container ended, or why that has not started.
+
+    @property
+    def is_blocked(self) -> bool:
+        return not (self.verdict or self.gone) and self.setback is not None and self.setback.kind in BLOCKERS
+
+
+def log_tail(output: bytes) -> str:
+    return output[-MAX_LOG_BYTES:].decode(errors="replace")

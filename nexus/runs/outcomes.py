@@ -2,13 +2,15 @@
 
 from msgspec import Struct
 
-from nexus.runs.jobs import JobState, Verdict
+from nexus.runs.jobs import Trouble
 from nexus.runs.stages import Stage
 
+_NOT_LAUNCHED = "Algorithm submission was buffered, but failed to launch on the target cluster"
 LAUNCH_FAILED = (
-    "Algorithm submission was buffered, but failed to launch on the target cluster: "
+    f"{_NOT_LAUNCHED}: "
     "Unable to launch a container for the algorithm - please review configuration and try again."
 )
+START_FAILED = f"{_NOT_LAUNCHED}: Failed"
 FATAL_ERROR = "Algorithm encountered a fatal error during execution"
 LIMIT_EXCEEDED = "Algorithm exceeded its max allowed run time limit or retry attempt count."
 
@@ -21,6 +23,7 @@ class Outcome(Struct, frozen=True):
     cause: str | None = None
     details: str | None = None
     result_uri: str | None = None
+    kind: Trouble | None = None  # None for an end that the algorithm or a caller chose.
 
 
 RESULT_STORED = Outcome(Stage.COMPLETED, "The algorithm returned its result.")
@@ -44,23 +47,5 @@ def cancelled_with(ancestor_id: str, ancestor_stage: Stage) -> Outcome:
 
 
 def refused(shard: str, message: str) -> Outcome:
-    return Outcome(Stage.SCHEDULING_FAILED, f"Shard {shard} refused the Job.", LAUNCH_FAILED, message)
-
-
-def judged(job: JobState) -> Outcome | None:
-    """What a Job's state means for a run whose algorithm has not reported. None while it may go on."""
-    match job.verdict:
-        case Verdict.SUCCEEDED:
-            return Outcome(Stage.COMPLETED, "The algorithm exited with code 0 and reported no result.")
-        case Verdict.FATAL_EXIT:
-            cause = f"{FATAL_ERROR}: {FATAL_ERROR}."
-            return Outcome(Stage.FAILED, "The algorithm exited with a fatal code.", cause, job.message)
-        case Verdict.OUT_OF_RETRIES:
-            return Outcome(Stage.DEADLINE_EXCEEDED, "No retries are left.", LIMIT_EXCEEDED, job.message)
-        case Verdict.OUT_OF_TIME:
-            return Outcome(Stage.DEADLINE_EXCEEDED, "The deadline passed.", LIMIT_EXCEEDED, job.message)
-        case None if job.gone:
-            cause = f"{FATAL_ERROR}: its Job disappeared, and its outcome is unknown."
-            details = f"Job {job.attempt.job_name} was deleted or lost before it ended. It was not run again."
-            return Outcome(Stage.FAILED, "The Job disappeared.", cause, details)
-    return None
+    summary = f"Shard {shard} refused the Job."
+    return Outcome(Stage.SCHEDULING_FAILED, summary, LAUNCH_FAILED, message, kind=Trouble.JOB_REFUSED)

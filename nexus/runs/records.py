@@ -39,6 +39,7 @@ class Attempt(Struct, frozen=True):
     launched_at: float | None
     started_at: float | None
     ended_at: float | None
+    verdict_due_at: float | None  # Set while its Job's verdict waits for a report to beat it.
 
 
 class Run(Struct, frozen=True):
@@ -67,10 +68,11 @@ class Run(Struct, frozen=True):
     result_uri: str | None
     failure_cause: str | None
     failure_details: str | None
+    failure_kind: str | None
     attempt: Attempt | None  # The current one.
 
     def is_live(self, attempt: AttemptId) -> bool:
-        """Whether that attempt may still read the payload, report, and submit runs."""
+        """Whether that attempt may still read the payload and submit runs."""
         return self.attempt is not None and self.attempt.id == attempt and self.attempt.state in LIVE
 
 

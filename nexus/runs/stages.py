@@ -26,7 +26,7 @@ class AttemptState(StrEnum):
     ASSIGNED = "ASSIGNED"  # It has a shard, but no Job is recorded.
     PENDING = "PENDING"  # Its Job exists.
     STARTED = "STARTED"  # A container has started.
-    STOPPING = "STOPPING"  # It was cancelled, and its Job has yet to be deleted.
+    STOPPING = "STOPPING"  # It was cancelled or given up on, and its Job has yet to be deleted.
     ENDED = "ENDED"  # Its Job has ended, and is kept a while for inspection.
     REMOVED = "REMOVED"
 

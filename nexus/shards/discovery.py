@@ -1,4 +1,13 @@
-"""The shards that the settings describe."""
+"""The shards that the settings describe. Their folder is read afresh each time."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import structlog
 
 from nexus.admission.capacity import ShardTerms
 from nexus.errors import SetupError
@@ -8,24 +17,60 @@ from nexus.shards.kubernetes import KubernetesShard
 from nexus.shards.local.shard import LocalShard
 from nexus.shards.protocol import Shard
 
-DEFAULT_LOCAL_SHARD = "local"
+log = structlog.get_logger()
 
 
-def open_shards(settings: Settings, installation: str) -> list[Shard]:
-    shards: dict[str, Shard] = {}
-    # Never a fallback: a missing cluster must not turn into commands run on the server.
-    is_laptop = bool(settings.templates and not settings.shards)
-    if name := settings.local_shard or (DEFAULT_LOCAL_SHARD if is_laptop else None):
+@dataclass(frozen=True)
+class ShardSource:
+    version: bytes  # Changes when the shard has to be opened again.
+    open: Callable[[], Shard] = field(compare=False)
+
+
+class Discovery:
+    def __init__(self, settings: Settings, installation: str) -> None:
+        self._settings = settings
+        self._installation = installation
+        _, self._clashes = self._read()
+        for clash in self._clashes:
+            raise SetupError(clash)
+
+    def sources(self) -> dict[str, ShardSource]:
+        """By the shard's name."""
+        sources, clashes = self._read()
+        for clash in clashes - self._clashes:
+            log.error("kubeconfig_ignored", reason=clash)
+        self._clashes = clashes
+        return sources
+
+    def _read(self) -> tuple[dict[str, ShardSource], set[str]]:
+        settings, sources, clashes = self._settings, {}, set()
+        if name := settings.effective_local_shard:
+            sources[name] = ShardSource(b"", partial(self._open_local, name))
+        for kubeconfig in sorted(settings.shards.glob("[!.]*.kubeconfig") if settings.shards else ()):
+            name = kubeconfig.name.partition(".")[0]
+            if name in sources:
+                clashes.add(
+                    f"{kubeconfig} would be a second shard named '{name}': a name ends at the first dot."
+                )
+                continue
+            version = hashlib.blake2b(bytes(kubeconfig))
+            with suppress(OSError):  # It then shows as unreachable, with the cause.
+                version.update(kubeconfig.read_bytes())
+            sources[name] = ShardSource(version.digest(), partial(self._open_cluster, name, kubeconfig))
+        return sources, clashes
+
+    def _open_local(self, name: str) -> Shard:
+        settings = self._settings
         terms = ShardTerms(
             name, settings.local_slots, is_local=True, takes_every_run=not settings.local_shard
         )
-        shards[name] = LocalShard(terms, settings.data / "local", settings.namespace, installation)
-    for kubeconfig in sorted(settings.shards.glob("[!.]*.kubeconfig") if settings.shards else ()):
-        name = kubeconfig.name.partition(".")[0]
-        if name in shards:
-            raise SetupError(
-                f"{kubeconfig} would be a second shard named '{name}': a name ends at the first dot."
-            )
-        terms = ShardTerms(name, settings.max_pending)
-        shards[name] = KubernetesShard(terms, Cluster(kubeconfig), settings.namespace, installation)
-    return list(shards.values())
+        return LocalShard(
+            terms, settings.local_folder, settings.namespace, self._installation, settings.retention_seconds
+        )
+
+    def _open_cluster(self, name: str, kubeconfig: Path) -> Shard:
+        settings = self._settings
+        cluster = Cluster(kubeconfig, settings.shard_calls_per_second)
+        return KubernetesShard(
+            ShardTerms(name, settings.max_pending), cluster, settings.namespace, self._installation
+        )

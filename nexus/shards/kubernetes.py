@@ -1,27 +1,48 @@
 """A Kubernetes cluster as a shard."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from msgspec import structs
 
 from nexus.admission.capacity import ShardTerms
 from nexus.kube.cluster import Cluster, ClusterError, Object, Query
-from nexus.runs.jobs import JobState
+from nexus.kube.mirror import list_all
+from nexus.runs.jobs import JobState, Trouble, Verdict, log_tail
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
-from nexus.shards.kubernetes_status import JOB_UID_LABEL, read_job
+from nexus.shards.kubernetes_pods import (
+    JOB_UID_LABEL,
+    Complaint,
+    PodState,
+    read_event,
+    read_pod,
+    trouble_named_in,
+)
+from nexus.shards.kubernetes_status import has_ended, newest_of, read_job, state_of
 from nexus.shards.kubernetes_watch import JobWatch
-from nexus.shards.protocol import JobRefused, NameTaken, ShardUnavailable, Sighting
+from nexus.shards.protocol import AnyJob, JobRefused, NameTaken, ShardUnavailable, Sighting
 from nexus.templates.job import Manifest
-from nexus.templates.labels import attempt_of
+from nexus.templates.labels import ANY_RUN, attempt_of
+
+T = TypeVar("T")
+
+LOG_LINES = 200
+LOG_READ_BYTES = 1 << 20
+LOG_SECONDS = 3
 
 
 class KubernetesShard:
     def __init__(self, terms: ShardTerms, cluster: Cluster, namespace: str, installation: str) -> None:
         self.terms = terms
+        self.calls_per_second = cluster.calls_per_second
         self._cluster = cluster
         self._installation = installation
         self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
-        self._pods = f"/api/v1/namespaces/{namespace}/pods"
-        self._watch = JobWatch(cluster, installation, self._jobs, f"/api/v1/namespaces/{namespace}")
+        self._core = f"/api/v1/namespaces/{namespace}"
+        self._watch = JobWatch(cluster, installation, self._jobs, self._core)
 
     def create(self, job: Manifest, folder: str | None) -> str:
         try:
@@ -32,28 +53,96 @@ class KubernetesShard:
             # Any other 403 is about quota or rights, which an operator can put right while the run waits.
             if error.status in (400, 413, 422) or (error.status == 403 and " denied " in str(error)):
                 raise JobRefused(str(error)) from None
-            raise ShardUnavailable(str(error)) from None
+            raise _unavailable(error) from None
 
     def find(self, attempt: AttemptId) -> JobState | None:
         job = self._call_if_present("GET", f"{self._jobs}/{attempt.job_name}")
-        state = read_job(job, self._installation) if job else None
-        return state if state and state.attempt == attempt else None
+        record = read_job(job, self._installation) if job else None
+        if record is None or record.state.attempt != attempt:
+            return None
+        return state_of(record, self._list_pods(record.state.uid), self._list_complaints)
 
-    def remove(self, attempt: AttemptId, uid: str, propagation: Propagation) -> bool:
+    def read_log(self, attempt: AttemptId, uid: str) -> str | None:
+        with suppress(ClusterError, ShardUnavailable):
+            pods = self._watch.pods_of(uid) or self._list_pods(uid)
+            if pod := newest_of(pod for pod in pods if pod.started):
+                query: Query = {
+                    "container": attempt.run_id,
+                    "tailLines": LOG_LINES,
+                    "limitBytes": LOG_READ_BYTES,
+                }
+                output = self._cluster.download(f"{self._core}/pods/{pod.name}/log", query, LOG_SECONDS)
+                # The kubelet says this, with status 200, of a container that it has cleaned away.
+                return None if output.startswith(b"unable to retrieve container logs") else log_tail(output)
+        return None
+
+    def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         options = {"propagationPolicy": propagation, "gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
-        answer = self._call_if_present("DELETE", f"{self._jobs}/{attempt.job_name}", body=options)
+        answer = self._call_if_present("DELETE", f"{self._jobs}/{name}", body=options)
         # Whatever the policy: orphaned pods would run on, and collected ones would get a grace period.
         pods = {"labelSelector": f"{JOB_UID_LABEL}={uid}"}
-        self._call_if_present("DELETE", self._pods, pods, {"gracePeriodSeconds": 0})
+        self._call_if_present("DELETE", f"{self._core}/pods", pods, {"gracePeriodSeconds": 0})
         # A Job that comes back still has a finalizer, and its controller may be starting one more pod.
         return not answer or not answer.get("metadata", {}).get("finalizers")
 
+    def inventory(self) -> list[AnyJob]:
+        def digest(job: Object) -> AnyJob:
+            metadata = job["metadata"]
+            return AnyJob(metadata["name"], metadata["uid"], metadata["labels"], has_ended(job))
+
+        try:
+            return list_all(self._cluster, self._jobs, {"labelSelector": ANY_RUN}, digest)[0]
+        except ClusterError as error:
+            raise _unavailable(error) from None
+
     def watch(self) -> Iterator[Sighting]:
-        return self._watch.sightings()
+        examined: set[str] = set()
+        for sighting in self._watch.sightings():
+            if sighting.is_listing:
+                examined &= {job.uid for job in sighting.jobs}
+            yield structs.replace(sighting, jobs=list(map(partial(self._examine, examined), sighting.jobs)))
 
     def close(self) -> None:
         self._watch.close()
         self._cluster.close()
+
+    def _examine(self, examined: set[str], job: JobState) -> JobState:
+        """If a call fails here, the next listing brings the Job up again."""
+        with suppress(ShardUnavailable):
+            if job.verdict is None and job.setback:
+                self._stop_sidecars(job.uid)
+            elif job.ended and job.verdict is not Verdict.SUCCEEDED and job.uid not in examined:
+                # The watch of the pods, which know why it failed, may lag behind that of the Jobs.
+                job = self._watch.with_pods(job, self._list_pods(job.uid))
+                examined.add(job.uid)
+        return job
+
+    def _stop_sidecars(self, job_uid: str) -> None:
+        """A sidecar keeps a failed algorithm's pod running, so its Job would neither retry nor fail."""
+        for pod in self._watch.pods_of(job_uid):
+            if pod.exit_code and pod.has_live_sidecar and not pod.is_deleted:
+                only = {"fieldSelector": f"metadata.name={pod.name}"}
+                self._call_if_present("DELETE", f"{self._core}/pods", only, {"gracePeriodSeconds": 1})
+
+    def _list_pods(self, job_uid: str) -> list[PodState]:
+        return self._list_if_allowed("pods", {"labelSelector": f"{JOB_UID_LABEL}={job_uid}"}, read_pod)
+
+    def _list_complaints(self, uid: str) -> list[Complaint]:
+        events: list[Object] = self._list_if_allowed(
+            "events", {"fieldSelector": f"involvedObject.uid={uid}"}, dict
+        )
+        reasons = {event.get("reason") for event in events}
+        # Images come after volumes, but a pod's status may not show that until a long pull has ended.
+        wanted = ("FailedCreate",) if reasons & {"Pulling", "Pulled"} else ("FailedCreate", "FailedMount")
+        return [read_event(event) for event in events if event.get("reason") in wanted]
+
+    def _list_if_allowed(self, plural: str, query: Query, digest: Callable[[Object], T]) -> list[T]:
+        try:
+            return list_all(self._cluster, f"{self._core}/{plural}", query, digest)[0]
+        except ClusterError as error:
+            if error.status == 403:
+                return []
+            raise _unavailable(error) from None
 
     def _adopt(self, job: Manifest, conflict: ClusterError) -> str:
         name = job["metadata"]["name"]
@@ -61,9 +150,9 @@ class KubernetesShard:
         if existing is None:  # The conflict was over something else, such as the namespace's quota record.
             raise ShardUnavailable(str(conflict))
         found = read_job(existing, self._installation)
-        if found is None or found.attempt != attempt_of(job["metadata"]["labels"], self._installation):
+        if found is None or found.state.attempt != attempt_of(job["metadata"]["labels"], self._installation):
             raise NameTaken(name)
-        return found.uid
+        return found.state.uid
 
     def _call_if_present(
         self, method: str, path: str, query: Query | None = None, body: Object | None = None
@@ -74,4 +163,12 @@ class KubernetesShard:
         except ClusterError as error:
             if error.status == 404 or (error.status == 409 and body and "preconditions" in body):
                 return None
-            raise ShardUnavailable(str(error)) from None
+            raise _unavailable(error) from None
+
+
+def _unavailable(error: ClusterError) -> ShardUnavailable:
+    if error.status == 403 and trouble_named_in(str(error)) is Trouble.QUOTA:
+        return ShardUnavailable(f"the namespace's quota is full: {error}")
+    if error.status == 403 and " cannot " in str(error):
+        return ShardUnavailable(f"the kubeconfig lacks a right: {error}")
+    return ShardUnavailable(str(error))

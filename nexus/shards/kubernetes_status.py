@@ -1,34 +1,27 @@
-"""What the status of a Job and of its pods comes to."""
+"""What the status of a Job, its pods and their events comes to."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec import Struct, structs
 
 from nexus.kube.cluster import Object
-from nexus.runs.jobs import JobState, Verdict
+from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.shards.kubernetes_pods import Complaint, PodState
 from nexus.templates.labels import attempt_of
-
-JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
 
 _FAILURES = {"DeadlineExceeded": Verdict.OUT_OF_TIME, "BackoffLimitExceeded": Verdict.OUT_OF_RETRIES}
 
 
-class PodState(Struct, frozen=True):
-    """Of a pod, or of one that the Job controller was not allowed to create."""
-
-    name: str
-    job_uid: str
-    created: str
-    started: bool
-    remark: str | None
-    exists: bool = True
+class JobRecord(Struct, frozen=True):
+    state: JobState  # As far as the Job itself tells.
+    transient_codes: tuple[int, ...]
 
 
-def read_job(job: Object, installation: str) -> JobState | None:
+def read_job(job: Object, installation: str) -> JobRecord | None:
     attempt = attempt_of(job["metadata"].get("labels") or {}, installation)
     if attempt is None:
         return None
-    status = job.get("status") or {}
+    spec, status = job["spec"], job.get("status") or {}
     conditions = {
         entry["type"]: entry for entry in status.get("conditions") or () if entry["status"] == "True"
     }
@@ -37,62 +30,66 @@ def read_job(job: Object, installation: str) -> JobState | None:
     if "Complete" in conditions or "SuccessCriteriaMet" in conditions:
         verdict = Verdict.SUCCEEDED
     elif failure := conditions.get("Failed") or conditions.get("FailureTarget"):
-        verdict, message = _FAILURES.get(failure.get("reason"), Verdict.FATAL_EXIT), failure.get("message")
-    return JobState(
+        verdict = _FAILURES.get(failure.get("reason"), Verdict.FATAL_EXIT)
+        limit = {
+            Verdict.OUT_OF_TIME: f" (deadlineSeconds is {spec.get('activeDeadlineSeconds')})",
+            Verdict.OUT_OF_RETRIES: f" (maximumRetries is {spec.get('backoffLimit')})",
+        }.get(verdict, "")
+        message = f"{failure.get('message') or failure.get('reason')}{limit}."
+    state = JobState(
         attempt,
         job["metadata"]["uid"],
         started=bool(status.get("ready") or status.get("succeeded")),
         verdict=verdict,
-        ended="Complete" in conditions or "Failed" in conditions,
+        ended=has_ended(job),
         message=message,
     )
-
-
-def read_pod(pod: Object) -> PodState:
-    metadata, status = pod["metadata"], pod.get("status") or {}
-    states = [container.get("state") or {} for container in status.get("containerStatuses") or ()]
-    remarks = [
-        *(
-            _words(condition)
-            for condition in status.get("conditions") or ()
-            if condition["type"] == "PodScheduled" and condition["status"] == "False"
-        ),
-        *(_words(state["waiting"]) for state in states if "waiting" in state),
-        *(
-            f"The container exited with code {ended['exitCode']} ({_words(ended)})."
-            for state in states
-            if (ended := state.get("terminated")) and ended["exitCode"]
-        ),
-    ]
-    return PodState(
-        metadata["name"],
-        (metadata.get("labels") or {}).get(JOB_UID_LABEL, ""),
-        metadata.get("creationTimestamp", ""),
-        started=status.get("phase") in ("Running", "Succeeded") or any(map(_has_run, states)),
-        remark=remarks[0] if remarks else None,
+    transient_codes = (
+        code
+        for rule in spec.get("podFailurePolicy", {}).get("rules", ())
+        if rule["action"] == "Ignore"
+        for code in (rule.get("onExitCodes") or {}).get("values", ())
     )
+    return JobRecord(state, tuple(transient_codes))
 
 
-def read_failed_create(event: Object) -> PodState:
-    job_uid, at = event["involvedObject"].get("uid", ""), event.get("lastTimestamp") or ""
-    return PodState(event["metadata"]["name"], job_uid, at, started=False, remark=_words(event), exists=False)
+def has_ended(job: Object) -> bool:
+    conditions = (job.get("status") or {}).get("conditions") or ()
+    return any(entry["type"] in ("Complete", "Failed") and entry["status"] == "True" for entry in conditions)
 
 
-def with_pods(job: JobState, pods: Collection[PodState]) -> JobState:
-    if not pods:
-        return job
-    newest = max(pods, key=lambda pod: (pod.created, pod.exists))
-    return structs.replace(
-        job,
-        started=job.started or any(pod.started for pod in pods),
-        message="\n".join(filter(None, (job.message, newest.remark))) or None,
-    )
+def newest_of(pods: Iterable[PodState]) -> PodState | None:
+    """Times are in whole seconds, within which a replacement can follow a deleted pod."""
+    return max(pods, key=lambda pod: (pod.created, not pod.is_deleted, pod.exit_code is None), default=None)
 
 
-def _has_run(state: Object) -> bool:
-    # A pod deleted before it could start also gets a terminated state, but one with no start time.
-    return "running" in state or bool(state.get("terminated", {}).get("startedAt"))
+def state_of(
+    job: JobRecord, pods: Collection[PodState], complaints_about: Callable[[str], Iterable[Complaint]]
+) -> JobState:
+    state, pod = job.state, newest_of(pods)
+    if state.verdict is Verdict.SUCCEEDED:
+        return state
+    started = state.started or any(each.started for each in pods)
+    if pod and pod.exit_code == 0 and pod.has_live_sidecar and not (pod.is_deleted or pod.setback):
+        # The Job would never complete.
+        return structs.replace(state, started=True, verdict=Verdict.SUCCEEDED, message=None)
+    setback = _setback_of(pod, job, complaints_about) if pod else None
+    refusal = max(complaints_about(state.uid), key=lambda complaint: complaint.at, default=None)
+    needs_a_pod = pod is None or pod.is_deleted or pod.exit_code is not None
+    if refusal and needs_a_pod and (pod is None or refusal.at > pod.created):
+        setback = refusal.setback if state.verdict in (None, Verdict.OUT_OF_TIME) else setback
+    message = state.message or (pod.activity if pod and not setback else None)
+    return structs.replace(state, started=started, message=message, setback=setback)
 
 
-def _words(entry: Object) -> str:
-    return ": ".join(filter(None, (entry.get("reason"), entry.get("message"))))[:1000]
+def _setback_of(
+    pod: PodState, job: JobRecord, complaints_about: Callable[[str], Iterable[Complaint]]
+) -> Setback | None:
+    if pod.setback is None:
+        mounts = complaints_about(pod.uid) if pod.awaits_volumes else ()
+        return next((complaint.setback for complaint in mounts if complaint.setback), None)
+    # A deleted pod's code is that of the signal which stopped it.
+    is_transient = pod.exit_code in job.transient_codes and not pod.is_deleted
+    if pod.setback.kind is Trouble.EXIT and is_transient and job.state.verdict is not Verdict.FATAL_EXIT:
+        return structs.replace(pod.setback, kind=Trouble.TRANSIENT_EXIT)
+    return pod.setback

@@ -1,44 +1,56 @@
-"""Follows a cluster's Jobs and pods, and hands over the Jobs whose state has changed."""
+"""Follows a cluster's Jobs, pods and events, and hands over the Jobs whose state has changed."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TypeVar
 
 import structlog
 from msgspec import structs
 
-from nexus.kube.cluster import Cluster, ClusterError
+from nexus.kube.cluster import Cluster, ClusterError, Object, Query
 from nexus.kube.mirror import MAX_PAUSE_SECONDS, Changed, Listed, mirror
 from nexus.runs.jobs import JobState
-from nexus.shards.kubernetes_status import PodState, read_failed_create, read_job, read_pod, with_pods
-from nexus.shards.protocol import Sighting
+from nexus.shards.kubernetes_pods import Complaint, PodState, read_event, read_pod
+from nexus.shards.kubernetes_status import JobRecord, newest_of, read_job, state_of
+from nexus.shards.protocol import TICK_SECONDS, Sighting
 from nexus.templates.labels import INSTALLATION
 
 log = structlog.get_logger()
 
-_PodMirror = Callable[[], Iterator[Listed[PodState] | Changed[PodState] | ClusterError]]
-_PodsByJob = dict[str, dict[str, PodState]]
+T = TypeVar("T")
+
+COMPLAINTS = ("involvedObject.kind=Job,reason=FailedCreate", "involvedObject.kind=Pod,reason=FailedMount")
 
 
 class JobWatch:
     """Changes are merged by Job while the reader is busy, so a slow reader costs no memory."""
 
     def __init__(self, cluster: Cluster, installation: str, jobs_path: str, core_path: str) -> None:
+        self._cluster = cluster
         self._stop = threading.Event()
-        ours = {"labelSelector": f"{INSTALLATION}={installation}"}
-        # When a quota or a missing service account keeps a pod from being created, only an event says so.
-        failed_creates = {"fieldSelector": "involvedObject.kind=Job,reason=FailedCreate"}
-        digest_job = partial(read_job, installation=installation)
-        self._mirror_jobs = partial(mirror, cluster, jobs_path, ours, digest_job, self._stop)
-        self._pod_sources: dict[_PodMirror, _PodsByJob] = {
-            partial(mirror, cluster, f"{core_path}/pods", ours, read_pod, self._stop): {},
-            partial(
-                mirror, cluster, f"{core_path}/events", failed_creates, read_failed_create, self._stop
-            ): {},
-        }
         self._news = threading.Condition()
-        self._following = False
-        self._jobs: dict[str, JobState] = {}
+        ours = {"labelSelector": f"{INSTALLATION}={installation}"}
+        self._unstarted: list[Callable[[], None]] = [
+            partial(
+                self._follow, jobs_path, ours, partial(read_job, installation=installation), self._on_job
+            ),
+            partial(self._follow, f"{core_path}/pods", ours, read_pod, self._on_pod),
+        ]
+        # For each selector: by the UID of what is complained about, then by the event's name.
+        self._complaints: list[dict[str, dict[str, Complaint]]] = []
+        for selector in COMPLAINTS:
+            self._complaints.append({})
+            on_event = partial(self._on_complaint, self._complaints[-1])
+            self._unstarted.append(
+                partial(
+                    self._follow, f"{core_path}/events", {"fieldSelector": selector}, read_event, on_event
+                )
+            )
+        self._jobs: dict[str, JobRecord] = {}
+        self._pods: dict[str, dict[str, PodState]] = defaultdict(dict)  # By the Job's UID, then their own.
+        self._job_of_pod: dict[str, str] = {}
         self._changed: set[str] = set()
         self._health: Sighting | None = None  # The last listing or outage.
         self._health_is_news = False
@@ -46,20 +58,30 @@ class JobWatch:
     def sightings(self) -> Iterator[Sighting]:
         with self._news:
             self._health_is_news = self._health is not None
-            if not self._following:
-                self._following = True
-                for follow in (
-                    self._follow_jobs,
-                    *(partial(self._follow_pods, each) for each in self._pod_sources),
-                ):
-                    threading.Thread(target=self._keep, args=[follow], name="watch", daemon=True).start()
+            while self._unstarted:
+                threading.Thread(target=self._unstarted.pop(), name="watch", daemon=True).start()
         while True:
             with self._news:
-                self._news.wait_for(lambda: self._changed or self._health_is_news or self._stop.is_set())
+                self._news.wait_for(
+                    lambda: self._changed or self._health_is_news or self._stop.is_set(), TICK_SECONDS
+                )
                 if self._stop.is_set():
                     return
                 sighting = self._take()
             yield sighting
+
+    def pods_of(self, job_uid: str) -> list[PodState]:
+        with self._news:
+            return list(self._pods.get(job_uid, {}).values())
+
+    def with_pods(self, job: JobState, pods: Iterable[PodState]) -> JobState:
+        """The Job's state, given pods that were read more recently than the watch has seen them."""
+        with self._news:
+            if (record := self._jobs.get(job.uid)) is None:
+                return job
+            known = self._pods.get(job.uid, {})
+            merged = known | {pod.uid: _following(known.get(pod.uid), pod) for pod in pods}
+            return state_of(record, merged.values(), self._complaints_about)
 
     def close(self) -> None:
         with self._news:
@@ -69,61 +91,112 @@ class JobWatch:
     def _take(self) -> Sighting:
         health = self._health if self._health_is_news and self._health else Sighting()
         uids = self._jobs.keys() if health.is_listing else self._changed & self._jobs.keys()
-        jobs = [with_pods(self._jobs[uid], self._pods_of(uid)) for uid in uids]
+        jobs = [
+            state_of(self._jobs[uid], self._pods.get(uid, {}).values(), self._complaints_about)
+            for uid in uids
+        ]
         for job in jobs:
             if job.gone:
                 del self._jobs[job.uid]
+                self._forget_pods(job.uid)
         self._changed, self._health_is_news = set(), False
         return structs.replace(health, jobs=jobs)
 
-    def _keep(self, follow: Callable[[], None]) -> None:
+    def _follow(
+        self,
+        path: str,
+        query: Query,
+        digest: Callable[[Object], T],
+        apply: Callable[[Listed[T] | Changed[T] | ClusterError], None],
+    ) -> None:
         while not self._stop.is_set():
             try:
-                follow()
+                for event in mirror(self._cluster, path, query, digest, self._stop):
+                    with self._news:
+                        apply(event)
+                        self._news.notify()
             except Exception:
                 log.exception("watch_failed")
                 self._stop.wait(MAX_PAUSE_SECONDS)
 
-    def _follow_jobs(self) -> None:
-        for event in self._mirror_jobs():
-            with self._news:
-                match event:
-                    case ClusterError():
-                        self._health, self._health_is_news = Sighting(problem=str(event)), True
-                    case Listed(jobs):
-                        # A deleted Job that has not been handed over yet may carry its outcome.
-                        unreported = [job for job in self._jobs.values() if job.gone]
-                        self._jobs = {job.uid: job for job in (*unreported, *jobs) if job}
-                        self._health, self._health_is_news = Sighting(is_listing=True), True
-                    case Changed(JobState() as job, deleted):
-                        self._jobs[job.uid] = structs.replace(job, gone=deleted)
-                        self._changed.add(job.uid)
-                self._news.notify()
+    def _on_job(self, event: Listed[JobRecord | None] | Changed[JobRecord | None] | ClusterError) -> None:
+        match event:
+            case ClusterError():
+                self._health, self._health_is_news = Sighting(problem=str(event)), True
+            case Listed(jobs):
+                # A deleted Job that has not been handed over yet may carry its outcome.
+                unreported = [job for job in self._jobs.values() if job.state.gone]
+                self._jobs = {job.state.uid: job for job in (*unreported, *jobs) if job}
+                self._health, self._health_is_news = Sighting(is_listing=True), True
+            case Changed(JobRecord(state) as job, deleted):
+                self._jobs[state.uid] = structs.replace(job, state=structs.replace(state, gone=deleted))
+                self._changed.add(state.uid)
 
-    def _follow_pods(self, source: _PodMirror) -> None:
-        """These only add detail, so a shard stays usable when they cannot be read."""
-        known = self._pod_sources[source]
-        for event in source():
-            with self._news:
-                match event:
-                    case ClusterError():
-                        log.debug("pods_not_watched", reason=str(event))
-                    case Listed(pods):
-                        known.clear()
-                        for pod in pods:
-                            self._remember(known, pod)
-                    case Changed(pod, deleted=False):
-                        self._remember(known, pod)
-                    case Changed(pod):
-                        known.get(pod.job_uid, {}).pop(pod.name, None)
-                        if not known.get(pod.job_uid):
-                            known.pop(pod.job_uid, None)
-                self._news.notify()
+    def _on_pod(self, event: Listed[PodState] | Changed[PodState] | ClusterError) -> None:
+        """Pods and events only add detail, so a shard stays usable when they cannot be read."""
+        match event:
+            case ClusterError():
+                log.debug("pods_not_watched", reason=str(event))
+            case Listed(pods):
+                listed = {pod.uid for pod in pods}
+                for pod in pods:
+                    self._remember(pod)
+                for known in [pod for of_job in self._pods.values() for pod in of_job.values()]:
+                    if known.uid not in listed:
+                        self._on_pod(Changed(known, deleted=True))
+            case Changed(pod, deleted=False):
+                self._remember(pod)
+            case Changed(pod):
+                # At a deadline the pods go first, so the newest is remembered for as long as its Job is.
+                self._remember(structs.replace(pod, is_deleted=True))
+                of_job = list(self._pods[pod.job_uid].values())
+                kept = newest_of(of_job) if pod.job_uid in self._jobs else None
+                for each in of_job:
+                    if each.is_deleted and each is not kept:
+                        self._forget_pod(each)
 
-    def _remember(self, known: _PodsByJob, pod: PodState) -> None:
-        if known.setdefault(pod.job_uid, {}).get(pod.name) != pod:
-            known[pod.job_uid][pod.name] = pod
+    def _on_complaint(
+        self,
+        known: dict[str, dict[str, Complaint]],
+        event: Listed[Complaint] | Changed[Complaint] | ClusterError,
+    ) -> None:
+        match event:
+            case ClusterError():
+                log.debug("events_not_watched", reason=str(event))
+            case Listed(complaints):
+                known.clear()
+                for complaint in complaints:
+                    self._on_complaint(known, Changed(complaint, deleted=False))
+            case Changed(complaint, deleted=False):
+                known.setdefault(complaint.subject_uid, {})[complaint.name] = complaint
+                self._changed.add(self._job_of_pod.get(complaint.subject_uid, complaint.subject_uid))
+            case Changed(complaint):
+                known.get(complaint.subject_uid, {}).pop(complaint.name, None)
+                if not known.get(complaint.subject_uid):
+                    known.pop(complaint.subject_uid, None)
+
+    def _complaints_about(self, uid: str) -> list[Complaint]:
+        return [complaint for known in self._complaints for complaint in known.get(uid, {}).values()]
+
+    def _remember(self, pod: PodState) -> None:
+        before = self._pods[pod.job_uid].get(pod.uid)
+        if (pod := _following(before, pod)) != before:
+            self._pods[pod.job_uid][pod.uid] = pod
+            self._job_of_pod[pod.uid] = pod.job_uid
             self._changed.add(pod.job_uid)
 
-    def _pods_of(self, job_uid: str) -> list[PodState]:
-        return [pod for known in self._pod_sources.values() for pod in known.get(job_uid, {}).values()]
+    def _forget_pod(self, pod: PodState) -> None:
+        del self._pods[pod.job_uid][pod.uid], self._job_of_pod[pod.uid]
+        if not self._pods[pod.job_uid]:
+            del self._pods[pod.job_uid]
+
+    def _forget_pods(self, job_uid: str) -> None:
+        for pod in list(self._pods.get(job_uid, {}).values()):
+            self._forget_pod(pod)
+
+
+def _following(before: PodState | None, pod: PodState) -> PodState:
+    """Deleting a pod that never started wipes from its status what it was waiting for."""
+    if before and pod.is_deleted and not (pod.started or pod.setback):
+        return structs.replace(pod, setback=before.setback)
+    return pod

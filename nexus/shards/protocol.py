@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -8,6 +8,8 @@ from nexus.runs.jobs import JobState
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.templates.job import Manifest
+
+TICK_SECONDS = 1
 
 
 class JobRefused(Exception):
@@ -29,11 +31,23 @@ class Sighting(Struct, frozen=True):
     problem: str | None = None  # Why the shard cannot be watched. A listing ends the outage.
 
 
+class AnyJob(Struct, frozen=True):
+    """A run's Job, whichever installation made it."""
+
+    name: str
+    uid: str
+    labels: Mapping[str, str]
+    ended: bool
+
+
 class Shard(Protocol):
-    """Sees only this installation's Jobs. Any call but `watch` may raise `ShardUnavailable`."""
+    """Any call but `watch` and `read_log` may raise `ShardUnavailable`."""
 
     @property
     def terms(self) -> ShardTerms: ...
+
+    @property
+    def calls_per_second(self) -> float: ...
 
     def create(self, job: Manifest, folder: str | None) -> str:
         """Return the Job's UID, which is that of an earlier create if one got through."""
@@ -41,11 +55,19 @@ class Shard(Protocol):
     def find(self, attempt: AttemptId) -> JobState | None:
         """Ask the shard itself, not a cache."""
 
-    def remove(self, attempt: AttemptId, uid: str, propagation: Propagation) -> bool:
+    def read_log(self, attempt: AttemptId, uid: str) -> str | None:
+        """The last lines of the Job's newest container, or None if they cannot be had quickly."""
+
+    def inventory(self) -> list[AnyJob]: ...
+
+    def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         """Delete the Job with that UID and kill its processes. Call again until it returns True."""
 
     def watch(self) -> Iterator[Sighting]:
-        """A listing, then changes and further listings, until `close`. Only the latest state is kept."""
+        """Of this installation's Jobs: a listing, then changes and further listings, until `close`.
+
+        Only a Job's latest state is kept. An empty sighting comes after `TICK_SECONDS` without news.
+        """
 
     def close(self) -> None:
         """Jobs keep running."""

@@ -20,6 +20,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 3
+# A process that stalls in a transaction loses it, and its locks, sooner than those who wait give up.
+STALL_SECONDS = 5
+STATEMENT_SECONDS = 6
 MAX_VALUES_PER_LIST = 1000
 
 # Outages, deadlocks and full disks, as opposed to faults of the statement or its values.
@@ -30,6 +33,13 @@ _RETRYING = tenacity.Retrying(
     wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
     reraise=True,
 )
+
+_END_STALLED = sa.text(f"""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user AND application_name = 'nexus'
+    AND backend_xid IS NOT NULL AND wait_event_type = 'Client'
+    AND state_change < now() - interval '{STALL_SECONDS} seconds'
+""")
 
 
 @dataclass(frozen=True)
@@ -49,14 +59,16 @@ class Transaction:
 
 
 class Database:
-    def __init__(self, url: str, clock: Callable[[], float] = time.time) -> None:
-        self.clock = clock
+    def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
+        self._clock_offset = 0.0
+        self.clock = clock or (lambda: time.time() + self._clock_offset)
         try:
             parsed = sa.make_url(url.replace("postgres://", "postgresql://", 1))
         except (sa.exc.ArgumentError, ValueError):
             raise SetupError("--database-url must look like postgresql://USER:PASSWORD@HOST/NAME.") from None
         self.description = parsed.set(query={}).render_as_string(hide_password=True)
-        if parsed.get_backend_name() == "postgresql":
+        self.is_postgresql = parsed.get_backend_name() == "postgresql"
+        if self.is_postgresql:
             self.writer = _postgresql_engine(parsed)
             self._reader = self._autocommitter = _postgresql_engine(
                 parsed, isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True
@@ -90,6 +102,11 @@ class Database:
             partial(self._without_transaction, self._autocommitter, query, *args, **kwargs)
         )
 
+    def align_clock(self) -> None:
+        """Leases are compared across hosts, so all of them keep the database server's time."""
+        if self.is_postgresql and (offset := self.read(_measure_clock_offset)) is not None:
+            self._clock_offset = offset
+
     def close(self) -> None:
         self._reader.dispose()
         self.writer.dispose()
@@ -118,22 +135,38 @@ def in_chunks(values: Sequence[T]) -> Iterator[Sequence[T]]:
         yield values[start : start + MAX_VALUES_PER_LIST]
 
 
+def end_stalled_transactions(tx: Transaction) -> None:
+    """PostgreSQL's own timeouts miss a process that was paused halfway through a batch of statements."""
+    if tx.is_postgresql:
+        tx.execute(_END_STALLED)
+
+
+def _measure_clock_offset(tx: Transaction) -> float | None:
+    before = time.time()
+    theirs = tx.execute(sa.select(sa.extract("epoch", sa.func.clock_timestamp()))).scalar_one()
+    after = time.time()
+    return float(theirs) - (before + after) / 2 if after - before < 0.5 else None
+
+
 def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
     # Without these, a database that stops answering holds its callers for many minutes.
     limits = {
+        "application_name": "nexus",
         "connect_timeout": "3",
         "tcp_user_timeout": "10000",
         "keepalives_idle": "5",
         "keepalives_interval": "2",
     }
     try:
+        from nexus.store.postgresql import ImpatientConnection
+
         engine = sa.create_engine(
             url.update_query_dict({**limits, **url.query}),
             pool_size=5,
             pool_use_lifo=True,  # A server process that was just used has warm caches.
             max_overflow=5,
             **options,
-            pool_timeout=10,
+            pool_timeout=STALL_SECONDS,
             hide_parameters=True,
         )
     except ImportError:
@@ -141,10 +174,16 @@ def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
             "PostgreSQL needs a driver: install this package with its `postgresql` extra."
         ) from None
 
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        connection.execute("SET statement_timeout = '10s'; SET idle_in_transaction_session_timeout = '10s'")
+    @sa.event.listens_for(engine, "do_connect")
+    def connect(_: object, __: object, arguments: list[Any], parameters: dict[str, Any]) -> Any:
+        connection = ImpatientConnection.connect(*arguments, **parameters)
+        connection.answer_seconds = STATEMENT_SECONDS + 1
+        connection.execute(
+            f"SET statement_timeout = '{STATEMENT_SECONDS}s';"
+            f"SET idle_in_transaction_session_timeout = '{STALL_SECONDS}s'"
+        )
         connection.commit()
+        return connection
 
     return engine
 

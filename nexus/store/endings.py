@@ -66,11 +66,12 @@ def _move(
         "result_uri": outcome.result_uri,
         "failure_cause": outcome.cause,
         "failure_details": outcome.details,
+        "failure_kind": outcome.kind,
     }
     moved = [row.id for chunk in in_chunks(run_ids) for row in tx.execute(_FINISH, {"ids": chunk, **values})]
     history.append(tx, moved, outcome.summary)
     endings.run_ids += moved
-    # Only a cancel stops the Job: after any other end it has ended, or is finishing up after its report.
+    # Only a cancel stops the Job: after a report it may still be finishing up.
     # It does so for a run that had finished too, whose process may be hanging.
     if outcome.stage is Stage.CANCELLED:
         for chunk in in_chunks(run_ids):
@@ -78,7 +79,8 @@ def _move(
                 attempts.update()
                 .where(attempts.c.run_seq.in_(sa.select(runs.c.seq).where(runs.c.id.in_(chunk))))
                 .where(attempts.c.state.in_(LIVE))
-                .values(state=AttemptState.STOPPING, propagation=propagation, due_at=tx.now, claimed_by=None)
+                .values(state=AttemptState.STOPPING, propagation=propagation, claimed_by=None)
+                .values(due_at=tx.now, kept_until=tx.now)
             )
             endings.shards_with_jobs_to_stop.update(tx.execute(stop.returning(attempts.c.shard)).scalars())
     return moved

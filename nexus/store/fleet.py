@@ -1,35 +1,43 @@
 """The shards as every process sees them: their terms, their health and their load."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import Any
 
 import sqlalchemy as sa
+from msgspec import Struct
 
 from nexus.admission.capacity import ShardLoad, ShardTerms
 from nexus.runs.stages import HOLDING_CAPACITY, NOT_STARTED, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction
-from nexus.store.schema import attempts, runs, shards
+from nexus.store.leases import SHARD_LEASE_PREFIX
+from nexus.store.schema import attempts, leases, runs, shards
 
 NOT_YET_HEARD_FROM = "it has not answered yet"
+UNSERVED = "no running worker has it"
 
 _child = runs.alias("child")
 _on_shard = attempts.c.shard == shards.c.name
 
+_its_lease = leases.c.name == SHARD_LEASE_PREFIX + shards.c.name
+_LEASED_SHARDS = shards.outerjoin(leases, _its_lease)
 _LOADS = (
     sa.select(
         shards,
+        leases.c.expires_at,
         attempts.c.shape,
         sa.func.count(attempts.c.shape).label("held"),
         sa.func.max(attempts.c.note).filter(attempts.c.state == AttemptState.ASSIGNED).label("create_error"),
     )
     .join_from(
-        shards,
+        _LEASED_SHARDS,
         attempts,
         _on_shard
         & attempts.c.state.in_(HOLDING_CAPACITY)
         & (shards.c.is_local | attempts.c.state.in_(NOT_STARTED)),
         isouter=True,
     )
-    .group_by(*shards.c, attempts.c.shape)
+    .group_by(*shards.c, leases.c.expires_at, attempts.c.shape)
     .order_by(shards.c.name)
 )
 _has_unfinished_children = sa.or_(
@@ -45,29 +53,60 @@ _PROCESSES = (
 )
 
 
-def replace(tx: Transaction, fleet: Sequence[ShardTerms]) -> None:
-    tx.execute(shards.delete())
-    for terms in fleet:
-        tx.execute(
-            shards.insert().values(
-                name=terms.name,
-                capacity=terms.limit,
-                is_local=terms.is_local,
-                takes_every_run=terms.takes_every_run,
-                problem=NOT_YET_HEARD_FROM,
-            )
-        )
+class ShardStatus(Struct, frozen=True):
+    terms: ShardTerms
+    problem: str | None
+    since: float | None
+    holder: str | None
+    attempts: Counter[str]  # By state.
+
+
+def register(tx: Transaction, terms: ShardTerms) -> None:
+    """For whoever has just taken the shard's lease. What the last holder knew of its health is void."""
+    row = {
+        "capacity": terms.limit,
+        "is_local": terms.is_local,
+        "takes_every_run": terms.takes_every_run,
+        "problem": NOT_YET_HEARD_FROM,
+        "changed_at": tx.now,
+    }
+    insert = tx.upsert(shards).values(name=terms.name, **row)
+    tx.execute(insert.on_conflict_do_update(index_elements=[shards.c.name], set_=row))
+
+
+def forget_all_but(tx: Transaction, offered: Collection[str]) -> None:
+    """A shard that nobody has any more stays on show for as long as a run waits on it."""
+    is_needed = sa.exists().where(_on_shard, attempts.c.state.in_(HOLDING_CAPACITY))
+    is_held = sa.exists().where(_its_lease, leases.c.expires_at > tx.now)
+    tx.execute(shards.delete().where(shards.c.name.not_in(offered), ~is_needed, ~is_held))
 
 
 def set_problem(tx: Transaction, shard: str, problem: str | None) -> None:
-    tx.execute(shards.update().where(shards.c.name == shard).values(problem=problem))
+    is_news = shards.c.problem.is_(None) if problem else shards.c.problem.is_not(None)
+    changed_at = sa.case((is_news, tx.now), else_=shards.c.changed_at)
+    tx.execute(shards.update().where(shards.c.name == shard).values(problem=problem, changed_at=changed_at))
+
+
+def statuses(tx: Transaction) -> list[ShardStatus]:
+    counts = sa.select(attempts.c.shard, attempts.c.state, sa.func.count())
+    counts = counts.where(attempts.c.state.in_(HOLDING_CAPACITY)).group_by(attempts.c.shard, attempts.c.state)
+    by_shard: dict[str, Counter[str]] = defaultdict(Counter)
+    for shard, state, count in tx.execute(counts):
+        by_shard[shard][state] = count
+    query = sa.select(shards, leases.c.holder, leases.c.expires_at).select_from(_LEASED_SHARDS)
+    return [
+        ShardStatus(_terms(row), row.problem, row.changed_at, row.holder, by_shard[row.name])
+        if _is_served(tx, row)
+        else ShardStatus(_terms(row), UNSERVED, row.expires_at, None, by_shard[row.name])
+        for row in tx.execute(query.order_by(shards.c.name))
+    ]
 
 
 def loads(tx: Transaction) -> list[ShardLoad]:
     by_name: dict[str, ShardLoad] = {}
     for row in tx.execute(_LOADS).all():
-        terms = ShardTerms(row.name, row.capacity, row.is_local, row.takes_every_run)
-        load = by_name.setdefault(row.name, ShardLoad(terms, row.problem))
+        problem = row.problem if _is_served(tx, row) else UNSERVED
+        load = by_name.setdefault(row.name, ShardLoad(_terms(row), problem))
         load.create_error = load.create_error or row.create_error
         if row.held:
             load.held[row.shape] = row.held
@@ -77,3 +116,11 @@ def loads(tx: Transaction) -> list[ShardLoad]:
             load.lenders = [process.depth for process in processes if process.lends]
             load.lingering = [process.id for process in processes if process.finished_at]
     return list(by_name.values())
+
+
+def _terms(row: Any) -> ShardTerms:
+    return ShardTerms(row.name, row.capacity, row.is_local, row.takes_every_run)
+
+
+def _is_served(tx: Transaction, row: Any) -> bool:
+    return bool(row.expires_at and row.expires_at > tx.now)

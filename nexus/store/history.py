@@ -65,7 +65,7 @@ def _append_statement(is_postgresql: bool, unless_finished: bool) -> sa.Insert:
         runs.c.seq,
         sa.bindparam("now", type_=sa.Double),
         runs.c.stage,
-        sa.bindparam("text", type_=sa.Text),
+        sa.bindparam("text", type_=history.c.message.type),
     ).where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
     if unless_finished:
         changed = changed.where(runs.c.finished_at.is_(None))

@@ -83,11 +83,9 @@ def release(tx: Transaction, attempt: AttemptId, note: str, retry_in: float) -> 
     )
 
 
-def void_claims(tx: Transaction, dead_holder: str | None = None) -> set[str]:
-    """Free the claims that have expired, and all of `dead_holder`'s. Return the shards concerned."""
-    lapsed = attempts.c.due_at <= tx.now
-    if dead_holder:
-        lapsed |= attempts.c.claimed_by == dead_holder
+def void_claims(tx: Transaction, all_on_shard: str | None = None) -> set[str]:
+    """Free the claims that have expired, or else all on one shard. Return the shards concerned."""
+    lapsed = attempts.c.shard == all_on_shard if all_on_shard else attempts.c.due_at <= tx.now
     void = attempts.update().where(_ASSIGNED, attempts.c.claimed_by.is_not(None), lapsed)
     rows = tx.execute(
         void.values(claimed_by=None, due_at=tx.now).returning(attempts.c.run_seq, attempts.c.shard)

@@ -1,22 +1,44 @@
-"""Leases, for duties that one process holds at a time."""
+"""Leases, for work that one process does at a time."""
 
+from collections.abc import Collection
+
+import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.store.database import Transaction
 from nexus.store.schema import leases
 
+DISPATCHER = "dispatcher"
+SHARD_LEASE_PREFIX = "shard "
+
+_IS_HELD = (
+    sa.select(leases.c.name)
+    .where(leases.c.name == sa.bindparam("lease"), leases.c.epoch == sa.bindparam("at_epoch"))
+    .where(leases.c.expires_at > sa.bindparam("now"))
+    .with_for_update(read=True, key_share=True)  # Holds off a takeover, but not a renewal.
+)
+
 
 class Lease(Struct, frozen=True):
     name: str
-    holder: str
-    epoch: int
-    expires_at: float
+    epoch: int  # Grows each time that the lease is taken.
 
 
-def acquire(tx: Transaction, name: str, holder: str, seconds: float) -> Lease | None:
-    """Take a lease that is free, expired or already ours. Its epoch grows each time."""
+class LeaseLost(Exception):
+    pass
+
+
+def lease_name(shard: str | None) -> str:
+    """Of the lease that goes with a shard's duties, or with those that belong to no shard."""
+    return DISPATCHER if shard is None else SHARD_LEASE_PREFIX + shard
+
+
+def take(tx: Transaction, name: str, holder: str, seconds: float) -> Lease | None:
+    """Succeeds if the lease is free, has expired, or is this holder's already."""
+    # Waits for the last holder's transactions, so that all they did is visible from here on.
+    tx.execute(sa.select(leases.c.name).where(leases.c.name == name).with_for_update())
     expires_at = tx.now + seconds
-    take = (
+    upsert = (
         tx.upsert(leases)
         .values(name=name, holder=holder, epoch=1, expires_at=expires_at)
         .on_conflict_do_update(
@@ -25,19 +47,31 @@ def acquire(tx: Transaction, name: str, holder: str, seconds: float) -> Lease | 
             where=(leases.c.holder == holder) | (leases.c.expires_at <= tx.now),
         )
     )
-    epoch = tx.execute(take.returning(leases.c.epoch)).scalar()
-    return Lease(name, holder, epoch, expires_at) if epoch else None
+    epoch = tx.execute(upsert.returning(leases.c.epoch)).scalar()
+    return Lease(name, epoch) if epoch else None
 
 
-def current(tx: Transaction, name: str) -> Lease:
-    return Lease(*tx.execute(leases.select().where(leases.c.name == name)).one())
+def renew(tx: Transaction, held: Collection[Lease], seconds: float) -> set[Lease]:
+    """Return those that were renewed. One that has lapsed is not, even if nobody else has taken it."""
+    renewal = leases.update().where(_is_among(held), leases.c.expires_at > tx.now)
+    renewal = renewal.values(expires_at=tx.now + seconds)
+    return {Lease(*row) for row in tx.execute(renewal.returning(leases.c.name, leases.c.epoch))}
 
 
-def release_all(tx: Transaction, holder: str) -> None:
-    tx.execute(leases.update().where(leases.c.holder == holder).values(expires_at=0))
+def release(tx: Transaction, held: Collection[Lease]) -> None:
+    tx.execute(leases.update().where(_is_among(held), leases.c.expires_at > tx.now).values(expires_at=tx.now))
 
 
-def is_still_held(tx: Transaction, lease: Lease) -> bool:
-    """The fence. The row stays locked, so nobody takes the lease over before this transaction ends."""
-    held = leases.select().where(leases.c.name == lease.name, leases.c.epoch == lease.epoch)
-    return tx.execute(held.with_for_update()).first() is not None
+def holders(tx: Transaction) -> dict[str, str]:
+    query = sa.select(leases.c.name, leases.c.holder).where(leases.c.expires_at > tx.now)
+    return {row.name: row.holder for row in tx.execute(query)}
+
+
+def require(tx: Transaction, lease: Lease) -> None:
+    """The fence: nobody takes the lease over before this transaction ends."""
+    if not tx.execute(_IS_HELD, {"lease": lease.name, "at_epoch": lease.epoch, "now": tx.now}).first():
+        raise LeaseLost(lease.name)
+
+
+def _is_among(held: Collection[Lease]) -> sa.ColumnElement[bool]:
+    return sa.tuple_(leases.c.name, leases.c.epoch).in_([(lease.name, lease.epoch) for lease in held])

@@ -17,6 +17,7 @@ log = structlog.get_logger()
 
 MAX_INLINE_BYTES = 32 << 10
 CHUNK_BYTES = 1 << 20
+DRAFT_PREFIX = ".draft-"
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -30,6 +31,11 @@ class ObjectStore(Protocol):
     def get(self, key: str) -> Iterator[bytes]: ...
 
     def delete(self, key: str) -> None: ...
+
+    def has(self, key: str) -> bool: ...
+
+    def list(self) -> Iterator[tuple[str, float]]:
+        """Each key, with the time at which it was written."""
 
 
 def open_object_store(url: str | None, default_folder: Path) -> ObjectStore:
@@ -56,7 +62,7 @@ class FolderStore:
     def put(self, key: str, chunks: Chunks) -> None:
         with (
             _as_unavailable(OSError),
-            tempfile.NamedTemporaryFile(dir=self._folder, prefix=".draft-") as draft,
+            tempfile.NamedTemporaryFile(dir=self._folder, prefix=DRAFT_PREFIX) as draft,
         ):
             draft.writelines(chunks)
             draft.flush()
@@ -75,6 +81,16 @@ class FolderStore:
     def delete(self, key: str) -> None:
         with _as_unavailable(OSError):
             (self._folder / key).unlink(missing_ok=True)
+
+    def has(self, key: str) -> bool:
+        with _as_unavailable(OSError):
+            return (self._folder / key).exists()
+
+    def list(self) -> Iterator[tuple[str, float]]:
+        with _as_unavailable(OSError), os.scandir(self._folder) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    yield entry.name, entry.stat().st_mtime
 
 
 class BucketStore:
@@ -108,6 +124,16 @@ class BucketStore:
     def delete(self, key: str) -> None:
         with _as_unavailable(*self._errors):
             self._bucket.delete(key)
+
+    def has(self, key: str) -> bool:
+        with _as_unavailable(*self._errors), suppress(FileNotFoundError):
+            return bool(self._bucket.head(key))
+        return False
+
+    def list(self) -> Iterator[tuple[str, float]]:
+        with _as_unavailable(*self._errors):
+            for page in self._bucket.list(chunk_size=1000):
+                yield from ((entry["path"], entry["last_modified"].timestamp()) for entry in page)
 
 
 @contextmanager

@@ -53,6 +53,7 @@ configurations = Table(
     metadata,
     Column("id", Text, primary_key=True),  # A digest of the document.
     Column("document", Text, nullable=False),
+    Column("used_at", Double),  # Roughly when a run was last stored with it.
 )
 
 runs = Table(
@@ -91,7 +92,8 @@ runs = Table(
     Column("failure_details", ForeignText),
     Column("payload_size", BigInteger, nullable=False),
     Column("payload_key", Text),
-    Column("payload_body", LargeBinary),  # Last, so that SQLite reads the rest without passing over it.
+    Column("payload_body", LargeBinary),  # SQLite passes over it to read a later column that is not null.
+    Column("failure_kind", Text),
     CheckConstraint(
         "(finished_at IS NULL) = (stage IN ('NEW', 'BUFFERED', 'RUNNING'))", name="ck_runs_finished"
     ),
@@ -102,6 +104,7 @@ runs = Table(
     _index_where_set("ix_runs_parent", "parent_id", "finished_at"),
     _index_where_set("ix_runs_spawner", "spawned_by", "finished_at"),
     _index_where_set("ix_runs_idempotency", "idempotency_key", unique=True),
+    _index_where_set("ix_runs_finished", "finished_at"),
     Index("ix_runs_algorithm", "algorithm", "seq"),
     Index("ix_runs_stage", "stage", "seq"),
 )
@@ -126,7 +129,7 @@ attempts = Table(
     Column("state", Text, nullable=False),
     Column("job_uid", Text),
     Column("note", ForeignText),
-    # When it next needs a hand: its launch, the end of a launcher's claim, or its Job's removal.
+    # When it next needs a hand: its launch, the end of a launcher's claim, or its Job's clean-up.
     Column("due_at", Double),
     Column("claimed_by", Text),
     Column("claims", Integer, nullable=False, server_default="0"),  # Fences a launcher that stalled.
@@ -134,8 +137,15 @@ attempts = Table(
     Column("launched_at", Double),
     Column("started_at", Double),
     Column("ended_at", Double),
+    Column("trouble", Text),  # The kind of setback that the note tells of.
+    Column("verdict", Text),  # The outcome that the run gets at `verdict_due_at`, unless it has one by then.
+    Column("verdict_due_at", Double),
+    Column("kept_until", Double),  # When its Job is to go.
+    Column("needs_log", Boolean, nullable=False, server_default=false()),
+    Column("log_tail", ForeignText),
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
+    _index_where_set("ix_attempts_verdict", "verdict_due_at"),
 )
 
 history = Table(
@@ -146,7 +156,7 @@ history = Table(
     Column("run_seq", Serial, nullable=False),
     Column("at", Double, nullable=False),
     Column("stage", Text, nullable=False),
-    Column("message", Text, nullable=False),
+    Column("message", ForeignText, nullable=False),
     Index("ix_history_run", "run_seq"),
     _index_where_set("ix_history_cursor", "transaction_id", "id"),
     sqlite_autoincrement=True,  # An id that was used again would hide behind a reader's cursor.
@@ -160,6 +170,7 @@ shards = Table(
     Column("is_local", Boolean, nullable=False),
     Column("takes_every_run", Boolean, nullable=False),
     Column("problem", ForeignText),
+    Column("changed_at", Double),  # When it last became reachable or unreachable.
 )
 
 leases = Table(
@@ -168,5 +179,13 @@ leases = Table(
     Column("name", Text, primary_key=True),
     Column("holder", Text, nullable=False),
     Column("epoch", BigInteger, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
+
+members = Table(
+    "members",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("profile", Text, nullable=False),
     Column("expires_at", Double, nullable=False),
 )

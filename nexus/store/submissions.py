@@ -18,6 +18,8 @@ from nexus.templates.configuration import Configuration
 MAX_BATCH = 256
 # How long a configuration that was stored is taken to be there still, and not sent again.
 TRUST_SECONDS = 1
+# Noting each use of a configuration would have all API processes queue for its row.
+USE_PRECISION_SECONDS = 600
 
 _COLUMNS = (
     "id", "algorithm", "stage", "tag", "queue", "rank", "lane", "configuration_id", "dry_run",
@@ -102,7 +104,7 @@ def _store(
     tx: Transaction, batch: Sequence[NewRun], documents: dict[str, str]
 ) -> Sequence[str | InvalidRequest]:
     if documents:
-        insert_new(tx, configurations, ("id", "document"), sorted(documents.items()))
+        _keep_configurations(tx, documents)
     refusing = _parents_refusing_children(tx, batch)
     rows = [_row(run) for run in batch if not (run.parent and run.parent.run_id in refusing) or run.dry_run]
     ids = [run.id for run in batch]
@@ -111,6 +113,16 @@ def _store(
     # This also finds those that went in with an earlier commit, whose reply was lost.
     stored = set(tx.execute(sa.select(runs.c.id).where(runs.c.id.in_(ids))).scalars())
     return [run.id if run.id in stored else _explain_absence(tx, run) for run in batch]
+
+
+def _keep_configurations(tx: Transaction, documents: dict[str, str]) -> None:
+    """In this order, so that retention either spares a configuration or has deleted it before the insert."""
+    is_stale = configurations.c.used_at < tx.now - USE_PRECISION_SECONDS
+    tx.execute(
+        configurations.update().where(configurations.c.id.in_(documents), is_stale).values(used_at=tx.now)
+    )
+    rows = [(digest, document, tx.now) for digest, document in sorted(documents.items())]
+    insert_new(tx, configurations, ("id", "document", "used_at"), rows)
 
 
 def _parents_refusing_children(tx: Transaction, batch: Sequence[NewRun]) -> set[str]:

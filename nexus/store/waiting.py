@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from nexus.admission.decide import Assignment
 from nexus.admission.lanes import Lane, Waiting, parse_lane
 from nexus.runs.stages import AttemptState
-from nexus.store import history, leases
+from nexus.store import history
 from nexus.store.database import Transaction
 from nexus.store.schema import attempts, runs
 
@@ -43,10 +43,8 @@ def head(tx: Transaction, lane: Lane, count: int) -> list[Waiting]:
     return [Waiting(seq, -rank) for seq, rank in tx.execute(_HEAD, {"key": lane.key, "count": count})]
 
 
-def open_attempts(tx: Transaction, lease: leases.Lease, assignments: Sequence[Assignment]) -> bool:
-    """Return False, changing nothing, if the lease has passed on. A run that no longer waits is skipped."""
-    if not leases.is_still_held(tx, lease):
-        return False
+def open_attempts(tx: Transaction, assignments: Sequence[Assignment]) -> None:
+    """A run that no longer waits is skipped."""
     by_seq = {assignment.run_seq: assignment for assignment in assignments}
     rows, ids_by_shard = [], defaultdict(list)
     for seq, run_id, number in tx.execute(_LEAVE_LANE, {"seqs": list(by_seq), "now": tx.now}).all():
@@ -57,4 +55,3 @@ def open_attempts(tx: Transaction, lease: leases.Lease, assignments: Sequence[As
         tx.execute(attempts.insert().values(state=AttemptState.ASSIGNED, due_at=tx.now), rows)
     for shard, run_ids in ids_by_shard.items():
         history.append(tx, run_ids, f"Assigned to shard {shard}.")
-    return True

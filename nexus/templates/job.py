@@ -72,6 +72,8 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         envFrom=spec.runtime_environment.mapped_environment_variables,
         resources=_filled(**container_resources(spec.compute_resources)),
         volumeMounts=[mount for mount, _ in mounts],
+        # Puts a failure's last lines into the pod's status, which we see even if the pod then goes at once.
+        terminationMessagePolicy="FallbackToLogsOnError",
     )
     return _filled(
         restartPolicy="Never",

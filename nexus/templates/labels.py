@@ -10,6 +10,7 @@ from nexus.templates.models import API_GROUP
 INSTALLATION = "nexus.runs/installation"
 RUN_ID = "nexus.runs/run-id"
 ATTEMPT = "nexus.runs/attempt"
+ANY_RUN = f"{API_GROUP}/nexus-component=algorithm-run"  # Selects upstream's Jobs too.
 
 _MAX_LABEL_VALUE = 63
 

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.manifests import template, workgroup
+from tests.support.manifests import STOPS_WHEN_ASKED, template, workgroup
 from tests.support.nexus import Server
 from tests.support.processes import eventually, free_ports
 
@@ -14,7 +14,7 @@ MANIFESTS = [
     workgroup("west-pool", "west", description="Has none"),
     template("echo", f"{FETCH}; {RETURN}", workgroup="east-pool"),
     template("fatal", "exit 3", workgroup="east-pool", fatal=[3], retries=5),
-    template("overdue", "sleep 600", workgroup="east-pool", deadline=5),
+    template("overdue", f"echo still going; {STOPS_WHEN_ASKED}", workgroup="east-pool", deadline=5),
     template("hold", "sleep 600", workgroup="east-pool"),
     template("western", workgroup="west-pool"),
     template("anywhere"),
@@ -40,5 +40,4 @@ def start_fleet(cluster, control_plane, tmp_path):
     with ExitStack() as stack:
         yield start
     for each in (cluster, control_plane):
-        each.kubectl("delete", "jobs", "--all", "--wait=false")
-        each.kubectl("delete", "pods", "--all", "--force", "--wait=false")
+        each.delete_all_jobs()

@@ -1,4 +1,3 @@
-import dataclasses
 import io
 
 import msgspec
@@ -11,12 +10,12 @@ from nexus.pipeline.cancel import cancel
 from nexus.pipeline.commit import commit
 from nexus.pipeline.late_submission import take_over
 from nexus.pipeline.reports import receive_outcome, receive_result
-from nexus.pipeline.schedule import LEASE_SECONDS, Dispatcher
+from nexus.pipeline.schedule import schedule
 from nexus.runs import outcomes
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import ShardUnavailable, Sighting
-from nexus.store import fleet, launches, runs, waiting
+from nexus.store import fleet, launches, leases, runs, waiting
 
 
 def claim_as(pipeline, holder):
@@ -74,23 +73,26 @@ def test_runs_beyond_the_slots_wait_and_start_by_priority(pipeline):
 
 
 def test_a_dispatcher_that_lost_its_lease_mid_round_assigns_nothing(pipeline, monkeypatch):
-    pipeline.start()
-    run_id, head = pipeline.submit(), waiting.head
-    rival = Dispatcher(dataclasses.replace(pipeline.context, holder="rival"))
-    assert not rival.run_round()
+    def take_lease(holder):
+        return pipeline.database.write(leases.take, leases.DISPATCHER, holder, 15)
+
+    run_id, head, taken = pipeline.submit(), waiting.head, []
+    ours = take_lease("us")
+    assert take_lease("rival") is None
 
     def stall_while_the_rival_takes_over(*arguments):
         monkeypatch.setattr(waiting, "head", head)
-        pipeline.clock.now += LEASE_SECONDS
-        assert rival.run_round()
-        pipeline.clock.now -= LEASE_SECONDS  # Our own clock has not moved, as after a suspend.
+        pipeline.clock.now += 15
+        taken.append(take_lease("rival"))
+        pipeline.clock.now -= 15  # Our own clock has not moved, as after a suspend.
         return head(*arguments)
 
     monkeypatch.setattr(waiting, "head", stall_while_the_rival_takes_over)
-    pipeline.schedule()
-
+    with pytest.raises(leases.LeaseLost):
+        schedule(pipeline.context.under(ours))
     assert pipeline.run(run_id).attempt is None
-    rival.run_round()
+
+    schedule(pipeline.context.under(*taken))
     assert pipeline.run(run_id).attempt
 
 
@@ -111,7 +113,7 @@ def test_the_job_of_a_launcher_that_died_is_adopted_once_its_claim_runs_out(pipe
 def test_a_launcher_that_was_taken_over_records_nothing(pipeline):
     run_id = pipeline.submit()
     stale = claim_as(pipeline, "stalled")
-    take_over(pipeline.context, dead_holder="stalled")
+    take_over(pipeline.context, "local")
     claim_as(pipeline, "successor")
 
     commit(pipeline.context, "local", [(stale, "some-uid")])
@@ -185,7 +187,7 @@ def test_a_job_newer_than_a_listing_is_not_taken_for_vanished(pipeline):
 
 def test_a_vanished_job_fails_its_run_and_is_not_created_again(pipeline):
     run_id = pipeline.start()
-    pipeline.shard.remove(AttemptId(run_id, 1), pipeline.job(run_id).uid, Propagation.BACKGROUND)
+    pipeline.shard.remove(run_id, pipeline.job(run_id).uid, Propagation.BACKGROUND)
 
     pipeline.supervise()
     pipeline.advance()

@@ -10,7 +10,7 @@ from nexus.pipeline.reports import receive_outcome
 from nexus.runs import outcomes
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
-from nexus.store import attempts, launches
+from nexus.store import launches, removals
 
 SUCCESS, ERROR = outcomes.reported("", "", ""), outcomes.reported("", "boom", "")
 
@@ -39,9 +39,7 @@ def test_a_cancel_cascades_unless_it_orphans(pipeline, policy, descendants):
     cancel_run(pipeline, root, policy)
 
     assert pipeline.stages(root, child, grandchild) == ["CANCELLED", descendants, descendants]
-    assert [
-        removal.propagation for removal in pipeline.database.read(attempts.due_for_removal, "local", 9)
-    ] == [policy]
+    assert [removal.propagation for removal in pipeline.database.read(removals.due, "local", 9)] == [policy]
 
 
 @pytest.mark.parametrize(("outcome", "descendants"), [(ERROR, "CANCELLED"), (SUCCESS, "BUFFERED")])
@@ -129,6 +127,7 @@ def test_a_parents_job_stays_while_a_child_that_names_it_is_being_created(pipeli
     pipeline.clean_up()
     assert pipeline.job(root)
     pipeline.database.write(launches.release, claim.attempt, "try later", 0)
+    pipeline.clock.now += 1
     pipeline.clean_up()
 
     assert pipeline.job(root) is None

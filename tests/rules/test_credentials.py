@@ -11,7 +11,7 @@ ATTEMPT = AttemptId("run", 1)
 
 
 def credentials(*keys):
-    return Credentials(SigningKeys(keys), "http://server/")
+    return Credentials(SigningKeys(keys), lambda: "http://server/")
 
 
 def query_of(url):

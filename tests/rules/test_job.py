@@ -97,6 +97,7 @@ def test_every_field_of_a_template_reaches_the_job():
         "name": "run",
         "image": "example.test/team/pricing:3.10",
         "imagePullPolicy": "IfNotPresent",
+        "terminationMessagePolicy": "FallbackToLogsOnError",
         "command": ["python", "-u"],
         "args": ["main.py", "--sas-uri=http://payload", "--request-id=run", "--format=%s"],
         "envFrom": [{"configMapRef": {"name": "tuning"}}],

@@ -106,7 +106,7 @@ def test_two_servers_cannot_share_a_database(start_server, database_url, tmp_pat
 
     second = nexus("serve", "--templates", ".", "--port", 0, "--database-url", database_url, cwd=tmp_path)
 
-    assert (second.returncode, "Another server" in second.stderr) == (2, True)
+    assert (second.returncode, "needs a database to itself" in second.stderr) == (2, True)
     assert first.get(run_id)["reason"] == "Running on shard local."
 
 
@@ -114,7 +114,7 @@ def test_two_servers_cannot_share_a_port_or_a_data_folder(server, tmp_path):
     same_data = nexus("serve", "--templates", ".", "--port", 0, "--data", server.data, cwd=tmp_path)
     same_port = nexus("serve", "--templates", ".", "--port", server.port, cwd=tmp_path)
 
-    assert "Another server is using" in same_data.stderr
+    assert "Another process is using" in same_data.stderr
     assert "Cannot listen" in same_port.stderr
 
 

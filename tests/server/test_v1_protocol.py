@@ -160,6 +160,7 @@ def test_a_cancel_answers_with_empty_text_and_records_who_and_why(server):
     assert server.get(run_id)["error"] == {
         "cause": "Cancelled by 'planner'",
         "details": "Run cancelled, reason: 'stale'",
+        "kind": None,
     }
 
 

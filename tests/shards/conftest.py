@@ -1,6 +1,6 @@
 import threading
 import uuid
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -12,6 +12,7 @@ from nexus.shards.kubernetes import KubernetesShard
 from nexus.shards.local.shard import LocalShard
 from nexus.templates.configuration import Configuration
 from nexus.templates.job import Access, Placement, render_job
+from tests.support.cluster.stand_in import stand_in_node
 from tests.support.manifests import template
 from tests.support.nexus import end_local_jobs
 from tests.support.processes import eventually
@@ -73,16 +74,31 @@ def local(tmp_path):
     end_local_jobs(tmp_path / "local")
 
 
-@pytest.fixture
-def kubernetes(cluster, tmp_path):
+@contextmanager
+def watched_cluster(cluster, folder):
     def open_shard(installation):
         return KubernetesShard(ShardTerms("cluster", 9), Cluster(cluster.kubeconfig), "nexus", installation)
 
-    with closing(WatchedShard(open_shard, tmp_path)) as watched:
+    with closing(WatchedShard(open_shard, folder)) as watched:
         yield watched
-    cluster.kubectl("delete", "jobs", "-l", f"nexus.runs/installation={watched.installation}", "--wait=false")
+    cluster.delete_all_jobs()
 
 
-@pytest.fixture(params=["local", pytest.param("kubernetes", marks=pytest.mark.slow)])
+@pytest.fixture
+def kubernetes(cluster, tmp_path):
+    with watched_cluster(cluster, tmp_path) as watched:
+        yield watched
+
+
+@pytest.fixture
+def stand_in(control_plane, tmp_path):
+    """The node that the chaos test uses for load."""
+    with stand_in_node(control_plane, tmp_path), watched_cluster(control_plane, tmp_path) as watched:
+        yield watched
+
+
+@pytest.fixture(
+    params=["local", *(pytest.param(name, marks=pytest.mark.slow) for name in ("kubernetes", "stand_in"))]
+)
 def either(request):
     return request.getfixturevalue(request.param)

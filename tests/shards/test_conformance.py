@@ -2,12 +2,11 @@
 
 import pytest
 
-from nexus.runs.jobs import Verdict
+from nexus.runs.jobs import Trouble, Verdict
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import JobRefused
+from tests.support.manifests import STOPS_WHEN_ASKED
 from tests.support.processes import eventually
-
-STOPS_WHEN_ASKED = "trap 'exit 1' TERM; sleep 600 & wait"
 
 
 def test_exit_codes_decide_the_verdict(either):
@@ -25,7 +24,7 @@ def test_exit_codes_decide_the_verdict(either):
 def test_a_failure_is_retried_within_the_budget_and_its_exit_code_is_told(either):
     attempt = either.launch("exit 4", retries=1)
 
-    assert either.until(attempt, lambda job: "code 4" in (job.message or "")).verdict is None
+    assert either.until(attempt, lambda job: job.setback and "code 4" in job.setback.text).verdict is None
     assert either.ended(attempt).verdict is Verdict.OUT_OF_RETRIES
 
 
@@ -69,9 +68,9 @@ def test_a_job_is_removed_only_by_its_uid(either, propagation):
     attempt = either.launch("trap '' TERM; sleep 600")
     uid = either.until(attempt, lambda job: job.started).uid
 
-    assert either.shard.remove(attempt, "another-uid", propagation)
+    assert either.shard.remove(attempt.job_name, "another-uid", propagation)
     assert either.shard.find(attempt).uid == uid
-    eventually(lambda: either.shard.remove(attempt, uid, propagation), 20)
+    eventually(lambda: either.shard.remove(attempt.job_name, uid, propagation), 20)
     assert either.shard.find(attempt) is None
 
 
@@ -85,4 +84,24 @@ def test_a_job_that_ended_while_nobody_watched_is_seen_afterwards(either):
     either.start()
 
     job = either.ended(attempt)
-    assert (job.verdict, "code 3" in job.message) == (Verdict.FATAL_EXIT, True)
+    assert (job.verdict, "code 3" in job.setback.text) == (Verdict.FATAL_EXIT, True)
+
+
+def test_a_failures_last_lines_and_kind_come_with_its_state(either):
+    fatal = either.launch("echo first; echo last >&2; exit 3", fatal=[3])
+    transient = either.launch("exit 75", transient=[75])
+
+    assert either.ended(fatal).setback.last_lines.split() in (["first", "last"], ["last", "first"])
+    assert either.until(transient, lambda job: job.setback).setback.kind is Trouble.TRANSIENT_EXIT
+
+
+def test_the_inventory_has_every_installations_jobs(either):
+    ended, running = either.launch("exit 0"), either.launch(STOPS_WHEN_ASKED)
+    either.ended(ended)
+    stranger = either.open_shard("other")
+    try:
+        found = {job.name: job.ended for job in stranger.inventory()}
+    finally:
+        stranger.close()
+
+    assert (found[ended.job_name], found[running.job_name]) == (True, False)

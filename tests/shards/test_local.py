@@ -33,9 +33,9 @@ def test_output_is_captured_over_retries_and_outlasts_the_job(local):
     attempt = local.launch(r"echo out; printf 'err\0\377\n' >&2; exit 1", retries=2)
 
     job = local.ended(attempt)
-    local.shard.remove(attempt, job.uid, Propagation.BACKGROUND)
+    local.shard.remove(attempt.job_name, job.uid, Propagation.BACKGROUND)
 
-    assert job.message.endswith("out\nerr\0\ufffd")
+    assert job.setback.last_lines.endswith("out\nerr\0\ufffd\n")
     assert (local.folder / f"local/output/{attempt.job_name}.log").read_bytes() == b"out\nerr\0\xff\n" * 3
 
 
@@ -54,7 +54,7 @@ def test_removal_kills_every_process(local, child):
     attempt = local.launch(f"trap '' TERM; {child} & sleep 0.2; echo $! > pid; wait")
     pid = written(local.folder / "pid")
 
-    assert local.shard.remove(attempt, local.shard.find(attempt).uid, Propagation.BACKGROUND)
+    assert local.shard.remove(attempt.job_name, local.shard.find(attempt).uid, Propagation.BACKGROUND)
 
     eventually(lambda: not is_running(pid))
 
@@ -67,7 +67,7 @@ def test_a_job_whose_runner_was_killed_is_gone_and_its_process_is_ended(local):
 
     eventually(lambda: local.shard.find(attempt).gone)
     assert is_running(pid)
-    assert local.shard.remove(attempt, local.shard.find(attempt).uid, Propagation.BACKGROUND)
+    assert local.shard.remove(attempt.job_name, local.shard.find(attempt).uid, Propagation.BACKGROUND)
     eventually(lambda: not is_running(pid))
 
 

@@ -1,16 +1,19 @@
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from nexus.errors import SetupError
-from nexus.store import history, leases, schema
-from nexus.store.database import Database
-from nexus.store.migrate import upgrade
+from nexus.store import history, leases, removals, runs, schema
+from nexus.store.database import STATEMENT_SECONDS, Database, end_stalled_transactions
+from nexus.store.migrate import _alembic_config, require_current, upgrade
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
 
@@ -46,13 +49,104 @@ def test_sqlite_syncs_every_commit_to_its_log(tmp_path):
 
 
 def test_a_lease_passes_on_only_after_it_expires_and_then_fences_its_old_holder(database):
-    first = database.write(leases.acquire, "duty", "one", 10)
+    first = database.write(leases.take, "duty", "one", 10)
+    database.clock.now += 9
 
-    assert database.write(leases.acquire, "duty", "two", 10) is None
-    assert database.write(leases.is_still_held, first)
-    database.clock.now += 10
-    assert database.write(leases.acquire, "duty", "two", 10)
-    assert not database.write(leases.is_still_held, first)
+    assert database.write(leases.renew, [first], 10) == {first}
+    database.clock.now += 9
+    assert database.write(leases.take, "duty", "two", 10) is None
+    database.write(leases.require, first)
+    database.clock.now += 1
+    assert database.write(leases.renew, [first], 10) == set()
+    assert database.write(leases.take, "duty", "two", 10)
+    database.write(leases.release, [first])
+    assert database.read(leases.holders) == {"duty": "two"}
+    with pytest.raises(leases.LeaseLost):
+        database.write(leases.require, first)
+
+
+def test_a_takeover_waits_for_the_last_holders_transaction(database):
+    lease, order = database.write(leases.take, "duty", "one", 10), []
+    is_fenced = threading.Event()
+
+    def write_slowly(tx):
+        leases.require(tx, lease)
+        is_fenced.set()
+        time.sleep(0.5)
+        order.append("written")
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(database.write, write_slowly)
+        assert is_fenced.wait(10)
+        database.clock.now += 10
+        assert database.write(leases.take, "duty", "two", 10)
+        order.append("taken")
+
+    assert order == ["written", "taken"]
+
+
+def test_a_process_keeps_the_database_servers_time(postgresql, monkeypatch):
+    true_time = time.time
+    monkeypatch.setattr("nexus.store.database.time", SimpleNamespace(time=lambda: true_time() + 3600))
+    with closing(Database(postgresql.url())) as database:
+        assert database.clock() > true_time() + 3000
+
+        eventually(lambda: database.align_clock() or abs(database.clock() - true_time()) < 1)
+
+
+def test_the_locks_of_a_process_that_stalls_inside_a_batch_of_statements_are_freed(postgresql):
+    """No timeout of PostgreSQL's own covers this: the statement is over, and the session is not idle."""
+    with postgresql.database() as url, closing(Database(url)) as database:
+        upgrade(database)
+        with closing(database.writer.raw_connection()) as stalled:
+            driver = stalled.driver_connection.pgconn
+            driver.enter_pipeline_mode()
+            driver.send_query_params(b"UPDATE installation SET id = 'stalled'", None)
+            driver.send_flush_request()
+            driver.flush()
+            try_lock = "SELECT id FROM installation FOR UPDATE SKIP LOCKED"
+            eventually(lambda: scalar(database, try_lock) is None)
+            time.sleep(STATEMENT_SECONDS + 1)
+            assert scalar(database, try_lock) is None
+
+            database.read(end_stalled_transactions)
+
+            assert eventually(lambda: scalar(database, try_lock)) != "stalled"
+            stalled.invalidate()
+
+
+def test_runs_stored_under_the_first_schema_survive_the_upgrade(database_url):
+    with closing(Database(database_url)) as database:
+        with database.writer.begin() as connection:
+            config = _alembic_config()
+            config.attributes["connection"] = connection
+            command.upgrade(config, "0001")
+            connection.exec_driver_sql("INSERT INTO configurations VALUES ('c', '{}')")
+            connection.exec_driver_sql(
+                """INSERT INTO runs (seq, id, algorithm, stage, queue, rank, configuration_id, attempt,
+                    content_hash, received_by_host, received_at, modified_at, finished_at, payload_size,
+                    payload_key)
+                VALUES (1, 'r', 'a', 'COMPLETED', 'default', 0, 'c', 1, '', 'h', 1, 2, 2, 9, 'r.payload')"""
+            )
+            connection.exec_driver_sql(
+                "INSERT INTO attempts (run_seq, number, shard, shape, state, job_uid, due_at)"
+                " VALUES (1, 1, 's', '', 'ENDED', 'uid', 302)"
+            )
+        with pytest.raises(SetupError, match=r"has schema 0001.*nexus migrate"):
+            require_current(database)
+
+        upgrade(database)
+
+        run = database.read(runs.get, "r")
+        assert (run.stage, run.attempt.job_uid, database.read(runs.payload, run).key) == (
+            "COMPLETED",
+            "uid",
+            "r.payload",
+        )
+        assert [event.message for event in database.read(history.of_run, "r")] == ["Accepted."]
+        assert [(each.job_uid, each.stays_for) for each in database.read(removals.due, "s", 9)] == [
+            ("uid", None)
+        ]
 
 
 def test_tailing_the_history_skips_no_event_of_a_slow_transaction(pipeline, database):

@@ -1,4 +1,5 @@
 import os
+import time
 import uuid
 
 import pytest
@@ -39,3 +40,13 @@ def test_an_interrupted_write_leaves_no_object(objects):
         objects.put("key", interrupted())
     with pytest.raises(Unavailable):
         next(objects.get("key"))
+
+
+def test_objects_are_found_and_listed_with_their_age(objects):
+    objects.put("a.payload", [b"1"])
+    objects.put("b.payload", [b"2"])
+
+    listed = dict(objects.list())
+
+    assert (objects.has("a.payload"), objects.has("c.payload")) == (True, False)
+    assert listed == pytest.approx(dict.fromkeys(["a.payload", "b.payload"], time.time()), abs=600)

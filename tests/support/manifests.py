@@ -7,6 +7,8 @@ API_VERSION = "science.sneaksanddata.com/v1"
 UPSTREAM_STYLE = Path(__file__).with_name("upstream_style.yaml")
 IMAGE = {"registry": "localhost", "image": "busybox", "versionTag": "local"}
 
+STOPS_WHEN_ASKED = "trap 'exit 1' TERM; sleep 600 & wait"  # As process 1, a shell would ignore SIGTERM.
+
 # Commands that need only a shell and Python.
 GET = "python3 -c 'import sys, urllib.request as u; sys.stdout.buffer.write(u.urlopen(sys.argv[1]).read())'"
 PUT = "python3 -c 'import sys, urllib.request as u; u.urlopen(u.Request(sys.argv[1], sys.stdin.buffer.read(), method=\"PUT\"))'"  # noqa: E501

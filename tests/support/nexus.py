@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -18,7 +18,7 @@ NEXUS = Path(sys.executable).with_name("nexus")
 
 def clean_environment(**variables):
     """With nothing that could lead to a real server, cloud account or telemetry collector."""
-    foreign = ("NEXUS_", "AWS_", "KUBE", "OTEL_", "DD_", "DATADOG", "AZURE_", "GOOGLE_")
+    foreign = ("NEXUS_", "AWS_", "KUBE", "OTEL_", "DD_", "DATADOG", "AZURE_", "GOOGLE_", "CELERY_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     search_path = f"{NEXUS.parent}{os.pathsep}{os.environ['PATH']}"
     return kept | {"PATH": search_path, "AWS_EC2_METADATA_DISABLED": "true", **variables}
@@ -39,45 +39,95 @@ def end_local_jobs(folder):
                 os.kill(status["runner"], signal.SIGTERM)
 
 
-class Server:
-    def __init__(self, folder, *flags, port=None, program=NEXUS, environment=None):
+class Process:
+    """`nexus serve` or `nexus worker`. Those that have the same folder share their data."""
+
+    def __init__(self, folder, name, arguments, port, program=NEXUS, environment=None):
         self.folder = folder
         self.data = folder / "data"
-        self.port = port or free_ports(1)[0]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
         self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
+        self._log = folder / f"{name}.log"
         self._program = program
-        self._flags = ["--port", self.port, "--data", self.data, *flags]
+        self._arguments = [arguments[0], "--data", self.data, *arguments[1:]]
         self._environment = clean_environment(**environment or {})
 
     def __enter__(self):
-        self.start()
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_):
         self.http.close()
         self.stop()
-        end_local_jobs(self.data / "local")
-        print(self.log[-6000:])
+        for folder in self.data.glob("local*"):
+            end_local_jobs(folder)
+        print(f"--- {self._log.name}\n{self.log[-6000:]}")
 
     def start(self):
-        command = [str(word) for word in (self._program, "serve", *self._flags)]
-        with (self.folder / "server.log").open("a") as log:
+        command = [str(word) for word in (self._program, *self._arguments)]
+        with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 command, stdout=log, stderr=log, env=self._environment, cwd=self.folder
             )
-        eventually(self._answers, 60, "the server")
+        eventually(self._answers, 90, self._log.stem)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
+        self.process.send_signal(signal.SIGCONT)
         try:
             return self.process.wait(30)
         finally:
             self.process.kill()
 
+    @contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
     @property
     def log(self):
-        return (self.folder / "server.log").read_text()
+        return self._log.read_text()
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log
+        with suppress(httpx2.TransportError):
+            return self.http.get("/healthz").is_success
+
+
+class Worker(Process):
+    def __init__(self, folder, *flags, name="worker", **options):
+        (port,) = free_ports(1)
+        super().__init__(folder, name, ["worker", "--health-port", port, *flags], port, **options)
+
+    @property
+    def health(self):
+        return self.http.get("/healthz").json()
+
+    @property
+    def leases(self):
+        return {name.partition("(")[2][:-1] for name in self.health["secondsSinceProgress"] if "(" in name}
+
+
+class Server(Process):
+    def __init__(self, folder, *flags, name="server", port=None, **options):
+        port = port or free_ports(1)[0]
+        super().__init__(folder, name, ["serve", "--port", port, *flags], port, **options)
+
+    def shards(self):
+        return {shard["name"]: shard for shard in self.http.get("/api/v1/shards").json()["items"]}
+
+    def logs(self, run_id):
+        return eventually(
+            lambda: (reply := self.http.get(f"/api/v1/runs/{run_id}/logs")).is_success and [reply.text]
+        )[0]
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
@@ -137,8 +187,3 @@ class Server:
 
     def template_names(self):
         return [item["name"] for item in self.http.get("/api/v1/templates").json().get("items", [])]
-
-    def _answers(self):
-        assert self.process.poll() is None, self.log
-        with suppress(httpx2.TransportError):
-            return self.http.get("/healthz").is_success

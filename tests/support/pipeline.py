@@ -1,6 +1,7 @@
 """The real stages over a real database and the real local shard, stepped by hand with a settable clock."""
 
 import asyncio
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,14 +13,15 @@ from nexus.catalog.manifests import read_manifest
 from nexus.credentials import Credentials, SigningKeys
 from nexus.pipeline.buffer import Buffer
 from nexus.pipeline.clean_up import clean_up
-from nexus.pipeline.context import Context
+from nexus.pipeline.conclude import conclude
+from nexus.pipeline.context import Context, Periods
 from nexus.pipeline.intake import Intake, Submission
 from nexus.pipeline.launch import launch
-from nexus.pipeline.schedule import Dispatcher
+from nexus.pipeline.schedule import schedule
 from nexus.pipeline.supervise import Supervisor
 from nexus.runs.records import AttemptId
 from nexus.shards.local.shard import LocalShard
-from nexus.store import fleet, history, runs
+from nexus.store import fleet, history, leases, runs
 from nexus.store.migrate import installation_id
 from nexus.store.objects import FolderStore
 from tests.support.manifests import template
@@ -31,6 +33,7 @@ TEMPLATES = [
     template("pass"),
     template("fail", r"printf 'a\0b'; exit 3", fatal=[3]),
 ]
+PERIODS = Periods(keep_jobs=300, start_grace=120, report_grace=0, retention=30 * 86_400)
 
 
 class Clock:
@@ -58,14 +61,13 @@ class Pipeline:
         self.clock = database.clock
         self.folder = folder
         self.signals = RecordedSignals()
-        credentials = Credentials(SigningKeys(["k" * 32]), "http://127.0.0.1:1")
+        credentials = Credentials(SigningKeys(["k" * 32]), lambda: "http://127.0.0.1:1")
         installation = database.read(installation_id)
         self.context = Context(
-            database, FolderStore(folder / "objects"), credentials, self.signals, installation, "us", 300
+            database, FolderStore(folder / "objects"), credentials, self.signals, installation, "us", PERIODS
         )
         terms = ShardTerms("local", slots, is_local=True, takes_every_run=True)
         self.shard = LocalShard(terms, folder / "local", "nexus", installation)
-        self.dispatcher = Dispatcher(self.context)
         self.supervisor = Supervisor(self.context, self.shard)
         self.catalog = Catalog(
             [lambda _: iter([[read_manifest(each, "test", "forbid") for each in TEMPLATES]])]
@@ -74,7 +76,8 @@ class Pipeline:
         self.buffer = Buffer(self.context, capacity=1000)
         self.intake = Intake(self.context, self.catalog, self.buffer)
         self._calls = ThreadPoolExecutor(4)
-        database.write(fleet.replace, [terms])
+        database.write(leases.take, leases.lease_name("local"), "us", math.inf)
+        database.write(fleet.register, terms)
         self.supervise()
 
     def close(self):
@@ -90,7 +93,7 @@ class Pipeline:
         return asyncio.run(self.submitting(*arguments, **fields))
 
     def schedule(self):
-        while self.dispatcher.run_round():
+        while schedule(self.context) is not None:
             pass
 
     def launch(self):
@@ -100,6 +103,9 @@ class Pipeline:
         watch = self.shard.watch()
         self.supervisor.observe(next(watch))
         watch.close()
+
+    def conclude(self):
+        return conclude(self.context)
 
     def clean_up(self):
         clean_up(self.context, self.shard, self._calls)

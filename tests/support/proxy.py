@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that can fall silent or cut its connections."""
+"""A TCP proxy on loopback that can fall silent, cut its connections or refuse new ones."""
 
 import socket
 import threading
@@ -11,6 +11,7 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         self.port = self._listener.getsockname()[1]
+        self.refusing = False
         self.flowing = threading.Event()
         self.flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -28,10 +29,21 @@ class Proxy:
     def _accept(self):
         with suppress(OSError):
             while True:
-                self._sockets.append(client := self._listener.accept()[0])
-                self._sockets.append(target := socket.create_connection(("127.0.0.1", self._target_port)))
-                for pair in ((client, target), (target, client)):
-                    threading.Thread(target=self._pump, args=pair, daemon=True).start()
+                self._connect(self._listener.accept()[0])
+
+    def _connect(self, client):
+        try:
+            if self.refusing:
+                raise ConnectionRefusedError
+            target = socket.create_connection(("127.0.0.1", self._target_port))
+        except OSError:
+            return _end(client)
+        for each in (client, target):
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._sockets += [client, target]
+        for source, sink in ((client, target), (target, client)):
+            threading.Thread(target=self._pump, args=(source, sink), daemon=True).start()
+        return None
 
     def _pump(self, source, sink):
         with suppress(OSError):

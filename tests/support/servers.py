@@ -10,14 +10,41 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
+from redis import Redis as Client
 
 from tests.support.processes import Daemons, free_ports, is_listening
 from tests.support.programs import conda, find_or_install, run
 
 
 class PostgreSQL:
-    def __init__(self, port):
-        self.port = port
+    def __init__(self, daemons, program, durable):
+        (self.port,) = free_ports(1)
+        self._daemons = daemons
+        self._command = [
+            program,
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            self.port,
+            "-k",
+            "",
+            "-c",
+            f"fsync={durable}",
+        ]
+
+    def start(self):
+        def answers():
+            with suppress(psycopg.OperationalError):
+                return self.execute("SELECT 1") is None
+
+        self._process = self._daemons.start("postgres", *self._command)
+        self._daemons.wait_for("PostgreSQL", answers)
+
+    def crash(self):
+        self._process.send_signal(signal.SIGQUIT)  # Unlike a kill, this also ends its children.
+        self._process.wait()
 
     def url(self, name="postgres"):
         return f"postgresql://nexus@127.0.0.1:{self.port}/{name}"
@@ -49,44 +76,51 @@ def postgresql(*, durable=False):
         run(
             initdb,
             "data",
-            "-U",
-            "nexus",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
+            "--username=nexus",
+            "--auth=trust",
+            "-EUTF8",
             "--no-locale",
             "-N",
             cwd=folder,
             **user,
         )
-        server = PostgreSQL(*free_ports(1))
-        settings = ["-h", "127.0.0.1", "-p", server.port, "-k", "", "-c", f"fsync={durable}"]
-
-        def answers():
-            with suppress(psycopg.OperationalError):
-                return server.execute("SELECT 1") is None
-
         with Daemons(folder, **user) as daemons:
-            process = daemons.start("postgres", initdb.with_name("postgres"), "-D", "data", *settings)
+            server = PostgreSQL(daemons, initdb.with_name("postgres"), durable)
             try:
-                daemons.wait_for("PostgreSQL", answers)
+                server.start()
                 yield server
             finally:
-                process.send_signal(signal.SIGQUIT)  # Unlike a kill, this also ends its children.
-                process.wait()
+                server.crash()
+
+
+class Redis:
+    def __init__(self, daemons):
+        (self.port,) = free_ports(1)
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self._daemons = daemons
+
+    def start(self):
+        # Debian's is a link to a program that acts by the name that it is called with.
+        program = find_or_install("redis-server", "redis-server")
+        flags = ["--bind", "127.0.0.1", "--port", self.port, "--save", ""]
+        self.process = self._daemons.start("redis", "redis-server", *flags, executable=program)
+        self._daemons.wait_for("Redis", lambda: is_listening(self.port))
+
+    def crash(self):
+        self.process.kill()
+        self.process.wait()
+
+    def call(self, *command):
+        with Client(host="127.0.0.1", port=self.port, decode_responses=True) as client:
+            return client.execute_command(*command)
 
 
 @contextmanager
 def redis():
-    """Yields its port."""
-    program = find_or_install("redis-server", "redis-server")
-    (port,) = free_ports(1)
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
-        # Debian's is a link to a program that acts by the name that it is called with.
-        daemons.start("redis", "redis-server", "--bind", "127.0.0.1", "--port", port, executable=program)
-        daemons.wait_for("Redis", lambda: is_listening(port))
-        yield port
+        server = Redis(daemons)
+        server.start()
+        yield server
 
 
 @contextmanager

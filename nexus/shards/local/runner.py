@@ -59,15 +59,16 @@ class Runner:
             code = self._run_once()
             if code is None:
                 continue
-            message = f"The process exited with code {code}."
             if code == 0:
-                return self.publish(verdict="succeeded", ended=True, message=None)
+                return self.publish(verdict="succeeded", ended=True)
             if code in self._order["fatal_codes"]:
-                return self.publish(verdict="fatal-exit", ended=True, message=message)
-            failures += code not in self._order["transient_codes"]
+                return self.publish(verdict="fatal-exit", ended=True, exit_code=code)
+            is_transient = code in self._order["transient_codes"]
+            failures += not is_transient
             if failures > self._order["retries"]:
-                return self.publish(verdict="out-of-retries", ended=True, message=message)
-            self.publish(message=f"The process exited with code {code}, and is being retried.")
+                message = f"It failed too often (maximumRetries is {self._order['retries']})."
+                return self.publish(verdict="out-of-retries", ended=True, exit_code=code, message=message)
+            self.publish(exit_code=code, is_transient=is_transient)
             self._wait(min(time.monotonic() + pause, self._deadline))
             pause = min(pause * 2, MAX_PAUSE_SECONDS)
         return None
@@ -87,7 +88,7 @@ class Runner:
             self._output.write(f"{error}\n".encode())
             return COULD_NOT_START
         try:
-            self.publish(group=process.pid)
+            self.publish(group=process.pid, exit_code=None, is_transient=False)
             self._wait(self._deadline, process)
             if process.returncode is not None:
                 return process.returncode if process.returncode >= 0 else 128 - process.returncode
@@ -101,7 +102,7 @@ class Runner:
             process.wait()
 
     def _publish_deadline(self, *, ended: bool) -> None:
-        message = f"The Job was active for longer than its deadline of {self._order['deadline_seconds']} s."
+        message = f"The Job was active for too long (deadlineSeconds is {self._order['deadline_seconds']})."
         self.publish(verdict="out-of-time", ended=ended, message=message)
 
     def _wait(self, until: float, process: subprocess.Popen[bytes] | None = None) -> None:

@@ -1,6 +1,7 @@
 """The server's side of the local shard. All state is in files, so a restart adopts whatever runs."""
 
 import fcntl
+import math
 import os
 import select
 import shutil
@@ -16,18 +17,19 @@ from pathlib import Path
 import msgspec
 
 from nexus.admission.capacity import ShardTerms
-from nexus.runs.jobs import JobState, Verdict
+from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.local import runner
 from nexus.shards.local.orders import order_for
-from nexus.shards.protocol import NameTaken, ShardUnavailable, Sighting
+from nexus.shards.local.output import Outputs
+from nexus.shards.protocol import TICK_SECONDS, AnyJob, NameTaken, ShardUnavailable, Sighting
 from nexus.templates.job import Manifest
 from nexus.templates.labels import attempt_of
 
 RELIST_SECONDS = 5
 STOP_SECONDS = 1
-OUTPUT_TAIL_BYTES = 4096
+LAST_LINES_BYTES = 4096
 
 
 class _Status(msgspec.Struct):
@@ -38,18 +40,27 @@ class _Status(msgspec.Struct):
     verdict: Verdict | None = None
     ended: bool = False
     message: str | None = None
+    exit_code: int | None = None  # Of the last try, unless another has begun.
+    is_transient: bool = False
 
 
 class LocalShard:
-    def __init__(self, terms: ShardTerms, folder: Path, namespace: str, installation: str) -> None:
+    calls_per_second = math.inf
+
+    def __init__(
+        self,
+        terms: ShardTerms,
+        folder: Path,
+        namespace: str,
+        installation: str,
+        keep_output_seconds: float = math.inf,
+    ) -> None:
         self.terms = terms
         self._namespace = namespace
         self._installation = installation
-        self._jobs, self._outputs, self._bell = (
-            folder.absolute() / name for name in ("jobs", "output", "bell")
-        )
+        self._jobs, self._bell = folder.absolute() / "jobs", folder.absolute() / "bell"
         self._jobs.mkdir(parents=True, exist_ok=True)
-        self._outputs.mkdir(exist_ok=True)
+        self._outputs = Outputs(folder.absolute() / "output", keep_output_seconds)
         with suppress(FileExistsError):
             os.mkfifo(self._bell)
         self._closed = False
@@ -60,7 +71,7 @@ class LocalShard:
         name = job["metadata"]["name"]
         if (status := self._status(name)) is None:
             order = order_for(job, Path(folder or Path.cwd()), self._namespace)
-            paths = {"home": self._jobs / name, "output": self._output(name), "bell": self._bell}
+            paths = {"home": self._jobs / name, "output": self._outputs.path(name), "bell": self._bell}
             self._send(order | {key: str(path) for key, path in paths.items()})
             if (status := self._status(name)) is None:
                 raise ShardUnavailable(f"the process could not be set up in {self._jobs}")
@@ -71,9 +82,15 @@ class LocalShard:
     def find(self, attempt: AttemptId) -> JobState | None:
         return self._state(attempt.job_name)
 
-    def remove(self, attempt: AttemptId, uid: str, propagation: Propagation) -> bool:
-        name = attempt.job_name
-        home, output = self._jobs / name, self._output(name)
+    def read_log(self, attempt: AttemptId, uid: str) -> str | None:
+        return self._outputs.tail(attempt.job_name)
+
+    def inventory(self) -> list[AnyJob]:
+        statuses = {home.name: self._status(home.name) for home in self._jobs.iterdir()}
+        return [AnyJob(name, each.uid, each.labels, each.ended) for name, each in statuses.items() if each]
+
+    def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
+        home, output = self._jobs / name, self._outputs.path(name)
         status = self._status(name)
         if status is None or status.uid != uid:
             return True
@@ -90,8 +107,7 @@ class LocalShard:
             runner.kill_job(status.runner, status.group)
         with suppress(FileNotFoundError):
             shutil.rmtree(home)
-            if output.stat().st_size == 0:
-                output.unlink()
+        self._outputs.close(name)
         return True
 
     def watch(self) -> Iterator[Sighting]:
@@ -106,10 +122,11 @@ class LocalShard:
                     present = {home.name for home in self._jobs.iterdir()}
                     ended &= present
                     names = present - ended
-                elif select.select([bell], [], [], max(0, next_listing - time.monotonic()))[0]:
+                    self._outputs.expire(present)
+                elif select.select([bell], [], [], TICK_SECONDS)[0]:
                     names = set(bell.read(1 << 16).decode().split())
                 else:
-                    continue
+                    names = set()
                 jobs = [job for job in map(self._state, names) if job]
                 ended.update(job.attempt.job_name for job in jobs if job.ended)
                 yield Sighting(jobs, is_listing)
@@ -167,19 +184,23 @@ class LocalShard:
         attempt = attempt_of(status.labels, self._installation) if status else None
         if status is None or attempt is None:
             return None
-        message = status.message
-        if status.verdict not in (None, Verdict.SUCCEEDED) and (tail := self._output_tail(name)):
-            message = f"{message}\nIts output ended:\n{tail}"
-        return JobState(attempt, status.uid, True, status.verdict, status.ended, abandoned, message)
+        return JobState(
+            attempt,
+            status.uid,
+            True,
+            status.verdict,
+            status.ended,
+            abandoned,
+            status.message,
+            self._setback(name, status),
+        )
 
-    def _output(self, name: str) -> Path:
-        return self._outputs / f"{name}.log"
-
-    def _output_tail(self, name: str) -> str:
-        with suppress(FileNotFoundError), self._output(name).open("rb") as output:
-            output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_TAIL_BYTES))
-            return output.read(OUTPUT_TAIL_BYTES).decode(errors="replace").rstrip()
-        return ""
+    def _setback(self, name: str, status: _Status) -> Setback | None:
+        if status.verdict is Verdict.SUCCEEDED or not (status.verdict or status.exit_code):
+            return None
+        kind = Trouble.TRANSIENT_EXIT if status.is_transient else Trouble.EXIT
+        text = f"The process exited with code {status.exit_code}." if status.exit_code else ""
+        return Setback(kind, text, self._outputs.tail(name, LAST_LINES_BYTES))
 
 
 def _is_locked(path: Path) -> bool:

@@ -43,11 +43,12 @@ class TestCluster:
 
     def __init__(self, programs, daemons, node):
         self.node = node
+        self.authority = daemons.folder / "ca.crt"
         self.kubeconfig = daemons.folder / "kubeconfig"
         self.port, self._etcd_port, self._peer_port = free_ports(3)
         self._programs = programs
         self._daemons = daemons
-        self._token = secrets.token_hex(16)
+        self.token = secrets.token_hex(16)
 
     def kubectl(self, *arguments, stdin=None):
         flags = [
@@ -66,11 +67,11 @@ class TestCluster:
         )
 
     def get(self, path):
-        tls = ssl.create_default_context(cafile=self._daemons.folder / "ca.crt")
+        tls = ssl.create_default_context(cafile=self.authority)
         opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
         )
-        opener.addheaders = [("Authorization", f"Bearer {self._token}")]
+        opener.addheaders = [("Authorization", f"Bearer {self.token}")]
         try:
             with opener.open(f"https://127.0.0.1:{self.port}{path}", timeout=10) as response:
                 return response.read().decode()
@@ -84,15 +85,19 @@ class TestCluster:
     def pods(self, run_id=None):
         return self._list("/api/v1", "pods", run_id)
 
+    def delete_all_jobs(self):
+        self.kubectl("delete", "jobs", "--all", "--wait=false")
+        self.kubectl("delete", "pods", "--all", "--force", "--wait=false")
+
     def write_kubeconfig(self, path, port=None, token=None):
         server = f"https://127.0.0.1:{port or self.port}"
-        authority = str(self._daemons.folder / "ca.crt")
+        authority = str(self.authority)
         document = {
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "test",
             "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": authority}}],
-            "users": [{"name": "test", "user": {"token": token or self._token}}],
+            "users": [{"name": "test", "user": {"token": token or self.token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         }
         path.parent.mkdir(exist_ok=True)
@@ -137,7 +142,7 @@ class TestCluster:
                 cwd=self._daemons.folder,
                 stdin=subprocess.DEVNULL,
             )
-        (self._daemons.folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
+        (self._daemons.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         self.write_kubeconfig(self.kubeconfig)
 
     def _start_api_server(self):

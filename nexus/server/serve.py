@@ -1,14 +1,14 @@
-"""Puts the single-process product together, and runs it."""
+"""`nexus serve`: the API and, unless there is a Redis, the whole pipeline."""
 
 import asyncio
-import fcntl
 import gc
 import signal
 import socket
-from collections.abc import Iterator
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import structlog
@@ -21,22 +21,23 @@ from nexus.api.services import Services
 from nexus.api.waiters import Waiters
 from nexus.catalog.cache import Catalog
 from nexus.catalog.feeds import cluster_feeds, folder_feeds
-from nexus.credentials import Credentials, SigningKeys
 from nexus.errors import SetupError
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.pipeline.buffer import Buffer
 from nexus.pipeline.context import Context
 from nexus.pipeline.intake import Intake
+from nexus.server.assembly import Process, listen, listening_url
 from nexus.settings import Settings, is_loopback
-from nexus.shards.discovery import open_shards
-from nexus.store import migrate
-from nexus.store.database import Database
-from nexus.store.objects import open_object_store
-from nexus.workers.embedded import EmbeddedHost, ThreadSignals
+from nexus.shards.discovery import Discovery
+from nexus.store.members import Role
+from nexus.workers.crew import Crew
+from nexus.workers.embedded import ThreadSignals
+from nexus.workers.routine import Routine
 
 log = structlog.get_logger()
 
 CATALOG_SECONDS = 5
+FEED_STOP_SECONDS = 0.5  # Enough for a folder. A cluster's watch is blocked in a read, and holds nothing.
 BLOCKING_CALLS = 40
 UVICORN_OPTIONS: dict[str, Any] = {
     "lifespan": "off",
@@ -59,48 +60,66 @@ def serve(settings: Settings) -> None:
             "Keep to a loopback --host, or pass --no-auth if something else guards the port."
         )
     catalog = _open_catalog(settings)
-    with ExitStack() as stack:
-        stack.enter_context(_own_data_folder(settings.data))
-        listener = stack.enter_context(_listen(settings.host, settings.port))
+    with Process(settings, Role.API if settings.redis_url else Role.EMBEDDED) as process:
+        process.open()
+        listener = process.enter_context(listen(settings.host, settings.port, "--port"))
         port = listener.getsockname()[1]
-        url = _listening_url(settings.host, port)
+        url = listening_url(settings.host, port)
         public_url = settings.public_url or url
-        if settings.shards and not settings.public_url:
-            log.warning("pods_may_not_reach_the_server", public_url=url, fix="set --public-url")
-        services = _start_services(settings, catalog, public_url, stack)
+        waiters = Waiters(process.database)
+        start = _start_beside_workers if settings.redis_url else _start_pipeline
+        context = start(settings, process, waiters, public_url)
+        _follow_catalog(catalog, process)
+        buffer = process.enter_context(closing(Buffer(context, settings.max_buffered_runs)))
+        bodies = Bodies(settings.max_body_size, settings.max_bytes_in_flight)
+        services = Services(context, catalog, Intake(context, catalog, buffer), bodies, waiters)
         app = create_app(services, OwnAddresses(public_url, port) if is_loopback(settings.host) else None)
         catalog.has_answered.wait(CATALOG_SECONDS)
         log.info("listening", url=url, public_url=public_url, data=str(settings.data))
-        _run_http(app, listener, services.waiters)
+        _run_http(app, listener, waiters)
+        process.raise_if_evicted()
 
 
-def _start_services(settings: Settings, catalog: Catalog, public_url: str, stack: ExitStack) -> Services:
-    database = stack.enter_context(closing(Database(settings.effective_database_url)))
-    migrate.upgrade(database)
-    waiters = Waiters(database)
-    signals = ThreadSignals(on_finished=waiters.runs_finished)
-    context = Context(
-        database=database,
-        objects=open_object_store(settings.object_store_url, settings.data / "objects"),
-        credentials=Credentials(
-            SigningKeys.from_file(settings.signing_keys or settings.data / "signing-keys"), public_url
-        ),
-        signals=signals,
-        installation=database.read(migrate.installation_id),
-        # We hold the folder's lock, so an earlier holder of this name is dead and its leases are ours.
-        holder=f"{socket.gethostname()}:{settings.data.resolve()}",
-        keep_jobs_seconds=settings.keep_jobs_seconds,
-    )
-    shards = open_shards(settings, context.installation)
-    if not shards:
+def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, public_url: str) -> Context:
+    discovery = Discovery(settings, process.installation)
+    if not discovery.sources():
         fix = f"put NAME.kubeconfig files in {settings.shards or 'a --shards folder'}"
         log.warning("no_shards", effect="runs will wait", fix=fix)
-    host = EmbeddedHost(context, signals, catalog, shards)
-    stack.callback(host.stop)
-    host.start()
-    buffer = stack.enter_context(closing(Buffer(context, settings.max_buffered_runs)))
-    bodies = Bodies(settings.max_body_size, settings.max_bytes_in_flight)
-    return Services(context, catalog, Intake(context, catalog, buffer), bodies, waiters)
+    if settings.shards and not settings.public_url:
+        log.warning("pods_may_not_reach_the_server", public_url=public_url, fix="set --public-url")
+    signals = ThreadSignals(on_finished=waiters.runs_finished)
+    context = process.context(signals, lambda: public_url)
+    signals.crew = Crew(context, process.join(context), discovery.sources)
+    process.callback(signals.crew.stop)
+    process.keep_beating(signals.crew.beat)
+    return context
+
+
+def _start_beside_workers(settings: Settings, process: Process, waiters: Waiters, public_url: str) -> Context:
+    from nexus.workers.redis_signals import RedisSignals
+
+    assert settings.redis_url
+    if settings.shards or settings.local_shard:
+        log.info("shards_left_to_workers", reason="with --redis-url only `nexus worker` launches runs")
+    signals = RedisSignals(settings.redis_url, process.database, process.installation)
+    process.enter_context(closing(signals)).listen(waiters.runs_finished)
+    context = process.context(signals, lambda: public_url)
+    process.keep_beating(process.join(context, public_url).renew)
+    return context
+
+
+def _follow_catalog(catalog: Catalog, process: Process) -> None:
+    stop = threading.Event()
+    routines = [Routine("catalog", partial(catalog.follow, feed, stop)).start() for feed in catalog.feeds]
+
+    @process.callback
+    def stop_following() -> None:
+        deadline = time.monotonic() + FEED_STOP_SECONDS
+        for routine in routines:
+            routine.stop()
+        stop.set()
+        for routine in routines:
+            routine.join(deadline)
 
 
 def _open_catalog(settings: Settings) -> Catalog:
@@ -114,33 +133,6 @@ def _open_catalog(settings: Settings) -> Catalog:
             f"Give --templates DIR, or --kubeconfig FILE for a cluster that holds them: {error}"
         ) from None
     return Catalog(cluster_feeds(cluster, settings.namespace))
-
-
-@contextmanager
-def _own_data_folder(folder: Path) -> Iterator[None]:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(
-                f"Another server is using {folder}. Stop it, or give this one its own --data."
-            ) from None
-        yield
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
-    except OSError as error:
-        raise SetupError(f"Cannot listen on --host {host} --port {port}: {error.strerror}") from None
-
-
-def _listening_url(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _run_http(app: Gate, listener: socket.socket, waiters: Waiters) -> None:

@@ -1,0 +1,45 @@
+"""How fast one API server is called: a steady limit, and a pause for all callers when it is in trouble."""
+
+import threading
+import time
+
+FIRST_PAUSE_SECONDS = 0.1
+MAX_PAUSE_SECONDS = 2
+MAX_RETRY_AFTER_SECONDS = 60
+
+
+class Pace:
+    """After a quiet spell, one second's worth of calls may go at once."""
+
+    def __init__(self, calls_per_second: float) -> None:
+        self._gap = 1 / calls_per_second
+        self._lock = threading.Lock()
+        self._next_call_at = 0.0
+        self._resume_at = 0.0
+        self._pause = 0.0
+        self.trouble = ""  # What the pause is for.
+
+    def await_turn(self, patience: float) -> bool:
+        """False, at once, if a pause has longer than that to run."""
+        with self._lock:
+            now = time.monotonic()
+            if self._resume_at - now > patience:
+                return False
+            turn = max(self._next_call_at, now - 1 + self._gap, self._resume_at)
+            self._next_call_at = turn + self._gap
+        if turn > now:
+            time.sleep(turn - now)
+        # A pause may have begun while we slept.
+        return time.monotonic() >= self._resume_at or self.await_turn(patience - max(0, turn - now))
+
+    def back_off(self, trouble: str, retry_after: float) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if now >= self._resume_at:  # Calls that were under way together count as one failure.
+                self._pause = min(self._pause * 2 or FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
+                self._resume_at = now + self._pause
+            self._resume_at = max(self._resume_at, now + min(retry_after, MAX_RETRY_AFTER_SECONDS))
+            self.trouble = trouble
+
+    def note_answer(self) -> None:
+        self._pause = 0

@@ -1,0 +1,17 @@
+"""Conclude: end the runs whose Job's verdict has waited long enough for a report to beat it."""
+
+from nexus.pipeline.context import AT_ONCE, Context, Pause
+from nexus.store import verdicts
+
+BATCH = 500
+# A verdict that is stored meanwhile may be due before those that we know of.
+MAX_PAUSE_SECONDS = 1
+
+
+def conclude(context: Context) -> Pause:
+    held = context.database.read(verdicts.earliest, BATCH)
+    now = context.database.clock()
+    if due := [run_id for run_id, due_at in held.items() if due_at <= now]:
+        context.announce(context.write(verdicts.apply_due, due))
+        return AT_ONCE
+    return min(min(held.values()) - now, MAX_PAUSE_SECONDS) if held else None

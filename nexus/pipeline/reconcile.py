@@ -1,0 +1,108 @@
+"""The transaction that brings attempts into line with a batch of Jobs' states."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from nexus.pipeline.context import Periods
+from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.runs.records import AttemptId
+from nexus.runs.stages import LIVE, AttemptState
+from nexus.runs.verdicts import judged, patience
+from nexus.store import attempts, endings, history, launches, removals, verdicts
+from nexus.store.attempts import Recorded
+from nexus.store.database import Transaction
+
+_Records = dict[AttemptId, Recorded]
+
+
+@dataclass
+class Findings:
+    live: list[JobState] = field(default_factory=list)  # The Jobs of live attempts.
+    strays: list[JobState] = field(default_factory=list)  # Provably ours, and not wanted.
+    unknown: list[JobState] = field(default_factory=list)
+    ended: endings.Endings = field(default_factory=endings.Endings)
+    frees_capacity: bool = False
+
+
+def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], periods: Periods) -> Findings:
+    recorded = attempts.lock(tx, list({job.attempt.run_id for job in jobs}))
+    findings = _sort(tx, shard, jobs, recorded)
+    live = findings.live
+    started = [
+        job.attempt for job in live if job.started and recorded[job.attempt].state is not AttemptState.STARTED
+    ]
+    attempts.mark_started(tx, started)
+    _record_notes(tx, [job for job in live if not (job.verdict or job.gone)], recorded)
+
+    over = [_with_record(job, recorded[job.attempt]) for job in live if job.verdict or job.gone]
+    last_lines = {
+        job.attempt: job.setback.last_lines for job in over if job.setback and job.setback.last_lines
+    }
+    removals.keep_logs(tx, last_lines, are_final=False)
+    held = [
+        _held(job, recorded[job.attempt], tx.now + patience(job, periods.report_grace))
+        for job in over
+        if not (recorded[job.attempt].run_is_final and (job.ended or job.gone))
+    ]
+    verdicts.hold(tx, held)
+    # The pods of a Job that has gone may be left.
+    attempts.mark_ended(tx, [job.attempt for job in over if job.gone], keep_seconds=0)
+    attempts.mark_ended(tx, [job.attempt for job in over if job.ended], periods.keep_jobs)
+    if due := [verdict.attempt.run_id for verdict in held if verdict.due_at <= tx.now]:
+        findings.ended = verdicts.apply_due(tx, due)
+    findings.frees_capacity = bool(started or over)
+    return findings
+
+
+def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Records) -> Findings:
+    findings = Findings()
+    adopted: dict[AttemptId, str] = {}
+    for job in jobs:
+        attempt = recorded.get(job.attempt)
+        if attempt is None or attempt.shard != shard:
+            findings.unknown += [] if job.gone else [job]
+            continue
+        # The watch often sees a Job before its launcher has recorded it.
+        is_unrecorded = attempt.state is AttemptState.ASSIGNED
+        uid = adopted.setdefault(job.attempt, job.uid) if is_unrecorded else attempt.job_uid
+        if job.uid != uid or attempt.state is AttemptState.REMOVED:
+            findings.strays += [] if job.gone else [job]
+        elif attempt.state in LIVE:
+            findings.live.append(job)
+    launches.record_jobs(tx, adopted)
+    return findings
+
+
+def _record_notes(tx: Transaction, jobs: Sequence[JobState], recorded: _Records) -> None:
+    changes: dict[tuple[str | None, Trouble | None], list[AttemptId]] = defaultdict(list)
+    for job in jobs:
+        note = (job.setback.text, job.setback.kind) if job.setback else (job.message, None)
+        if note != (recorded[job.attempt].note, recorded[job.attempt].trouble):
+            changes[note].append(job.attempt)
+    for (text, trouble), which in changes.items():
+        attempts.set_note(tx, which, text, trouble)
+        if text and trouble:
+            in_new_trouble = [attempt.run_id for attempt in which if recorded[attempt].trouble != trouble]
+            history.append(tx, in_new_trouble, text, unless_finished=True)
+
+
+def _with_record(job: JobState, recorded: Recorded) -> JobState:
+    """Adds what we saw earlier of pods that have since been deleted, as they are at a deadline."""
+    setback = job.setback
+    if not setback and job.verdict is Verdict.OUT_OF_TIME and recorded.trouble:
+        setback = Setback(Trouble(recorded.trouble), f"When last seen: {recorded.note}")
+    return structs.replace(
+        job, started=job.started or recorded.state is AttemptState.STARTED, setback=setback
+    )
+
+
+def _held(job: JobState, recorded: Recorded, due_at: float) -> verdicts.Held:
+    if recorded.verdict_due_at is None:
+        return verdicts.Held(job.attempt, judged(job), due_at)
+    # A Job that is deleted after its verdict has not vanished with an unknown outcome.
+    return verdicts.Held(
+        job.attempt, judged(job) if job.verdict else None, min(due_at, recorded.verdict_due_at)
+    )

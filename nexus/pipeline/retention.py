@@ -1,0 +1,73 @@
+"""Retention: delete finished runs, and what belonged to them, once they have been kept long enough."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import structlog
+
+from nexus.pipeline.context import Context, Pause
+from nexus.pipeline.membership import mark_of
+from nexus.store import expiry, members
+from nexus.store.objects import DRAFT_PREFIX
+
+log = structlog.get_logger()
+
+BATCH = 200
+BREATH_SECONDS = 0.05  # Lets SQLite's other writers in between batches.
+REST_SECONDS = 60
+SWEEP_SECONDS = 24 * 3600
+# An object is written before its run is stored, and a member may only be stalled.
+MIN_ORPHAN_SECONDS = 3600
+
+_RUN_OBJECT = re.compile(r"([0-9a-f-]{36})\.(?:payload|result-\w+)")
+
+
+class Retention:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._objects: Iterator[tuple[str, float]] | None = None
+        self._next_sweep = 0.0
+
+    def step(self) -> Pause:
+        has_more = [self._expire_runs(), self._sweep_objects()]
+        self._forget_members()
+        has_more.append(self._context.write(expiry.delete_configurations, BATCH) == BATCH)
+        return BREATH_SECONDS if any(has_more) else min(REST_SECONDS, self._context.periods.retention / 2 + 1)
+
+    def _expire_runs(self) -> bool:
+        """The rows go first, so that no run is ever seen without its objects."""
+        context = self._context
+        cutoff = context.database.clock() - context.periods.retention
+        count, keys = context.write(expiry.delete_runs, cutoff, BATCH)
+        if count:
+            log.info("runs_expired", count=count, objects=len(keys))
+        for key in keys:
+            context.objects.delete(key)
+        return count > 0  # Their parents may be free to go now.
+
+    def _sweep_objects(self) -> bool:
+        """Finds what a crash or an outage left behind: objects that no run refers to."""
+        context, now = self._context, self._context.database.clock()
+        if now < self._next_sweep:
+            return False
+        listing, self._objects = self._objects or context.objects.list(), None  # An error starts it afresh.
+        page = list(islice(listing, BATCH))
+        cutoff = now - max(context.periods.retention, MIN_ORPHAN_SECONDS)
+        old = [key for key, written_at in page if written_at < cutoff]
+        run_of = {key: match[1] for key in old if (match := _RUN_OBJECT.fullmatch(key))}
+        in_use = context.database.read(expiry.object_keys, list(run_of.values())) if run_of else set()
+        for key in old:
+            if key.startswith(DRAFT_PREFIX) or (key in run_of and key not in in_use):
+                context.objects.delete(key)
+        if len(page) == BATCH:
+            self._objects = listing
+        else:
+            self._next_sweep = now + SWEEP_SECONDS
+        return self._objects is not None
+
+    def _forget_members(self) -> None:
+        context = self._context
+        for member in context.database.read(members.gone_since, context.database.clock() - SWEEP_SECONDS):
+            context.objects.delete(mark_of(member.name))
+            context.write(members.forget, member)

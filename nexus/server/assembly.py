@@ -1,0 +1,145 @@
+"""What `serve` and `worker` both need, and the checks that they make before they start."""
+
+import fcntl
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from nexus.credentials import Credentials, SigningKeys
+from nexus.errors import SetupError, Unavailable
+from nexus.pipeline.context import Context, Periods, Signals
+from nexus.pipeline.membership import BEAT_SECONDS, Membership
+from nexus.settings import Settings
+from nexus.store import migrate
+from nexus.store.database import Database
+from nexus.store.members import Profile, Role
+from nexus.store.objects import open_object_store
+from nexus.workers.routine import Routine
+
+STOP_SECONDS = 3
+
+
+class Process(ExitStack):
+    """All that is opened here is closed on leaving, last first."""
+
+    database: Database
+    installation: str
+    name: str
+
+    def __init__(self, settings: Settings, role: Role) -> None:
+        super().__init__()
+        self._settings = settings
+        self._role = role
+        self._eviction: SetupError | None = None
+
+    def open(self) -> None:
+        settings = self._settings
+        self.database = self.enter_context(closing(Database(settings.effective_database_url)))
+        if self._role is not Role.EMBEDDED:
+            _require_shared_services(settings, self.database)
+            migrate.require_current(self.database)
+        settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
+        # Under a folder's lock, an earlier holder of its name is dead, so its leases need not run out first.
+        if self._role is Role.EMBEDDED:
+            self._own(settings.data, "Stop it, or give this one its own --data.")
+            migrate.upgrade(self.database)
+        elif self._role is Role.WORKER and settings.local_shard:
+            self._own(settings.local_folder, "Give this worker another --local-shard name.")
+        self.installation = self.database.read(migrate.installation_id)
+        self._keys = SigningKeys.from_file(settings.signing_keys or settings.data / "signing-keys")
+
+    def context(self, signals: Signals, public_url: Callable[[], str]) -> Context:
+        settings = self._settings
+        return Context(
+            database=self.database,
+            objects=open_object_store(settings.object_store_url, settings.data / "objects"),
+            credentials=Credentials(self._keys, public_url),
+            signals=signals,
+            installation=self.installation,
+            holder=self.name,
+            periods=Periods(
+                keep_jobs=settings.keep_jobs_seconds,
+                start_grace=settings.start_grace_seconds,
+                report_grace=settings.report_grace_seconds,
+                retention=settings.retention_seconds,
+            ),
+        )
+
+    def join(self, context: Context, public_url: str | None = None) -> Membership:
+        local_shard = self._settings.local_shard if self._role is Role.WORKER else None
+        profile = Profile(self._role, self._keys.ids, self._settings.namespace, public_url, local_shard)
+        membership = Membership(context, profile)
+        membership.join()
+        self.callback(_leave, membership)
+        return membership
+
+    def keep_beating(self, beat: Callable[[], None]) -> Routine:
+        """The first beat is taken here, so that a process which is up has its leases."""
+
+        def step() -> None:
+            try:
+                beat()
+            except SetupError as error:
+                self._eviction = SetupError(f"While this process was stalled, another started. {error}")
+                routine.stop()
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        beat()
+        routine = Routine("heartbeat", step, lambda: BEAT_SECONDS)
+        self.callback(lambda: routine.join(time.monotonic() + STOP_SECONDS))
+        self.callback(routine.stop)
+        return routine.start()
+
+    def raise_if_evicted(self) -> None:
+        if self._eviction:
+            raise self._eviction
+
+    def _own(self, folder: Path, fix: str) -> None:
+        folder.mkdir(exist_ok=True)
+        lock = self.enter_context((folder / "lock").open("w"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"Another process is using {folder}. {fix}") from None
+        self.name = f"{socket.gethostname()}:{folder.resolve()}"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise SetupError(f"Cannot listen on --host {host} {flag} {port}: {error.strerror}") from None
+
+
+def listening_url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _require_shared_services(settings: Settings, database: Database) -> None:
+    if not settings.redis_url:
+        raise SetupError(
+            "A worker needs --redis-url and --database-url postgresql://…, the same as its servers. "
+            "Without Redis, `nexus serve` runs the pipeline itself."
+        )
+    if not database.is_postgresql:
+        raise SetupError(
+            "With --redis-url several processes share the database, which SQLite cannot do across hosts. "
+            "Give --database-url postgresql://…, or leave --redis-url out to run all in one process."
+        )
+    if not (find_spec("celery") and find_spec("redis")):
+        raise SetupError("--redis-url needs Celery: install this package with its `redis` extra.")
+
+
+def _leave(membership: Membership) -> None:
+    with suppress(Unavailable):
+        membership.leave()

@@ -1,0 +1,71 @@
+"""`nexus worker`: holds a share of the pipeline's leases, and takes their nudges as Celery tasks."""
+
+import signal
+import threading
+import time
+from contextlib import closing
+
+import structlog
+
+from nexus.server.assembly import Process, listen, listening_url
+from nexus.settings import Settings
+from nexus.shards.discovery import Discovery
+from nexus.store import members
+from nexus.store.database import Database
+from nexus.store.members import Role
+from nexus.workers.crew import Crew
+from nexus.workers.health import health_of, serving_health
+
+log = structlog.get_logger()
+
+ADDRESS_SECONDS = 1
+
+
+class _ServersAddress:
+    """A worker listens on nothing, so without --public-url it gives algorithms an API process's."""
+
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._settings = settings
+        self._database = database
+        self._found: str | None = None
+        self._found_at = 0.0
+
+    def __call__(self) -> str:
+        if self._settings.public_url:
+            return self._settings.public_url
+        if self._found is None or time.monotonic() > self._found_at + ADDRESS_SECONDS:
+            self._found, self._found_at = self._database.read(members.latest_public_url), time.monotonic()
+        return self._found or listening_url(self._settings.host, self._settings.port)
+
+
+def work(settings: Settings) -> None:
+    """Until SIGTERM or SIGINT."""
+    with Process(settings, Role.WORKER) as process:
+        process.open()
+        from nexus.workers.celery_host import CeleryHost
+        from nexus.workers.redis_signals import RedisSignals
+
+        assert settings.redis_url
+        discovery = Discovery(settings, process.installation)
+        port = settings.health_port
+        listener = process.enter_context(listen(settings.host, port, "--health-port")) if port else None
+        signals = RedisSignals(settings.redis_url, process.database, process.installation)
+        host = CeleryHost(process.enter_context(closing(signals)), process.installation, process.name)
+        context = process.context(host, _ServersAddress(settings, process.database))
+        host.start()
+        process.callback(host.stop)
+        crew = host.crew = Crew(context, process.join(context), discovery.sources, host.rest_seconds)
+        process.callback(crew.stop)
+
+        stop = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        heartbeat = process.keep_beating(crew.beat)
+        if listener:
+            process.enter_context(
+                serving_health(listener, lambda: health_of([heartbeat, *crew.routines], host.hears_nudges))
+            )
+        log.info("working", name=process.name, shards=sorted(discovery.sources()))
+        stop.wait()
+        log.info("stopping")
+        process.raise_if_evicted()

@@ -1,0 +1,78 @@
+"""The processes that use this database."""
+
+from enum import StrEnum
+
+import msgspec
+import sqlalchemy as sa
+
+from nexus.store.database import Transaction
+from nexus.store.schema import installation, members
+
+
+class Role(StrEnum):
+    EMBEDDED = "embedded"  # Both of the others in one process, with no Redis.
+    API = "api"
+    WORKER = "worker"
+
+
+class Profile(msgspec.Struct, frozen=True):
+    role: Role
+    key_ids: tuple[str, ...]  # The first is the one that it signs with.
+    namespace: str
+    public_url: str | None = None
+    local_shard: str | None = None
+    offers: tuple[str, ...] = ()  # The leases that it is able to hold.
+
+
+class Member(msgspec.Struct, frozen=True):
+    name: str
+    profile: Profile
+    expires_at: float
+
+
+def living(tx: Transaction) -> list[Member]:
+    return _members(tx, members.c.expires_at > tx.now)
+
+
+def gone_since(tx: Transaction, moment: float) -> list[Member]:
+    return _members(tx, members.c.expires_at < moment)
+
+
+def latest_public_url(tx: Transaction) -> str | None:
+    """That of the API process that was heard from last."""
+    known = sorted(_members(tx, sa.true()), key=lambda member: -member.expires_at)
+    return next((member.profile.public_url for member in known if member.profile.role is Role.API), None)
+
+
+def lock_roll(tx: Transaction) -> None:
+    """Processes join one at a time, so that of two that clash the second sees the first."""
+    tx.execute(sa.select(installation).with_for_update())
+
+
+def enrol(tx: Transaction, name: str, profile: Profile, seconds: float) -> None:
+    row = _row(tx, profile, seconds)
+    insert = tx.upsert(members).values(name=name, **row)
+    tx.execute(insert.on_conflict_do_update(index_elements=[members.c.name], set_=row))
+
+
+def renew(tx: Transaction, name: str, profile: Profile, seconds: float) -> bool:
+    """False if the member has lapsed, and must enrol again."""
+    renewal = members.update().where(members.c.name == name, members.c.expires_at > tx.now)
+    return tx.execute(renewal.values(_row(tx, profile, seconds))).rowcount == 1
+
+
+def forget(tx: Transaction, member: Member) -> None:
+    tx.execute(
+        members.delete().where(members.c.name == member.name, members.c.expires_at <= member.expires_at)
+    )
+
+
+def _row(tx: Transaction, profile: Profile, seconds: float) -> dict[str, object]:
+    return {"profile": msgspec.json.encode(profile).decode(), "expires_at": tx.now + seconds}
+
+
+def _members(tx: Transaction, condition: sa.ColumnElement[bool]) -> list[Member]:
+    return [
+        Member(row.name, msgspec.json.decode(row.profile, type=Profile), row.expires_at)
+        for row in tx.execute(members.select().where(condition).order_by(members.c.name))
+    ]

@@ -1,0 +1,62 @@
+"""Jobs' verdicts, from when they are seen to when they end their runs."""
+
+from collections.abc import Sequence
+
+import msgspec
+import sqlalchemy as sa
+
+from nexus.runs.outcomes import Outcome
+from nexus.runs.records import AttemptId
+from nexus.runs.stages import AttemptState
+from nexus.store import endings
+from nexus.store.attempts import CHANGE_LIVE, IS_ATTEMPT, change, key_of, lock
+from nexus.store.database import Transaction
+from nexus.store.schema import attempts, runs
+
+_HELD = (
+    sa.select(runs.c.id, attempts.c.number, attempts.c.shard, attempts.c.state)
+    .add_columns(attempts.c.verdict, attempts.c.verdict_due_at)
+    .join_from(attempts, runs)
+    .where(attempts.c.verdict_due_at.is_not(None))
+)
+_HOLD = CHANGE_LIVE.values(
+    verdict=sa.func.coalesce(sa.bindparam("outcome", type_=sa.Text), attempts.c.verdict)
+)
+_CHANGE = attempts.update().where(IS_ATTEMPT)
+
+
+class Held(msgspec.Struct, frozen=True):
+    attempt: AttemptId
+    outcome: Outcome | None  # None keeps the one that is held already.
+    due_at: float
+
+
+def hold(tx: Transaction, verdicts: Sequence[Held]) -> None:
+    if verdicts:
+        rows = [
+            key_of(held.attempt)
+            | {"outcome": held.outcome and msgspec.json.encode(held.outcome).decode()}
+            | {"verdict_due_at": held.due_at}
+            for held in verdicts
+        ]
+        tx.execute(_HOLD, rows)
+
+
+def earliest(tx: Transaction, limit: int) -> dict[str, float]:
+    """When each is due, by run."""
+    query = _HELD.with_only_columns(runs.c.id, attempts.c.verdict_due_at)
+    rows = tx.execute(query.order_by(attempts.c.verdict_due_at).limit(limit))
+    return {row.id: row.verdict_due_at for row in rows}
+
+
+def apply_due(tx: Transaction, run_ids: Sequence[str]) -> endings.Endings:
+    """A run that has reported is final already, and that is how its report beats the verdict."""
+    lock(tx, run_ids)
+    due = tx.execute(_HELD.where(runs.c.id.in_(run_ids), attempts.c.verdict_due_at <= tx.now)).all()
+    which = [AttemptId(row.id, row.number) for row in due]
+    change(tx, _CHANGE, which, verdict=None, verdict_due_at=None)
+    # A Job that has not ended by now never will: its pod cannot start, hangs, or has a sidecar.
+    change(tx, CHANGE_LIVE, which, state=AttemptState.STOPPING, due_at=tx.now, kept_until=tx.now)
+    ended = endings.finish(tx, {row.id: msgspec.json.decode(row.verdict, type=Outcome) for row in due})
+    ended.shards_with_jobs_to_stop.update(row.shard for row in due if row.state != AttemptState.ENDED)
+    return ended

@@ -1,0 +1,97 @@
+"""An HTTP proxy before a real API server, for the faults that a healthy one will not produce."""
+
+import http.client
+import json
+import ssl
+import threading
+import time
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    at: float
+
+    @property
+    def creates_job(self):
+        return self.method == "POST" and self.path.endswith("/jobs")
+
+    @property
+    def watches_jobs(self):
+        return "/jobs?" in self.path and "watch=true" in self.path
+
+
+class Refusal(NamedTuple):
+    status: int
+    message: str
+    retry_after: int | None = None
+
+
+LOSE_REPLY = "lose the reply"
+
+
+class FaultProxy(ThreadingHTTPServer):
+    """`fault(call)` may block, and returns None, a `Refusal` or `LOSE_REPLY`."""
+
+    request_queue_size = 128
+
+    def __init__(self, cluster):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.cluster = cluster
+        self.tls = ssl.create_default_context(cafile=cluster.authority)
+        self.calls = []
+        self.fault = lambda call: None
+        self.streams_end = threading.Event()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def write_kubeconfig(self, path):
+        document = json.loads(self.cluster.write_kubeconfig(path).read_text())
+        document["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self.server_port}"}
+        path.write_text(json.dumps(document))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.calls.append(call := Call(self.command, self.path, time.monotonic()))
+        fault = self.server.fault(call)
+        with suppress(OSError, http.client.HTTPException):
+            if isinstance(fault, Refusal):
+                self._answer(fault.status, {"Retry-After": fault.retry_after} if fault.retry_after else {})
+                self.wfile.write(json.dumps({"kind": "Status", "message": fault.message}).encode())
+                return
+            cluster = self.server.cluster
+            headers = {"Authorization": f"Bearer {cluster.token}", "Content-Type": "application/json"}
+            with closing(
+                http.client.HTTPSConnection("127.0.0.1", cluster.port, context=self.server.tls)
+            ) as target:
+                target.request(self.command, self.path, body or None, headers)
+                with target.getresponse() as reply:
+                    if fault != LOSE_REPLY:
+                        self._relay(reply)
+
+    do_GET = do_POST = do_DELETE = forward
+
+    def log_message(self, *_):
+        pass
+
+    def _relay(self, reply):
+        self.protocol_version = "HTTP/1.1"
+        self._answer(reply.status, {"Transfer-Encoding": "chunked", "Connection": "close"})
+        is_watch = "watch=true" in self.path
+        while (chunk := reply.read1()) and not (is_watch and self.server.streams_end.is_set()):
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+        self.wfile.write(b"0\r\n\r\n")
+
+    def _answer(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()

@@ -1,0 +1,77 @@
+"""A post is the duties that go with one lease: the dispatcher's, or one shard's."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+from nexus.pipeline.clean_up import clean_up
+from nexus.pipeline.conclude import conclude
+from nexus.pipeline.context import Context, Duty, Pause
+from nexus.pipeline.late_submission import take_over
+from nexus.pipeline.launch import launch
+from nexus.pipeline.retention import Retention
+from nexus.pipeline.schedule import schedule
+from nexus.pipeline.supervise import Supervisor
+from nexus.shards.discovery import ShardSource
+from nexus.store import fleet
+from nexus.store.leases import Lease
+from nexus.workers.routine import Routine
+
+CALLS_PER_DUTY = 16
+
+
+class Post:
+    """Each duty has threads of its own, so a slow or dead shard delays no other."""
+
+    def __init__(
+        self, context: Context, lease: Lease, source: ShardSource | None, rest: Callable[[], float]
+    ) -> None:
+        self.lease = lease
+        self.source = source
+        context = context.under(lease)
+        with ExitStack() as resources:
+            steps = _shard_steps(context, source, resources) if source else _dispatcher_steps(context)
+            self._resources = resources.pop_all()
+        self.routines = {duty: Routine(f"{duty} ({lease.name})", step, rest) for duty, step in steps.items()}
+
+    def start(self) -> None:
+        for routine in self.routines.values():
+            routine.start()
+
+    def stop(self) -> None:
+        for routine in self.routines.values():
+            routine.stop()
+
+    def close(self, deadline: float) -> None:
+        """A step that outlasts the deadline is finished by the next holder, as after a crash."""
+        for duty, routine in self.routines.items():
+            if duty is not Duty.SUPERVISE:  # That one waits for news, until its shard is closed.
+                routine.join(deadline)
+        self._resources.close()
+        for routine in self.routines.values():
+            routine.join(deadline)
+
+
+def _dispatcher_steps(context: Context) -> Mapping[Duty, Callable[[], Pause]]:
+    return {
+        Duty.SCHEDULE: partial(schedule, context),
+        Duty.LATE_SUBMISSION: partial(take_over, context),
+        Duty.CONCLUDE: partial(conclude, context),
+        Duty.RETENTION: Retention(context).step,
+    }
+
+
+def _shard_steps(
+    context: Context, source: ShardSource, resources: ExitStack
+) -> Mapping[Duty, Callable[[], Pause]]:
+    shard = source.open()
+    resources.callback(shard.close)
+    context.write(fleet.register, shard.terms)
+    take_over(context, shard.terms.name)
+    steps: dict[Duty, Callable[[], Pause]] = {Duty.SUPERVISE: Supervisor(context, shard).step}
+    for duty, stage in ((Duty.LAUNCH, launch), (Duty.CLEAN_UP, clean_up)):
+        calls = ThreadPoolExecutor(CALLS_PER_DUTY, f"{duty} {shard.terms.name}")
+        resources.callback(calls.shutdown, wait=False, cancel_futures=True)
+        steps[duty] = partial(stage, context, shard, calls)
+    return steps

@@ -1,0 +1,115 @@
+"""A step that is repeated for as long as a process holds a duty."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+import structlog
+
+from nexus.errors import Unavailable
+from nexus.pipeline.context import Pause
+from nexus.store.leases import LeaseLost
+
+log = structlog.get_logger()
+
+# How long a step rests when nobody nudges it. This is what mends a lost nudge.
+REST_SECONDS = 2.0
+# Longer than any step takes, even when each of its calls times out.
+STALL_SECONDS = 120.0
+FAILING_SECONDS = 15.0
+
+
+class Routine:
+    """Steps never overlap, and all the nudges that come during one lead to one more."""
+
+    def __init__(
+        self, name: str, step: Callable[[], Pause], rest: Callable[[], float] = lambda: REST_SECONDS
+    ) -> None:
+        self.name = name
+        self.succeeded_at = time.monotonic()
+        self._step = step
+        self._rest = rest
+        self._changed = threading.Condition()
+        self._due_at = 0.0
+        self._busy_since: float | None = None
+        self._stopped = False
+        self._last_step_failed = False
+
+    @property
+    def is_stalled(self) -> bool:
+        busy_since = self._busy_since
+        return busy_since is not None and time.monotonic() - busy_since > STALL_SECONDS
+
+    @property
+    def is_failing(self) -> bool:
+        return self._last_step_failed and time.monotonic() - self.succeeded_at > FAILING_SECONDS
+
+    def start(self) -> Self:
+        threading.Thread(target=self._keep_time, name=self.name, daemon=True).start()
+        return self
+
+    def wake(self) -> None:
+        """Have the routine's own thread take a step."""
+        with self._changed:
+            self._due_at = 0
+            self._changed.notify_all()
+
+    def perform(self) -> None:
+        """Take a step in this thread, unless another is at it."""
+        with self._changed:
+            self._due_at = 0
+            if self._busy_since is not None:
+                return
+            self._busy_since = time.monotonic()
+        while self._begin_step():
+            pause = self._try_step()
+            with self._changed:
+                self._due_at = min(self._due_at, time.monotonic() + pause)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+
+    def join(self, deadline: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._busy_since is None, deadline - time.monotonic())
+
+    def _begin_step(self) -> bool:
+        with self._changed:
+            if self._stopped or self._due_at > time.monotonic():
+                self._busy_since = None
+                self._changed.notify_all()
+                return False
+            self._due_at, self._busy_since = math.inf, time.monotonic()
+            return True
+
+    def _try_step(self) -> float:
+        try:
+            pause = self._step()
+        except (
+            Unavailable,
+            LeaseLost,
+        ):  # The first is logged where it arises, and the crew sees to the other.
+            self._last_step_failed = True
+            return REST_SECONDS / 2
+        except Exception:
+            self._last_step_failed = True
+            if not self._stopped:
+                log.exception("duty_failed", duty=self.name)
+            return REST_SECONDS
+        self.succeeded_at, self._last_step_failed = time.monotonic(), False
+        return self._rest() if pause is None else pause
+
+    def _keep_time(self) -> None:
+        while True:
+            with self._changed:
+                while not self._stopped and (self._busy_since is not None or self._due_at > time.monotonic()):
+                    self._changed.wait(
+                        None if self._busy_since is not None else self._due_at - time.monotonic()
+                    )
+                if self._stopped:
+                    return
+            self.perform()
