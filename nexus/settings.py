@@ -85,7 +85,9 @@ class Settings(BaseSettings):
     @field_validator("redis_url")
     @classmethod
     def _is_redis_url(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"rediss?://([^/?#]*@)?[^@/?#]*?[^:@/?#](/\d*)?(\?.*)?", url):
+        if url is not None and not re.fullmatch(
+            r"rediss?://([^/?#]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?.*)?", url
+        ):
             raise ValueError(
                 "must look like redis://[:PASSWORD@]HOST[:PORT][/DB], or the same with rediss://"
             )

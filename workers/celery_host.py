@@ -50,9 +50,10 @@ class CeleryHost:
         self._signals.runs_finished(run_ids)
 
     def start(self) -> None:
-        self._signals.app.conf.task_queues = [self._queue]
-        self._signals.app.conf.task_default_queue = self._queue.name
-        register_tasks(self._signals.app, self._perform, self._note_ping)
+        app = self._signals.app
+        app.set_default()  # Where the pool's threads look tasks up.
+        app.conf.update(task_queues=[self._queue], task_default_queue=self._queue.name)
+        register_tasks(app, self._perform, self._note_ping)
         self._consumer.start()
         self._pinger.start()
 

@@ -2,7 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.manifests import STOPS_WHEN_ASKED, template, workgroup
+from tests.support.cluster.faults import FaultProxy
+from tests.support.manifests import STOPS_WHEN_ASKED, template, workgroup, write_manifests
 from tests.support.nexus import Server
 from tests.support.processes import eventually, free_ports
 
@@ -18,6 +19,13 @@ MANIFESTS = [
     template("hold", "sleep 600", workgroup="east-pool"),
     template("western", workgroup="west-pool"),
     template("anywhere"),
+]
+WESTERN = [
+    template("mark", 'echo "$NEXUS_RUN_ID" >> launches'),
+    template(
+        "gated", 'echo "$NEXUS_RUN_ID" >> launches; until [ -e gate ]; do sleep 0.1; done; exit 3', fatal=[3]
+    ),
+    template("brief", 'echo "$NEXUS_RUN_ID" >> launches', deadline=4),
 ]
 
 
@@ -41,3 +49,27 @@ def start_fleet(cluster, control_plane, tmp_path):
         yield start
     for each in (cluster, control_plane):
         each.delete_all_jobs()
+
+
+@pytest.fixture
+def faults(control_plane, tmp_path):
+    """Stands before the shard `west`."""
+    with FaultProxy(control_plane) as proxy:
+        proxy.write_kubeconfig(tmp_path / "shards/west.kubeconfig")
+        yield proxy
+    control_plane.delete_all_jobs()
+
+
+@pytest.fixture
+def start_west(faults, tmp_path):
+    """A server whose only shard is `west`, which has no node unless the test gives it one."""
+
+    def start(*flags):
+        templates = write_manifests(tmp_path / "templates", *WESTERN)
+        return stack.enter_context(
+            Server(tmp_path, "--templates", templates, "--shards", tmp_path / "shards", *flags)
+        )
+
+    with ExitStack() as stack:
+        yield start
+    assert "Traceback" not in (tmp_path / "server.log").read_text()

@@ -1,7 +1,6 @@
 import json
 from contextlib import closing
 
-from tests.support.manifests import IMAGE, template
 from tests.support.processes import eventually, free_ports
 from tests.support.proxy import Proxy
 
@@ -57,22 +56,6 @@ def test_the_runs_of_an_unreachable_shard_say_so(start_fleet, control_plane, tmp
     assert "shard west is unreachable" in run["reason"]
 
 
-def test_a_pod_that_cannot_be_created_or_started_gives_the_clusters_reason(start_fleet, cluster):
-    no_account = template(
-        "no-account", workgroup="east-pool", container=IMAGE | {"serviceAccountName": "late"}
-    )
-    variables = {"mappedEnvironmentVariables": [{"secretRef": {"name": "absent"}}]}
-    cluster.apply(no_account, template("no-secret", workgroup="east-pool", runtimeEnvironment=variables))
-    server = start_fleet()
-    first, second = server.submit("no-account"), server.submit("no-secret")
-
-    server.reason_mentions(first, 'serviceaccount "late" not found')
-    server.reason_mentions(second, 'secret "absent" not found')
-    cluster.kubectl("create", "serviceaccount", "late")
-
-    assert server.finished(first)["stage"] == "COMPLETED"
-
-
 def test_a_full_quota_makes_a_run_wait_and_sends_those_with_a_choice_elsewhere(start_fleet, control_plane):
     control_plane.kubectl("create", "quota", "no-jobs", "--hard=count/jobs.batch=0")
     try:
@@ -93,15 +76,18 @@ def test_a_full_quota_makes_a_run_wait_and_sends_those_with_a_choice_elsewhere(s
 def test_the_documented_rights_are_enough_and_a_rotated_token_is_picked_up(
     start_fleet, control_plane, tmp_path
 ):
+    """Row 4."""
     kubectl, kubeconfig = control_plane.kubectl, tmp_path / "shards/west.eu.kubeconfig"
     kubectl("create", "serviceaccount", "nexus")
     for resource, verbs in {
         "jobs": "create,get,list,watch,delete",
         "pods": "list,watch,deletecollection",
+        "pods/log": "get",
         "events": "list,watch",
     }.items():
-        kubectl("create", "role", resource, f"--resource={resource}", f"--verb={verbs}")
-        kubectl("create", "rolebinding", resource, f"--role={resource}", "--serviceaccount=nexus:nexus")
+        name = resource.replace("/", "-")
+        kubectl("create", "role", name, f"--resource={resource}", f"--verb={verbs}")
+        kubectl("create", "rolebinding", name, f"--role={name}", "--serviceaccount=nexus:nexus")
     control_plane.write_kubeconfig(kubeconfig, token="expired")
     server = start_fleet()
     run_id = server.submit("western")

@@ -92,7 +92,10 @@ def test_a_failures_last_lines_and_kind_come_with_its_state(either):
     transient = either.launch("exit 75", transient=[75])
 
     assert either.ended(fatal).setback.last_lines.split() in (["first", "last"], ["last", "first"])
-    assert either.until(transient, lambda job: job.setback).setback.kind is Trouble.TRANSIENT_EXIT
+    assert (
+        either.until(transient, lambda job: job.started and job.setback).setback.kind
+        is Trouble.TRANSIENT_EXIT
+    )
 
 
 def test_the_inventory_has_every_installations_jobs(either):

@@ -20,6 +20,7 @@ def clean_environment(**variables):
     """With nothing that could lead to a real server, cloud account or telemetry collector."""
     foreign = ("NEXUS_", "AWS_", "KUBE", "OTEL_", "DD_", "DATADOG", "AZURE_", "GOOGLE_", "CELERY_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # Each of the many processes would compile all afresh.
     search_path = f"{NEXUS.parent}{os.pathsep}{os.environ['PATH']}"
     return kept | {"PATH": search_path, "AWS_EC2_METADATA_DISABLED": "true", **variables}
 

@@ -10,6 +10,7 @@ class Proxy:
         self._target_port = target_port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
+        self._stranded = set()
         self.port = self._listener.getsockname()[1]
         self.refusing = False
         self.flowing = threading.Event()
@@ -20,6 +21,11 @@ class Proxy:
         sockets, self._sockets = self._sockets, []
         for each in sockets:
             _end(each)
+
+    def strand(self):
+        """The connections so far stay open and silent for ever, as when a firewall forgets them."""
+        self._stranded.update(self._sockets)
+        self.flowing.set()
 
     def close(self):
         _end(self._listener)
@@ -49,7 +55,8 @@ class Proxy:
         with suppress(OSError):
             while data := source.recv(65536):
                 self.flowing.wait()
-                sink.sendall(data)
+                if sink not in self._stranded:
+                    sink.sendall(data)
         _end(sink)
 
 

@@ -19,6 +19,7 @@ from tests.support.programs import conda, find_or_install, run
 class PostgreSQL:
     def __init__(self, daemons, program, durable):
         (self.port,) = free_ports(1)
+        self.folder = daemons.folder
         self._daemons = daemons
         self._command = [
             program,

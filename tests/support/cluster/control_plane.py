@@ -165,6 +165,8 @@ class TestCluster:
             f"""{reach} --etcd-servers={etcd} --secure-port={self.port}
             --service-cluster-ip-range={SERVICE_RANGE}
             --tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens.csv
+            --feature-gates=MutatingAdmissionPolicy=true
+            --runtime-config=admissionregistration.k8s.io/v1beta1=true
             --authorization-mode=RBAC --service-account-issuer=https://kubernetes.default.svc
             --service-account-key-file=sa.key --service-account-signing-key-file=sa.key""",
         )

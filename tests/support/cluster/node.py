@@ -84,13 +84,8 @@ class Node:
 
     def join_cluster(self, get):
         self._start_containerd()
-        with tempfile.TemporaryDirectory(dir=self._folder) as root:
-            for folder, mode in ((".", 0o755), ("bin", 0o755), ("tmp", 0o1777)):
-                Path(root, folder).mkdir(exist_ok=True)
-                Path(root, folder).chmod(mode)
-            run(shutil.copy(self._busybox, f"{root}/bin"), "--install", f"{root}/bin")
-            self.load_image("localhost/pause:local", root, ["sleep", "infinity"])
-            self.load_image("{registry}/{image}:{versionTag}".format(**IMAGE), root, ["sh"])
+        self.load_busybox("localhost/pause:local", ["sleep", "infinity"])
+        self.load_busybox("{registry}/{image}:{versionTag}".format(**IMAGE))
         kubelet = {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
@@ -117,6 +112,14 @@ class Node:
             "the node",
             lambda: "KubeletReady" in (node := get("/api/v1/nodes/node")) and "NoSchedule" not in node,
         )
+
+    def load_busybox(self, name, command=("sh",)):
+        with tempfile.TemporaryDirectory(dir=self._folder) as root:
+            for folder, mode in ((".", 0o755), ("bin", 0o755), ("tmp", 0o1777)):
+                Path(root, folder).mkdir(exist_ok=True)
+                Path(root, folder).chmod(mode)
+            run(shutil.copy(self._busybox, f"{root}/bin"), "--install", f"{root}/bin")
+            self.load_image(name, root, command)
 
     def load_image(self, name, root, command):
         """Import a folder as an image of one layer."""

@@ -1,0 +1,36 @@
+"""`make chaos`."""
+
+import argparse
+import contextlib
+import shutil
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from tests.chaos.trial import hold_trial
+
+parser = argparse.ArgumentParser(
+    description="Put runs through a fleet while every part of it is being broken."
+)
+parser.add_argument("--runs", type=int, default=10_000)
+parser.add_argument(
+    "--seed", type=int, default=1, help="Chooses the runs and the faults, but not their timing."
+)
+options = parser.parse_args()
+
+folder, began = Path(tempfile.mkdtemp(prefix="nexus-chaos-")), time.monotonic()
+say = partial(print, file=sys.stdout, flush=True)
+say(f"The processes' logs are in {folder}, and are kept if a check fails.")
+with (folder / "harness.log").open("w") as log, contextlib.redirect_stdout(log):
+    faults, violations = hold_trial(folder, options.runs, options.seed, say)
+
+say(f"\n{options.runs:,} runs in {time.monotonic() - began:.0f} s")
+for name, count in sorted(faults.items()):
+    say(f"{count:6}  times: {name}")
+for name, found in violations.items():
+    say(f"{len(found):6}  {name}" + (f", such as {found[0]}" if found else ""))
+if any(violations.values()):
+    sys.exit(1)
+shutil.rmtree(folder)

@@ -1,0 +1,184 @@
+"""Puts runs through a fleet that is being broken, and then checks what became of them."""
+
+import json
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from random import Random
+
+import httpx2
+
+from tests.chaos.fleet import Fleet
+from tests.support.nexus import nexus
+from tests.support.processes import eventually
+
+EXPECTED = {"report": "COMPLETED", "silent": "COMPLETED", "fatal": "FAILED", "linger": "CANCELLED"}
+SHARES = {"report": 80, "silent": 8, "fatal": 8, "linger": 4}
+SUBMITTERS = 4
+BACKLOG = 300  # Submitting keeps this far ahead, so that it goes on for as long as the faults do.
+
+WORK_LEFT = """
+    SELECT 1 FROM runs WHERE finished_at IS NULL UNION SELECT 1 FROM attempts WHERE state <> 'REMOVED'
+"""
+# The database itself keeps this record, so no change can fall between two looks.
+RECORD_CHANGES = """
+    CREATE TABLE changed_endings (id text, was text, became text);
+    CREATE FUNCTION note_change() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        INSERT INTO changed_endings VALUES (old.id, old.stage, new.stage); RETURN NULL;
+    END $$;
+    CREATE TRIGGER note_change AFTER UPDATE ON runs FOR EACH ROW
+    WHEN (old.finished_at IS NOT NULL
+        AND (old.stage, old.finished_at) IS DISTINCT FROM (new.stage, new.finished_at))
+    EXECUTE FUNCTION note_change()
+"""
+
+
+class Trial:
+    def __init__(self, fleet, runs, seed, say):
+        self.fleet = fleet
+        self.say = say
+        self.seed = seed
+        self.algorithms = Random(seed).choices(list(SHARES), list(SHARES.values()), k=runs)
+        self.accepted = {}  # The run's number, by its id.
+        self.faults = Counter()
+        self._rounds_done = [threading.Event() for _ in fleet.faults()]
+        self._calm = threading.Event()
+
+    def run(self):
+        """Faults go on until each kind has struck, and the last run has been accepted."""
+        self.fleet.installation.query(RECORD_CHANGES)
+        with ThreadPoolExecutor(SUBMITTERS + len(self._rounds_done) + 1) as pool:
+            background = [
+                pool.submit(
+                    self._break_things, Random(f"{self.seed} {index}"), faults, self._rounds_done[index]
+                )
+                for index, faults in enumerate(self.fleet.faults())
+            ]
+            background.append(pool.submit(self._tell_progress))
+            try:
+                list(pool.map(self._submit_share, range(SUBMITTERS)))
+            finally:
+                self._calm.set()
+            for each in background:
+                each.result()
+        with suppress(TimeoutError):  # The checks then say what is left.
+            eventually(self._is_at_rest, 300)
+
+    def violations(self):
+        fleet, server = self.fleet, self.fleet.servers[0]
+        stored = {run["id"]: run for run in server.runs()}
+        jobs_served = defaultdict(set)
+        for line in fleet.served.read_text().splitlines():
+            run_id, attempt, job_uid = line.split()
+            jobs_served[run_id, attempt].add(job_uid)
+        algorithms = {run_id: self.algorithms[number] for run_id, number in self.accepted.items()}
+        ran = {run_id for run_id, _ in jobs_served}
+        audit = nexus("audit", "--database-url", fleet.postgresql.url(), "--shards", server.folder / "shards")
+        return {
+            "accepted runs that were lost": sorted(algorithms.keys() - stored.keys()),
+            "stored runs that nobody was given": sorted(stored.keys() - algorithms.keys()),
+            "runs that no shard ran": [
+                each for each, name in algorithms.items() if name != "linger" and each not in ran
+            ],
+            "runs with the wrong ending": [
+                run for run_id, run in stored.items() if run["stage"] != EXPECTED.get(algorithms.get(run_id))
+            ],
+            "results that are not the run's own": [
+                run_id
+                for run_id, number in self.accepted.items()
+                if algorithms[run_id] == "report"
+                and server.http.get(f"/api/v1/runs/{run_id}/result").content != _parameters(number)
+            ],
+            "attempts with two Jobs that were served": [
+                each for each, uids in jobs_served.items() if len(uids) > 1
+            ],
+            "final stages that changed": fleet.installation.query("SELECT * FROM changed_endings"),
+            "Jobs and pods left": self._left_on_shards(),
+            "attempts not closed": fleet.installation.query(
+                "SELECT * FROM attempts WHERE state <> 'REMOVED'"
+            ),
+            "complaints of the audit": [audit.stdout + audit.stderr] if audit.returncode else [],
+        }
+
+    def _submit_share(self, first):
+        random, lingering = Random(f"{self.seed} submitter {first}"), []
+        numbers = range(first, len(self.algorithms), SUBMITTERS)
+        for number in numbers:
+            while len(self.accepted) - self._count_served() > BACKLOG + self.algorithms[:number].count(
+                "linger"
+            ):
+                time.sleep(0.2)
+            if not all(done.is_set() for done in self._rounds_done):  # Spreads a short trial over its faults.
+                time.sleep(min(1, 60 / len(numbers)))
+            body = b'{"algorithm": "%s", "parameters": %s}' % (
+                self.algorithms[number].encode(),
+                _parameters(number),
+            )
+            reply = self._post(random, "/api/v1/runs", body, {"Idempotency-Key": f"run {number}"})
+            self.accepted[reply["id"]] = number
+            lingering += [reply["id"]] if self.algorithms[number] == "linger" else []
+            # Some are cancelled at once, some about when they launch, and some while they run.
+            if lingering and random.random() < 0.03:
+                self._post(random, f"/api/v1/runs/{lingering.pop(random.randrange(len(lingering)))}/cancel")
+        for done in self._rounds_done:
+            done.wait()
+        for run_id in lingering:
+            self._post(random, f"/api/v1/runs/{run_id}/cancel")
+
+    def _post(self, random, path, body=b"", headers=None):
+        def answer():
+            with suppress(httpx2.TransportError):
+                reply = random.choice(self.fleet.servers).http.post(
+                    path, content=body, headers=headers, timeout=1
+                )
+                assert reply.status_code in (200, 202, 503), reply.text
+                return reply.is_success and reply.json()
+
+        return eventually(answer, 300)
+
+    def _break_things(self, random, faults, round_done):
+        try:
+            while True:
+                for name in random.sample(sorted(faults), len(faults)):
+                    if self._calm.wait(random.uniform(2, 20 if round_done.is_set() else 6)):
+                        return
+                    self.faults[name] += 1
+                    faults[name](random)
+                round_done.set()
+        finally:
+            round_done.set()
+
+    def _tell_progress(self):
+        while not self._calm.wait(30):
+            self.say(
+                f"{len(self.accepted)} accepted, {self._count_served()} run, {self.faults.total()} faults"
+            )
+
+    def _count_served(self):
+        return self.fleet.served.read_bytes().count(b"\n")
+
+    def _is_at_rest(self):
+        time.sleep(1)
+        return not self.fleet.installation.query(WORK_LEFT) and not self._left_on_shards()
+
+    def _left_on_shards(self):
+        clusters = self.fleet.clusters.values()
+        return [
+            each["metadata"]["name"] for cluster in clusters for each in (*cluster.jobs(), *cluster.pods())
+        ]
+
+
+def _parameters(number):
+    return json.dumps({"number": number}).encode()
+
+
+def hold_trial(folder, runs, seed, say=print):
+    """Return the faults that struck, and what went wrong under each heading."""
+    with Fleet() as fleet:
+        fleet.start(folder)
+        trial = Trial(fleet, runs, seed, say)
+        trial.run()
+        assert len(trial.accepted) == runs
+        return trial.faults, trial.violations()
