@@ -86,11 +86,18 @@ class Crew:
         return {lease: source for lease, source in sources.items() if lease not in self._stalled}
 
     def _take(self, name: str, source: ShardSource | None) -> None:
-        if lease := self._context.database.write(leases.take, name, self._context.holder, LEASE_SECONDS):
+        database = self._context.database
+        if not (lease := database.write(leases.take, name, self._context.holder, LEASE_SECONDS)):
+            return
+        try:
             post = Post(self._context, lease, source, self._rest)
-            self._posts = self._posts | {name: post}  # A new dictionary, since other threads read it.
-            post.start()
-            log.info("lease_taken", lease=name, epoch=lease.epoch)
+        except OSError as error:
+            log.error("shard_not_opened", lease=name, reason=str(error))
+            database.write(leases.release, [lease])
+            return
+        self._posts = self._posts | {name: post}  # A new dictionary, since other threads read it.
+        post.start()
+        log.info("lease_taken", lease=name, epoch=lease.epoch)
 
     def _give_up(self, posts: Collection[Post]) -> None:
         if not posts:

@@ -22,9 +22,8 @@ def job_names(cluster):
 
 def recreate(cluster, job):
     metadata = {"name": job["metadata"]["name"], "labels": job["metadata"]["labels"]}
-    cluster.apply(
-        job | {"metadata": metadata, "spec": {"template": {"spec": job["spec"]["template"]["spec"]}}}
-    )
+    spec = {"template": {"spec": job["spec"]["template"]["spec"]}}
+    cluster.apply({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec})
 
 
 def test_the_supervisor_mends_what_is_ours_and_only_delete_removes_the_rest(

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.cluster.faults import LOSE_REPLY, Refusal
 from tests.support.cluster.stand_in import stand_in_node
+from tests.support.manifests import template, write_manifests
 from tests.support.processes import eventually, free_ports
 
 
@@ -192,3 +193,47 @@ def test_kubeconfigs_are_added_changed_and_removed_without_a_restart(start_west,
     control_plane.write_kubeconfig(west)
     server.cancel(run_id)
     eventually(lambda: not control_plane.jobs(run_id))
+
+
+def test_long_names_and_any_tag_give_jobs_that_a_cluster_takes_and_stay_searchable(
+    start_west, control_plane, tmp_path
+):
+    names, tag = ["a" * 200 + end for end in "12"], "кампания/春 " * 30
+    write_manifests(tmp_path / "templates", *map(template, names))
+    server = start_west()
+
+    run_ids = [server.submit(name, tag=tag) for name in names]
+
+    eventually(lambda: len(control_plane.jobs()) == 2)
+    label = "science.sneaksanddata.com/algorithm-template-name"
+    assert len({job["metadata"]["labels"][label] for job in control_plane.jobs()}) == 2
+    assert [run["id"] for run in server.runs(algorithm=names[0], tag=tag)] == run_ids[:1]
+
+
+def test_quantities_are_compared_by_value_however_the_cluster_spells_them(start_west, faults, control_plane):
+    def resources(**amounts):
+        return {
+            "computeResources": {
+                kind: {"cpu": cpu, "memory": memory} for kind, (cpu, memory) in amounts.items()
+            }
+        }
+
+    def refusal(**amounts):
+        return server.http.post(
+            "/api/v1/runs", json={"algorithm": "mark", "customConfiguration": resources(**amounts)}
+        )
+
+    faults.fault = lambda call: LOSE_REPLY if call.creates_job and len(creates(faults)) == 1 else None
+    server = start_west()
+    run_id = server.submit(
+        "mark", customConfiguration=resources(limits=("0.5", "1024Mi"), requests=("500m", "1Gi"))
+    )
+
+    server.reason_mentions(run_id, "Unschedulable")
+    (job,) = control_plane.jobs()
+    assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"] == {
+        "cpu": "500m",
+        "memory": "1Gi",
+    }
+    assert refusal(limits=("1", "1Gi"), requests=("1", "1073741825")).status_code == 400
+    assert refusal(limits=("half", "1Gi")).status_code == 400

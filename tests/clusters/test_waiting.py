@@ -76,7 +76,6 @@ def test_a_full_quota_makes_a_run_wait_and_sends_those_with_a_choice_elsewhere(s
 def test_the_documented_rights_are_enough_and_a_rotated_token_is_picked_up(
     start_fleet, control_plane, tmp_path
 ):
-    """Row 4."""
     kubectl, kubeconfig = control_plane.kubectl, tmp_path / "shards/west.eu.kubeconfig"
     kubectl("create", "serviceaccount", "nexus")
     for resource, verbs in {

@@ -21,7 +21,6 @@ def submit(server, size=0):
 
 
 def test_every_run_finishes_while_redis_is_down_restarted_flushed_and_frozen(scaled, redis, launches):
-    """Row 18."""
     redis.crash()
     server, worker = scaled.server(), scaled.worker("--local-shard", "one", "--report-grace-seconds", 0)
     accepted = []
@@ -50,7 +49,6 @@ def test_every_run_finishes_while_redis_is_down_restarted_flushed_and_frozen(sca
 
 
 def test_a_worker_whose_connections_to_redis_die_silently_says_so_and_recovers(scaled, redis):
-    """Row 18."""
     with closing(Proxy(redis.port)) as proxy:
         server = scaled.server()
         worker = scaled.worker("--local-shard", "one", "--redis-url", f"redis://127.0.0.1:{proxy.port}")

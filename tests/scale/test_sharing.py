@@ -110,7 +110,7 @@ def test_a_local_shards_worker_adopts_its_processes_after_a_kill_and_stores_thei
 
 
 def test_a_message_that_comes_late_and_many_times_launches_nothing_twice(scaled, launches):
-    """Row 19. A broker redelivers what outlasts its visibility timeout; here every message is replayed."""
+    """A broker redelivers what outlasts its visibility timeout; here every message is replayed."""
     server, worker = scaled.server(), scaled.worker("--local-shard", "one", "--local-slots", 1)
     blocker = server.submit("hold")
     server.started(blocker)

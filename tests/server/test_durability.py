@@ -120,3 +120,14 @@ def test_a_large_payload_and_result_pass_through_the_object_store_in_bounded_mem
     assert peak_bytes() - before < 2.5 * len(parameters)
     assert len(list(server.data.glob("objects/*"))) == (0 if on_s3 else 2)
     assert sum(path.stat().st_size for path in server.data.glob("nexus.db*")) < 5_000_000
+
+
+def test_a_finished_run_expires_with_its_objects_and_its_output(start_server):
+    server = start_server("--retention-days", 3 / 86_400, "--keep-jobs-seconds", 0)
+    holding, failed = server.submit("hold"), server.submit("fatal", {"rows": "x" * 50_000})
+    server.finished(failed)
+    assert len(list(server.data.glob(f"**/{failed}.*"))) == 2
+
+    eventually(lambda: not list(server.data.glob(f"**/{failed}.*")))
+
+    assert [run["id"] for run in server.runs()] == [holding]

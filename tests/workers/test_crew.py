@@ -1,0 +1,103 @@
+import dataclasses
+import threading
+import time
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nexus.pipeline.context import Duty
+from nexus.pipeline.membership import Membership
+from nexus.shards.discovery import ShardSource
+from nexus.store import leases
+from nexus.store.members import Profile, Role
+from nexus.workers import posts, routine
+from nexus.workers.crew import Crew
+from nexus.workers.health import health_of
+from nexus.workers.routine import Routine
+from nexus.workers.sharing import share_out
+from tests.support.processes import eventually
+
+LEASES = st.sampled_from("abcdef")
+WORKERS = st.sampled_from("xyz")
+
+
+@given(st.dictionaries(WORKERS, st.sets(LEASES)), st.dictionaries(LEASES, WORKERS))
+def test_every_lease_on_offer_goes_to_a_worker_that_can_hold_it_and_the_shares_settle(offers, holders):
+    for _ in range(4):
+        holders = share_out(offers, holders)
+
+    assert holders.keys() == set().union(*offers.values())
+    assert all(lease in offers[holder] for lease, holder in holders.items())
+    assert share_out(offers, holders) == holders
+
+
+def test_a_new_worker_gets_its_share_and_no_other_lease_moves():
+    before = {"a": "x", "b": "x", "c": "x", "d": "y", "e": "y", "f": "y"}
+
+    after = share_out(dict.fromkeys("xyz", "abcdef"), before)
+
+    assert sorted(holder for lease, holder in after.items() if holder != before[lease]) == ["z", "z"]
+
+
+def test_nudges_that_come_during_a_step_lead_to_one_more():
+    steps, may_end = [], threading.Event()
+    duty = Routine("duty", lambda: steps.append(1) or (may_end.wait() and None), rest=lambda: 3600).start()
+    eventually(lambda: steps)
+
+    for _ in range(50):
+        duty.perform()
+        duty.wake()
+    may_end.set()
+    eventually(lambda: len(steps) > 1)
+    duty.join(time.monotonic() + 30)
+    duty.stop()
+
+    assert len(steps) == 2
+
+
+@pytest.fixture
+def start_crew(pipeline):
+    def start(name, sources):
+        context = dataclasses.replace(pipeline.context, holder=name)
+        membership = Membership(context, Profile(Role.WORKER, ("key",), "nexus"))
+        membership.join()
+        crew = Crew(context, membership, lambda: sources)
+        stack.callback(crew.stop)
+        crew.beat()
+        return crew
+
+    with ExitStack() as stack:
+        yield start
+
+
+def test_a_live_worker_whose_duty_is_stuck_is_unhealthy_and_hands_its_lease_on(
+    pipeline, start_crew, monkeypatch
+):
+    may_go_on = threading.Event()
+    monkeypatch.setattr(posts, "schedule", lambda context: may_go_on.wait() and None)
+    monkeypatch.setattr("nexus.workers.crew.HANDOVER_SECONDS", 0)
+    stuck, spare = start_crew("stuck", {}), start_crew("spare", {})
+    assert health_of(stuck.routines, True).stalled == []
+
+    monkeypatch.setattr(routine, "STALL_SECONDS", 0.5)
+    eventually(lambda: stuck.beat() or not stuck.routine(Duty.SCHEDULE, None))
+    spare.beat()
+
+    assert health_of(stuck.routines, True).stalled == ["schedule (dispatcher)"]
+    assert pipeline.database.read(leases.holders)["dispatcher"] == "spare"
+    may_go_on.set()
+    eventually(lambda: not health_of(stuck.routines, True).stalled)
+
+
+def test_a_shard_that_cannot_be_opened_keeps_no_other_lease_from_being_taken(pipeline, start_crew):
+    def fail_to_open():
+        raise OSError("read-only file system")
+
+    pipeline.database.write(leases.release, [leases.Lease("shard local", 1)])
+    crew = start_crew(
+        "one", {"broken": ShardSource(b"", fail_to_open), "local": ShardSource(b"", lambda: pipeline.shard)}
+    )
+
+    assert crew.routine(Duty.LAUNCH, "local")
