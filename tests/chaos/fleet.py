@@ -87,9 +87,21 @@ def _kill(processes):
         victim = random.choice(processes)
         victim.stop(signal.SIGKILL)
         time.sleep(random.uniform(0, 3))
-        victim.start()
+        while not _starts(victim):
+            time.sleep(1)
 
     return fault
+
+
+def _starts(process):
+    """One that finds the database down exits, and it is for its service manager to try again."""
+    try:
+        process.start()
+    except AssertionError:
+        if "database" not in process.log.splitlines()[-1]:
+            raise
+        return False
+    return True
 
 
 def _pause(processes):
