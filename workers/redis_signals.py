@@ -48,22 +48,25 @@ class RedisSignals:
         self._failed_at: float | None = None
         self._subscription: redis.client.PubSub | None = None
         self._heard_at = 0.0
-        self._routines = [Routine("send signals", self._send).start()]
+        self._on_finished: Callable[[Sequence[str]], None] = lambda _: None
+        self._receiver = Routine("receive signals", self._receive)
+        self._sender = Routine("send signals", self._send).start()
 
     def nudge(self, duty: Duty, shard: str | None = None) -> None:
         with self._lock:
             self._nudges.add((duty, shard))
-        self._routines[0].wake()
+        self._sender.wake()
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
+        self._on_finished(run_ids)  # Our own callers need not wait for Redis.
         with self._lock:
             self._finished += run_ids
-        self._routines[0].wake()
+        self._sender.wake()
 
     def ping(self, worker: str) -> None:
         with self._lock:
             self._pings.add(worker)
-        self._routines[0].wake()
+        self._sender.wake()
 
     def note_receipt(self, duty: Duty, shard: str | None) -> None:
         """Call before the duty's step, so that a nudge which is held back is one that the step serves."""
@@ -73,13 +76,14 @@ class RedisSignals:
             self._note_outage(error)
 
     def listen(self, on_finished: Callable[[Sequence[str]], None]) -> None:
-        self._routines.append(Routine("receive signals", lambda: self._receive(on_finished)).start())
+        self._on_finished = on_finished
+        self._receiver.start()
 
     def close(self) -> None:
-        self._routines[0].perform()
-        for routine in self._routines:
-            routine.stop()
-        self._routines[0].join(time.monotonic() + SOCKET_SECONDS)
+        self._sender.perform()
+        self._sender.stop()
+        self._receiver.stop()
+        self._sender.join(time.monotonic() + SOCKET_SECONDS)
 
     def _send(self) -> None:
         with self._lock:
@@ -108,7 +112,7 @@ class RedisSignals:
         route: dict[str, Any] = {"queue": queue_of(self._installation, worker)}
         self.app.send_task(name, arguments, **route)
 
-    def _receive(self, on_finished: Callable[[Sequence[str]], None]) -> Pause:
+    def _receive(self) -> Pause:
         try:
             if self._subscription is None:
                 self._subscription, self._heard_at = self._redis.pubsub(), time.monotonic()
@@ -116,7 +120,7 @@ class RedisSignals:
             if message := self._subscription.get_message(timeout=SOCKET_SECONDS):
                 self._heard_at = time.monotonic()
                 if message["type"] == "message":
-                    on_finished(message["data"].decode().split())
+                    self._on_finished(message["data"].decode().split())
             elif time.monotonic() - self._heard_at > 3 * SOCKET_SECONDS:
                 raise redis.TimeoutError("the subscription has fallen silent")
             else:

@@ -41,8 +41,9 @@ def audit(database: Database, shard: Shard) -> list[Discrepancy]:
     for job in jobs:
         attempt = attempt_of(job.labels, installation)
         record = recorded.get(attempt) if attempt else None
-        if attempt is None or record is None or record.shard != name:
-            run_id, kind, why = None, Kind.UNKNOWN_JOB, _whose(job, installation, record)
+        # The record's shard is not compared: two kubeconfigs may lead to one cluster.
+        if attempt is None or record is None:
+            run_id, kind, why = None, Kind.UNKNOWN_JOB, _whose(job, installation)
         elif unwanted := _why_unwanted(job, record, database.clock()):
             run_id, kind, why = attempt.run_id, Kind.LEFTOVER_JOB, unwanted
         else:
@@ -56,13 +57,11 @@ def delete(shard: Shard, job: Discrepancy) -> bool:
     return shard.remove(job.job, job.uid, Propagation.ORPHAN)
 
 
-def _whose(job: AnyJob, installation: str, record: Recorded | None) -> str:
+def _whose(job: AnyJob, installation: str) -> str:
     if INSTALLATION not in job.labels:
         return "It has no installation's label, so upstream Nexus made it."
     if job.labels[INSTALLATION] != installation:
         return f"It belongs to another installation, {job.labels[INSTALLATION]}."
-    if record:
-        return f"Its attempt is on shard {record.shard}. Was the shard renamed?"
     return "It has this installation's label, but the database has no such attempt. Was that restored?"
 
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
 import structlog
 from msgspec import structs
 
-from nexus.errors import SetupError
+from nexus.errors import SetupError, Unavailable
 from nexus.pipeline.context import Context
 from nexus.store import members
 from nexus.store.database import Transaction, end_stalled_transactions
@@ -28,20 +29,8 @@ class Membership:
 
     def join(self) -> None:
         """A process that clashes with ours is waited out if it has died. A live one renews its lease."""
-        context = self._context
-        context.database.align_clock()
-        if self._shares_objects and not context.objects.has(mark_of(context.holder)):
-            context.objects.put(mark_of(context.holder), [context.holder.encode()])
-        first_seen: dict[str, float] = {}
-        while clash := context.database.write(self._enrol, self._sharers_of_objects()):
-            other, why = clash
-            if other.name not in first_seen:
-                first_seen[other.name] = other.expires_at
-                log.info("checking_whether_another_process_lives", name=other.name, seconds=LEASE_SECONDS)
-            elif other.expires_at != first_seen[other.name]:
-                discard(context.objects, mark_of(context.holder))
-                raise SetupError(f"{other.name} is using {context.database.description}, {why}")
-            time.sleep(0.25)
+        self._context.database.align_clock()
+        self._await_enrolment(self._sharers)
 
     def renew(self, offers: Sequence[str] = ()) -> None:
         """Raises `SetupError` if this process stalled, and one that clashes with it joined meanwhile."""
@@ -50,22 +39,50 @@ class Membership:
         database.align_clock()
         database.read(end_stalled_transactions)
         if not database.write(members.renew, self._context.holder, self._profile, LEASE_SECONDS):
-            self.join()
+            self._await_enrolment(self._sharers_if_known)
 
     def leave(self) -> None:
         self._context.database.write(members.renew, self._context.holder, self._profile, 0)
+        self._remove_mark()
+
+    def _await_enrolment(self, sharers: Callable[[], Collection[str] | None]) -> None:
+        context = self._context
+        first_seen: dict[str, float] = {}
+        while clash := context.database.write(self._enrol, sharers()):
+            other, why = clash
+            if other.name not in first_seen:
+                first_seen[other.name] = other.expires_at
+                log.info("checking_whether_another_process_lives", name=other.name, seconds=LEASE_SECONDS)
+            elif other.expires_at != first_seen[other.name]:
+                self._remove_mark()
+                raise SetupError(f"{other.name} is using {context.database.description}, {why}")
+            time.sleep(0.25)
+
+    def _remove_mark(self) -> None:
         if self._shares_objects:
             discard(self._context.objects, mark_of(self._context.holder))
 
-    def _sharers_of_objects(self) -> set[str]:
-        others = self._context.database.read(members.living) if self._shares_objects else []
-        return {other.name for other in others if self._context.objects.has(mark_of(other.name))}
+    def _sharers(self) -> set[str]:
+        """Leave our mark in the object store, and return the members whose marks are there."""
+        if not self._shares_objects:
+            return set()
+        objects, name = self._context.objects, self._context.holder
+        if not objects.has(mark_of(name)):
+            objects.put(mark_of(name), [name.encode()])
+        others = self._context.database.read(members.living)
+        return {other.name for other in others if objects.has(mark_of(other.name))}
 
-    def _enrol(self, tx: Transaction, sharers: Collection[str]) -> tuple[Member, str] | None:
+    def _sharers_if_known(self) -> set[str] | None:
+        """After an outage, a store that is still down must not keep the pipeline from resuming."""
+        with suppress(Unavailable):
+            return self._sharers()
+        return None
+
+    def _enrol(self, tx: Transaction, sharers: Collection[str] | None) -> tuple[Member, str] | None:
         members.lock_roll(tx)
         for other in members.living(tx):
             if other.name != self._context.holder and (
-                why := _clash(self._profile, other.profile, other.name in sharers)
+                why := _clash(self._profile, other.profile, sharers is None or other.name in sharers)
             ):
                 return other, why
         members.enrol(tx, self._context.holder, self._profile, LEASE_SECONDS)

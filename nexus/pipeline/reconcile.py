@@ -63,7 +63,7 @@ def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Reco
     for job in jobs:
         attempt = recorded.get(job.attempt)
         if attempt is None or attempt.shard != shard:
-            findings.unknown += [] if job.gone else [job]
+            findings.unknown += [] if job.gone or attempt else [job]
             continue
         # The watch often sees a Job before its launcher has recorded it.
         is_unrecorded = attempt.state is AttemptState.ASSIGNED

@@ -4,11 +4,12 @@ import signal
 import threading
 import time
 from contextlib import closing
+from urllib.parse import urlsplit
 
 import structlog
 
 from nexus.server.assembly import Process, listen, listening_url
-from nexus.settings import Settings
+from nexus.settings import Settings, is_loopback
 from nexus.shards.discovery import Discovery
 from nexus.store import members
 from nexus.store.database import Database
@@ -51,7 +52,14 @@ def work(settings: Settings) -> None:
         listener = process.enter_context(listen(settings.host, port, "--health-port")) if port else None
         signals = RedisSignals(settings.redis_url, process.database, process.installation)
         host = CeleryHost(process.enter_context(closing(signals)), process.installation, process.name)
-        context = process.context(host, _ServersAddress(settings, process.database))
+        address = _ServersAddress(settings, process.database)
+        if not discovery.sources():
+            log.warning(
+                "no_shards", effect="this worker launches nothing", fix="give --shards or --local-shard"
+            )
+        if settings.shards and not settings.public_url and is_loopback(urlsplit(address()).hostname or ""):
+            log.warning("pods_may_not_reach_the_server", public_url=address(), fix="set --public-url")
+        context = process.context(host, address)
         host.start()
         process.callback(host.stop)
         crew = host.crew = Crew(context, process.join(context), discovery.sources, host.rest_seconds)

@@ -79,3 +79,11 @@ def test_an_audit_that_cannot_see_everything_says_so(start_west, control_plane, 
 
     assert (partial.returncode, "Shard dead could not be audited" in partial.stderr) == (2, True)
     assert (mistaken.returncode, "There is no database" in mistaken.stderr) == (2, True)
+
+
+def test_a_live_job_that_is_seen_through_a_second_kubeconfig_is_spared(start_west, control_plane, tmp_path):
+    server = start_west()
+    server.reason_mentions(run_id := server.submit("mark"), "Unschedulable")
+    control_plane.write_kubeconfig(tmp_path / "shards/alias.kubeconfig")
+
+    assert (audit(server, "--delete").returncode, job_names(control_plane)) == (0, {run_id})
