@@ -25,7 +25,7 @@ from nexus.kube.pacing import Pace
 Object = dict[str, Any]
 Query = Mapping[str, str | int]
 
-CONNECTIONS = 32
+CONNECTIONS = 40
 CONNECT_SECONDS = 3
 READ_SECONDS = 10
 PATIENCE_SECONDS = 3

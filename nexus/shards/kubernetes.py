@@ -78,10 +78,13 @@ class KubernetesShard:
 
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         options = {"propagationPolicy": propagation, "gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
+        was_over = self._watch.has_ended(uid)
         answer = self._call_if_present("DELETE", f"{self._jobs}/{name}", body=options)
-        # Whatever the policy: orphaned pods would run on, and collected ones would get a grace period.
-        pods = {"labelSelector": f"{JOB_UID_LABEL}={uid}"}
-        self._call_if_present("DELETE", f"{self._core}/pods", pods, {"gracePeriodSeconds": 0})
+        # Orphaned pods would run on, and collected ones that still run would get a grace period. This call
+        # makes the API server go through all of the namespace's pods, so it is spared in the usual case.
+        if not (answer and was_over and propagation is Propagation.BACKGROUND):
+            pods = {"labelSelector": f"{JOB_UID_LABEL}={uid}"}
+            self._call_if_present("DELETE", f"{self._core}/pods", pods, {"gracePeriodSeconds": 0})
         # A Job that comes back still has a finalizer, and its controller may be starting one more pod.
         return not answer or not answer.get("metadata", {}).get("finalizers")
 

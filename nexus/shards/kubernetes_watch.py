@@ -74,6 +74,10 @@ class JobWatch:
         with self._news:
             return list(self._pods.get(job_uid, {}).values())
 
+    def has_ended(self, job_uid: str) -> bool:
+        with self._news:
+            return job_uid in self._jobs and self._jobs[job_uid].state.ended
+
     def with_pods(self, job: JobState, pods: Iterable[PodState]) -> JobState:
         """The Job's state, given pods that were read more recently than the watch has seen them."""
         with self._news:

@@ -106,12 +106,9 @@ class Trial:
         random, lingering = Random(f"{self.seed} submitter {first}"), []
         numbers = range(first, len(self.algorithms), SUBMITTERS)
         for number in numbers:
-            while len(self.accepted) - self._count_served() > BACKLOG + self.algorithms[:number].count(
-                "linger"
-            ):
-                time.sleep(0.2)
-            if not all(done.is_set() for done in self._rounds_done):  # Spreads a short trial over its faults.
-                time.sleep(min(1, 60 / len(numbers)))
+            eventually(self._has_room, 600, "the backlog to shrink")
+            if self._calm.wait(60 / len(numbers)):  # Spreads a short trial over a round of faults.
+                return
             body = b'{"algorithm": "%s", "parameters": %s}' % (
                 self.algorithms[number].encode(),
                 _parameters(number),
@@ -142,7 +139,7 @@ class Trial:
         try:
             while True:
                 for name in random.sample(sorted(faults), len(faults)):
-                    if self._calm.wait(random.uniform(2, 20 if round_done.is_set() else 6)):
+                    if self._calm.wait(random.uniform(2, 60 if round_done.is_set() else 6)):
                         return
                     self.faults[name] += 1
                     faults[name](random)
@@ -155,6 +152,10 @@ class Trial:
             self.say(
                 f"{len(self.accepted)} accepted, {self._count_served()} run, {self.faults.total()} faults"
             )
+
+    def _has_room(self):
+        may_never_run = self.algorithms[: len(self.accepted)].count("linger")
+        return self._calm.is_set() or len(self.accepted) - self._count_served() < BACKLOG + may_never_run
 
     def _count_served(self):
         return self.fleet.served.read_bytes().count(b"\n")

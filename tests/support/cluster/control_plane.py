@@ -32,7 +32,11 @@ def kubernetes(*, with_node=False):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-")))
         node = stack.enter_context(Node(folder, programs)) if with_node else None
-        daemons = node.daemons if node else stack.enter_context(Daemons(folder, env={"PATH": str(programs)}))
+        daemons = (
+            node.daemons
+            if node
+            else stack.enter_context(Daemons(folder, env={"PATH": str(programs), "GOGC": "400"}))
+        )
         cluster = TestCluster(programs, daemons, node)
         cluster.start()
         yield cluster
