@@ -5,6 +5,7 @@ lease. The work itself is in the database, so nothing is acknowledged late, dela
 """
 
 from collections.abc import Callable
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
 from kombu import Queue
@@ -26,6 +27,10 @@ TASKS = {
 
 
 def make_app(redis_url: str) -> Celery:
+    parts = urlsplit(redis_url)
+    if parts.scheme == "rediss":  # Celery would otherwise accept any certificate.
+        options = {"ssl_cert_reqs": "required"} | dict(parse_qsl(parts.query))
+        redis_url = parts._replace(query=urlencode(options)).geturl()
     app = Celery("nexus", set_as_current=False, fixups=[])
     app.conf.update(
         # Not `broker_url`, which a stray CELERY_BROKER_URL would override.

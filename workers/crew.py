@@ -33,6 +33,7 @@ class Crew:
         self._membership = membership
         self._shard_sources = shard_sources
         self._rest = rest
+        self._misfits: set[str] = set()
         self._posts: dict[str, Post] = {}
         self._stalled: dict[
             str, Post
@@ -81,9 +82,19 @@ class Crew:
             if any(routine.is_stalled for routine in post.routines.values())
         }
         sources = {lease_name(None): None} | {
-            lease_name(name): each for name, each in self._shard_sources().items()
+            lease_name(name): each for name, each in self._fitting_sources().items()
         }
         return {lease: source for lease, source in sources.items() if lease not in self._stalled}
+
+    def _fitting_sources(self) -> dict[str, ShardSource]:
+        """Looking for a shard's Jobs in the wrong place would fail all of its runs as vanished."""
+        sources, places = self._shard_sources(), self._context.database.read(fleet.places_in_use)
+        misfits = {name for name, source in sources.items() if places.get(name, source.place) != source.place}
+        for name in misfits - self._misfits:
+            fix = "correct --namespace or the shard's name, or cancel its runs"
+            log.error("shard_left_alone", shard=name, runs_in=places[name], here=sources[name].place, fix=fix)
+        self._misfits = misfits
+        return {name: source for name, source in sources.items() if name not in misfits}
 
     def _take(self, name: str, source: ShardSource | None) -> None:
         database = self._context.database

@@ -67,7 +67,7 @@ def _shard_steps(
 ) -> Mapping[Duty, Callable[[], Pause]]:
     shard = source.open()
     resources.callback(shard.close)
-    context.write(fleet.register, shard.terms)
+    context.write(fleet.register, shard.terms, source.place)
     take_over(context, shard.terms.name)
     steps: dict[Duty, Callable[[], Pause]] = {Duty.SUPERVISE: Supervisor(context, shard).step}
     for duty, stage in ((Duty.LAUNCH, launch), (Duty.CLEAN_UP, clean_up)):

@@ -11,6 +11,7 @@ import structlog
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from nexus.errors import SetupError
 from nexus.pipeline.context import AT_ONCE, Duty, Pause
 from nexus.store import leases
 from nexus.store.database import Database
@@ -30,12 +31,18 @@ class RedisSignals:
 
     def __init__(self, redis_url: str, database: Database, installation: str) -> None:
         self.app = make_app(redis_url)
-        self._redis = redis.Redis.from_url(
-            redis_url,
-            socket_timeout=SOCKET_SECONDS,
-            socket_connect_timeout=SOCKET_SECONDS,
-            retry=Retry(NoBackoff(), 1),  # For a connection from before a restart.
-        )
+        try:
+            self._redis = redis.Redis.from_url(
+                redis_url,
+                socket_timeout=SOCKET_SECONDS,
+                socket_connect_timeout=SOCKET_SECONDS,
+                retry=Retry(NoBackoff(), 1),  # For a connection from before a restart.
+            )
+            # Neither of these connects, but each checks the URL's options.
+            self._redis.connection_pool.make_connection()
+            self.app.connection_for_read().close()
+        except (TypeError, ValueError, KeyError, redis.RedisError) as error:
+            raise SetupError(f"--redis-url is not usable: {error}") from None
         self._database = database
         self._installation = installation
         self._channel = f"nexus:{installation}:finished"

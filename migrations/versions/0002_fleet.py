@@ -22,6 +22,7 @@ def upgrade() -> None:
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("name", name="pk_members"),
     )
+    op.add_column("shards", sa.Column("place", sa.Text()))
     op.add_column("shards", sa.Column("changed_at", sa.Double()))
     op.add_column("configurations", sa.Column("used_at", sa.Double()))
     op.execute(sa.text("UPDATE configurations SET used_at = :now").bindparams(now=time.time()))

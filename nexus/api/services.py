@@ -1,5 +1,6 @@
 """What the routes work with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.requests import Request
@@ -23,6 +24,7 @@ class Services:
     intake: Intake
     bodies: Bodies
     waiters: Waiters
+    stalled_duties: Callable[[], list[str]]
 
     def find_run(self, run_id: str, algorithm: str | None = None) -> Run:
         """The v1 protocol names a run by its algorithm as well as its id."""

@@ -9,6 +9,7 @@ from nexus.api.openapi import PROBLEMS, documented
 from nexus.api.responses import json_response
 from nexus.api.services import services_of
 from nexus.catalog.manifests import ManifestProblem
+from nexus.errors import Unavailable
 from nexus.store.migrate import installation_id
 
 router = APIRouter(tags=["status"], responses=PROBLEMS)
@@ -29,7 +30,10 @@ class Templates(Struct):
 
 
 @router.get("/healthz", **documented(Health))
-async def is_alive() -> Response:
+async def is_alive(request: Request) -> Response:
+    """503 if one of the process's own duties is stuck, which a restart would mend."""
+    if stalled := services_of(request).stalled_duties():
+        raise Unavailable(f"Stuck for minutes: {', '.join(stalled)}.")
     return json_response(Health("ok"))
 
 

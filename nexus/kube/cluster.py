@@ -7,6 +7,7 @@ cost ten times as much per watch event and reject fields that a newer cluster ma
 import math
 import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ CONNECTIONS = 40
 CONNECT_SECONDS = 3
 READ_SECONDS = 10
 PATIENCE_SECONDS = 3
+MAX_RETRY_AFTER_SECONDS = 60
 
 
 class ClusterError(Exception):
@@ -56,7 +58,7 @@ class Cluster:
         self._pace = Pace(calls_per_second)
         self._kubeconfig = kubeconfig
         self._lock = threading.Lock()
-        self._client: ApiClient | None = None
+        self._client: Future[ApiClient] | None = None
 
     # Repeating a create is safe too: everything we create has a fixed name, so a repeat meets a conflict.
     @tenacity.retry(
@@ -81,17 +83,33 @@ class Cluster:
                 yield msgspec.json.decode(line, type=Object)
 
     def connect(self) -> ApiClient:
+        """A kubeconfig's credential plugin may hang, so the file is loaded in a thread that can be left."""
         with self._lock:
-            if self._client is None:
-                self._client = ApiClient(self._load_configuration())
-            return self._client
+            if self._client is None or (self._client.done() and self._client.exception()):
+                self._client = Future()
+                threading.Thread(
+                    target=self._load, args=[self._client], name="kubeconfig", daemon=True
+                ).start()
+            client = self._client
+        try:
+            return client.result(READ_SECONDS)
+        except TimeoutError:
+            raise ClusterError(f"the credential plugin of {self._kubeconfig} does not answer") from None
+        except ClusterError as error:
+            raise ClusterError(str(error)) from None
 
     def close(self) -> None:
         """The next call reads the kubeconfig again."""
         with self._lock:
             client, self._client = self._client, None
-        if client:
-            client.close()
+        if client and client.done() and not client.exception():
+            client.result().close()
+
+    def _load(self, client: Future[ApiClient]) -> None:
+        try:
+            client.set_result(ApiClient(self._load_configuration()))
+        except Exception as error:
+            client.set_exception(error)
 
     def _load_configuration(self) -> Configuration:
         configuration = Configuration(retries=False, connection_pool_maxsize=CONNECTIONS)
@@ -168,4 +186,8 @@ def _refusal(response: urllib3.HTTPResponse) -> ClusterError:
     if response.status == 429:
         message = f"the cluster asks for fewer calls: {message}"
     retry_after = response.headers.get("Retry-After", "")
-    return ClusterError(message, response.status, int(retry_after) if retry_after.isdecimal() else 0)
+    return ClusterError(
+        message,
+        response.status,
+        min(int(retry_after), MAX_RETRY_AFTER_SECONDS) if retry_after.isdecimal() else 0,
+    )

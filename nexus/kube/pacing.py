@@ -5,7 +5,6 @@ import time
 
 FIRST_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 2
-MAX_RETRY_AFTER_SECONDS = 60
 
 
 class Pace:
@@ -38,7 +37,7 @@ class Pace:
             if now >= self._resume_at:  # Calls that were under way together count as one failure.
                 self._pause = min(self._pause * 2 or FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
                 self._resume_at = now + self._pause
-            self._resume_at = max(self._resume_at, now + min(retry_after, MAX_RETRY_AFTER_SECONDS))
+            self._resume_at = max(self._resume_at, now + retry_after)
             self.trouble = trouble
 
     def note_answer(self) -> None:

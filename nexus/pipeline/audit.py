@@ -44,7 +44,8 @@ def audit(database: Database, shard: Shard) -> list[Discrepancy]:
         # The record's shard is not compared: two kubeconfigs may lead to one cluster.
         if attempt is None or record is None:
             run_id, kind, why = None, Kind.UNKNOWN_JOB, _whose(job, installation)
-        elif unwanted := _why_unwanted(job, record, database.clock()):
+        # It may have been cleaned up since the listing.
+        elif (unwanted := _why_unwanted(job, record, database.clock())) and shard.find(attempt):
             run_id, kind, why = attempt.run_id, Kind.LEFTOVER_JOB, unwanted
         else:
             continue

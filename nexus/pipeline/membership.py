@@ -1,8 +1,8 @@
 """Keeps processes that cannot safely share a database from doing so."""
 
-import hashlib
+import secrets
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import structlog
@@ -12,6 +12,7 @@ from nexus.errors import SetupError, Unavailable
 from nexus.pipeline.context import Context
 from nexus.store import members
 from nexus.store.database import Transaction, end_stalled_transactions
+from nexus.store.leases import lease_name
 from nexus.store.members import Member, Profile, Role
 from nexus.store.objects import discard
 
@@ -19,79 +20,96 @@ log = structlog.get_logger()
 
 LEASE_SECONDS = 15  # Of a membership, and of each lease.
 BEAT_SECONDS = 2
+RETURN_SECONDS = 3 * BEAT_SECONDS
+MARK_PREFIX = "member-"
+
+_OTHER_OBJECTS = (
+    "and has another object store, so large payloads and results would be lost. "
+    "Give all processes the same --object-store-url, or one shared --data folder."
+)
 
 
 class Membership:
     def __init__(self, context: Context, profile: Profile) -> None:
         self._context = context
-        self._profile = profile
-        self._shares_objects = profile.role is not Role.EMBEDDED
+        mark = None if profile.role is Role.EMBEDDED else MARK_PREFIX + secrets.token_hex(8)
+        self._profile = structs.replace(profile, mark=mark)
+        self._marks_found = {mark}
 
     def join(self) -> None:
         """A process that clashes with ours is waited out if it has died. A live one renews its lease."""
-        self._context.database.align_clock()
-        self._await_enrolment(self._sharers)
+        context = self._context
+        context.database.align_clock()
+        if self._profile.mark:
+            context.objects.put(self._profile.mark, [context.holder.encode()])
+        # An outage of the database makes all leases lapse, and their holders then have the first right.
+        self._await_enrolment(heeds_lapsed_until=time.monotonic() + RETURN_SECONDS)
 
     def renew(self, offers: Sequence[str] = ()) -> None:
-        """Raises `SetupError` if this process stalled, and one that clashes with it joined meanwhile."""
+        """Raises `SetupError` if this process turns out to clash with one that was there first."""
         database = self._context.database
-        self._profile = structs.replace(self._profile, offers=tuple(offers))
         database.align_clock()
         database.read(end_stalled_transactions)
+        others = database.read(members.living)
+        for other in others:
+            # A copy of a data folder has the others' marks, so only they can tell that it is a copy.
+            if self._profile.mark in other.profile.missing_marks:
+                raise self._refusal(other, _OTHER_OBJECTS)
+        missing_marks = tuple(sorted(self._missing_marks(others)))
+        self._profile = structs.replace(self._profile, offers=tuple(offers), missing_marks=missing_marks)
         if not database.write(members.renew, self._context.holder, self._profile, LEASE_SECONDS):
-            self._await_enrolment(self._sharers_if_known)
+            self._await_enrolment(heeds_lapsed_until=0)
 
     def leave(self) -> None:
-        self._context.database.write(members.renew, self._context.holder, self._profile, 0)
+        farewell = structs.replace(self._profile, has_left=True)
+        self._context.database.write(members.renew, self._context.holder, farewell, 0)
         self._remove_mark()
 
-    def _await_enrolment(self, sharers: Callable[[], Collection[str] | None]) -> None:
-        context = self._context
-        first_seen: dict[str, float] = {}
-        while clash := context.database.write(self._enrol, sharers()):
+    def _await_enrolment(self, heeds_lapsed_until: float) -> None:
+        database, first_seen = self._context.database, dict[str, float]()
+        while True:
+            roll = members.known if time.monotonic() < heeds_lapsed_until else members.living
+            self._missing_marks(database.read(roll))
+            if (clash := database.write(self._enrol, roll)) is None:
+                return
             other, why = clash
             if other.name not in first_seen:
                 first_seen[other.name] = other.expires_at
                 log.info("checking_whether_another_process_lives", name=other.name, seconds=LEASE_SECONDS)
             elif other.expires_at != first_seen[other.name]:
                 self._remove_mark()
-                raise SetupError(f"{other.name} is using {context.database.description}, {why}")
+                raise self._refusal(other, why)
             time.sleep(0.25)
 
-    def _remove_mark(self) -> None:
-        if self._shares_objects:
-            discard(self._context.objects, mark_of(self._context.holder))
-
-    def _sharers(self) -> set[str]:
-        """Leave our mark in the object store, and return the members whose marks are there."""
-        if not self._shares_objects:
-            return set()
-        objects, name = self._context.objects, self._context.holder
-        if not objects.has(mark_of(name)):
-            objects.put(mark_of(name), [name.encode()])
-        others = self._context.database.read(members.living)
-        return {other.name for other in others if objects.has(mark_of(other.name))}
-
-    def _sharers_if_known(self) -> set[str] | None:
-        """After an outage, a store that is still down must not keep the pipeline from resuming."""
-        with suppress(Unavailable):
-            return self._sharers()
-        return None
-
-    def _enrol(self, tx: Transaction, sharers: Collection[str] | None) -> tuple[Member, str] | None:
+    def _enrol(
+        self, tx: Transaction, roll: Callable[[Transaction], list[Member]]
+    ) -> tuple[Member, str] | None:
         members.lock_roll(tx)
-        for other in members.living(tx):
-            if other.name != self._context.holder and (
-                why := _clash(self._profile, other.profile, sharers is None or other.name in sharers)
+        for other in roll(tx):
+            is_rival = other.name != self._context.holder and not other.profile.has_left
+            if why := is_rival and _clash(
+                self._profile, other.profile, other.profile.mark in self._marks_found
             ):
                 return other, why
         members.enrol(tx, self._context.holder, self._profile, LEASE_SECONDS)
         return None
 
+    def _missing_marks(self, others: Sequence[Member]) -> set[str]:
+        """A mark is not looked for again once it has been found."""
+        marks = {other.profile.mark for other in others if other.profile.mark and not other.profile.has_left}
+        for mark in marks - self._marks_found if self._profile.mark else ():
+            with suppress(Unavailable):  # A store that is down must not hold the pipeline up.
+                if not self._context.objects.has(str(mark)):
+                    continue
+            self._marks_found.add(mark)
+        return {mark for mark in marks if mark not in self._marks_found}
 
-def mark_of(member: str) -> str:
-    """The key of an object by which the others can tell that they have the same store as this member."""
-    return f"member-{hashlib.blake2b(member.encode(), digest_size=8).hexdigest()}"
+    def _remove_mark(self) -> None:
+        if self._profile.mark:
+            discard(self._context.objects, self._profile.mark)
+
+    def _refusal(self, other: Member, why: str) -> SetupError:
+        return SetupError(f"{other.name} is using {self._context.database.description}, {why}")
 
 
 def _clash(ours: Profile, theirs: Profile, have_same_objects: bool) -> str | None:
@@ -107,12 +125,10 @@ def _clash(ours: Profile, theirs: Profile, have_same_objects: bool) -> str | Non
             "To rotate, begin by adding the new key as the last line everywhere."
         )
     if not have_same_objects:
-        return (
-            "and its objects are not in this process's store, so large payloads and results would be lost. "
-            "Give all processes the same --object-store-url, or one shared --data folder."
-        )
-    if ours.local_shard and ours.local_shard == theirs.local_shard:
-        return f"and owns the local shard '{ours.local_shard}'. Give this worker another --local-shard name."
+        return _OTHER_OBJECTS
+    for owner, other in ((theirs, ours), (ours, theirs)):
+        if owner.local_shard and lease_name(owner.local_shard) in other.offers:
+            return f"and both have a shard '{owner.local_shard}'. A --local-shard needs a name of its own."
     if ours.role is theirs.role is Role.WORKER and ours.namespace != theirs.namespace:
         return (
             f"and keeps its Jobs in the namespace '{theirs.namespace}', where this worker would miss them. "

@@ -7,7 +7,7 @@ from itertools import islice
 import structlog
 
 from nexus.pipeline.context import Context, Pause
-from nexus.pipeline.membership import mark_of
+from nexus.pipeline.membership import MARK_PREFIX
 from nexus.store import expiry, members
 from nexus.store.objects import DRAFT_PREFIX
 
@@ -17,7 +17,7 @@ BATCH = 200
 BREATH_SECONDS = 0.05  # Lets SQLite's other writers in between batches.
 REST_SECONDS = 60
 SWEEP_SECONDS = 24 * 3600
-# An object is written before its run is stored, and a member may only be stalled.
+# An object is written before its run is stored.
 MIN_ORPHAN_SECONDS = 3600
 
 _RUN_OBJECT = re.compile(r"([0-9a-f-]{36})\.(?:payload|result-\w+)")
@@ -31,7 +31,7 @@ class Retention:
 
     def step(self) -> Pause:
         has_more = [self._expire_runs(), self._sweep_objects()]
-        self._forget_members()
+        self._context.write(members.forget_those_gone_since, self._context.database.clock() - SWEEP_SECONDS)
         has_more.append(self._context.write(expiry.delete_configurations, BATCH) == BATCH)
         return BREATH_SECONDS if any(has_more) else min(REST_SECONDS, self._context.periods.retention / 2 + 1)
 
@@ -57,17 +57,12 @@ class Retention:
         old = [key for key, written_at in page if written_at < cutoff]
         run_of = {key: match[1] for key in old if (match := _RUN_OBJECT.fullmatch(key))}
         in_use = context.database.read(expiry.object_keys, list(run_of.values())) if run_of else set()
+        in_use.update(member.profile.mark or "" for member in context.database.read(members.known))
         for key in old:
-            if key.startswith(DRAFT_PREFIX) or (key in run_of and key not in in_use):
+            if (key in run_of or key.startswith((DRAFT_PREFIX, MARK_PREFIX))) and key not in in_use:
                 context.objects.delete(key)
         if len(page) == BATCH:
             self._objects = listing
         else:
             self._next_sweep = now + SWEEP_SECONDS
         return self._objects is not None
-
-    def _forget_members(self) -> None:
-        context = self._context
-        for member in context.database.read(members.gone_since, context.database.clock() - SWEEP_SECONDS):
-            context.objects.delete(mark_of(member.name))
-            context.write(members.forget, member)

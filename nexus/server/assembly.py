@@ -6,7 +6,7 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,8 +18,10 @@ from nexus.pipeline.membership import BEAT_SECONDS, Membership
 from nexus.settings import Settings
 from nexus.store import migrate
 from nexus.store.database import Database
+from nexus.store.leases import lease_name
 from nexus.store.members import Profile, Role
 from nexus.store.objects import open_object_store
+from nexus.workers.crew import Crew
 from nexus.workers.routine import Routine
 
 STOP_SECONDS = 3
@@ -36,6 +38,7 @@ class Process(ExitStack):
         super().__init__()
         self._settings = settings
         self._role = role
+        self._crew: Crew | None = None
         self._eviction: SetupError | None = None
 
     def open(self) -> None:
@@ -72,22 +75,34 @@ class Process(ExitStack):
             ),
         )
 
-    def join(self, context: Context, public_url: str | None = None) -> Membership:
+    def join(self, context: Context, public_url: str | None = None, shards: Iterable[str] = ()) -> Membership:
         local_shard = self._settings.local_shard if self._role is Role.WORKER else None
-        profile = Profile(self._role, self._keys.ids, self._settings.namespace, public_url, local_shard)
+        profile = Profile(
+            self._role,
+            self._keys.ids,
+            self._settings.namespace,
+            public_url,
+            local_shard,
+            tuple(map(lease_name, shards)),
+        )
         membership = Membership(context, profile)
         membership.join()
         self.callback(_leave, membership)
         return membership
 
-    def keep_beating(self, beat: Callable[[], None]) -> Routine:
+    def run_crew(self, crew: Crew) -> None:
+        self._crew = crew
+        self.callback(crew.stop)
+        self.keep_beating(crew.beat)
+
+    def keep_beating(self, beat: Callable[[], None]) -> None:
         """The first beat is taken here, so that a process which is up has its leases."""
 
         def step() -> None:
             try:
                 beat()
             except SetupError as error:
-                self._eviction = SetupError(f"While this process was stalled, another started. {error}")
+                self._eviction = SetupError(f"This process has to stop. {error}")
                 routine.stop()
                 os.kill(os.getpid(), signal.SIGTERM)
 
@@ -95,7 +110,13 @@ class Process(ExitStack):
         routine = Routine("heartbeat", step, lambda: BEAT_SECONDS)
         self.callback(lambda: routine.join(time.monotonic() + STOP_SECONDS))
         self.callback(routine.stop)
-        return routine.start()
+        self._heartbeat = routine.start()
+
+    def routines(self) -> list[Routine]:
+        return [self._heartbeat, *(self._crew.routines if self._crew else ())]
+
+    def stalled_duties(self) -> list[str]:
+        return [routine.name for routine in self.routines() if routine.is_stalled]
 
     def raise_if_evicted(self) -> None:
         if self._eviction:

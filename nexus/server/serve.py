@@ -72,7 +72,9 @@ def serve(settings: Settings) -> None:
         _follow_catalog(catalog, process)
         buffer = process.enter_context(closing(Buffer(context, settings.max_buffered_runs)))
         bodies = Bodies(settings.max_body_size, settings.max_bytes_in_flight)
-        services = Services(context, catalog, Intake(context, catalog, buffer), bodies, waiters)
+        services = Services(
+            context, catalog, Intake(context, catalog, buffer), bodies, waiters, process.stalled_duties
+        )
         app = create_app(services, OwnAddresses(public_url, port) if is_loopback(settings.host) else None)
         catalog.has_answered.wait(CATALOG_SECONDS)
         log.info("listening", url=url, public_url=public_url, data=str(settings.data))
@@ -90,8 +92,7 @@ def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, publ
     signals = ThreadSignals(on_finished=waiters.runs_finished)
     context = process.context(signals, lambda: public_url)
     signals.crew = Crew(context, process.join(context), discovery.sources)
-    process.callback(signals.crew.stop)
-    process.keep_beating(signals.crew.beat)
+    process.run_crew(signals.crew)
     return context
 
 

@@ -62,16 +62,16 @@ def work(settings: Settings) -> None:
         context = process.context(host, address)
         host.start()
         process.callback(host.stop)
-        crew = host.crew = Crew(context, process.join(context), discovery.sources, host.rest_seconds)
-        process.callback(crew.stop)
+        membership = process.join(context, shards=discovery.sources())
+        host.crew = Crew(context, membership, discovery.sources, host.rest_seconds)
 
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
-        heartbeat = process.keep_beating(crew.beat)
+        process.run_crew(host.crew)
         if listener:
             process.enter_context(
-                serving_health(listener, lambda: health_of([heartbeat, *crew.routines], host.hears_nudges))
+                serving_health(listener, lambda: health_of(process.routines(), host.hears_nudges))
             )
         log.info("working", name=process.name, shards=sorted(discovery.sources()))
         stop.wait()

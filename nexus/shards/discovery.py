@@ -22,6 +22,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class ShardSource:
+    place: str
     version: bytes  # Changes when the shard has to be opened again.
     open: Callable[[], Shard] = field(compare=False)
 
@@ -45,7 +46,7 @@ class Discovery:
     def _read(self) -> tuple[dict[str, ShardSource], set[str]]:
         settings, sources, clashes = self._settings, {}, set()
         if name := settings.effective_local_shard:
-            sources[name] = ShardSource(b"", partial(self._open_local, name))
+            sources[name] = ShardSource("local processes", b"", partial(self._open_local, name))
         for kubeconfig in sorted(settings.shards.glob("[!.]*.kubeconfig") if settings.shards else ()):
             name = kubeconfig.name.partition(".")[0]
             if name in sources:
@@ -56,7 +57,11 @@ class Discovery:
             version = hashlib.blake2b(bytes(kubeconfig))
             with suppress(OSError):  # It then shows as unreachable, with the cause.
                 version.update(kubeconfig.read_bytes())
-            sources[name] = ShardSource(version.digest(), partial(self._open_cluster, name, kubeconfig))
+            sources[name] = ShardSource(
+                f"namespace {settings.namespace}",
+                version.digest(),
+                partial(self._open_cluster, name, kubeconfig),
+            )
         return sources, clashes
 
     def _open_local(self, name: str) -> Shard:

@@ -1,8 +1,7 @@
 """A Kubernetes cluster as a shard."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 from msgspec import structs
@@ -15,20 +14,21 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.kubernetes_pods import (
     JOB_UID_LABEL,
-    Complaint,
     PodState,
-    read_event,
+    is_pulling,
     read_pod,
+    standing_complaints,
     trouble_named_in,
 )
 from nexus.shards.kubernetes_status import has_ended, newest_of, read_job, state_of
 from nexus.shards.kubernetes_watch import JobWatch
 from nexus.shards.protocol import AnyJob, JobRefused, NameTaken, ShardUnavailable, Sighting
 from nexus.templates.job import Manifest
-from nexus.templates.labels import ANY_RUN, attempt_of
+from nexus.templates.labels import ANY_RUN, INSTALLATION, attempt_of
 
 T = TypeVar("T")
 
+MAX_SELECTED = 50
 LOG_LINES = 200
 LOG_READ_BYTES = 1 << 20
 LOG_SECONDS = 3
@@ -40,6 +40,7 @@ class KubernetesShard:
         self.calls_per_second = cluster.calls_per_second
         self._cluster = cluster
         self._installation = installation
+        self._ours = f"{INSTALLATION}={installation}"
         self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
         self._core = f"/api/v1/namespaces/{namespace}"
         self._watch = JobWatch(cluster, installation, self._jobs, self._core)
@@ -60,7 +61,12 @@ class KubernetesShard:
         record = read_job(job, self._installation) if job else None
         if record is None or record.state.attempt != attempt:
             return None
-        return state_of(record, self._list_pods(record.state.uid), self._list_complaints)
+        pods = self._list_pods(record.state.uid)
+        state = state_of(record, pods, lambda uid: standing_complaints(self._list_events(uid)))
+        pod, kind = newest_of(pods), state.setback and state.setback.kind
+        if pod and kind is Trouble.IMAGE_PULL and is_pulling(self._list_events(pod.uid)):
+            return structs.replace(state, setback=None, message="Its image is being pulled.")
+        return state
 
     def read_log(self, attempt: AttemptId, uid: str) -> str | None:
         with suppress(ClusterError, ShardUnavailable):
@@ -103,22 +109,28 @@ class KubernetesShard:
         for sighting in self._watch.sightings():
             if sighting.is_listing:
                 examined &= {job.uid for job in sighting.jobs}
-            yield structs.replace(sighting, jobs=list(map(partial(self._examine, examined), sighting.jobs)))
+            with suppress(ShardUnavailable):  # The next listing brings the same Jobs up again.
+                sighting = structs.replace(sighting, jobs=self._with_last_pods(sighting.jobs, examined))
+            yield sighting
+            with suppress(ShardUnavailable):
+                for job in sighting.jobs:
+                    if job.verdict is None and job.setback:
+                        self._stop_sidecars(job.uid)
 
     def close(self) -> None:
         self._watch.close()
         self._cluster.close()
 
-    def _examine(self, examined: set[str], job: JobState) -> JobState:
-        """If a call fails here, the next listing brings the Job up again."""
-        with suppress(ShardUnavailable):
-            if job.verdict is None and job.setback:
-                self._stop_sidecars(job.uid)
-            elif job.ended and job.verdict is not Verdict.SUCCEEDED and job.uid not in examined:
-                # The watch of the pods, which know why it failed, may lag behind that of the Jobs.
-                job = self._watch.with_pods(job, self._list_pods(job.uid))
-                examined.add(job.uid)
-        return job
+    def _with_last_pods(self, jobs: Sequence[JobState], examined: set[str]) -> list[JobState]:
+        """The watch of the pods, which know why a Job failed, may lag behind that of the Jobs."""
+        failed = {job.uid for job in jobs if job.ended and job.verdict is not Verdict.SUCCEEDED} - examined
+        pods: dict[str, list[PodState]] = {uid: [] for uid in failed}
+        # For many, one list of all our pods is cheaper than a selector that names each Job.
+        selector = f"{JOB_UID_LABEL} in ({','.join(failed)})" if len(failed) <= MAX_SELECTED else self._ours
+        for pod in self._list_if_allowed("pods", {"labelSelector": selector}, read_pod) if failed else ():
+            pods.get(pod.job_uid, []).append(pod)
+        examined |= failed
+        return [self._watch.with_pods(job, pods[job.uid]) if job.uid in failed else job for job in jobs]
 
     def _stop_sidecars(self, job_uid: str) -> None:
         """A sidecar keeps a failed algorithm's pod running, so its Job would neither retry nor fail."""
@@ -130,14 +142,8 @@ class KubernetesShard:
     def _list_pods(self, job_uid: str) -> list[PodState]:
         return self._list_if_allowed("pods", {"labelSelector": f"{JOB_UID_LABEL}={job_uid}"}, read_pod)
 
-    def _list_complaints(self, uid: str) -> list[Complaint]:
-        events: list[Object] = self._list_if_allowed(
-            "events", {"fieldSelector": f"involvedObject.uid={uid}"}, dict
-        )
-        reasons = {event.get("reason") for event in events}
-        # Images come after volumes, but a pod's status may not show that until a long pull has ended.
-        wanted = ("FailedCreate",) if reasons & {"Pulling", "Pulled"} else ("FailedCreate", "FailedMount")
-        return [read_event(event) for event in events if event.get("reason") in wanted]
+    def _list_events(self, uid: str) -> list[Object]:
+        return self._list_if_allowed("events", {"fieldSelector": f"involvedObject.uid={uid}"}, dict)
 
     def _list_if_allowed(self, plural: str, query: Query, digest: Callable[[Object], T]) -> list[T]:
         try:

@@ -1,6 +1,7 @@
 """What the status of a pod, or an event about one, says has gone wrong."""
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -22,6 +23,8 @@ _WAITING = {
     "CreateContainerConfigError": Trouble.CONTAINER_REFUSED,
     "CreateContainerError": Trouble.CONTAINER_REFUSED,
 }
+# Images come after volumes, but a pod's status may not show that until a long pull has ended.
+_ANSWERS = {"FailedCreate": ("SuccessfulCreate",), "FailedMount": ("Pulling", "Pulled")}
 # Kubernetes tells these apart only in its messages.
 _MESSAGES = {
     Trouble.QUOTA: re.compile(r"exceeded quota|status unknown for quota"),
@@ -88,13 +91,35 @@ def read_event(event: Object) -> Complaint:
     return Complaint(
         event["metadata"]["name"],
         event["involvedObject"].get("uid", ""),
-        event.get("lastTimestamp") or "",
+        _time_of(event),
         Setback(kind, _words(event)) if kind else None,
     )
 
 
+def standing_complaints(events: Sequence[Object]) -> list[Complaint]:
+    """Of all the events about one object, the complaints that no later success has answered."""
+    return [
+        read_event(event)
+        for event in events
+        if event.get("reason") in _ANSWERS and _time_of(event) > _latest(events, *_ANSWERS[event["reason"]])
+    ]
+
+
+def is_pulling(events: Sequence[Object]) -> bool:
+    """A pod's status goes on showing the last failure for as long as the next pull takes."""
+    return _latest(events, "Pulling") > _latest(events, "Failed", "BackOff")
+
+
 def trouble_named_in(message: str) -> Trouble | None:
     return next((kind for kind, pattern in _MESSAGES.items() if pattern.search(message)), None)
+
+
+def _time_of(event: Object) -> str:
+    return event.get("lastTimestamp") or ""
+
+
+def _latest(events: Sequence[Object], *reasons: str) -> str:
+    return max((_time_of(event) for event in events if event.get("reason") in reasons), default="")
 
 
 def _failure(pod: Object, conditions: dict[str, Object], ended: Object | None) -> Setback | None:

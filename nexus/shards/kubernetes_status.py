@@ -15,6 +15,7 @@ _FAILURES = {"DeadlineExceeded": Verdict.OUT_OF_TIME, "BackoffLimitExceeded": Ve
 class JobRecord(Struct, frozen=True):
     state: JobState  # As far as the Job itself tells.
     transient_codes: tuple[int, ...]
+    has_active_pod: bool
 
 
 def read_job(job: Object, installation: str) -> JobRecord | None:
@@ -50,7 +51,7 @@ def read_job(job: Object, installation: str) -> JobRecord | None:
         if rule["action"] == "Ignore"
         for code in (rule.get("onExitCodes") or {}).get("values", ())
     )
-    return JobRecord(state, tuple(transient_codes))
+    return JobRecord(state, tuple(transient_codes), bool(status.get("active")))
 
 
 def has_ended(job: Object) -> bool:
@@ -75,7 +76,7 @@ def state_of(
         return structs.replace(state, started=True, verdict=Verdict.SUCCEEDED, message=None)
     setback = _setback_of(pod, job, complaints_about) if pod else None
     refusal = max(complaints_about(state.uid), key=lambda complaint: complaint.at, default=None)
-    needs_a_pod = pod is None or pod.is_deleted or pod.exit_code is not None
+    needs_a_pod = not job.has_active_pod and (pod is None or pod.is_deleted or pod.exit_code is not None)
     if refusal and needs_a_pod and (pod is None or refusal.at > pod.created):
         setback = refusal.setback if state.verdict in (None, Verdict.OUT_OF_TIME) else setback
     message = state.message or (pod.activity if pod and not setback else None)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.admission.capacity import ShardLoad, ShardTerms
-from nexus.runs.stages import HOLDING_CAPACITY, NOT_STARTED, WITH_LIVE_JOB, AttemptState
+from nexus.runs.stages import HOLDING_CAPACITY, LIVE, NOT_STARTED, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction
 from nexus.store.leases import SHARD_LEASE_PREFIX
 from nexus.store.schema import attempts, leases, runs, shards
@@ -61,9 +61,10 @@ class ShardStatus(Struct, frozen=True):
     attempts: Counter[str]  # By state.
 
 
-def register(tx: Transaction, terms: ShardTerms) -> None:
+def register(tx: Transaction, terms: ShardTerms, place: str) -> None:
     """For whoever has just taken the shard's lease. What the last holder knew of its health is void."""
     row = {
+        "place": place,
         "capacity": terms.limit,
         "is_local": terms.is_local,
         "takes_every_run": terms.takes_every_run,
@@ -72,6 +73,13 @@ def register(tx: Transaction, terms: ShardTerms) -> None:
     }
     insert = tx.upsert(shards).values(name=terms.name, **row)
     tx.execute(insert.on_conflict_do_update(index_elements=[shards.c.name], set_=row))
+
+
+def places_in_use(tx: Transaction) -> dict[str, str]:
+    """Of the shards that have live attempts."""
+    is_in_use = sa.exists().where(_on_shard, attempts.c.state.in_(LIVE))
+    query = sa.select(shards.c.name, shards.c.place).where(shards.c.place.is_not(None), is_in_use)
+    return {row.name: row.place for row in tx.execute(query)}
 
 
 def forget_all_but(tx: Transaction, offered: Collection[str]) -> None:

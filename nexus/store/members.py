@@ -22,6 +22,9 @@ class Profile(msgspec.Struct, frozen=True):
     public_url: str | None = None
     local_shard: str | None = None
     offers: tuple[str, ...] = ()  # The leases that it is able to hold.
+    mark: str | None = None  # The key of an object by which others can tell that they have the same store.
+    missing_marks: tuple[str, ...] = ()  # Those of others that are not in its own store.
+    has_left: bool = False
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -30,18 +33,18 @@ class Member(msgspec.Struct, frozen=True):
     expires_at: float
 
 
+def known(tx: Transaction) -> list[Member]:
+    return _members(tx, sa.true())
+
+
 def living(tx: Transaction) -> list[Member]:
     return _members(tx, members.c.expires_at > tx.now)
 
 
-def gone_since(tx: Transaction, moment: float) -> list[Member]:
-    return _members(tx, members.c.expires_at < moment)
-
-
 def latest_public_url(tx: Transaction) -> str | None:
     """That of the API process that was heard from last."""
-    known = sorted(_members(tx, sa.true()), key=lambda member: -member.expires_at)
-    return next((member.profile.public_url for member in known if member.profile.role is Role.API), None)
+    newest = sorted(known(tx), key=lambda member: -member.expires_at)
+    return next((member.profile.public_url for member in newest if member.profile.role is Role.API), None)
 
 
 def lock_roll(tx: Transaction) -> None:
@@ -61,10 +64,8 @@ def renew(tx: Transaction, name: str, profile: Profile, seconds: float) -> bool:
     return tx.execute(renewal.values(_row(tx, profile, seconds))).rowcount == 1
 
 
-def forget(tx: Transaction, member: Member) -> None:
-    tx.execute(
-        members.delete().where(members.c.name == member.name, members.c.expires_at <= member.expires_at)
-    )
+def forget_those_gone_since(tx: Transaction, moment: float) -> None:
+    tx.execute(members.delete().where(members.c.expires_at < moment))
 
 
 def _row(tx: Transaction, profile: Profile, seconds: float) -> dict[str, object]:

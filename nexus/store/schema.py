@@ -170,6 +170,7 @@ shards = Table(
     Column("is_local", Boolean, nullable=False),
     Column("takes_every_run", Boolean, nullable=False),
     Column("problem", ForeignText),
+    Column("place", Text),  # Where its Jobs are: in which namespace, or local.
     Column("changed_at", Double),  # When it last became reachable or unreachable.
 )
 

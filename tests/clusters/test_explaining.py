@@ -217,13 +217,25 @@ def sidecar_injected(cluster):
 
 
 def test_an_injected_sidecar_keeps_no_run_from_ending(start_fleet, cluster):
-    cluster.apply(eastern("quiet", "echo done"))
+    cluster.apply(eastern("quiet", "echo done"), eastern("unlucky", "exit 4", transient=[137, 143]))
     server = start_fleet()
 
     with sidecar_injected(cluster):
-        runs = endings(server, "quiet", "echo", "fatal")
+        runs = endings(server, "quiet", "echo", "fatal", "unlucky")
 
     assert (runs["quiet"]["stage"], runs["echo"]["stage"]) == ("COMPLETED", "COMPLETED")
     assert_ending(runs["fatal"], "FAILED", FATAL_ERROR, "fatal-exit", "code 3")
+    assert_ending(runs["unlucky"], "DEADLINE_EXCEEDED", LIMIT_EXCEEDED, "retries-used-up", "code 4")
     eventually(lambda: not cluster.pods() and "mesh" not in cluster.node.running_containers())
     assert server.logs(runs["quiet"]["id"]) == "done\n"
+
+
+def test_an_eviction_that_ends_a_run_is_named(start_fleet, cluster):
+    limits = {"limits": {"cpu": "1", "memory": "64Mi", "ephemeral-storage": "1Mi"}}
+    cluster.apply(
+        eastern("untidy", f"head -c 9000000 /dev/zero > /tmp/a; {STOPS_WHEN_ASKED}", computeResources=limits)
+    )
+
+    run = endings(start_fleet(), "untidy")["untidy"]
+
+    assert_ending(run, "DEADLINE_EXCEEDED", LIMIT_EXCEEDED, "eviction", "ephemeral", "1Mi")

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster.faults import LOSE_REPLY, Refusal
 from tests.support.cluster.stand_in import stand_in_node
-from tests.support.manifests import template, write_manifests
+from tests.support.manifests import IMAGE, template, write_manifests
 from tests.support.processes import eventually, free_ports
 
 
@@ -237,3 +237,51 @@ def test_quantities_are_compared_by_value_however_the_cluster_spells_them(start_
     }
     assert refusal(limits=("1", "1Gi"), requests=("1", "1073741825")).status_code == 400
     assert refusal(limits=("half", "1Gi")).status_code == 400
+
+
+def test_a_credential_plugin_that_hangs_holds_up_only_its_own_shard(start_west, control_plane, tmp_path):
+    hanging = tmp_path / "shards/hanging.kubeconfig"
+    document = json.loads(control_plane.write_kubeconfig(hanging).read_text())
+    script = f"touch {tmp_path}/began; while [ -e {tmp_path}/began ]; do sleep 0.2; done"
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script]}
+    hanging.write_text(json.dumps(document | {"users": [{"name": "test", "user": {"exec": plugin}}]}))
+    server = start_west()
+    try:
+        eventually((tmp_path / "began").exists)
+        hanging.unlink()
+
+        eventually(lambda: list(server.shards()) == ["west"])
+        server.reason_mentions(server.submit("mark"), "Unschedulable")
+    finally:
+        (tmp_path / "began").unlink()
+
+
+def test_many_failed_jobs_take_few_calls_to_explain(start_west, faults, control_plane, node):
+    server = start_west()
+    run_ids = [server.submit("gated") for _ in range(12)]
+    for run_id in run_ids:
+        server.started(run_id)
+    server.stop()
+    (server.folder / "gate").touch()
+    eventually(lambda: json.dumps(control_plane.jobs()).count('"type": "Failed"') == 12)
+    faults.calls.clear()
+
+    server.start()
+
+    assert all("code 3" in server.finished(run_id)["error"]["details"] for run_id in run_ids)
+    assert sum("/pods?" in call.path and "watch" not in call.path for call in faults.calls) < 6
+
+
+def test_an_old_event_fails_no_run_whose_pod_we_may_not_see(
+    start_west, faults, control_plane, node, tmp_path
+):
+    account = IMAGE | {"serviceAccountName": "tardy"}
+    write_manifests(tmp_path / "templates", template("tardy", "sleep 8", container=account))
+    faults.fault = lambda call: Refusal(403, "cannot list pods") if "/pods?" in call.path else None
+    server = start_west("--start-grace-seconds", 6)
+    run_id = server.submit("tardy")
+    server.reason_mentions(run_id, '"tardy" not found')
+
+    control_plane.kubectl("create", "serviceaccount", "tardy")
+
+    assert server.finished(run_id)["stage"] == "COMPLETED"

@@ -1,10 +1,13 @@
 """Combinations that would lose runs or break their links are refused, with the fix."""
 
 import secrets
+import shutil
 import signal
+import ssl
 
 import pytest
 
+from nexus.workers.celery_app import make_app
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
 
@@ -76,13 +79,34 @@ def test_hosts_with_their_own_folders_share_a_bucket_and_can_rotate_keys(scaled,
 
     assert len(server.result(server.submit("echo", parameters))) > 100_000
     elsewhere = nexus("worker", *scaled.flags, *host("c", old, new), "--local-shard", "one", environment=s3)
-    assert "owns the local shard 'one'" in elsewhere.stderr
+    assert "both have a shard 'one'" in elsewhere.stderr
+
+
+def test_a_copy_of_the_data_folder_does_not_pass_for_the_same_one(scaled, tmp_path):
+    server = scaled.server()
+    shutil.copytree(server.data, tmp_path / "copy")
+
+    assert "same --object-store-url" in refusal(
+        tmp_path, "worker", *scaled.flags, "--data", tmp_path / "copy"
+    )
+    assert server.process.poll() is None
+
+
+@pytest.mark.parametrize("ending", [":99999", ":1/0?foo=1"])
+def test_a_redis_url_that_cannot_work_is_refused(scaled, tmp_path, ending):
+    flags = [*scaled.flags, "--redis-url", f"redis://127.0.0.1{ending}"]
+
+    assert "--redis-url is not usable" in refusal(tmp_path, "worker", *flags)
+
+
+def test_celery_checks_the_certificate_of_a_secure_redis():
+    with make_app("rediss://127.0.0.1:1/0") as app, app.connection_for_write() as connection:
+        assert connection.ssl["ssl_cert_reqs"] == ssl.CERT_REQUIRED
 
 
 def test_a_process_that_stalled_while_a_clashing_one_started_stops(scaled, tmp_path):
     stalled = scaled.worker()
     with stalled.paused():
-        scaled.query("UPDATE members SET expires_at = 0")
         successor = scaled.worker(*keys(tmp_path / "other-keys", secrets.token_hex(32)))
 
     assert eventually(stalled.process.poll) == 2

@@ -78,7 +78,7 @@ class Pipeline:
         self.intake = Intake(self.context, self.catalog, self.buffer)
         self._calls = ThreadPoolExecutor(4)
         database.write(leases.take, leases.lease_name("local"), "us", math.inf)
-        database.write(fleet.register, terms)
+        database.write(fleet.register, terms, "here")
         self.supervise()
 
     def close(self):

@@ -1,14 +1,17 @@
 import dataclasses
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nexus.errors import SetupError
 from nexus.pipeline.context import Duty
-from nexus.pipeline.membership import Membership
+from nexus.pipeline.membership import LEASE_SECONDS, Membership
 from nexus.shards.discovery import ShardSource
 from nexus.store import leases
 from nexus.store.members import Profile, Role
@@ -97,7 +100,48 @@ def test_a_shard_that_cannot_be_opened_keeps_no_other_lease_from_being_taken(pip
 
     pipeline.database.write(leases.release, [leases.Lease("shard local", 1)])
     crew = start_crew(
-        "one", {"broken": ShardSource(b"", fail_to_open), "local": ShardSource(b"", lambda: pipeline.shard)}
+        "one",
+        {
+            "broken": ShardSource("here", b"", fail_to_open),
+            "local": ShardSource("here", b"", lambda: pipeline.shard),
+        },
     )
 
     assert crew.routine(Duty.LAUNCH, "local")
+
+
+def test_a_shard_with_live_runs_is_not_looked_for_in_another_place(pipeline, start_crew):
+    run_id = pipeline.start()
+    pipeline.database.write(leases.release, [leases.Lease("shard local", 1)])
+    sources = {"local": ShardSource("elsewhere", b"", lambda: pipeline.shard)}
+
+    crew = start_crew("one", sources)
+    assert (crew.routine(Duty.SUPERVISE, "local"), pipeline.stages(run_id)) == (None, ["RUNNING"])
+
+    sources["local"] = ShardSource("here", b"", lambda: pipeline.shard)
+    crew.beat()
+    assert crew.routine(Duty.SUPERVISE, "local")
+
+
+def test_after_an_outage_a_misconfigured_newcomer_does_not_displace_those_who_were_there(
+    pipeline, monkeypatch
+):
+    def membership(name, key):
+        return Membership(
+            dataclasses.replace(pipeline.context, holder=name), Profile(Role.API, (key,), "nexus")
+        )
+
+    has_seen_us = threading.Event()
+    monkeypatch.setattr(
+        "nexus.pipeline.membership.log", SimpleNamespace(info=lambda *_, **__: has_seen_us.set())
+    )
+    healthy = membership("healthy", "right")
+    healthy.join()
+    pipeline.clock.now += 10 * LEASE_SECONDS
+
+    with ThreadPoolExecutor() as pool:
+        joining = pool.submit(membership("newcomer", "wrong").join)
+        assert has_seen_us.wait(30)
+        healthy.renew()
+
+    assert isinstance(joining.exception(), SetupError)
