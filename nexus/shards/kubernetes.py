@@ -137,7 +137,7 @@ class KubernetesShard:
         for pod in self._watch.pods_of(job_uid):
             if pod.exit_code and pod.has_live_sidecar and not pod.is_deleted:
                 only = {"fieldSelector": f"metadata.name={pod.name}"}
-                self._call_if_present("DELETE", f"{self._core}/pods", only, {"gracePeriodSeconds": 1})
+                self._call_if_present("DELETE", f"{self._core}/pods", only)
 
     def _list_pods(self, job_uid: str) -> list[PodState]:
         return self._list_if_allowed("pods", {"labelSelector": f"{JOB_UID_LABEL}={job_uid}"}, read_pod)

@@ -53,11 +53,7 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
         "spec": _filled(
             backoffLimit=environment.maximum_retries,
             activeDeadlineSeconds=environment.deadline_seconds,
-            podFailurePolicy={
-                "rules": list(
-                    _failure_rules(configuration.spec.error_handling_behaviour, placement.attempt.run_id)
-                )
-            },
+            podFailurePolicy={"rules": list(_failure_rules(configuration.spec.error_handling_behaviour))},
             template={"metadata": metadata, "spec": _pod(configuration, placement, access)},
         ),
     }
@@ -136,7 +132,7 @@ def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
         )
 
 
-def _failure_rules(behaviour: ErrorHandlingBehaviour, container: str) -> Iterator[Manifest]:
+def _failure_rules(behaviour: ErrorHandlingBehaviour) -> Iterator[Manifest]:
     yield {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     for action, codes in (
         ("FailJob", behaviour.fatal_exit_codes),
@@ -144,9 +140,7 @@ def _failure_rules(behaviour: ErrorHandlingBehaviour, container: str) -> Iterato
     ):
         # Kubernetes wants them sorted, without duplicates or 0.
         if values := sorted(set(codes) - {0}):
-            # Upstream's rules apply to any container, but a sidecar that we stop exits with a signal's code.
-            scope = {"containerName": container} if values[-1] > 128 else {}
-            yield {"action": action, "onExitCodes": {**scope, "operator": "In", "values": values}}
+            yield {"action": action, "onExitCodes": {"operator": "In", "values": values}}
 
 
 def _filled(**fields: Any) -> Manifest:

@@ -189,9 +189,8 @@ def test_an_eviction_while_nobody_watches_spends_no_retry_and_a_cancel_still_end
 
 @contextmanager
 def sidecar_injected(cluster):
-    sidecar = (
-        "Object.spec.containers{name: 'mesh', image: 'localhost/busybox:local', command: ['sleep', '600']}"
-    )
+    command = "['sh', '-c', 'trap \"exit 0\" TERM; sleep 600 & wait']"
+    sidecar = f"Object.spec.containers{{name: 'mesh', image: 'localhost/busybox:local', command: {command}}}"
     patch = {"expression": f"[JSONPatch{{op: 'add', path: '/spec/containers/0', value: {sidecar}}}]"}
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
     common = {"apiVersion": "admissionregistration.k8s.io/v1beta1", "metadata": {"name": "mesh"}}
