@@ -13,9 +13,11 @@ demo: $(VENV)/.run
 serve: $(VENV)/.run
 	$(BIN)/nexus serve --templates examples $(ARGS)
 
-## Everything. Installs, starts and stops the servers and clusters that the tests need.
+## Everything. Installs, starts and stops the servers and clusters that the tests need. They mostly wait,
+## so two run at once. The short chaos trial takes all the CPU there is, and so comes last and alone.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.chaos --runs 300)
 
 ## The inner loop: the linters, and the tests that need nothing installed or started.
 check: lint

@@ -48,6 +48,7 @@ def scaled(postgresql, redis, tmp_path):
     """A migrated database and a Redis, on which a test starts servers and workers."""
     with postgresql.database() as url, Installation(tmp_path, url, redis.url) as installation:
         yield installation
+    assert installation.logs_with_tracebacks() == []
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ from functools import partial
 
 import structlog
 
+from nexus.errors import Unavailable
 from nexus.pipeline.commit import Launched, commit
 from nexus.pipeline.context import AT_ONCE, Context, Pause
 from nexus.shards.protocol import JobRefused, Shard, ShardUnavailable
@@ -44,6 +45,8 @@ def _create(context: Context, shard: Shard, claim: Claim) -> Launched:
         return shard.create(render_job(configuration, placement, access), configuration.folder)
     except (JobRefused, ShardUnavailable) as error:
         return error
+    except Unavailable as error:
+        return ShardUnavailable(str(error))
     except Exception as error:  # The Jobs of the rest of the batch exist, and must be recorded.
         log.exception("launch_failed", run=run.id)
         return ShardUnavailable(f"{type(error).__name__} in the server; its log has the details")

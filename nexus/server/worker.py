@@ -30,12 +30,15 @@ class _ServersAddress:
         self._database = database
         self._found: str | None = None
         self._found_at = 0.0
+        self._lock = threading.Lock()
 
     def __call__(self) -> str:
         if self._settings.public_url:
             return self._settings.public_url
-        if self._found is None or time.monotonic() > self._found_at + ADDRESS_SECONDS:
-            self._found, self._found_at = self._database.read(members.latest_public_url), time.monotonic()
+        with self._lock:  # A batch of launches asks all at once.
+            if self._found is None or time.monotonic() > self._found_at + ADDRESS_SECONDS:
+                self._found_at = time.monotonic()
+                self._found = self._database.read(members.latest_public_url)
         return self._found or listening_url(self._settings.host, self._settings.port)
 
 

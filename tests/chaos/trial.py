@@ -99,6 +99,10 @@ class Trial:
             "attempts not closed": fleet.installation.query(
                 "SELECT * FROM attempts WHERE state <> 'REMOVED'"
             ),
+            "logs with a traceback": fleet.installation.logs_with_tracebacks(),
+            "kinds of fault that never struck": [
+                name for each in fleet.faults() for name in each if not self.faults[name]
+            ],
             "complaints of the audit": [audit.stdout + audit.stderr] if audit.returncode else [],
         }
 

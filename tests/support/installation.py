@@ -23,10 +23,8 @@ class Installation(ExitStack):
         with closing(Database(database_url)) as database:
             upgrade(database)
 
-    def __exit__(self, *error):
-        super().__exit__(*error)
-        if error[0] is None:
-            assert not [process.log for process in self._processes if "Traceback" in process.log]
+    def logs_with_tracebacks(self):
+        return [process.log_path for process in self._processes if "Traceback" in process.log]
 
     def server(self, *flags, **options):
         return self._start(Server, "--templates", self.templates, *flags, **options)

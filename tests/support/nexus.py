@@ -49,7 +49,7 @@ class Process:
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
-        self._log = folder / f"{name}.log"
+        self.log_path = folder / f"{name}.log"
         self._program = program
         self._arguments = [arguments[0], "--data", self.data, *arguments[1:]]
         self._environment = clean_environment(**environment or {})
@@ -67,15 +67,15 @@ class Process:
         self.stop()
         for folder in self.data.glob("local*"):
             end_local_jobs(folder)
-        print(f"--- {self._log.name}\n{self.log[-6000:]}")
+        print(f"--- {self.log_path.name}\n{self.log[-6000:]}")
 
     def start(self):
         command = [str(word) for word in (self._program, *self._arguments)]
-        with self._log.open("a") as log:
+        with self.log_path.open("a") as log:
             self.process = subprocess.Popen(
                 command, stdout=log, stderr=log, env=self._environment, cwd=self.folder
             )
-        eventually(self._answers, 90, self._log.stem)
+        eventually(self._answers, 90, self.log_path.stem)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
@@ -95,7 +95,7 @@ class Process:
 
     @property
     def log(self):
-        return self._log.read_text()
+        return self.log_path.read_text()
 
     def _answers(self):
         assert self.process.poll() is None, self.log

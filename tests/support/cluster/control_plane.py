@@ -35,7 +35,7 @@ def kubernetes(*, with_node=False):
         daemons = (
             node.daemons
             if node
-            else stack.enter_context(Daemons(folder, env={"PATH": str(programs), "GOGC": "400"}))
+            else stack.enter_context(Daemons(folder, env={"PATH": str(programs), "GOGC": "200"}))
         )
         cluster = TestCluster(programs, daemons, node)
         cluster.start()
@@ -169,6 +169,7 @@ class TestCluster:
             f"""{reach} --etcd-servers={etcd} --secure-port={self.port}
             --service-cluster-ip-range={SERVICE_RANGE}
             --tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens.csv
+            --event-ttl=3m --enable-priority-and-fairness=false
             --feature-gates=MutatingAdmissionPolicy=true
             --runtime-config=admissionregistration.k8s.io/v1beta1=true
             --authorization-mode=RBAC --service-account-issuer=https://kubernetes.default.svc
