@@ -84,13 +84,14 @@ class KubernetesShard:
 
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         options = {"propagationPolicy": propagation, "gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
-        was_over = self._watch.has_ended(uid)
+        # The pods go first: orphaned ones would run on, and collected ones would get a grace period, which
+        # a kubelet does not reliably cut short. Those of an ended Job can be left to the collector.
+        is_collected = self._watch.has_ended(uid) and propagation is Propagation.BACKGROUND
+        if not is_collected:
+            self._kill_pods(uid)
         answer = self._call_if_present("DELETE", f"{self._jobs}/{name}", body=options)
-        # Orphaned pods would run on, and collected ones that still run would get a grace period. This call
-        # makes the API server go through all of the namespace's pods, so it is spared in the usual case.
-        if not (answer and was_over and propagation is Propagation.BACKGROUND):
-            pods = {"labelSelector": f"{JOB_UID_LABEL}={uid}"}
-            self._call_if_present("DELETE", f"{self._core}/pods", pods, {"gracePeriodSeconds": 0})
+        if is_collected and not answer:
+            self._kill_pods(uid)
         # A Job that comes back still has a finalizer, and its controller may be starting one more pod.
         return not answer or not answer.get("metadata", {}).get("finalizers")
 
@@ -131,6 +132,11 @@ class KubernetesShard:
             pods.get(pod.job_uid, []).append(pod)
         examined |= failed
         return [self._watch.with_pods(job, pods[job.uid]) if job.uid in failed else job for job in jobs]
+
+    def _kill_pods(self, job_uid: str) -> None:
+        """Costly: the API server goes through all of the namespace's pods."""
+        pods = {"labelSelector": f"{JOB_UID_LABEL}={job_uid}"}
+        self._call_if_present("DELETE", f"{self._core}/pods", pods, {"gracePeriodSeconds": 0})
 
     def _stop_sidecars(self, job_uid: str) -> None:
         """A sidecar keeps a failed algorithm's pod running, so its Job would neither retry nor fail."""
