@@ -50,6 +50,15 @@ def _pause(state: tenacity.RetryCallState) -> float:
     return max(asked, tenacity.wait_random_exponential(multiplier=0.1, max=1)(state))
 
 
+# Not as a decorator, which shares its statistics between threads and fails when they clear them.
+_RETRYING = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(_may_pass),
+    stop=tenacity.stop_before_delay(PATIENCE_SECONDS) | tenacity.stop_after_attempt(4),
+    wait=_pause,
+    reraise=True,
+)
+
+
 class Cluster:
     """Without a kubeconfig, the cluster that this process runs in. Nothing is read until the first call."""
 
@@ -60,16 +69,14 @@ class Cluster:
         self._lock = threading.Lock()
         self._client: Future[ApiClient] | None = None
 
-    # Repeating a create is safe too: everything we create has a fixed name, so a repeat meets a conflict.
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(_may_pass),
-        stop=tenacity.stop_before_delay(PATIENCE_SECONDS) | tenacity.stop_after_attempt(4),
-        wait=_pause,
-        reraise=True,
-    )
     def call(self, method: str, path: str, query: Query | None = None, body: Object | None = None) -> Object:
-        with self._exchange(method, path, query, body, READ_SECONDS) as response:
-            return msgspec.json.decode(response.data, type=Object)
+        """Repeating a create is safe too: what we create has a fixed name, so a repeat meets a conflict."""
+
+        def call_once() -> Object:
+            with self._exchange(method, path, query, body, READ_SECONDS) as response:
+                return msgspec.json.decode(response.data, type=Object)
+
+        return _RETRYING(call_once)
 
     def download(self, path: str, query: Query, seconds: float) -> bytes:
         """For what the API server fetches from a node: tried once, and a failure is not held against it."""
