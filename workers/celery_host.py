@@ -8,7 +8,7 @@ from celery.worker import state
 
 from nexus.pipeline.context import Duty
 from nexus.pipeline.membership import BEAT_SECONDS
-from nexus.workers.celery_app import queue_of, register_tasks
+from nexus.workers.celery_app import TASKS, queue_of, register_tasks
 from nexus.workers.crew import Crew
 from nexus.workers.redis_signals import RedisSignals
 from nexus.workers.routine import REST_SECONDS, Routine
@@ -39,6 +39,11 @@ class CeleryHost:
 
     def rest_seconds(self) -> float:
         return REST_SECONDS if self.hears_nudges else DEAF_REST_SECONDS
+
+    def summon(self, duty: Duty, shard: str | None) -> bool:
+        if is_sent := duty in TASKS and self.hears_nudges:
+            self._signals.nudge(duty, shard)
+        return is_sent
 
     def nudge(self, duty: Duty, shard: str | None = None) -> None:
         if not self.hears_nudges and (routine := self._routine(duty, shard)):
@@ -78,9 +83,8 @@ class CeleryHost:
 
     def _perform(self, duty: Duty, shard: str | None) -> None:
         self._signals.note_receipt(duty, shard)
-        if routine := self._routine(
-            duty, shard
-        ):  # Else the lease has moved on, and its new holder has begun.
+        # Without one the lease has moved on, and its new holder has begun.
+        if routine := self._routine(duty, shard):
             routine.perform()
 
     def _routine(self, duty: Duty, shard: str | None) -> Routine | None:

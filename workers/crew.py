@@ -12,8 +12,8 @@ from nexus.pipeline.membership import LEASE_SECONDS, Membership
 from nexus.shards.discovery import ShardSource
 from nexus.store import fleet, leases, members
 from nexus.store.leases import SHARD_LEASE_PREFIX, lease_name
-from nexus.workers.posts import Post
-from nexus.workers.routine import REST_SECONDS, Routine
+from nexus.workers.posts import Host, Post
+from nexus.workers.routine import Routine
 from nexus.workers.sharing import share_out
 
 log = structlog.get_logger()
@@ -27,17 +27,16 @@ class Crew:
         context: Context,
         membership: Membership,
         shard_sources: Callable[[], dict[str, ShardSource]],
-        rest: Callable[[], float] = lambda: REST_SECONDS,
+        host: Host,
     ) -> None:
         self._context = context
         self._membership = membership
         self._shard_sources = shard_sources
-        self._rest = rest
+        self._host = host
         self._misfits: set[str] = set()
         self._posts: dict[str, Post] = {}
-        self._stalled: dict[
-            str, Post
-        ] = {}  # Given up, and not to be taken again until they come back to life.
+        # Given up, and not to be taken again until they come back to life.
+        self._stalled: dict[str, Post] = {}
 
     @property
     def routines(self) -> list[Routine]:
@@ -101,7 +100,7 @@ class Crew:
         if not (lease := database.write(leases.take, name, self._context.holder, LEASE_SECONDS)):
             return
         try:
-            post = Post(self._context, lease, source, self._rest)
+            post = Post(self._context, lease, source, self._host)
         except OSError as error:
             log.error("shard_not_opened", lease=name, reason=str(error))
             database.write(leases.release, [lease])

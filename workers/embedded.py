@@ -4,12 +4,19 @@ from collections.abc import Callable, Sequence
 
 from nexus.pipeline.context import Duty
 from nexus.workers.crew import Crew
+from nexus.workers.routine import REST_SECONDS
 
 
-class ThreadSignals:
+class EmbeddedHost:
     def __init__(self, on_finished: Callable[[Sequence[str]], None]) -> None:
         self.crew: Crew | None = None
         self._on_finished = on_finished
+
+    def rest_seconds(self) -> float:
+        return REST_SECONDS
+
+    def summon(self, duty: Duty, shard: str | None) -> bool:
+        return False
 
     def nudge(self, duty: Duty, shard: str | None = None) -> None:
         if routine := self.crew and self.crew.routine(duty, shard):

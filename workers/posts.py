@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from typing import Protocol
 
 from nexus.pipeline.clean_up import clean_up
 from nexus.pipeline.conclude import conclude
@@ -15,25 +16,36 @@ from nexus.pipeline.schedule import schedule
 from nexus.pipeline.supervise import Supervisor
 from nexus.shards.discovery import ShardSource
 from nexus.store import fleet
-from nexus.store.leases import Lease
+from nexus.store.leases import SHARD_LEASE_PREFIX, Lease
 from nexus.workers.routine import Routine
 
 CALLS_PER_DUTY = 16
 
 
+class Host(Protocol):
+    def rest_seconds(self) -> float: ...
+
+    def summon(self, duty: Duty, shard: str | None) -> bool:
+        """Ask for the duty's next step, without blocking. False leaves it to the duty's own thread."""
+
+
 class Post:
     """Each duty has threads of its own, so a slow or dead shard delays no other."""
 
-    def __init__(
-        self, context: Context, lease: Lease, source: ShardSource | None, rest: Callable[[], float]
-    ) -> None:
+    def __init__(self, context: Context, lease: Lease, source: ShardSource | None, host: Host) -> None:
         self.lease = lease
         self.source = source
         context = context.under(lease)
         with ExitStack() as resources:
             steps = _shard_steps(context, source, resources) if source else _dispatcher_steps(context)
             self._resources = resources.pop_all()
-        self.routines = {duty: Routine(f"{duty} ({lease.name})", step, rest) for duty, step in steps.items()}
+        shard = lease.name.removeprefix(SHARD_LEASE_PREFIX) if source else None
+        self.routines = {
+            duty: Routine(
+                f"{duty} ({lease.name})", step, host.rest_seconds, partial(host.summon, duty, shard)
+            )
+            for duty, step in steps.items()
+        }
 
     def start(self) -> None:
         for routine in self.routines.values():

@@ -19,18 +19,29 @@ REST_SECONDS = 2.0
 # Longer than any step takes, even when each of its calls times out.
 STALL_SECONDS = 120.0
 FAILING_SECONDS = 15.0
+SUMMONS_SECONDS = 0.5
 
 
 class Routine:
-    """Steps never overlap, and all the nudges that come during one lead to one more."""
+    """Steps never overlap, and all the nudges that come during one lead to one more.
+
+    When a step is due, `summon` may have another thread call `perform`. If it returns False, or nobody
+    comes in time, the routine's own thread does.
+    """
 
     def __init__(
-        self, name: str, step: Callable[[], Pause], rest: Callable[[], float] = lambda: REST_SECONDS
+        self,
+        name: str,
+        step: Callable[[], Pause],
+        rest: Callable[[], float] = lambda: REST_SECONDS,
+        summon: Callable[[], bool] = lambda: False,
     ) -> None:
         self.name = name
         self.succeeded_at = time.monotonic()
         self._step = step
         self._rest = rest
+        self._summon = summon
+        self._has_summoned = False
         self._changed = threading.Condition()
         self._due_at = 0.0
         self._busy_since: float | None = None
@@ -51,7 +62,7 @@ class Routine:
         return self
 
     def wake(self) -> None:
-        """Have the routine's own thread take a step."""
+        """Make a step due now."""
         with self._changed:
             self._due_at = 0
             self._changed.notify_all()
@@ -83,16 +94,14 @@ class Routine:
                 self._busy_since = None
                 self._changed.notify_all()
                 return False
-            self._due_at, self._busy_since = math.inf, time.monotonic()
+            self._due_at, self._busy_since, self._has_summoned = math.inf, time.monotonic(), False
             return True
 
     def _try_step(self) -> float:
         try:
             pause = self._step()
-        except (
-            Unavailable,
-            LeaseLost,
-        ):  # The first is logged where it arises, and the crew sees to the other.
+        except (Unavailable, LeaseLost):
+            # The first is logged where it arises, and the crew sees to the other.
             self._last_step_failed = True
             return REST_SECONDS / 2
         except Exception:
@@ -112,4 +121,7 @@ class Routine:
                     )
                 if self._stopped:
                     return
+                if not self._has_summoned and self._summon():
+                    self._has_summoned, self._due_at = True, time.monotonic() + SUMMONS_SECONDS
+                    continue
             self.perform()

@@ -31,7 +31,7 @@ from nexus.settings import Settings, is_loopback
 from nexus.shards.discovery import Discovery
 from nexus.store.members import Role
 from nexus.workers.crew import Crew
-from nexus.workers.embedded import ThreadSignals
+from nexus.workers.embedded import EmbeddedHost
 from nexus.workers.routine import Routine
 
 log = structlog.get_logger()
@@ -89,10 +89,10 @@ def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, publ
         log.warning("no_shards", effect="runs will wait", fix=fix)
     if settings.shards and not settings.public_url:
         log.warning("pods_may_not_reach_the_server", public_url=public_url, fix="set --public-url")
-    signals = ThreadSignals(on_finished=waiters.runs_finished)
-    context = process.context(signals, lambda: public_url)
-    signals.crew = Crew(context, process.join(context), discovery.sources)
-    process.run_crew(signals.crew)
+    host = EmbeddedHost(on_finished=waiters.runs_finished)
+    context = process.context(host, lambda: public_url)
+    host.crew = Crew(context, process.join(context), discovery.sources, host)
+    process.run_crew(host.crew)
     return context
 
 

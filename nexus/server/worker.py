@@ -66,7 +66,7 @@ def work(settings: Settings) -> None:
         host.start()
         process.callback(host.stop)
         membership = process.join(context, shards=discovery.sources())
-        host.crew = Crew(context, membership, discovery.sources, host.rest_seconds)
+        host.crew = Crew(context, membership, discovery.sources, host)
 
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -132,3 +132,17 @@ def test_a_message_that_comes_late_and_many_times_launches_nothing_twice(scaled,
         replay_all()
 
     assert launches() == sorted(delayed)
+
+
+def test_the_duties_that_follow_the_clock_are_celery_tasks_too(scaled, redis):
+    server, worker = (
+        scaled.server(),
+        scaled.worker("--local-shard", "one", "--retention-days", 1e-5, "--keep-jobs-seconds", 0),
+    )
+    eventually(lambda: worker.health["hearsNudges"])
+
+    with published_tasks(redis) as tasks:
+        server.submit("silent")
+        eventually(lambda: not server.runs())
+
+    assert set(tasks) == set(TASKS.values())

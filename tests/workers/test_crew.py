@@ -17,6 +17,7 @@ from nexus.store import leases
 from nexus.store.members import Profile, Role
 from nexus.workers import posts, routine
 from nexus.workers.crew import Crew
+from nexus.workers.embedded import EmbeddedHost
 from nexus.workers.health import health_of
 from nexus.workers.routine import Routine
 from nexus.workers.sharing import share_out
@@ -60,13 +61,25 @@ def test_nudges_that_come_during_a_step_lead_to_one_more():
     assert len(steps) == 2
 
 
+def test_a_step_whose_summons_nobody_answers_is_taken_all_the_same():
+    order = []
+    duty = Routine(
+        "duty", lambda: order.append("step"), lambda: 3600, lambda: not order.append("summons")
+    ).start()
+
+    eventually(lambda: "step" in order)
+    duty.stop()
+
+    assert order == ["summons", "step"]
+
+
 @pytest.fixture
 def start_crew(pipeline):
     def start(name, sources):
         context = dataclasses.replace(pipeline.context, holder=name)
         membership = Membership(context, Profile(Role.WORKER, ("key",), "nexus"))
         membership.join()
-        crew = Crew(context, membership, lambda: sources)
+        crew = Crew(context, membership, lambda: sources, EmbeddedHost(print))
         stack.callback(crew.stop)
         crew.beat()
         return crew
