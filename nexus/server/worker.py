@@ -20,6 +20,7 @@ from nexus.workers.health import health_of, serving_health
 log = structlog.get_logger()
 
 ADDRESS_SECONDS = 1
+SIGNAL_SECONDS = 0.2
 
 
 class _ServersAddress:
@@ -77,6 +78,8 @@ def work(settings: Settings) -> None:
                 serving_health(listener, lambda: health_of(process.routines(), host.hears_nudges))
             )
         log.info("working", name=process.name, shards=sorted(discovery.sources()))
-        stop.wait()
+        # A signal that lands on another thread does not wake this one, which alone runs its handler.
+        while not stop.wait(SIGNAL_SECONDS):
+            pass
         log.info("stopping")
         process.raise_if_evicted()
