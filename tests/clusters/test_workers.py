@@ -53,7 +53,12 @@ def test_a_pod_that_fails_before_two_workers_is_retried_once_and_the_run_goes_on
             pod["metadata"]["name"] for pod in cluster.pods(run_id) if pod["status"]["phase"] == "Running"
         ]
         eventually(lambda: "sleep 600\n" in cluster.kubectl("exec", name, "--", "ps"))
-        cluster.kubectl("exec", name, "--", "kill", "1")
+        try:
+            cluster.kubectl("exec", name, "--", "kill", "1")
+        except RuntimeError as error:
+            # The container's end kills whatever else runs in it, sometimes before `kill` has exited.
+            if "exit code 137" not in str(error):
+                raise
 
     fail_the_running_pod()
     server.reason_mentions(run_id, "exited with code 4")
