@@ -32,6 +32,16 @@ class Forbidden(NexusError):
     pass
 
 
+class Unauthenticated(NexusError):
+    pass
+
+
+class TooFast(NexusError):
+    def __init__(self, message: str, retry_after: float) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class Unavailable(NexusError):
     """The same request may work shortly."""
 

@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
+import msgspec
 import yaml
-from pydantic import ByteSize, DirectoryPath, Field, FilePath, ValidationError, field_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import ByteSize, DirectoryPath, Field, FilePath, InstanceOf, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from nexus.access.rights import Grant, Role
 from nexus.errors import SetupError, suggest
 from nexus.templates.fields import Name, ShardName, faults_of
 
 DEFAULT_LOCAL_SHARD = "local"
+STANDALONE_SHARD = "standalone"
 
 Positive = Annotated[int, Field(gt=0, lt=2**31)]
 Seconds = Annotated[float, Field(ge=0, lt=2**31)]
+LabelValue = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
 Size = Annotated[ByteSize, Field(gt=0)]
 
 
@@ -30,7 +34,23 @@ class Settings(BaseSettings):
     public_url: str | None = Field(
         None, description="How algorithms reach the server. Default: the listening address."
     )
+    auth: bool = Field(
+        False, description="Demand a token. Implied by --oidc-issuer or a --host beyond loopback."
+    )
     no_auth: bool = Field(False, description="Listen beyond loopback although nobody is authenticated.")
+    oidc_issuer: str | None = Field(None, description="Accept the JWTs of this OpenID Connect provider.")
+    oidc_audience: str | None = Field(None, description="What a JWT's `aud` must include.")
+    oidc_name_claim: str = Field("sub", description="The claim that names the caller.")
+    oidc_roles_claim: str = Field("roles", description="The claim that lists the caller's groups or roles.")
+    oidc_roles: Annotated[dict[str, InstanceOf[Grant]], NoDecode] = Field(
+        default_factory=dict, description="Maps that claim's values to roles, in YAML or JSON."
+    )
+    rate_limit: float | None = Field(
+        None, ge=0.001, le=1e9, description="Submissions a second for each caller. Default: no limit."
+    )
+    rate_burst: Positive = Field(
+        100, description="Submissions that a caller may make at once, under that limit."
+    )
     data: Path = Field(Path(".nexus"), description="Folder for SQLite, stored objects, keys and local runs.")
     database_url: str | None = Field(
         None, repr=False, description="postgresql://… or sqlite:///FILE. Default: SQLite under --data."
@@ -50,6 +70,15 @@ class Settings(BaseSettings):
     )
     namespace: Name = Field("nexus", description="Namespace of templates and Jobs.")
     shards: DirectoryPath | None = Field(None, description="Folder of *.kubeconfig files, each a shard.")
+    standalone: bool = Field(
+        False, description="Make the cluster that holds the templates a shard, `standalone`."
+    )
+    no_sync: bool = Field(
+        False, description="Copy no Secret, ConfigMap, template or workgroup to the shards."
+    )
+    sync_alias: LabelValue | None = Field(
+        None, description="Marks the copies on shards as ours. Default: the installation's id."
+    )
     max_pending: Positive = Field(100, description="Jobs per cluster that are created but not yet started.")
     shard_calls_per_second: float = Field(500, ge=1, description="Limit on calls to each cluster.")
     local_shard: ShardName | None = Field(None, description="Own a shard of local processes, by this name.")
@@ -66,12 +95,16 @@ class Settings(BaseSettings):
         30, gt=0, le=1e6, description="How long a finished run and its objects stay."
     )
     health_port: int | None = Field(
-        None, ge=1, le=65535, description="Port for a worker's /healthz and /readyz. Default: none."
+        None,
+        ge=1,
+        le=65535,
+        description="Port for /healthz, /readyz and /metrics, open to all. Default: none.",
     )
     max_body_size: Size = Field(ByteSize(500 << 20), description="Largest submission or result.")
     max_bytes_in_flight: Size = Field(ByteSize(1 << 30), description="Cap on all bodies being received.")
     max_buffered_runs: Positive = Field(10_000, description="Submissions that may await their commit.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="Least level logged.")
+    log_format: Literal["text", "json"] = Field("text", description="How the log is written: text or json.")
 
     @field_validator("public_url")
     @classmethod
@@ -93,17 +126,61 @@ class Settings(BaseSettings):
             )
         return url
 
+    @field_validator("oidc_issuer")
+    @classmethod
+    def _is_issuer(cls, url: str | None) -> str | None:
+        if url is not None and not is_private_channel(url):
+            raise ValueError("must look like https://HOST/PATH, exactly as in the tokens' `iss`")
+        return url
+
+    @field_validator("oidc_roles", mode="before")
+    @classmethod
+    def _read_grants(cls, given: object) -> dict[str, Grant]:
+        try:
+            mapping = msgspec.convert(
+                yaml.safe_load(given) if isinstance(given, str) else given, dict[str, Any]
+            )
+            return {
+                group: msgspec.convert({"role": grant} if isinstance(grant, str) else grant, Grant)
+                for group, grant in mapping.items()
+            }
+        except (yaml.YAMLError, msgspec.ValidationError) as error:
+            raise ValueError(
+                "must look like {admins: operator, team: {role: submitter, algorithms: [a], queues: [q]}}, "
+                f"with the roles {', '.join(Role)} ({' '.join(str(error).split())})"
+            ) from None
+
     @classmethod
     def load(cls, flags: dict[str, Any], config_file: Path | None) -> Self:
         """A flag beats a variable, which beats the file."""
         from_file = _read_config(config_file) if config_file else {}
         try:
-            return cls(**from_file | EnvSettingsSource(cls)() | flags)
+            settings = cls(**from_file | EnvSettingsSource(cls)() | flags)
         except ValidationError as error:
             faults = (
                 f"{flag(name)} (NEXUS_{name.upper()}): {reason}" for name, reason in faults_of(error, "")
             )
             raise SetupError("\n".join(faults)) from None
+        oidc = (settings.oidc_issuer, settings.oidc_audience, settings.oidc_roles)
+        if any(oidc) and not all(oidc):
+            raise SetupError("Give all of --oidc-issuer, --oidc-audience and --oidc-roles, or none.")
+        if settings.no_auth and (settings.auth or settings.oidc_issuer):
+            raise SetupError("--no-auth contradicts --auth and --oidc-issuer. Leave one of them out.")
+        return settings
+
+    @property
+    def demands_tokens(self) -> bool:
+        return not self.no_auth and (self.auth or bool(self.oidc_issuer) or not is_loopback(self.host))
+
+    @property
+    def has_clusters(self) -> bool:
+        return bool(self.shards or self.standalone)
+
+    @property
+    def syncs(self) -> bool:
+        """Only a cluster has Secrets to copy: a folder of manifests does not."""
+        has_source = self.kubeconfig or "KUBERNETES_SERVICE_HOST" in os.environ
+        return bool(has_source) and not (self.templates or self.no_sync)
 
     @property
     def effective_database_url(self) -> str:
@@ -112,7 +189,7 @@ class Settings(BaseSettings):
     @property
     def effective_local_shard(self) -> str | None:
         # Never a fallback: a missing cluster must not turn into commands run on the server.
-        is_laptop = self.templates and not (self.shards or self.redis_url)
+        is_laptop = self.templates and not (self.has_clusters or self.redis_url)
         return self.local_shard or (DEFAULT_LOCAL_SHARD if is_laptop else None)
 
     @property
@@ -120,6 +197,10 @@ class Settings(BaseSettings):
         """Workers on one host may share `data`, each with a local shard of its own."""
         is_default = self.local_shard in (None, DEFAULT_LOCAL_SHARD)
         return self.data / (DEFAULT_LOCAL_SHARD if is_default else f"local-{self.local_shard}")
+
+    @property
+    def signing_keys_file(self) -> Path:
+        return self.signing_keys or self.data / "signing-keys"
 
     @property
     def retention_seconds(self) -> float:
@@ -135,6 +216,13 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_private_channel(url: str) -> bool:
+    parts = urlsplit(url)
+    return parts.hostname is not None and (
+        parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname))
+    )
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -1,13 +1,14 @@
-"""A worker's health, judged by the progress of its duties."""
+"""A process's health, judged by the progress of its duties, and the port that serves it with the metrics."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socket import socket
 
 import msgspec
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from nexus.workers.routine import Routine
 
@@ -15,11 +16,11 @@ from nexus.workers.routine import Routine
 class Health(msgspec.Struct, rename="camel"):
     stalled: list[str]  # Stuck in one step. A restart would help.
     failing: list[str]  # Their steps keep failing, as when the database is down.
-    hears_nudges: bool
+    hears_nudges: bool | None  # Only a worker listens for any.
     seconds_since_progress: dict[str, float]
 
 
-def health_of(routines: Sequence[Routine], hears_nudges: bool) -> Health:
+def health_of(routines: Sequence[Routine], hears_nudges: bool | None) -> Health:
     ages = {routine.name: round(time.monotonic() - routine.succeeded_at, 1) for routine in routines}
     return Health(
         stalled=[routine.name for routine in routines if routine.is_stalled],
@@ -35,15 +36,20 @@ def serving_health(listener: socket, current: Callable[[], Health]) -> Iterator[
         timeout = 5
 
         def do_GET(self) -> None:
+            if self.path == "/metrics":
+                return self._answer(200, CONTENT_TYPE_PLAIN_0_0_4, generate_latest())
             health = current()
             faults = {"/healthz": health.stalled, "/readyz": health.stalled + health.failing}.get(self.path)
             if faults is None:
                 return self.send_error(404)
-            self.send_response(503 if faults else 200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(msgspec.json.encode(health))
-            return None
+            return self._answer(503 if faults else 200, "application/json", msgspec.json.encode(health))
+
+        def _answer(self, status: int, content_type: str, body: bytes) -> None:
+            with suppress(ConnectionError):  # A probe hangs up once it has the status.
+                self.send_response(status)
+                self.send_header("Content-Type", content_type)
+                self.end_headers()
+                self.wfile.write(body)
 
         def log_message(self, *_: object) -> None:
             pass

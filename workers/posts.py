@@ -13,7 +13,9 @@ from nexus.pipeline.late_submission import take_over
 from nexus.pipeline.launch import launch
 from nexus.pipeline.retention import Retention
 from nexus.pipeline.schedule import schedule
+from nexus.pipeline.status import StatusWriter
 from nexus.pipeline.supervise import Supervisor
+from nexus.pipeline.sync import Sync
 from nexus.shards.discovery import ShardSource
 from nexus.store import fleet
 from nexus.store.leases import SHARD_LEASE_PREFIX, Lease
@@ -58,7 +60,7 @@ class Post:
     def close(self, deadline: float) -> None:
         """A step that outlasts the deadline is finished by the next holder, as after a crash."""
         for duty, routine in self.routines.items():
-            if duty is not Duty.SUPERVISE:  # That one waits for news, until its shard is closed.
+            if duty not in (Duty.SUPERVISE, Duty.SYNC):  # Those wait for news, until their shard is closed.
                 routine.join(deadline)
         self._resources.close()
         for routine in self.routines.values():
@@ -66,12 +68,15 @@ class Post:
 
 
 def _dispatcher_steps(context: Context) -> Mapping[Duty, Callable[[], Pause]]:
-    return {
+    steps: dict[Duty, Callable[[], Pause]] = {
         Duty.SCHEDULE: partial(schedule, context),
         Duty.LATE_SUBMISSION: partial(take_over, context),
         Duty.CONCLUDE: partial(conclude, context),
         Duty.RETENTION: Retention(context).step,
     }
+    if context.origin:
+        steps[Duty.STATUS] = StatusWriter(context, context.origin).step
+    return steps
 
 
 def _shard_steps(
@@ -79,9 +84,11 @@ def _shard_steps(
 ) -> Mapping[Duty, Callable[[], Pause]]:
     shard = source.open()
     resources.callback(shard.close)
-    context.write(fleet.register, shard.terms, source.place)
+    context.write(fleet.register, shard.terms, source.place, bool(context.origin and shard.shelf))
     take_over(context, shard.terms.name)
     steps: dict[Duty, Callable[[], Pause]] = {Duty.SUPERVISE: Supervisor(context, shard).step}
+    if context.origin and shard.shelf:
+        steps[Duty.SYNC] = Sync(context, context.origin, shard.terms.name, shard.shelf).step
     for duty, stage in ((Duty.LAUNCH, launch), (Duty.CLEAN_UP, clean_up)):
         calls = ThreadPoolExecutor(CALLS_PER_DUTY, f"{duty} {shard.terms.name}")
         resources.callback(calls.shutdown, wait=False, cancel_futures=True)

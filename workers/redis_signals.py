@@ -26,18 +26,31 @@ HOLDERS_SECONDS = 1
 _OUTAGES = (redis.RedisError, kombu.exceptions.KombuError, OSError)
 
 
+def problem_with(redis_url: str) -> str | None:
+    try:
+        with _client_of(redis_url) as client:
+            client.set("nexus:doctor", 1, ex=1)
+    except (*_OUTAGES, TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def _client_of(redis_url: str) -> redis.Redis:
+    return redis.Redis.from_url(
+        redis_url,
+        socket_timeout=SOCKET_SECONDS,
+        socket_connect_timeout=SOCKET_SECONDS,
+        retry=Retry(NoBackoff(), 1),  # For a connection from before a restart.
+    )
+
+
 class RedisSignals:
     """A caller only leaves a note. A thread of our own sends it, or drops it if Redis is down."""
 
     def __init__(self, redis_url: str, database: Database, installation: str) -> None:
         self.app = make_app(redis_url)
         try:
-            self._redis = redis.Redis.from_url(
-                redis_url,
-                socket_timeout=SOCKET_SECONDS,
-                socket_connect_timeout=SOCKET_SECONDS,
-                retry=Retry(NoBackoff(), 1),  # For a connection from before a restart.
-            )
+            self._redis = _client_of(redis_url)
             # Neither of these connects, but each checks the URL's options.
             self._redis.connection_pool.make_connection()
             self.app.connection_for_read().close()

@@ -8,6 +8,7 @@ from typing import Self
 
 import structlog
 
+from nexus import metrics
 from nexus.errors import Unavailable
 from nexus.pipeline.context import Pause
 from nexus.store.leases import LeaseLost
@@ -102,15 +103,19 @@ class Routine:
             pause = self._step()
         except (Unavailable, LeaseLost):
             # The first is logged where it arises, and the crew sees to the other.
-            self._last_step_failed = True
+            self._note_failure()
             return REST_SECONDS / 2
         except Exception:
-            self._last_step_failed = True
+            self._note_failure()
             if not self._stopped:
                 log.exception("duty_failed", duty=self.name)
             return REST_SECONDS
         self.succeeded_at, self._last_step_failed = time.monotonic(), False
         return self._rest() if pause is None else pause
+
+    def _note_failure(self) -> None:
+        self._last_step_failed = True
+        metrics.FAILED_STEPS.labels(self.name).inc()
 
     def _keep_time(self) -> None:
         while True:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from nexus.admission.lanes import Lane
+from nexus.syncing.supplies import Lack, State
 
 
 class ShardTerms(Struct, frozen=True):
@@ -24,6 +25,8 @@ class ShardLoad(Struct):
     held: Counter[str] = field(default_factory=Counter)  # Places under the limit, by resource shape.
     lenders: list[int] = []  # The depth of each local process that is waiting on its children.
     lingering: list[str] = []  # Finished runs whose local process still holds a slot.
+    is_supplied: bool = False  # Whether Secrets and ConfigMaps are copied to it.
+    lacks: dict[str, Lack] = {}  # By the id of a lane's needs.
 
     def serves(self, lane: Lane) -> bool:
         return self.terms.takes_every_run or not lane.shards or self.terms.name in lane.shards
@@ -43,6 +46,20 @@ def open_to(lane: Lane, loads: Sequence[ShardLoad]) -> list[ShardLoad]:
 
     One that fails to create Jobs is avoided and not closed, since the fault may lie with a single run.
     """
-    reachable = [load for load in loads if load.serves(lane) and not load.problem]
+    reachable = [
+        load for load in loads if load.serves(lane) and not (load.problem or lane.needs in load.lacks)
+    ]
     working = [load for load in reachable if not load.create_error]
     return [load for load in working or reachable if load.room_for(lane)]
+
+
+def missing_everywhere(lane: Lane, loads: Sequence[ShardLoad]) -> dict[str, Lack]:
+    """By shard. Empty unless each of the lane's shards is known to lack something that has no original."""
+    lacks = {}
+    for load in loads:
+        if load.serves(lane):
+            lack = load.lacks.get(lane.needs)
+            if load.problem or lack is None or lack.supply.state is not State.ABSENT:
+                return {}
+            lacks[load.terms.name] = lack
+    return lacks

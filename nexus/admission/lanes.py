@@ -7,22 +7,23 @@ import msgspec
 DEFAULT_QUEUE = "default"
 
 
-class Lane(msgspec.Struct, frozen=True, array_like=True):
+class Lane(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """Runs that are interchangeable to the dispatcher, apart from their priority and age."""
 
     queue: str
     shape: str
     depth: int  # How many runs stand above these, as parents or submitters.
     shards: tuple[str, ...]  # Empty means any.
+    needs: str = ""  # The id of the set of Secrets and ConfigMaps that their shard must have.
 
     @property
     def key(self) -> str:
-        return lane_key(self.queue, self.shape, self.depth, self.shards)
+        return lane_key(self.queue, self.shape, self.depth, self.shards, self.needs)
 
 
 @lru_cache(maxsize=4096)
-def lane_key(queue: str, shape: str, depth: int, shards: tuple[str, ...]) -> str:
-    return msgspec.json.encode(Lane(queue, shape, depth, shards)).decode()
+def lane_key(queue: str, shape: str, depth: int, shards: tuple[str, ...], needs: str = "") -> str:
+    return msgspec.json.encode(Lane(queue, shape, depth, shards, needs)).decode()
 
 
 @lru_cache(maxsize=4096)

@@ -21,7 +21,7 @@ def _while_waiting(lane: Lane, loads: Sequence[ShardLoad]) -> str:
     if open_to(lane, loads):
         return "Waiting for the next scheduling round: a shard has room."
     if serving:
-        return f"Waiting: {'; '.join(map(_obstacle, serving))}."
+        return f"Waiting: {'; '.join(_obstacle(load, lane.needs) for load in serving)}."
     if loads:
         configured = ", ".join(load.terms.name for load in loads)
         return (
@@ -29,14 +29,16 @@ def _while_waiting(lane: Lane, loads: Sequence[ShardLoad]) -> str:
         )
     return (
         "Waiting: there are no shards. The server, or with --redis-url a running `nexus worker`, "
-        "needs *.kubeconfig files in --shards, or --local-shard."
+        "needs *.kubeconfig files in --shards, or --standalone or --local-shard."
     )
 
 
-def _obstacle(load: ShardLoad) -> str:
+def _obstacle(load: ShardLoad, needs: str = "") -> str:
     name, limit = load.terms.name, load.terms.limit
     if load.problem:
         return f"shard {name} is unreachable ({load.problem})"
+    if needs in load.lacks:
+        return f"shard {name} lacks {load.lacks[needs]}"
     if load.create_error:
         return f"shard {name} is failing to create Jobs ({load.create_error})"
     if load.terms.is_local:

@@ -1,32 +1,47 @@
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.routing import iter_route_contexts
 
 from nexus import __version__
 from nexus.api import data, openapi, receiver, runs, shards, status, v1_scheduler
-from nexus.api.gate import Endpoint, Gate, OwnAddresses
-from nexus.api.responses import EXPECTED_ERRORS, error_response
+from nexus.api.authentication import Authenticator
+from nexus.api.gate import Gate
+from nexus.api.own_addresses import OwnAddresses
+from nexus.api.policy import open_to_all, policy_of
+from nexus.api.responses import EXPECTED_ERRORS, error_response, json_response
 from nexus.api.services import Services
 
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, object]:
         document = super().openapi()
-        document.setdefault("components", {}).setdefault("schemas", {}).update(openapi.COMPONENTS)
+        components = document.setdefault("components", {})
+        components.setdefault("schemas", {}).update(openapi.COMPONENTS)
+        components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for route in iter_route_contexts(self.routes):
+            role = policy_of(route.endpoint).role
+            for method in route.methods or ():
+                operation = document["paths"].get(route.path_format, {}).get(method.lower(), {})
+                operation["security"] = [{"token": [role]}] if role else []
         return document
 
 
-def create_app(services: Services, own_addresses: OwnAddresses | None) -> Gate:
+def create_routes() -> FastAPI:
     app = _Api(
         title="Nexus",
         version=__version__,
-        # The stock pages load scripts from a CDN.
-        docs_url=None,
-        redoc_url=None,
+        openapi_url=None,  # It has a route of ours. The stock pages, which load from a CDN, go with it.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, Exception), error_response),
     )
     for module in (runs, v1_scheduler, receiver, data, shards, status):
         app.include_router(module.router)
-    hot_posts: dict[str, Endpoint] = {
-        v1_scheduler.SUBMIT_PATH: v1_scheduler.create_run,
-        runs.RUNS_PATH: runs.submit_run,
-    }
-    return Gate(app, services, own_addresses, hot_posts)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    @open_to_all
+    def describe(request: Request) -> Response:
+        return json_response(app.openapi())
+
+    return app
+
+
+def create_app(services: Services, guard: Authenticator | OwnAddresses | None) -> Gate:
+    return Gate(create_routes(), services, guard, hot=(v1_scheduler.create_run, runs.submit_run))

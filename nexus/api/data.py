@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from nexus.api.openapi import TEXT_ERRORS, documented
+from nexus.api.policy import signed_address
 from nexus.api.responses import blob_response
 from nexus.api.services import services_of
 from nexus.credentials import payload_path, result_path
@@ -16,6 +17,7 @@ router = APIRouter(tags=["signed links"], responses=TEXT_ERRORS)
 
 
 @router.get(payload_path("{algorithm}", "{request_id}"), **documented(dict[str, Any]))
+@signed_address
 def download_payload(request: Request, algorithm: str, request_id: str) -> Response:
     services, query = services_of(request), request.query_params
     context, attempt = services.context, None
@@ -30,6 +32,7 @@ def download_payload(request: Request, algorithm: str, request_id: str) -> Respo
 
 
 @router.get(result_path("{algorithm}", "{request_id}"), **documented(bytes))
+@signed_address
 def download_result(request: Request, algorithm: str, request_id: str) -> Response:
     context = services_of(request).context
     context.credentials.check_link(

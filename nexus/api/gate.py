@@ -1,82 +1,102 @@
 """The first code that every request meets."""
 
-from collections.abc import Awaitable, Callable
-from functools import lru_cache
-from urllib.parse import urlsplit
+import re
+import time
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any
 
+from fastapi import FastAPI
+from fastapi.routing import iter_route_contexts
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import compile_path
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from nexus import metrics
+from nexus.access.rights import ANYONE
+from nexus.api.authentication import Authenticator
+from nexus.api.bodies import MORE_TO_COME
 from nexus.api.headers import headers_of
+from nexus.api.own_addresses import OwnAddresses
+from nexus.api.policy import CALLER_KEY, Policy, policy_of
 from nexus.api.responses import EXPECTED_ERRORS, error_response
 from nexus.api.services import SCOPE_KEY, Services
-from nexus.errors import Forbidden, InvalidRequest
-from nexus.settings import is_loopback
+from nexus.errors import InvalidRequest
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-class OwnAddresses:
-    """Keeps web pages out of a loopback server, which trusts whoever can connect.
+@dataclass(frozen=True)
+class Route:
+    name: str
+    pattern: re.Pattern[str]
+    policy: Policy | None  # None for a path that has no route: any caller may be told so.
+    hot_endpoint: Endpoint | None = None
 
-    A page can send requests here, which carry its `Origin`; or it can point a name of its own at
-    127.0.0.1 and read the answers too, which shows in `Host`.
-    """
 
-    def __init__(self, public_url: str, port: int) -> None:
-        self._public = urlsplit(public_url)
-        self._port = port
-        self.check = lru_cache(maxsize=64)(self._check)
-
-    def _check(self, *headers: bytes | None) -> None:
-        host, origin = (None if value is None else value.decode("latin-1") for value in headers)
-        try:
-            if host is not None and not self._is_ours(urlsplit(f"//{host}").hostname):
-                raise Forbidden(f"The Host '{host}' is not this server. If it should be, set --public-url.")
-            if origin is not None:
-                page = urlsplit(origin)
-                is_same_port = page.netloc in (host, self._public.netloc) or page.port == self._port
-                if not (self._is_ours(page.hostname) and is_same_port):
-                    raise Forbidden(f"Requests from the Origin '{origin}' are refused.")
-        except ValueError:
-            raise Forbidden("The Host or Origin header is malformed.") from None
-
-    def _is_ours(self, hostname: str | None) -> bool:
-        return hostname is not None and (hostname == self._public.hostname or is_loopback(hostname))
+_NO_ROUTE = Route("unknown", re.compile(""), None)
 
 
 class Gate:
-    """Applies the checks that hold for all routes, then serves `hot_posts` itself and the rest through `app`.
+    """Applies the checks that hold for all routes, then serves `hot` endpoints itself and the rest by `app`.
 
     The framework's middleware and routing would cost as much as all else in accepting a run.
     """
 
     def __init__(
         self,
-        app: ASGIApp,
+        app: FastAPI,
         services: Services,
-        own_addresses: OwnAddresses | None,
-        hot_posts: dict[str, Endpoint],
+        guard: Authenticator | OwnAddresses | None,
+        hot: Collection[Endpoint],
     ) -> None:
         self._app = app
         self._services = services
-        self._own_addresses = own_addresses
-        self._hot_posts = [(compile_path(path)[0], endpoint) for path, endpoint in hot_posts.items()]
+        self._authenticator = guard if isinstance(guard, Authenticator) else None
+        self._own_addresses = guard if isinstance(guard, OwnAddresses) else None
+        # In the framework's order and with its patterns, so that both choose the same route.
+        self._routes: dict[str, list[Route]] = {}
+        for declared in iter_route_contexts(app.routes):
+            endpoint: Any = declared.endpoint
+            path = str(declared.path)
+            for method in declared.methods or ():
+                self._routes.setdefault(method, []).append(
+                    Route(
+                        f"{method} {path}",
+                        compile_path(path)[0],
+                        policy_of(endpoint),
+                        endpoint if endpoint in hot else None,
+                    )
+                )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began = time.perf_counter()
         scope[SCOPE_KEY] = self._services
-        request = Request(scope, receive)
+        request, route = Request(scope, receive), self._route_of(scope)
         try:
             self._check(request)
-            endpoint = self._hot_endpoint(scope)
-            handler = await endpoint(request) if endpoint else self._app
+            if route.policy is None or route.policy.role:
+                caller, header = ANYONE, headers_of(request).get(b"authorization", b"")
+                if self._authenticator:
+                    caller = await self._authenticator.caller_of(header)
+                if route.policy:
+                    route.policy.check(caller)
+                scope[CALLER_KEY] = caller
+            response = await route.hot_endpoint(request) if route.hot_endpoint else None
         except EXPECTED_ERRORS as error:
-            handler = await error_response(request, error)
+            scope.setdefault(MORE_TO_COME, True)  # It may be refused before any of its body was read.
+            response = await error_response(request, error)
             # Its frames hold the body, and a cycle through them would keep that until a collection.
             error.__traceback__ = None
-        await handler(scope, receive, send)
+        except Exception:
+            metrics.note_request(route.name, 500, time.perf_counter() - began)
+            raise
+        if response is None:
+            await _counted(self._app, route, began)(scope, receive, send)
+        else:
+            metrics.note_request(route.name, response.status_code, time.perf_counter() - began)
+            await response(scope, receive, send)
 
     def _check(self, request: Request) -> None:
         if self._own_addresses:
@@ -85,10 +105,22 @@ class Gate:
         if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
             raise InvalidRequest("The address contains a NUL character.")
 
-    def _hot_endpoint(self, scope: Scope) -> Endpoint | None:
-        if scope["method"] == "POST":
-            for pattern, endpoint in self._hot_posts:
-                if match := pattern.fullmatch(scope["path"]):
+    def _route_of(self, scope: Scope) -> Route:
+        for route in self._routes.get(scope["method"], ()):
+            if match := route.pattern.match(scope["path"]):
+                if route.hot_endpoint:
                     scope["path_params"] = match.groupdict()
-                    return endpoint
-        return None
+                return route
+        return _NO_ROUTE
+
+
+def _counted(app: ASGIApp, route: Route, began: float) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                metrics.note_request(route.name, message["status"], time.perf_counter() - began)
+            await send(message)
+
+        await app(scope, receive, count_and_send)
+
+    return serve

@@ -1,7 +1,7 @@
 """The routes on which algorithms report.
 
 The v1 client sends the receiver no token, so an attempt's proof is a prefix of the path. The
-bare routes serve algorithms that have the receiver's address built in.
+bare routes serve operators and, with authentication off, algorithms that have the address built in.
 """
 
 import asyncio
@@ -12,17 +12,19 @@ from tempfile import SpooledTemporaryFile
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from nexus.access.rights import Caller
 from nexus.api.bodies import Upload
 from nexus.api.openapi import TEXT_ERRORS, documented
+from nexus.api.policy import caller_of, reads_runs, reports, signed_address
 from nexus.api.requests import V1Report
 from nexus.api.responses import json_response
 from nexus.api.services import services_of
 from nexus.api.v1_scheduler import RUN
 from nexus.api.v1_views import V1Check
 from nexus.errors import Forbidden, NotFound, Unavailable
+from nexus.pipeline.permissions import require_reporting
 from nexus.pipeline.reports import receive_outcome, receive_result
 from nexus.runs import outcomes
-from nexus.runs.records import AttemptId
 from nexus.store.objects import CHUNK_BYTES
 
 router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
@@ -38,31 +40,38 @@ class ResultReceipt(Struct):
 
 
 @router.post(f"/algorithm/v1/complete/{RUN}", **documented(dict[str, str], 202, body=V1Report))
+@reports
 async def complete(request: Request, algorithm: str, request_id: str) -> Response:
     """A report for an unknown or finished run is accepted, and changes nothing."""
-    return await _complete(request, algorithm, request_id, None)
+    return await _complete(request, algorithm, request_id, caller_of(request))
 
 
 @router.get(f"/algorithm/v1/check/{RUN}", **documented(V1Check))
+@reads_runs
 def check(request: Request, algorithm: str, request_id: str) -> Response:
-    return json_response(V1Check(services_of(request).find_run(request_id, algorithm).stage.is_final))
+    return json_response(
+        V1Check(services_of(request).run_to_read(request, request_id, algorithm).stage.is_final)
+    )
 
 
 @router.post(
     f"/attempts/{{token}}/algorithm/v1/complete/{RUN}", **documented(dict[str, str], 202, body=V1Report)
 )
+@signed_address
 async def complete_as_attempt(request: Request, token: str, algorithm: str, request_id: str) -> Response:
-    return await _complete(request, algorithm, request_id, _attempt_of(request, token, request_id))
+    return await _complete(request, algorithm, request_id, _bearer_of(request, token, request_id))
 
 
 @router.get(f"/attempts/{{token}}/algorithm/v1/check/{RUN}", **documented(V1Check))
+@signed_address
 def check_as_attempt(request: Request, token: str, algorithm: str, request_id: str) -> Response:
-    _attempt_of(request, token, request_id)
-    return check(request, algorithm, request_id)
+    _bearer_of(request, token, request_id)
+    return json_response(V1Check(services_of(request).find_run(request_id, algorithm).stage.is_final))
 
 
 @router.put("/attempts/{token}/result", **documented(ResultReceipt, body=bytes))
 @router.post("/attempts/{token}/result", **documented(ResultReceipt, body=bytes))
+@signed_address
 async def store_result(request: Request, token: str) -> Response:
     """Stores any body as the result, and completes the run. POST is for BusyBox's wget, which cannot PUT."""
     services = services_of(request)
@@ -82,18 +91,19 @@ async def store_result(request: Request, token: str) -> Response:
     return json_response(ResultReceipt(stored))
 
 
-def _attempt_of(request: Request, token: str, run_id: str) -> AttemptId:
+def _bearer_of(request: Request, token: str, run_id: str) -> Caller:
     attempt = services_of(request).context.credentials.attempt_of_token(token)
     if attempt.run_id != run_id:
         raise Forbidden(f"The token is for run {attempt.run_id}, not {run_id}.")
-    return attempt
+    return Caller(None, (), attempt)
 
 
-async def _complete(request: Request, algorithm: str, run_id: str, reporter: AttemptId | None) -> Response:
+async def _complete(request: Request, algorithm: str, run_id: str, reporter: Caller) -> Response:
     services = services_of(request)
     report = await services.bodies.decode(request, V1Report)
     outcome = outcomes.reported(report.result_uri or "", report.error_cause or "", report.error_details or "")
     with suppress(NotFound):
         run = await asyncio.to_thread(services.find_run, run_id, algorithm)
-        await asyncio.to_thread(receive_outcome, services.context, run, outcome, reporter)
+        require_reporting(reporter, run)
+        await asyncio.to_thread(receive_outcome, services.context, run, outcome, reporter.attempt)
     return json_response({}, 202)

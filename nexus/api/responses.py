@@ -1,6 +1,7 @@
 """Bodies and errors on their way out."""
 
 import asyncio
+import math
 from contextlib import suppress
 from http import HTTPStatus
 from itertools import chain
@@ -13,7 +14,18 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from nexus.api.bodies import MORE_TO_COME
-from nexus.errors import Conflict, Forbidden, InvalidRequest, NexusError, NotFound, TooLarge, Unavailable
+from nexus.errors import (
+    Conflict,
+    Forbidden,
+    InvalidRequest,
+    NexusError,
+    NotFound,
+    TooFast,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+)
+from nexus.redaction import without_tokens
 from nexus.runs.records import Blob
 from nexus.store.objects import ObjectStore
 
@@ -26,7 +38,9 @@ _STATUSES = {
     Conflict: 409,
     InvalidRequest: 400,
     NotFound: 404,
+    Unauthenticated: 401,
     Forbidden: 403,
+    TooFast: 429,
     Unavailable: 503,
 }
 # The v1 client loses the message of any error that is not plain text.
@@ -79,6 +93,11 @@ def json_response(body: object, status: int = 200) -> Response:
     return _JsonResponse(msgspec.json.encode(body), status)
 
 
+def manifest_response(body: object) -> Response:
+    """For what holds a template's variables, among which its author may have put a token."""
+    return _JsonResponse(without_tokens(msgspec.json.encode(body).decode()).encode(), 200)
+
+
 def blob_response(blob: Blob, objects: ObjectStore) -> Response:
     headers = {**_INERT, "Content-Type": blob.content_type, "Content-Length": str(blob.size)}
     if blob.key is None:
@@ -111,6 +130,10 @@ async def error_response(request: Request, error: Exception) -> Response:
             status, detail = 400, "The body ended early."
     if status == 503:
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+    elif isinstance(error, TooFast):
+        headers["Retry-After"] = str(math.ceil(error.retry_after))
+    elif status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     if path.startswith(_TEXT_ERROR_PATHS):
         return _Refusal(detail, status, headers, "text/plain")
     problem = Problem("about:blank", HTTPStatus(status).phrase, status, detail)

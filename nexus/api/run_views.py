@@ -6,9 +6,11 @@ from typing import Annotated, Any
 from msgspec import Meta, Raw, Struct
 
 from nexus.admission.capacity import ShardLoad
+from nexus.admission.lanes import parse_lane
 from nexus.admission.reasons import reason_for
 from nexus.api.links import payload_link, result_link
 from nexus.pipeline.context import Context
+from nexus.pipeline.readiness import needs_of_lanes, note_lacks
 from nexus.runs.records import Run, timestamp
 from nexus.runs.stages import Stage
 from nexus.store import fleet, history, runs
@@ -44,6 +46,7 @@ class RunSummary(Struct, rename="camel"):
     dry_run: bool
     parent: str | None
     spawned_by: str | None
+    submitted_by: Annotated[str | None, Meta(description="Null if nobody was authenticated.")]
     received_at: str
     started_at: str | None
     finished_at: str | None
@@ -79,7 +82,9 @@ def detail_of(context: Context, run: Run) -> RunDetail:
 
 
 def _loads_for(context: Context, found: Sequence[Run]) -> list[ShardLoad]:
-    return [] if all(run.stage.is_final for run in found) else context.database.read(fleet.loads)
+    loads = [] if all(run.stage.is_final for run in found) else context.database.read(fleet.loads)
+    note_lacks(context, loads, needs_of_lanes(context, {parse_lane(run.lane) for run in found if run.lane}))
+    return loads
 
 
 def _fields(context: Context, run: Run, loads: Sequence[ShardLoad]) -> dict[str, Any]:
@@ -98,6 +103,7 @@ def _fields(context: Context, run: Run, loads: Sequence[ShardLoad]) -> dict[str,
         "dry_run": run.dry_run,
         "parent": run.parent and run.parent.run_id,
         "spawned_by": run.spawned_by,
+        "submitted_by": run.submitted_by,
         "received_at": timestamp(run.received_at),
         "started_at": attempt and attempt.started_at and timestamp(attempt.started_at),
         "finished_at": run.finished_at and timestamp(run.finished_at),

@@ -8,10 +8,11 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import RedirectResponse
 
 from nexus.api.openapi import PROBLEMS, documented, text
+from nexus.api.policy import caller_of, changes_runs, reads_runs
 from nexus.api.requests import CancelRequest, RunRequest
 from nexus.api.responses import blob_response, json_response
 from nexus.api.run_views import Accepted, RunDetail, RunPage, detail_of, summaries_of
-from nexus.api.services import Services, services_of
+from nexus.api.services import services_of
 from nexus.api.submitting import IDEMPOTENCY_KEY, accept
 from nexus.errors import Conflict, NotFound
 from nexus.pipeline.cancel import cancel
@@ -27,6 +28,7 @@ MAX_PAGE = 1000
 
 
 @router.post(RUNS_PATH, **documented(Accepted, 202, body=RunRequest, parameters=[IDEMPOTENCY_KEY]))
+@changes_runs
 async def submit_run(request: Request) -> Response:
     """Answers once the run is stored durably."""
     run_id = await accept(request, RunRequest, RunRequest.as_submission)
@@ -36,6 +38,7 @@ async def submit_run(request: Request) -> Response:
 
 
 @router.get(RUNS_PATH, **documented(RunPage))
+@reads_runs
 def list_runs(
     request: Request,
     algorithm: str | None = None,
@@ -50,12 +53,15 @@ def list_runs(
     """Newest first."""
     context = services_of(request).context
     matching = runs.RunFilter(algorithm, stage, tag, parent)
-    found = context.database.read(runs.newest, matching, limit + 1, int(cursor) if cursor else None)
+    found = context.database.read(
+        runs.newest, matching, limit + 1, int(cursor) if cursor else None, caller_of(request)
+    )
     next_cursor = str(found[limit - 1].seq) if len(found) > limit else None
     return json_response(RunPage(summaries_of(context, found[:limit]), next_cursor))
 
 
 @router.get(RUNS_PATH + "/{run_id}", **documented(RunDetail))
+@reads_runs
 async def get_run(
     request: Request,
     run_id: str,
@@ -66,26 +72,30 @@ async def get_run(
     services = services_of(request)
     if wait:
         with services.waiters.expecting(run_id) as finished, suppress(TimeoutError):
-            if not (await asyncio.to_thread(services.find_run, run_id)).stage.is_final:
+            if not (await asyncio.to_thread(services.run_to_read, request, run_id)).stage.is_final:
                 await asyncio.wait_for(finished.wait(), wait)
-    return await asyncio.to_thread(_show, services, run_id)
+    return await asyncio.to_thread(_show, request, run_id)
 
 
 @router.post(RUNS_PATH + "/{run_id}/cancel", **documented(RunDetail, body=CancelRequest, body_required=False))
+@changes_runs
 async def cancel_run(request: Request, run_id: str) -> Response:
     """Returns the run as it then stands. One that had finished keeps its stage."""
     services = services_of(request)
     body = await services.bodies.decode(request, CancelRequest, when_empty=b"{}")
-    initiator, reason = body.initiator or "anonymous", body.reason or "none given"
-    await asyncio.to_thread(cancel, services.context, run_id, initiator, reason, body.propagation)
-    return await asyncio.to_thread(_show, services, run_id)
+    caller, propagation = caller_of(request).title, body.propagation
+    initiator, reason = body.initiator or caller or "anonymous", body.reason or "none given"
+    await asyncio.to_thread(services.run_to_change, request, run_id)
+    await asyncio.to_thread(cancel, services.context, run_id, initiator, reason, propagation, caller)
+    return await asyncio.to_thread(_show, request, run_id)
 
 
 @router.get(RUNS_PATH + "/{run_id}/result", **documented(bytes))
+@reads_runs
 def get_result(request: Request, run_id: str) -> Response:
     """The stored result; 303 to one reported as an HTTP address; 204 if the run completed without one."""
     services = services_of(request)
-    run = services.find_run(run_id)
+    run = services.run_to_read(request, run_id)
     if run.stage is not Stage.COMPLETED:
         raise Conflict(f"Run {run_id} is {run.stage}, and has no result. {run.failure_cause or ''}".rstrip())
     if result := services.context.database.read(runs.result, run_id):
@@ -98,10 +108,11 @@ def get_result(request: Request, run_id: str) -> Response:
 
 
 @router.get(RUNS_PATH + "/{run_id}/logs", **text())
+@reads_runs
 def get_logs(request: Request, run_id: str) -> Response:
     """The last lines of the run's container, which are stored when its Job ends."""
     services = services_of(request)
-    attempt = services.find_run(run_id).attempt
+    attempt = services.run_to_read(request, run_id).attempt
     tail = services.context.database.read(removals.stored_log, attempt.id) if attempt else None
     if tail is not None:
         body = tail.encode()
@@ -117,5 +128,6 @@ def get_logs(request: Request, run_id: str) -> Response:
     raise Conflict(f"The log of run {run_id} is not stored yet. That is done when its Job ends.")
 
 
-def _show(services: Services, run_id: str) -> Response:
-    return json_response(detail_of(services.context, services.find_run(run_id)))
+def _show(request: Request, run_id: str) -> Response:
+    services = services_of(request)
+    return json_response(detail_of(services.context, services.run_to_read(request, run_id)))

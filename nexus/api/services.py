@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from nexus.access.rates import RateLimit
 from nexus.api.bodies import Bodies
+from nexus.api.policy import caller_of
 from nexus.api.waiters import Waiters
 from nexus.catalog.cache import Catalog
 from nexus.errors import NotFound
 from nexus.pipeline.context import Context
 from nexus.pipeline.intake import Intake
+from nexus.pipeline.permissions import require_managing, require_reading
 from nexus.runs.records import Run
 from nexus.store import runs
 
@@ -25,12 +28,23 @@ class Services:
     bodies: Bodies
     waiters: Waiters
     stalled_duties: Callable[[], list[str]]
+    rate_limit: RateLimit | None = None
 
     def find_run(self, run_id: str, algorithm: str | None = None) -> Run:
-        """The v1 protocol names a run by its algorithm as well as its id."""
+        """The v1 protocol names a run by its algorithm as well as its id. Nobody's rights are checked."""
         run = self.context.database.read(runs.get, run_id)
         if run is None or algorithm not in (None, run.algorithm):
             raise NotFound(f"There is no run {run_id}" + (f" of {algorithm}." if algorithm else "."))
+        return run
+
+    def run_to_read(self, request: Request, run_id: str, algorithm: str | None = None) -> Run:
+        run = self.find_run(run_id, algorithm)
+        require_reading(self.context.database, caller_of(request), run)
+        return run
+
+    def run_to_change(self, request: Request, run_id: str, algorithm: str | None = None) -> Run:
+        run = self.find_run(run_id, algorithm)
+        require_managing(self.context.database, caller_of(request), run)
         return run
 
 

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from nexus.api.openapi import PROBLEMS, documented
+from nexus.api.policy import reads_setup
 from nexus.api.responses import json_response
 from nexus.api.services import services_of
 from nexus.runs.records import timestamp
@@ -31,6 +32,7 @@ class Shards(Struct):
 
 
 @router.get("/api/v1/shards", **documented(Shards))
+@reads_setup
 def list_shards(request: Request) -> Response:
     return json_response(
         Shards(list(map(_summary, services_of(request).context.database.read(fleet.statuses))))

@@ -4,9 +4,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from nexus.api.openapi import PROBLEMS, documented
-from nexus.api.responses import json_response
+from nexus.access.rights import Role
+from nexus.api.openapi import PROBLEMS, documented, text
+from nexus.api.policy import caller_of, open_to_all, reads_everything, reads_setup
+from nexus.api.responses import json_response, manifest_response
 from nexus.api.services import services_of
 from nexus.catalog.manifests import ManifestProblem
 from nexus.errors import Unavailable
@@ -30,6 +33,7 @@ class Templates(Struct):
 
 
 @router.get("/healthz", **documented(Health))
+@open_to_all
 async def is_alive(request: Request) -> Response:
     """503 if one of the process's own duties is stuck, which a restart would mend."""
     if stalled := services_of(request).stalled_duties():
@@ -38,6 +42,7 @@ async def is_alive(request: Request) -> Response:
 
 
 @router.get("/readyz", **documented(Health))
+@open_to_all
 def is_ready(request: Request) -> Response:
     """503, with the cause, unless the database answers and the templates are loaded."""
     services = services_of(request)
@@ -47,8 +52,22 @@ def is_ready(request: Request) -> Response:
 
 
 @router.get("/api/v1/templates", **documented(Templates))
+@reads_setup
 def list_templates(request: Request) -> Response:
     """The templates that can run, and what is wrong with any other manifest."""
-    snapshot = services_of(request).catalog.snapshot
-    items = [Template(name, spec.as_manifest()) for name, (spec, _) in sorted(snapshot.templates.items())]
-    return json_response(Templates(items, snapshot.problems))
+    snapshot, caller = services_of(request).catalog.snapshot, caller_of(request)
+    items = [
+        Template(name, spec.as_manifest())
+        for name, (spec, _) in sorted(snapshot.templates.items())
+        if caller.holds(Role.VIEWER, name)
+    ]
+    return manifest_response(
+        Templates(items, snapshot.problems if caller.holds_everywhere(Role.VIEWER) else [])
+    )
+
+
+@router.get("/metrics", **text())
+@reads_everything
+def export_metrics(request: Request) -> Response:
+    """In Prometheus' text format."""
+    return Response(generate_latest(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -44,7 +44,7 @@ def _compare(settings: Settings, deletes: bool) -> Report:
         raise SetupError(
             f"There is no database in {settings.data}. Give the server's --data or --database-url."
         )
-    if not (settings.shards or settings.local_shard) and settings.local_folder.is_dir():
+    if not (settings.has_clusters or settings.local_shard) and settings.local_folder.is_dir():
         settings = settings.model_copy(update={"local_shard": DEFAULT_LOCAL_SHARD})
     report = Report()
     with closing(Database(settings.effective_database_url)) as database:

@@ -44,6 +44,7 @@ class Run(msgspec.Struct, rename="camel"):
     tag: str | None
     parent: str | None
     received_at: str
+    submitted_by: str | None
     error: Failure | None
     result_stored: bool
     result_uri: str | None

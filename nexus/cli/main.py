@@ -15,6 +15,8 @@ _MODULES = {
     "worker": "operate",
     "migrate": "operate",
     "audit": "operate",
+    "doctor": "operate",
+    "token": "tokens",
     "shards": "fleet",
     "validate": "validate",
     "submit": "submit",

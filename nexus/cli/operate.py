@@ -1,61 +1,19 @@
-"""The operator's commands. Their flags are made from the settings, which are declared once."""
+"""The operator's commands."""
 
-import inspect
-from collections.abc import Callable, Iterable
 from contextlib import closing
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from pydantic import ByteSize
 
+from nexus.cli.options import with_settings
 from nexus.cli.output import say
 from nexus.logs import configure_logging
-from nexus.settings import Settings, flag
+from nexus.settings import Settings
 
 commands = typer.Typer()
 
-ConfigFile = Annotated[
-    Path | None, typer.Option("--config", envvar="NEXUS_CONFIG", help="A YAML or TOML file of settings.")
-]
 
-
-def _option(name: str) -> inspect.Parameter:
-    """Taken as text and left unset by default: the settings do the parsing, and know the other sources."""
-    field = Settings.model_fields[name]
-    default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
-    is_switch = field.annotation is bool
-    shown = False if is_switch or default is None or field.default_factory else str(default)
-    option = typer.Option(
-        flag(name), help=field.description, show_default=shown, metavar=None if is_switch else "VALUE"
-    )
-    annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-def _with_settings(names: Iterable[str]) -> Callable[[Callable[..., None]], None]:
-    """The action gets the settings, and then any keyword-only options of its own."""
-
-    def register(action: Callable[..., None]) -> None:
-        own = list(inspect.signature(action).parameters.values())[1:]
-
-        def command(config: Path | None, **flags: Any) -> None:
-            options = {parameter.name: flags.pop(parameter.name) for parameter in own}
-            given = {name: value for name, value in flags.items() if value is not None}
-            action(Settings.load(given, config), **options)
-
-        config = inspect.Parameter(
-            "config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=ConfigFile
-        )
-        parameters = [*own, config, *map(_option, names)]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        commands.command(action.__name__, help=action.__doc__)(command)
-
-    return register
-
-
-@_with_settings(Settings.model_fields)
+@with_settings(commands, Settings.model_fields)
 def serve(settings: Settings) -> None:
     """Run the API and, without --redis-url, the whole pipeline in the same process.
 
@@ -63,11 +21,11 @@ def serve(settings: Settings) -> None:
     """
     from nexus.server import serve
 
-    configure_logging(settings.log_level)
+    configure_logging(settings.log_level, settings.log_format)
     serve.serve(settings)
 
 
-@_with_settings(Settings.model_fields)
+@with_settings(commands, Settings.model_fields)
 def worker(settings: Settings) -> None:
     """Run a share of the pipeline, beside servers that have the same --database-url and --redis-url.
 
@@ -75,11 +33,13 @@ def worker(settings: Settings) -> None:
     """
     from nexus.server.worker import work
 
-    configure_logging(settings.log_level)
+    configure_logging(settings.log_level, settings.log_format)
     work(settings)
 
 
-@_with_settings(["data", "database_url", "shards", "local_shard", "namespace"])
+@with_settings(
+    commands, ["data", "database_url", "shards", "standalone", "kubeconfig", "local_shard", "namespace"]
+)
 def audit(
     settings: Settings,
     *,
@@ -95,7 +55,21 @@ def audit(
     run_audit(settings, deletes=delete, as_json=as_json)
 
 
-@_with_settings(["data", "database_url"])
+@with_settings(commands, Settings.model_fields)
+def doctor(
+    settings: Settings, *, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Check all that these settings point at, and say how to fix what is wrong.
+
+    Give it the flags, variables or --config file of the server or worker. The exit code is 1 on a failure.
+    """
+    from nexus.cli.doctor import run_doctor
+
+    configure_logging("error")
+    run_doctor(settings, as_json=as_json)
+
+
+@with_settings(commands, ["data", "database_url"])
 def migrate(settings: Settings) -> None:
     """Create the database's tables, or upgrade them to this release."""
     from nexus.store.database import Database

@@ -37,6 +37,7 @@ def get(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
         "Shard": run.shard,
         "Tag": run.tag,
         "Parent": run.parent,
+        "Submitter": run.submitted_by,
         "Result": run.result_uri,
         "Error": run.error.cause if run.error else None,
         "Details": run.error.details if run.error else None,

@@ -161,7 +161,7 @@ class Cluster:
         client = self.connect()
         headers = {
             "Accept": "application/json, */*",
-            "Content-Type": "application/json",
+            "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
             "User-Agent": "nexus",
         }
         client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)

@@ -5,14 +5,21 @@ takes its next batch by itself, so that it commits while the event loop answers 
 """
 
 import asyncio
+import logging
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 
+import structlog
+
+from nexus import metrics
 from nexus.errors import Unavailable
 from nexus.pipeline.context import Context, Duty
 from nexus.store.submissions import MAX_BATCH, NewRun, RunWriter
+
+log = structlog.get_logger()
 
 # Large batches mean a flood, and a scheduling round after each would find the same full shards.
 NUDGE_GAP_SECONDS_PER_RUN = 0.003
@@ -59,11 +66,23 @@ class Buffer:
                 answers = writer.store([run for run, _ in entries])
             except Exception as error:
                 answers = [error] * len(entries)
+            self._count([run for (run, _), answer in zip(entries, answers, strict=True) if answer == run.id])
             if isinstance(outage := answers[-1], Unavailable):
                 behind = self._take(self._capacity)  # They would each wait out the same outage in turn.
                 entries, answers = entries + behind, [*answers, *[outage] * len(behind)]
             with suppress(RuntimeError):  # The loop has closed, and nobody is left to answer.
                 first[1].get_loop().call_soon_threadsafe(self._answer, entries, answers)
+
+    def _count(self, stored: list[NewRun]) -> None:
+        now = self._context.database.clock()
+        metrics.note_durations(metrics.Step.BUFFER, [now - run.received_at for run in stored])
+        for queue, count in Counter(run.queue for run in stored).items():
+            metrics.ACCEPTED.labels(queue).inc(count)
+        if log.is_enabled_for(logging.DEBUG):  # A line for each would cost a fifth of an accept.
+            for run in stored:
+                log.debug(
+                    "run_accepted", run=run.id, algorithm=run.configuration.algorithm, by=run.submitted_by
+                )
 
     def _take(self, limit: int) -> list[_Entry]:
         entries = [self._queue.get() for _ in range(min(limit, self._queue.qsize()))]

@@ -6,7 +6,14 @@ from nexus.runs.stages import Propagation
 from nexus.store import endings
 
 
-def cancel(context: Context, run_id: str, initiator: str, reason: str, propagation: Propagation) -> None:
+def cancel(
+    context: Context,
+    run_id: str,
+    initiator: str,
+    reason: str,
+    propagation: Propagation,
+    caller: str | None = None,
+) -> None:
     """A run that has finished keeps its stage and its children, but any process of its own is stopped."""
-    outcome = outcomes.cancelled(initiator, reason)
+    outcome = outcomes.cancelled(initiator, reason, caller)
     context.announce(context.database.write(endings.finish, {run_id: outcome}, propagation))

@@ -8,7 +8,7 @@ from nexus.pipeline.context import Context, Duty
 from nexus.runs import outcomes
 from nexus.runs.stages import AttemptState
 from nexus.shards.protocol import JobRefused, ShardUnavailable
-from nexus.store import attempts, endings, launches
+from nexus.store import attempts, endings, launches, milestones
 from nexus.store.database import Transaction
 from nexus.store.launches import Claim
 
@@ -53,5 +53,6 @@ def _record(tx: Transaction, shard: str, results: Sequence[tuple[Claim, Launched
             case None:
                 ended.append(claim.attempt)
     launches.record_jobs(tx, uids)
+    milestones.launched(tx, shard, {attempt: recorded[attempt].assigned_at for attempt in uids})
     attempts.mark_ended(tx, ended, keep_seconds=0)
     return endings.finish(tx, refusals)

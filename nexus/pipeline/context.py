@@ -8,11 +8,13 @@ from functools import lru_cache
 from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from nexus.credentials import Credentials
+from nexus.kube.shelf import Shelf
 from nexus.store import leases, runs
 from nexus.store.database import Database, Transaction
 from nexus.store.endings import Endings
 from nexus.store.objects import ObjectStore
 from nexus.templates.configuration import Configuration
+from nexus.templates.needs import Needs
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,10 +30,12 @@ class Duty(StrEnum):
     LATE_SUBMISSION = "late-submission"
     CONCLUDE = "conclude"
     RETENTION = "retention"
+    STATUS = "status"
     # Under a shard's.
     LAUNCH = "launch"
     SUPERVISE = "supervise"
     CLEAN_UP = "clean-up"
+    SYNC = "sync"
 
 
 class Signals(Protocol):
@@ -52,6 +56,14 @@ class Periods:
     retention: float
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where the objects are that shards get copies of."""
+
+    shelf: Shelf
+    alias: str  # Marks a copy as ours.
+
+
 @dataclass
 class Context:
     database: Database
@@ -61,7 +73,11 @@ class Context:
     installation: str
     holder: str  # This process's name on leases and claims.
     periods: Periods
+    origin: Origin | None = None  # None if this process copies nothing.
     lease: leases.Lease | None = None
+    known_needs: dict[str, Needs] = field(
+        default_factory=dict
+    )  # By id: one for each edit of a template, at most.
     configuration: Callable[[str], Configuration] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -6,11 +6,13 @@ import socket
 
 import msgspec
 
+from nexus.access.rights import ANYONE, Caller, Role, bequest_of
 from nexus.admission.lanes import DEFAULT_QUEUE, lane_key
 from nexus.catalog.cache import Catalog
 from nexus.errors import Forbidden, InvalidRequest
 from nexus.pipeline.buffer import Buffer, BufferFull
 from nexus.pipeline.context import Context
+from nexus.pipeline.permissions import require_parenting
 from nexus.runs.ids import run_ids
 from nexus.runs.payloads import check_parameters, content_hash
 from nexus.runs.records import AttemptId, Blob, Parent, Run
@@ -44,16 +46,25 @@ class Intake:
         self._host = socket.gethostname()
 
     async def submit(
-        self, submission: Submission, key: str | None = None, spawner: AttemptId | None = None
+        self,
+        submission: Submission,
+        key: str | None = None,
+        spawner: AttemptId | None = None,
+        caller: Caller = ANYONE,
     ) -> str:
         """Return the run's id once the run is durable."""
+        queue = submission.queue or DEFAULT_QUEUE
+        if not caller.holds(Role.SUBMITTER, submission.algorithm, queue):
+            raise Forbidden(f"{caller} may not submit {submission.algorithm[:253]} to the queue {queue}.")
+        if key and caller.title:  # Each caller has keys of its own. No key holds a line break.
+            key = f"{caller.title}\n{key}"
         run_id = next(self._ids)
         is_large = len(submission.parameters) > MAX_INLINE_BYTES
         try:
             if is_large or submission.parent_id or spawner:
-                run = await asyncio.to_thread(self._prepare, run_id, submission, key, spawner)
+                run = await asyncio.to_thread(self._prepare, run_id, submission, key, spawner, caller)
             else:  # Touches neither disk nor database.
-                run = self._prepare(run_id, submission, key, spawner)
+                run = self._prepare(run_id, submission, key, spawner, caller)
         except InvalidRequest as refusal:
             if key is None:
                 raise
@@ -63,7 +74,7 @@ class Intake:
         )
 
     def _prepare(
-        self, run_id: str, submission: Submission, key: str | None, spawner: AttemptId | None
+        self, run_id: str, submission: Submission, key: str | None, spawner: AttemptId | None, caller: Caller
     ) -> NewRun:
         configuration = self._catalog.snapshot.configuration(submission.algorithm, submission.overrides)
         queue = submission.queue or DEFAULT_QUEUE
@@ -71,7 +82,7 @@ class Intake:
             raise InvalidRequest(f"There is no queue '{queue}'. The only one is '{DEFAULT_QUEUE}'.")
         parameters = memoryview(submission.parameters)
         check_parameters(parameters)
-        parent, elders = self._lineage(submission, spawner)
+        parent, elders = self._lineage(submission, spawner, caller)
         depth = max(elder.depth for elder in elders) + 1 if elders else 0
         if depth > MAX_DEPTH:
             raise InvalidRequest(f"Runs may be nested at most {MAX_DEPTH} deep.")
@@ -81,7 +92,7 @@ class Intake:
             configuration=configuration,
             content_hash=content_hash(parameters),
             queue=queue,
-            lane=lane_key(queue, configuration.shape, depth, configuration.shards),
+            lane=lane_key(queue, configuration.shape, depth, configuration.shards, configuration.needs_id),
             received_at=self._context.database.clock(),
             received_by_host=self._host,
             priority=inherited_priority if submission.priority is None else submission.priority,
@@ -93,10 +104,14 @@ class Intake:
             idempotency=_idempotency(submission, key) if key else None,
             api_version=submission.api_version,
             payload_valid_for=submission.payload_valid_for,
+            submitted_by=caller.name,
+            bequest=bequest_of(caller.grants),
             payload=self._keep(run_id, parameters),
         )
 
-    def _lineage(self, submission: Submission, spawner: AttemptId | None) -> tuple[Parent | None, list[Run]]:
+    def _lineage(
+        self, submission: Submission, spawner: AttemptId | None, caller: Caller
+    ) -> tuple[Parent | None, list[Run]]:
         """The parent, and the stored runs that this one comes from, the parent first."""
         parent_id, algorithm = submission.parent_id, submission.parent_algorithm
         if not (parent_id or spawner):
@@ -104,6 +119,8 @@ class Intake:
         wanted = [run_id for run_id in (parent_id, spawner.run_id if spawner else None) if run_id]
         found = self._context.database.read(runs.get_many, wanted)
         parent = None
+        if parent_id in found:
+            require_parenting(self._context.database, caller, found[parent_id])
         if parent_id and algorithm and submission.dry_run:
             parent = Parent(algorithm, parent_id)
         elif parent_id:

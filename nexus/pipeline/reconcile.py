@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from nexus.metrics import Step
 from nexus.pipeline.context import Periods
 from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
 from nexus.runs.verdicts import judged, patience
-from nexus.store import attempts, endings, history, launches, removals, verdicts
+from nexus.store import attempts, endings, history, launches, milestones, removals, verdicts
 from nexus.store.attempts import Recorded
 from nexus.store.database import Transaction
 
@@ -35,6 +36,7 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], periods: Pe
         job.attempt for job in live if job.started and recorded[job.attempt].state is not AttemptState.STARTED
     ]
     attempts.mark_started(tx, started)
+    milestones.passed(tx, Step.START, [recorded[attempt].launched_at for attempt in started])
     _record_notes(tx, [job for job in live if not (job.verdict or job.gone)], recorded)
 
     over = [_with_record(job, recorded[job.attempt]) for job in live if job.verdict or job.gone]
@@ -51,6 +53,7 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], periods: Pe
     # The pods of a Job that has gone may be left.
     attempts.mark_ended(tx, [job.attempt for job in over if job.gone], keep_seconds=0)
     attempts.mark_ended(tx, [job.attempt for job in over if job.ended], periods.keep_jobs)
+    milestones.passed(tx, Step.RUN, [recorded[job.attempt].started_at for job in over if job.ended])
     if due := [verdict.attempt.run_id for verdict in held if verdict.due_at <= tx.now]:
         findings.ended = verdicts.apply_due(tx, due)
     findings.frees_capacity = bool(started or over)
@@ -73,6 +76,7 @@ def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Reco
         elif attempt.state in LIVE:
             findings.live.append(job)
     launches.record_jobs(tx, adopted)
+    milestones.launched(tx, shard, {attempt: recorded[attempt].assigned_at for attempt in adopted})
     return findings
 
 

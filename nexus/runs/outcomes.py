@@ -37,9 +37,12 @@ def reported(result_uri: str, error_cause: str, error_details: str) -> Outcome:
     return Outcome(Stage.COMPLETED, "The algorithm reported success.", result_uri=result_uri or None)
 
 
-def cancelled(initiator: str, reason: str) -> Outcome:
+def cancelled(initiator: str, reason: str, caller: str | None = None) -> Outcome:
+    """The initiator is whatever the request says. The caller, who was authenticated, goes in the history."""
     cause = f"Cancelled by '{initiator}'"
-    return Outcome(Stage.CANCELLED, f"{cause}.", cause, f"Run cancelled, reason: '{reason}'")
+    claim = "" if initiator in ("", caller) else f", in the name of '{initiator}'"
+    summary = f"Cancelled by {caller}{claim}." if caller else f"{cause}."
+    return Outcome(Stage.CANCELLED, summary, cause, f"Run cancelled, reason: '{reason}'")
 
 
 def cancelled_with(ancestor_id: str, ancestor_stage: Stage) -> Outcome:

@@ -55,6 +55,8 @@ class Run(Struct, frozen=True):
     dry_run: bool
     parent: Parent | None
     spawned_by: str | None
+    submitted_by: str | None  # For a run that an attempt submitted, that one's submitter.
+    bequest: str | None
     depth: int
     refuses_children: bool
     api_version: str | None

@@ -58,6 +58,14 @@ def patience(job: JobState, report_grace: float) -> float:
     return report_grace + (STOPPING_SECONDS if job.verdict is Verdict.OUT_OF_TIME else WINDING_UP_SECONDS)
 
 
+def never_supplied(kind: Trouble, details: str) -> Outcome:
+    """For a run that was given no Job, since its pod could not have started."""
+    why = _EXPLANATIONS[kind]
+    return Outcome(
+        Stage.SCHEDULING_FAILED, f"It cannot start. {why}", f"{START_FAILED}. {why}", details, kind=kind
+    )
+
+
 def _never_started(job: JobState) -> Outcome:
     has_no_pod = job.setback and job.setback.kind in (Trouble.MISSING_SERVICE_ACCOUNT, Trouble.POD_REFUSED)
     cause = LAUNCH_FAILED if has_no_pod else f"{START_FAILED}."

@@ -11,10 +11,15 @@ from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from prometheus_client import REGISTRY
+
 from nexus.credentials import Credentials, SigningKeys
 from nexus.errors import SetupError, Unavailable
-from nexus.pipeline.context import Context, Periods, Signals
+from nexus.kube.cluster import Cluster
+from nexus.kube.shelf import Shelf
+from nexus.pipeline.context import Context, Origin, Periods, Signals
 from nexus.pipeline.membership import BEAT_SECONDS, Membership
+from nexus.server.gauges import InstallationGauges, ProcessGauges
 from nexus.settings import Settings
 from nexus.store import migrate
 from nexus.store.database import Database
@@ -22,6 +27,7 @@ from nexus.store.leases import lease_name
 from nexus.store.members import Profile, Role
 from nexus.store.objects import open_object_store
 from nexus.workers.crew import Crew
+from nexus.workers.health import Health, health_of, serving_health
 from nexus.workers.routine import Routine
 
 STOP_SECONDS = 3
@@ -39,6 +45,7 @@ class Process(ExitStack):
         self._settings = settings
         self._role = role
         self._crew: Crew | None = None
+        self._health_listener: socket.socket | None = None
         self._eviction: SetupError | None = None
 
     def open(self) -> None:
@@ -55,8 +62,10 @@ class Process(ExitStack):
             migrate.upgrade(self.database)
         elif self._role is Role.WORKER and settings.local_shard:
             self._own(settings.local_folder, "Give this worker another --local-shard name.")
+        if port := settings.health_port:
+            self._health_listener = self.enter_context(listen(settings.host, port, "--health-port"))
         self.installation = self.database.read(migrate.installation_id)
-        self._keys = SigningKeys.from_file(settings.signing_keys or settings.data / "signing-keys")
+        self._keys = SigningKeys.from_file(settings.signing_keys_file)
 
     def context(self, signals: Signals, public_url: Callable[[], str]) -> Context:
         settings = self._settings
@@ -73,6 +82,7 @@ class Process(ExitStack):
                 report_grace=settings.report_grace_seconds,
                 retention=settings.retention_seconds,
             ),
+            origin=self._open_origin() if settings.syncs and self._role is not Role.API else None,
         )
 
     def join(self, context: Context, public_url: str | None = None, shards: Iterable[str] = ()) -> Membership:
@@ -112,6 +122,16 @@ class Process(ExitStack):
         self.callback(routine.stop)
         self._heartbeat = routine.start()
 
+    def show_health(self, hears_nudges: Callable[[], bool | None] = lambda: None) -> None:
+        def current() -> Health:
+            return health_of(self.routines(), hears_nudges())
+
+        REGISTRY.register(ProcessGauges(self._role, current))
+        if self._role is not Role.WORKER:
+            REGISTRY.register(InstallationGauges(self.database))
+        if self._health_listener:
+            self.enter_context(serving_health(self._health_listener, current))
+
     def routines(self) -> list[Routine]:
         return [self._heartbeat, *(self._crew.routines if self._crew else ())]
 
@@ -121,6 +141,11 @@ class Process(ExitStack):
     def raise_if_evicted(self) -> None:
         if self._eviction:
             raise self._eviction
+
+    def _open_origin(self) -> Origin:
+        settings = self._settings
+        shelf = Shelf(Cluster(settings.kubeconfig), settings.namespace)
+        return Origin(self.enter_context(closing(shelf)), settings.sync_alias or self.installation)
 
     def _own(self, folder: Path, fix: str) -> None:
         folder.mkdir(exist_ok=True)

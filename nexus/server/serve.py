@@ -14,9 +14,13 @@ from typing import Any
 import structlog
 import uvicorn
 
+from nexus.access.rates import RateLimit
 from nexus.api.app import create_app
+from nexus.api.authentication import Authenticator
 from nexus.api.bodies import Bodies
-from nexus.api.gate import Gate, OwnAddresses
+from nexus.api.gate import Gate
+from nexus.api.oidc import Provider
+from nexus.api.own_addresses import OwnAddresses
 from nexus.api.services import Services
 from nexus.api.waiters import Waiters
 from nexus.catalog.cache import Catalog
@@ -29,6 +33,7 @@ from nexus.pipeline.intake import Intake
 from nexus.server.assembly import Process, listen, listening_url
 from nexus.settings import Settings, is_loopback
 from nexus.shards.discovery import Discovery
+from nexus.store import tokens
 from nexus.store.members import Role
 from nexus.workers.crew import Crew
 from nexus.workers.embedded import EmbeddedHost
@@ -54,11 +59,6 @@ UVICORN_OPTIONS: dict[str, Any] = {
 
 def serve(settings: Settings) -> None:
     """Until SIGTERM or SIGINT."""
-    if not is_loopback(settings.host) and not settings.no_auth:
-        raise SetupError(
-            f"Nexus has no authentication, so anyone who reaches {settings.host} could run algorithms. "
-            "Keep to a loopback --host, or pass --no-auth if something else guards the port."
-        )
     catalog = _open_catalog(settings)
     with Process(settings, Role.API if settings.redis_url else Role.EMBEDDED) as process:
         process.open()
@@ -73,13 +73,32 @@ def serve(settings: Settings) -> None:
         buffer = process.enter_context(closing(Buffer(context, settings.max_buffered_runs)))
         bodies = Bodies(settings.max_body_size, settings.max_bytes_in_flight)
         services = Services(
-            context, catalog, Intake(context, catalog, buffer), bodies, waiters, process.stalled_duties
+            context,
+            catalog,
+            Intake(context, catalog, buffer),
+            bodies,
+            waiters,
+            process.stalled_duties,
+            RateLimit(settings.rate_limit, settings.rate_burst) if settings.rate_limit else None,
         )
-        app = create_app(services, OwnAddresses(public_url, port) if is_loopback(settings.host) else None)
+        app = create_app(services, _guard(settings, context, public_url, port))
+        process.show_health()
         catalog.has_answered.wait(CATALOG_SECONDS)
-        log.info("listening", url=url, public_url=public_url, data=str(settings.data))
+        log.info(
+            "listening", url=url, public_url=public_url, data=str(settings.data), auth=settings.demands_tokens
+        )
         _run_http(app, listener, waiters)
         process.raise_if_evicted()
+
+
+def _guard(
+    settings: Settings, context: Context, public_url: str, port: int
+) -> Authenticator | OwnAddresses | None:
+    if not settings.demands_tokens:
+        return OwnAddresses(public_url, port) if is_loopback(settings.host) else None
+    if not (settings.oidc_issuer or context.database.read(tokens.issued)):
+        log.warning("nobody_has_a_token", fix="run `nexus token create NAME --role operator`")
+    return Authenticator(context, Provider(settings) if settings.oidc_issuer else None)
 
 
 def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, public_url: str) -> Context:
@@ -87,11 +106,11 @@ def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, publ
     if not discovery.sources():
         fix = f"put NAME.kubeconfig files in {settings.shards or 'a --shards folder'}"
         log.warning("no_shards", effect="runs will wait", fix=fix)
-    if settings.shards and not settings.public_url:
+    if settings.has_clusters and not settings.public_url:
         log.warning("pods_may_not_reach_the_server", public_url=public_url, fix="set --public-url")
     host = EmbeddedHost(on_finished=waiters.runs_finished)
     context = process.context(host, lambda: public_url)
-    host.crew = Crew(context, process.join(context), discovery.sources, host)
+    host.crew = Crew(context, process.join(context, public_url), discovery.sources, host)
     process.run_crew(host.crew)
     return context
 
@@ -100,7 +119,7 @@ def _start_beside_workers(settings: Settings, process: Process, waiters: Waiters
     from nexus.workers.redis_signals import RedisSignals
 
     assert settings.redis_url
-    if settings.shards or settings.local_shard:
+    if settings.has_clusters or settings.local_shard:
         log.info("shards_left_to_workers", reason="with --redis-url only `nexus worker` launches runs")
     signals = RedisSignals(settings.redis_url, process.database, process.installation)
     process.enter_context(closing(signals)).listen(waiters.runs_finished)

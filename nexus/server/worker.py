@@ -8,14 +8,13 @@ from urllib.parse import urlsplit
 
 import structlog
 
-from nexus.server.assembly import Process, listen, listening_url
+from nexus.server.assembly import Process, listening_url
 from nexus.settings import Settings, is_loopback
 from nexus.shards.discovery import Discovery
 from nexus.store import members
 from nexus.store.database import Database
 from nexus.store.members import Role
 from nexus.workers.crew import Crew
-from nexus.workers.health import health_of, serving_health
 
 log = structlog.get_logger()
 
@@ -52,16 +51,20 @@ def work(settings: Settings) -> None:
 
         assert settings.redis_url
         discovery = Discovery(settings, process.installation)
-        port = settings.health_port
-        listener = process.enter_context(listen(settings.host, port, "--health-port")) if port else None
         signals = RedisSignals(settings.redis_url, process.database, process.installation)
         host = CeleryHost(process.enter_context(closing(signals)), process.installation, process.name)
         address = _ServersAddress(settings, process.database)
         if not discovery.sources():
             log.warning(
-                "no_shards", effect="this worker launches nothing", fix="give --shards or --local-shard"
+                "no_shards",
+                effect="this worker launches nothing",
+                fix="give --shards, --standalone or --local-shard",
             )
-        if settings.shards and not settings.public_url and is_loopback(urlsplit(address()).hostname or ""):
+        if (
+            settings.has_clusters
+            and not settings.public_url
+            and is_loopback(urlsplit(address()).hostname or "")
+        ):
             log.warning("pods_may_not_reach_the_server", public_url=address(), fix="set --public-url")
         context = process.context(host, address)
         host.start()
@@ -73,10 +76,7 @@ def work(settings: Settings) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         process.run_crew(host.crew)
-        if listener:
-            process.enter_context(
-                serving_health(listener, lambda: health_of(process.routines(), host.hears_nudges))
-            )
+        process.show_health(lambda: host.hears_nudges)
         log.info("working", name=process.name, shards=sorted(discovery.sources()))
         # A signal that lands on another thread does not wake this one, which alone runs its handler.
         while not stop.wait(SIGNAL_SECONDS):

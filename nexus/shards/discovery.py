@@ -12,7 +12,7 @@ import structlog
 from nexus.admission.capacity import ShardTerms
 from nexus.errors import SetupError
 from nexus.kube.cluster import Cluster
-from nexus.settings import Settings
+from nexus.settings import STANDALONE_SHARD, Settings
 from nexus.shards.kubernetes import KubernetesShard
 from nexus.shards.local.shard import LocalShard
 from nexus.shards.protocol import Shard
@@ -25,6 +25,7 @@ class ShardSource:
     place: str
     version: bytes  # Changes when the shard has to be opened again.
     open: Callable[[], Shard] = field(compare=False)
+    connect: Callable[[], Cluster] | None = field(default=None, compare=False)  # Only for a cluster.
 
 
 class Discovery:
@@ -47,6 +48,10 @@ class Discovery:
         settings, sources, clashes = self._settings, {}, set()
         if name := settings.effective_local_shard:
             sources[name] = ShardSource("local processes", b"", partial(self._open_local, name))
+        if settings.standalone and STANDALONE_SHARD in sources:
+            clashes.add(f"With --standalone, a --local-shard needs another name than '{STANDALONE_SHARD}'.")
+        elif settings.standalone:
+            sources[STANDALONE_SHARD] = self._cluster_source(STANDALONE_SHARD, settings.kubeconfig)
         for kubeconfig in sorted(settings.shards.glob("[!.]*.kubeconfig") if settings.shards else ()):
             name = kubeconfig.name.partition(".")[0]
             if name in sources:
@@ -54,14 +59,7 @@ class Discovery:
                     f"{kubeconfig} would be a second shard named '{name}': a name ends at the first dot."
                 )
                 continue
-            version = hashlib.blake2b(bytes(kubeconfig))
-            with suppress(OSError):  # It then shows as unreachable, with the cause.
-                version.update(kubeconfig.read_bytes())
-            sources[name] = ShardSource(
-                f"namespace {settings.namespace}",
-                version.digest(),
-                partial(self._open_cluster, name, kubeconfig),
-            )
+            sources[name] = self._cluster_source(name, kubeconfig)
         return sources, clashes
 
     def _open_local(self, name: str) -> Shard:
@@ -73,9 +71,15 @@ class Discovery:
             terms, settings.local_folder, settings.namespace, self._installation, settings.retention_seconds
         )
 
-    def _open_cluster(self, name: str, kubeconfig: Path) -> Shard:
-        settings = self._settings
-        cluster = Cluster(kubeconfig, settings.shard_calls_per_second)
-        return KubernetesShard(
-            ShardTerms(name, settings.max_pending), cluster, settings.namespace, self._installation
+    def _cluster_source(self, name: str, kubeconfig: Path | None) -> ShardSource:
+        settings, version = self._settings, hashlib.blake2b(bytes(kubeconfig or b""))
+        with suppress(OSError):  # It then shows as unreachable, with the cause.
+            version.update(kubeconfig.read_bytes() if kubeconfig else b"")
+        connect = partial(Cluster, kubeconfig, settings.shard_calls_per_second)
+        terms = ShardTerms(name, settings.max_pending)
+        return ShardSource(
+            f"namespace {settings.namespace}",
+            version.digest(),
+            lambda: KubernetesShard(terms, connect(), settings.namespace, self._installation),
+            connect,
         )

@@ -9,6 +9,7 @@ from msgspec import structs
 from nexus.admission.capacity import ShardTerms
 from nexus.kube.cluster import Cluster, ClusterError, Object, Query
 from nexus.kube.mirror import list_all
+from nexus.kube.shelf import Shelf
 from nexus.runs.jobs import JobState, Trouble, Verdict, log_tail
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
@@ -38,6 +39,7 @@ class KubernetesShard:
     def __init__(self, terms: ShardTerms, cluster: Cluster, namespace: str, installation: str) -> None:
         self.terms = terms
         self.calls_per_second = cluster.calls_per_second
+        self.shelf = Shelf(cluster, namespace)
         self._cluster = cluster
         self._installation = installation
         self._ours = f"{INSTALLATION}={installation}"
@@ -120,6 +122,7 @@ class KubernetesShard:
 
     def close(self) -> None:
         self._watch.close()
+        self.shelf.close()
         self._cluster.close()
 
     def _with_last_pods(self, jobs: Sequence[JobState], examined: set[str]) -> list[JobState]:

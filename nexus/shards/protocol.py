@@ -4,6 +4,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from nexus.admission.capacity import ShardTerms
+from nexus.kube.shelf import Shelf
 from nexus.runs.jobs import JobState
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
@@ -48,6 +49,10 @@ class Shard(Protocol):
 
     @property
     def calls_per_second(self) -> float: ...
+
+    @property
+    def shelf(self) -> Shelf | None:
+        """Where its copies of Secrets and the like go. None if it can use none."""
 
     def create(self, job: Manifest, folder: str | None) -> str:
         """Return the Job's UID, which is that of an earlier create if one got through."""

@@ -24,6 +24,9 @@ class Recorded(Struct, frozen=True):
     trouble: str | None
     verdict_due_at: float | None
     kept_until: float | None
+    assigned_at: float | None
+    launched_at: float | None
+    started_at: float | None
     run_is_final: bool
 
     @property

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -46,6 +46,7 @@ _END_STALLED = sa.text(f"""
 class Transaction:
     connection: sa.Connection
     now: float
+    after_commit: list[Callable[[], None]] = field(default_factory=list)  # `Database.write` calls these.
 
     @property
     def is_postgresql(self) -> bool:
@@ -90,7 +91,11 @@ class Database:
             with self.writer.begin() as connection:
                 if connection.dialect.name == "sqlite":
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
-                return query(Transaction(connection, self.clock()), *args, **kwargs)
+                tx = Transaction(connection, self.clock())
+                result = query(tx, *args, **kwargs)
+            for follow_up in tx.after_commit:
+                follow_up()
+            return result
 
         return self._patiently(run)
 

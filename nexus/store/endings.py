@@ -10,7 +10,7 @@ from nexus.runs import outcomes
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import Blob
 from nexus.runs.stages import LIVE, AttemptState, Propagation, Stage
-from nexus.store import history
+from nexus.store import history, milestones
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import attempts, results, runs
 
@@ -70,6 +70,7 @@ def _move(
     }
     moved = [row.id for chunk in in_chunks(run_ids) for row in tx.execute(_FINISH, {"ids": chunk, **values})]
     history.append(tx, moved, outcome.summary)
+    milestones.finished(tx, moved, outcome)
     endings.run_ids += moved
     # Only a cancel stops the Job: after a report it may still be finishing up.
     # It does so for a run that had finished too, whose process may be hanging.

@@ -11,7 +11,7 @@ from nexus.admission.capacity import ShardLoad, ShardTerms
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, NOT_STARTED, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction
 from nexus.store.leases import SHARD_LEASE_PREFIX
-from nexus.store.schema import attempts, leases, runs, shards
+from nexus.store.schema import attempts, leases, runs, shards, supplies
 
 NOT_YET_HEARD_FROM = "it has not answered yet"
 UNSERVED = "no running worker has it"
@@ -59,10 +59,11 @@ class ShardStatus(Struct, frozen=True):
     since: float | None
     holder: str | None
     attempts: Counter[str]  # By state.
+    supplied_at: float | None
 
 
-def register(tx: Transaction, terms: ShardTerms, place: str) -> None:
-    """For whoever has just taken the shard's lease. What the last holder knew of its health is void."""
+def register(tx: Transaction, terms: ShardTerms, place: str, is_supplied: bool = False) -> None:
+    """For whoever has just taken the shard's lease. What the last holder knew of it is void."""
     row = {
         "place": place,
         "capacity": terms.limit,
@@ -70,7 +71,9 @@ def register(tx: Transaction, terms: ShardTerms, place: str) -> None:
         "takes_every_run": terms.takes_every_run,
         "problem": NOT_YET_HEARD_FROM,
         "changed_at": tx.now,
+        "supplied_at": tx.now if is_supplied else None,
     }
+    tx.execute(supplies.delete().where(supplies.c.shard == terms.name))
     insert = tx.upsert(shards).values(name=terms.name, **row)
     tx.execute(insert.on_conflict_do_update(index_elements=[shards.c.name], set_=row))
 
@@ -86,7 +89,8 @@ def forget_all_but(tx: Transaction, offered: Collection[str]) -> None:
     """A shard that nobody has any more stays on show for as long as a run waits on it."""
     is_needed = sa.exists().where(_on_shard, attempts.c.state.in_(HOLDING_CAPACITY))
     is_held = sa.exists().where(_its_lease, leases.c.expires_at > tx.now)
-    tx.execute(shards.delete().where(shards.c.name.not_in(offered), ~is_needed, ~is_held))
+    if tx.execute(shards.delete().where(shards.c.name.not_in(offered), ~is_needed, ~is_held)).rowcount:
+        tx.execute(supplies.delete().where(supplies.c.shard.not_in(sa.select(shards.c.name))))
 
 
 def set_problem(tx: Transaction, shard: str, problem: str | None) -> None:
@@ -103,9 +107,9 @@ def statuses(tx: Transaction) -> list[ShardStatus]:
         by_shard[shard][state] = count
     query = sa.select(shards, leases.c.holder, leases.c.expires_at).select_from(_LEASED_SHARDS)
     return [
-        ShardStatus(_terms(row), row.problem, row.changed_at, row.holder, by_shard[row.name])
+        ShardStatus(_terms(row), row.problem, row.changed_at, row.holder, by_shard[row.name], row.supplied_at)
         if _is_served(tx, row)
-        else ShardStatus(_terms(row), UNSERVED, row.expires_at, None, by_shard[row.name])
+        else ShardStatus(_terms(row), UNSERVED, row.expires_at, None, by_shard[row.name], row.supplied_at)
         for row in tx.execute(query.order_by(shards.c.name))
     ]
 
@@ -114,7 +118,9 @@ def loads(tx: Transaction) -> list[ShardLoad]:
     by_name: dict[str, ShardLoad] = {}
     for row in tx.execute(_LOADS).all():
         problem = row.problem if _is_served(tx, row) else UNSERVED
-        load = by_name.setdefault(row.name, ShardLoad(_terms(row), problem))
+        load = by_name.setdefault(
+            row.name, ShardLoad(_terms(row), problem, is_supplied=bool(row.supplied_at))
+        )
         load.create_error = load.create_error or row.create_error
         if row.held:
             load.held[row.shape] = row.held

@@ -28,10 +28,14 @@ def upgrade(database: Database) -> tuple[str | None, str | None]:
     return before, ScriptDirectory.from_config(config).get_current_head()
 
 
+def revision_of(database: Database) -> str | None:
+    with _connected(database) as connection:
+        return _revision(database, connection)
+
+
 def require_current(database: Database) -> None:
     """For processes that share a database, where an upgrade has to be one deliberate step."""
-    with _connected(database) as connection:
-        found = _revision(database, connection)
+    found = revision_of(database)
     needed = ScriptDirectory.from_config(_alembic_config()).get_current_head()
     if found != needed:
         state = f"has schema {found}" if found else "has no tables yet"

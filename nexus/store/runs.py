@@ -6,9 +6,10 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
+from nexus.access.rights import ANYONE, Caller
 from nexus.runs.records import Attempt, AttemptId, Blob, Parent, Run
 from nexus.runs.stages import AttemptState, Stage
-from nexus.store import history
+from nexus.store import history, lineage
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import attempts, configurations, results, runs
 
@@ -36,8 +37,10 @@ def get_many(tx: Transaction, run_ids: Sequence[str]) -> dict[str, Run]:
     return {row.id: _run(row) for chunk in in_chunks(run_ids) for row in tx.execute(_BY_IDS, {"ids": chunk})}
 
 
-def newest(tx: Transaction, matching: RunFilter, limit: int, before_seq: int | None = None) -> list[Run]:
-    query = _RUNS.order_by(runs.c.seq.desc()).limit(limit)
+def newest(
+    tx: Transaction, matching: RunFilter, limit: int, before_seq: int | None = None, reader: Caller = ANYONE
+) -> list[Run]:
+    query = _RUNS.where(_is_visible_to(reader)).order_by(runs.c.seq.desc()).limit(limit)
     for name in matching.__struct_fields__:
         if (wanted := getattr(matching, name)) is not None:
             query = query.where(runs.c[name] == wanted)
@@ -75,6 +78,19 @@ def retag(tx: Transaction, run_id: str, tag: str | None) -> None:
     change = runs.update().where(runs.c.id == run_id, runs.c.tag.is_distinct_from(tag))
     if tx.execute(change.values(tag=tag, modified_at=tx.now)).rowcount:
         history.append(tx, [run_id], f"The tag was set to {tag!r}." if tag else "The tag was removed.")
+
+
+def _is_visible_to(reader: Caller) -> sa.ColumnElement[bool]:
+    if reader.attempt:
+        return runs.c.id.in_(lineage.family_of(reader.attempt.run_id))
+    covered = (
+        sa.and_(
+            runs.c.algorithm.in_(grant.algorithms) if grant.algorithms else sa.true(),
+            runs.c.queue.in_(grant.queues) if grant.queues else sa.true(),
+        )
+        for grant in reader.grants
+    )
+    return sa.or_(sa.false(), *covered)
 
 
 def _run(row: sa.Row[*tuple[Any, ...]]) -> Run:

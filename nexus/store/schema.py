@@ -19,6 +19,8 @@ from sqlalchemy import (
     text,
 )
 
+from nexus.redaction import without_tokens
+
 metadata = MetaData(
     naming_convention={
         "pk": "pk_%(table_name)s",
@@ -32,13 +34,16 @@ Serial = BigInteger().with_variant(Integer, "sqlite")
 
 
 class ForeignText(TypeDecorator[str]):
-    """Text from a process or a cluster. PostgreSQL rejects NUL, and one would fail its whole batch."""
+    """Text from a process or a cluster, which may have printed a token that its readers must not get.
+
+    PostgreSQL rejects NUL, and one would fail its whole batch.
+    """
 
     impl = Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and value.replace("\0", "\ufffd")
+        return value and without_tokens(value).replace("\0", "\ufffd")
 
 
 def _index_where_set(name: str, first: str, *rest: str, unique: bool = False) -> Index:
@@ -88,12 +93,14 @@ runs = Table(
     Column("finished_at", Double),
     Column("has_stored_result", Boolean, nullable=False, server_default=false()),
     Column("result_uri", Text),
-    Column("failure_cause", Text),
+    Column("failure_cause", ForeignText),
     Column("failure_details", ForeignText),
     Column("payload_size", BigInteger, nullable=False),
     Column("payload_key", Text),
     Column("payload_body", LargeBinary),  # SQLite passes over it to read a later column that is not null.
     Column("failure_kind", Text),
+    Column("submitted_by", Text),
+    Column("bequest", Text),  # The limits on what its attempts may submit.
     CheckConstraint(
         "(finished_at IS NULL) = (stage IN ('NEW', 'BUFFERED', 'RUNNING'))", name="ck_runs_finished"
     ),
@@ -138,11 +145,12 @@ attempts = Table(
     Column("started_at", Double),
     Column("ended_at", Double),
     Column("trouble", Text),  # The kind of setback that the note tells of.
-    Column("verdict", Text),  # The outcome that the run gets at `verdict_due_at`, unless it has one by then.
+    Column("verdict", ForeignText),  # The run's outcome at `verdict_due_at`, unless it has one by then.
     Column("verdict_due_at", Double),
     Column("kept_until", Double),  # When its Job is to go.
     Column("needs_log", Boolean, nullable=False, server_default=false()),
     Column("log_tail", ForeignText),
+    Column("assigned_at", Double),
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
     _index_where_set("ix_attempts_verdict", "verdict_due_at"),
@@ -172,6 +180,30 @@ shards = Table(
     Column("problem", ForeignText),
     Column("place", Text),  # Where its Jobs are: in which namespace, or local.
     Column("changed_at", Double),  # When it last became reachable or unreachable.
+    Column("supplied_at", Double),  # When its supplies last changed. Null if nothing is copied to it.
+)
+
+supplies = Table(
+    "supplies",
+    metadata,
+    Column("item", Text, primary_key=True),  # KIND/NAME
+    Column("shard", Text, primary_key=True),
+    Column("state", Text, nullable=False),
+    Column("version", Text),  # Of the original.
+    Column("problem", ForeignText),
+    Column("since", Double, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("name", Text, nullable=False),
+    Column("rights", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    Column("revoked_at", Double),
 )
 
 leases = Table(

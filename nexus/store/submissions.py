@@ -25,7 +25,7 @@ _COLUMNS = (
     "id", "algorithm", "stage", "tag", "queue", "rank", "lane", "configuration_id", "dry_run",
     "parent_id", "parent_algorithm", "spawned_by", "depth", "idempotency_key", "request_digest",
     "api_version", "content_hash", "payload_valid_for", "received_by_host", "received_at",
-    "modified_at", "finished_at", "payload_size", "payload_key", "payload_body",
+    "modified_at", "finished_at", "payload_size", "payload_key", "payload_body", "submitted_by", "bequest",
 )  # fmt: skip
 
 
@@ -52,6 +52,8 @@ class NewRun(Struct, frozen=True):
     idempotency: Idempotency | None = None
     api_version: str | None = None
     payload_valid_for: str | None = None
+    submitted_by: str | None = None
+    bequest: str | None = None
 
 
 class RunWriter:
@@ -150,5 +152,5 @@ def _row(run: NewRun) -> tuple[Any, ...]:
         idempotency and idempotency.key, idempotency and idempotency.request_digest,
         run.api_version, run.content_hash, run.payload_valid_for, run.received_by_host, run.received_at,
         run.received_at, run.received_at if dry else None,
-        run.payload.size, run.payload.key, run.payload.body,
+        run.payload.size, run.payload.key, run.payload.body, run.submitted_by, run.bequest,
     )  # fmt: skip

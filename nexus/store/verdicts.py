@@ -20,7 +20,7 @@ _HELD = (
     .where(attempts.c.verdict_due_at.is_not(None))
 )
 _HOLD = CHANGE_LIVE.values(
-    verdict=sa.func.coalesce(sa.bindparam("outcome", type_=sa.Text), attempts.c.verdict)
+    verdict=sa.func.coalesce(sa.bindparam("outcome", type_=attempts.c.verdict.type), attempts.c.verdict)
 )
 _CHANGE = attempts.update().where(IS_ATTEMPT)
 

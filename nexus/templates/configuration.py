@@ -8,6 +8,7 @@ import msgspec
 
 from nexus.templates.fields import Model
 from nexus.templates.models import TemplateSpec, WorkgroupSpec
+from nexus.templates.needs import Needs, needs_of
 from nexus.templates.resources import container_resources
 from nexus.templates.units import parse_quantity
 
@@ -35,6 +36,17 @@ class Configuration(Model):
     def shards(self) -> tuple[str, ...]:
         """Where it may run; empty means anywhere."""
         return self.workgroup.shards if self.workgroup else ()
+
+    @cached_property
+    def needs(self) -> Needs:
+        return needs_of(self.spec.as_manifest())
+
+    @cached_property
+    def needs_id(self) -> str:
+        """Equal for equal needs, and empty for none."""
+        return (
+            hashlib.blake2b(msgspec.json.encode(self.needs), digest_size=8).hexdigest() if self.needs else ""
+        )
 
     @cached_property
     def shape(self) -> str:

@@ -5,6 +5,8 @@ import signal
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from nexus.runs.outcomes import FATAL_ERROR, LAUNCH_FAILED, LIMIT_EXCEEDED, START_FAILED
 from tests.clusters.conftest import FETCH, RETURN
 from tests.support.manifests import IMAGE, STOPS_WHEN_ASKED, template
@@ -52,7 +54,10 @@ def test_each_way_for_a_container_to_end_is_named_with_its_particulars(start_fle
     assert_ending(runs["overdue"], *exceeded, "deadline", "deadlineSeconds is 5", "still going")
 
 
-def test_a_container_that_cannot_start_fails_after_the_grace_and_quotes_the_cluster(start_fleet, cluster):
+@pytest.mark.parametrize("flags", [[], ["--no-sync"]], ids=["sync", "no-sync"])
+def test_a_container_that_cannot_start_fails_after_the_grace_and_quotes_the_cluster(
+    start_fleet, cluster, flags
+):
     def with_environment(name, **environment):
         return eastern(name, runtimeEnvironment=environment)
 
@@ -62,7 +67,7 @@ def test_a_container_that_cannot_start_fails_after_the_grace_and_quotes_the_clus
         with_environment("no-secret", mappedEnvironmentVariables=[{"secretRef": {"name": "absent"}}]),
         with_environment("no-file", configurationFileMounts={"absent": {"name": "a", "mountPath": "/a"}}),
     )
-    server = start_fleet("--start-grace-seconds", 3)
+    server = start_fleet("--start-grace-seconds", 3, *flags)
 
     runs = endings(server, "no-image", "no-account", "no-secret", "no-file")
 
@@ -105,7 +110,7 @@ def test_the_grace_starts_again_when_we_come_back_and_no_healthy_run_is_killed(s
     cluster.apply(
         eastern("tardy", runtimeEnvironment=secret), eastern("never", container=IMAGE | {"image": "absent"})
     )
-    server = start_fleet("--start-grace-seconds", 8)
+    server = start_fleet("--start-grace-seconds", 8, "--no-sync")
     healthy, mended, hopeless = (server.submit(name) for name in ("hold", "tardy", "never"))
     server.reason_mentions(mended, "not found")
     server.reason_mentions(hopeless, "absent")

@@ -17,12 +17,18 @@ from nexus_client_sdk.models.scheduler import SdkCustomRunConfiguration, SdkPare
 from nexus_client_sdk.nexus.async_extensions.nexus_receiver_async_client import NexusReceiverAsyncClient
 from nexus_client_sdk.nexus.async_extensions.nexus_scheduler_async_client import NexusSchedulerAsyncClient
 
-URL, OUTPUT = sys.argv[1:]
+URL, OUTPUT, TOKEN = sys.argv[1:]
 LOGGER = SemanticLogger().add_log_source(
     log_source_name="test", min_log_level=LogLevel.ERROR, is_default=True
 )
-scheduler = NexusSchedulerClient.create(URL, LOGGER, AccessToken.empty)
-receiver = NexusReceiverClient(URL, LOGGER, AccessToken.empty)
+
+
+def token():
+    return AccessToken(TOKEN, AccessToken.empty().valid_until)
+
+
+scheduler = NexusSchedulerClient.create(URL, LOGGER, token)
+receiver = NexusReceiverClient(URL, LOGGER, token)
 
 
 def error_of(call, *arguments):
@@ -101,11 +107,11 @@ def errors():
 
 
 async def asynchronous():
-    client = NexusSchedulerAsyncClient(URL, LOGGER, AccessToken.empty)
+    client = NexusSchedulerAsyncClient(URL, LOGGER, token)
     whole = await client.create_and_await({}, "echo", tag="async", poll_interval_seconds=1)
     held = await client.create_run({}, "hold")
     outcome = SdkCompletedRunResult.create(result_uri="/results/async.json")
-    await NexusReceiverAsyncClient(URL, LOGGER, AccessToken.empty).complete_run(outcome, "hold", held)
+    await NexusReceiverAsyncClient(URL, LOGGER, token).complete_run(outcome, "hold", held)
     awaited = await client.await_tagged(["async"], "echo", poll_interval_seconds=1, report_progress=False)
     return {
         "create_and_await": whole.status,
@@ -122,4 +128,8 @@ for call in (create_and_await, failure, metadata, tags, cancel, report, errors, 
         answers[call.__name__] = asyncio.run(call()) if call is asynchronous else call()
     except Exception:
         answers[call.__name__] = traceback.format_exc()
+# One process has one set of credentials, so this comes last.
+answers["stranger"] = error_of(
+    NexusSchedulerClient.create(URL, LOGGER, AccessToken.empty).create_run, {}, "silent"
+)
 Path(OUTPUT).write_text(json.dumps(answers, default=bytes.decode))

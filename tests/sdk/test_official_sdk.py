@@ -21,8 +21,8 @@ NO_TELEMETRY = {
 }
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture(scope="module", params=["--no-auth", "--auth"])
+def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdk")
     variables = NO_TELEMETRY | {
         "NEXUS__CLIENT__RECEIVER": "http://127.0.0.1:1",  # As a manifest written for another server has it.
@@ -39,7 +39,10 @@ def server(tmp_path_factory):
     )
     templates = write_manifests(write_templates(folder / "templates"), average)
     shutil.copy(HERE / "algorithm.py", templates)
-    with Server(folder, "--templates", templates, "--local-slots", 20, "--max-body-size", "1MB") as server:
+    with Server(
+        folder, "--templates", templates, "--local-slots", 20, "--max-body-size", "1MB", request.param
+    ) as server:
+        server.token = server.sign_in() if request.param == "--auth" else ""
         yield server
 
 
@@ -51,6 +54,7 @@ def answers(server):
         HERE / "calls.py",
         f"{server.url}/",
         output,
+        server.token,
         env=clean_environment(**NO_TELEMETRY),
         timeout=300,
     )
@@ -117,6 +121,10 @@ def test_errors_reach_the_caller_and_crash_nothing(answers):
     }
     assert "Did you mean 'echo'" in errors["algorithm"][1]
     assert "limit of 1,000,000 bytes" in errors["size"][1]
+
+
+def test_a_client_without_a_token_is_refused_if_the_server_demands_one(answers, server):
+    assert (answers["stranger"] or [None])[0] == ("UnauthorizedError" if server.token else None)
 
 
 def test_the_async_clients(answers):

@@ -79,7 +79,11 @@ def test_a_client_error_is_one_line(server, arguments, cause):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--templates", ".", "--host", "0.0.0.0"], "--no-auth"),
+        (["--templates", ".", "--auth", "--no-auth"], "contradicts"),
+        (["--templates", ".", "--oidc-issuer", "https://id.example.test"], "--oidc-audience"),
+        (["--templates", ".", "--oidc-issuer", "http://id.example.test"], "https://HOST"),
+        (["--templates", ".", "--oidc-roles", "{admins: root}"], "viewer, submitter, operator"),
+        (["--templates", ".", "--oidc-roles", "{a: {role: viewer, algorithm: [x]}}"], "unknown field"),
         ([], "Give --templates"),
         (["--templates", "absent"], "--templates (NEXUS_TEMPLATES)"),
         (["--templates", ".", "--public-url", "nexus:8080"], "http://HOST:PORT"),

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx2
 
+from tests.support.api import Api
 from tests.support.processes import eventually, free_ports
 
 NEXUS = Path(sys.executable).with_name("nexus")
@@ -29,6 +30,10 @@ def nexus(*arguments, program=NEXUS, environment=None, **options):
     command = [str(word) for word in (program, *arguments)]
     options = {"text": True, "timeout": 120} | options
     return subprocess.run(command, capture_output=True, env=clean_environment(**environment or {}), **options)
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
 
 
 def end_local_jobs(folder):
@@ -117,18 +122,24 @@ class Worker(Process):
         return {name.partition("(")[2][:-1] for name in self.health["secondsSinceProgress"] if "(" in name}
 
 
-class Server(Process):
+class Server(Process, Api):
     def __init__(self, folder, *flags, name="server", port=None, **options):
         port = port or free_ports(1)[0]
         super().__init__(folder, name, ["serve", "--port", port, *flags], port, **options)
 
-    def shards(self):
-        return {shard["name"]: shard for shard in self.http.get("/api/v1/shards").json()["items"]}
+    def new_token(self, name, *flags):
+        where = (
+            self._arguments[self._arguments.index("--database-url") :][:2]
+            if "--database-url" in self._arguments
+            else []
+        )
+        done = nexus("token", "create", name, "--data", self.data, *where, *flags)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
 
-    def logs(self, run_id):
-        return eventually(
-            lambda: (reply := self.http.get(f"/api/v1/runs/{run_id}/logs")).is_success and [reply.text]
-        )[0]
+    def sign_in(self):
+        self.http.headers.update(bearer(token := self.new_token("admin", "--role", "operator")))
+        return token
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
@@ -136,55 +147,8 @@ class Server(Process):
     def cli(self, *arguments, **options):
         return nexus(*arguments, program=self._program, environment={"NEXUS_URL": self.url}, **options)
 
-    def submit(self, algorithm, parameters=None, **fields):
-        response = self.http.post(
-            "/api/v1/runs", json={"algorithm": algorithm, "parameters": parameters or {}, **fields}
-        )
-        assert response.status_code == 202, response.text
-        return response.json()["id"]
-
-    def get(self, run_id, wait=0):
-        response = self.http.get(f"/api/v1/runs/{run_id}", params={"wait": wait})
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def finished(self, run_id):
-        run = self.get(run_id, wait=90)
-        assert run["finished"], run
-        return run
-
-    def started(self, run_id):
-        return eventually(lambda: (run := self.get(run_id))["startedAt"] and run, 90, f"{run_id} to start")
-
-    def reason_mentions(self, run_id, text):
-        try:
-            return eventually(lambda: text in ((run := self.get(run_id))["reason"] or "") and run)
-        except TimeoutError:
-            raise AssertionError(f"{text!r} is not the reason of {self.get(run_id)}") from None
-
-    def result(self, run_id):
-        run = self.finished(run_id)
-        assert run["stage"] == "COMPLETED", run
-        return self.http.get(f"/api/v1/runs/{run_id}/result").content
-
-    def cancel(self, run_id, policy="Background"):
-        response = self.http.post(f"/api/v1/runs/{run_id}/cancel", json={"cancellationPolicy": policy})
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def runs(self, **query):
-        found, page = [], {"nextCursor": ""}
-        while page["nextCursor"] is not None:
-            position = {"cursor": page["nextCursor"]} if page["nextCursor"] else {}
-            page = self.http.get("/api/v1/runs", params={"limit": 1000, **query, **position}).json()
-            found += page["items"]
-        return found
-
     def variables_of(self, run_id):
         """The environment that a run of the template `hold` has written down."""
         path = self.folder / "templates" / f"{run_id}.env"
         eventually(path.exists)
         return dict(line.partition("=")[::2] for line in path.read_text().splitlines())
-
-    def template_names(self):
-        return [item["name"] for item in self.http.get("/api/v1/templates").json().get("items", [])]

@@ -16,6 +16,14 @@ spec:
       storage: true
       subresources:
         status: {}
+      additionalPrinterColumns:
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+        - {name: Synced, type: string, jsonPath: '.status.conditions[?(@.type=="Synced")].status'}
+        - {name: Image, type: string, jsonPath: .spec.container.image}
+        - {name: Version, type: string, jsonPath: .spec.container.versionTag}
+        - {name: Workgroup, type: string, jsonPath: .spec.workgroupRef.name}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Why, type: string, priority: 1, jsonPath: '.status.conditions[?(@.status=="False")].message'}
       schema:
         openAPIV3Schema:
           description: How to run one algorithm. The resource's name is the algorithm's name.
@@ -30,13 +38,16 @@ spec:
                   type: object
                   required: [registry, image, versionTag]
                   properties:
-                    registry: {type: string}
-                    image: {type: string}
-                    versionTag: {type: string}
+                    registry: &word {type: string, pattern: '^[!-~]{1,255}$'}
+                    image: *word
+                    versionTag: {type: string, pattern: '^\w[\w.-]{0,127}(@[a-z0-9]+:[0-9a-f]{32,128})?$'}
                     serviceAccountName: {type: string}
                 command:
                   description: Split on single spaces. There is no quoting and no shell.
                   type: string
+                  x-kubernetes-validations:
+                    - rule: self != '' && !self.startsWith(' ')
+                      message: must start with a program's name
                 args:
                   description: In an item with sas-uri, %s is the payload's address; with request-id, the run's id.
                   type: array
@@ -54,7 +65,9 @@ spec:
                   properties:
                     limits: &quantities
                       type: object
-                      additionalProperties: &quantity {x-kubernetes-int-or-string: true}
+                      additionalProperties: &quantity
+                        x-kubernetes-int-or-string: true
+                        pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
                     requests: *quantities
                     customResources: *quantities
                     cpuLimit: *quantity
@@ -65,25 +78,35 @@ spec:
                 runtimeEnvironment:
                   type: object
                   properties:
-                    deadlineSeconds: &integer {type: integer, format: int32}
-                    maximumRetries: *integer
-                    environmentVariables: &objects
+                    deadlineSeconds: {type: integer, format: int32, minimum: 1}
+                    maximumRetries: &count {type: integer, format: int32, minimum: 0}
+                    environmentVariables:
                       type: array
-                      items: &object {type: object, x-kubernetes-preserve-unknown-fields: true}
-                    mappedEnvironmentVariables: *objects
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        required: [name]
+                        properties: {name: {type: string}, value: {type: string}}
+                    mappedEnvironmentVariables:
+                      type: array
+                      items: {type: object, x-kubernetes-preserve-unknown-fields: true}
                     annotations:
                       type: object
                       additionalProperties: {type: string}
                     configurationFileMounts: &mounts
                       type: object
-                      additionalProperties: *object
+                      additionalProperties:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        required: [name, mountPath]
+                        properties: {name: {type: string}, mountPath: {type: string}}
                     secretFileMounts: *mounts
                     storageMounts: *mounts
                 errorHandlingBehaviour:
                   type: object
                   properties:
-                    fatalExitCodes: &integers {type: array, items: *integer}
-                    transientExitCodes: *integers
+                    fatalExitCodes: &codes {type: array, maxItems: 255, items: *count}
+                    transientExitCodes: *codes
                 datadogIntegrationSettings:
                   type: object
                   properties:
@@ -91,7 +114,10 @@ spec:
                 payloadConfiguration:
                   type: object
                   properties:
-                    payloadValidFor: {type: string}
+                    payloadValidFor:
+                      description: A duration such as 45s, 90m or 1h30m. There are no days.
+                      type: string
+                      pattern: '^(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h))+$'
                     payloadSerializationMode: &mode {type: string, enum: [s3, backend]}
                     payloadSerialization: *mode
                 dispatch:
@@ -101,4 +127,22 @@ spec:
                       description: What a request may replace beyond the version, resources and limits.
                       type: array
                       items: {type: string, enum: [image, registry]}
-            status: *object
+            status:
+              type: object
+              properties:
+                conditions:
+                  description: Ready, if a run could start now; Synced, if every shard has current copies.
+                  type: array
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string, enum: ["True", "False", Unknown]}
+                      reason: {type: string}
+                      message: {type: string}
+                      lastTransitionTime: {type: string, format: date-time}
+                      observedGeneration: {type: integer, format: int64}
+                syncedSecrets: &names {type: array, items: {type: string}}
+                syncedConfigurations: *names
+                syncedToClusters: *names

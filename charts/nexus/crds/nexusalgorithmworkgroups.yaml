@@ -16,6 +16,13 @@ spec:
       storage: true
       subresources:
         status: {}
+      additionalPrinterColumns:
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+        - {name: Synced, type: string, jsonPath: '.status.conditions[?(@.type=="Synced")].status'}
+        - {name: Cluster, type: string, jsonPath: .spec.cluster}
+        - {name: Clusters, type: string, jsonPath: .spec.clusters}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Why, type: string, priority: 1, jsonPath: '.status.conditions[?(@.status=="False")].message'}
       schema:
         openAPIV3Schema:
           description: Where the algorithms that refer to it run.
@@ -24,14 +31,20 @@ spec:
           properties:
             spec:
               type: object
+              x-kubernetes-validations:
+                - rule: has(self.cluster) != has(self.clusters)
+                  message: give either cluster or clusters
               properties:
                 cluster:
                   description: The shard that runs its Jobs.
                   type: string
+                  minLength: 1
                 clusters:
                   description: In place of cluster, several shards to choose from.
                   type: array
-                  items: {type: string}
+                  minItems: 1
+                  maxItems: 32
+                  items: {type: string, minLength: 1}
                 description: {type: string}
                 capabilities:
                   type: object
@@ -40,4 +53,19 @@ spec:
                   type: array
                   items: &object {type: object, x-kubernetes-preserve-unknown-fields: true}
                 affinity: *object
-            status: *object
+            status:
+              type: object
+              properties:
+                conditions:
+                  description: Ready, if a run could start now; Synced, if every shard has current copies.
+                  type: array
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string, enum: ["True", "False", Unknown]}
+                      reason: {type: string}
+                      message: {type: string}
+                      lastTransitionTime: {type: string, format: date-time}
+                      observedGeneration: {type: integer, format: int64}

@@ -45,6 +45,7 @@ class _Status(msgspec.Struct):
 
 
 class LocalShard:
+    shelf = None
     calls_per_second = math.inf
 
     def __init__(

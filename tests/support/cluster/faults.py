@@ -68,7 +68,10 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(json.dumps({"kind": "Status", "message": fault.message}).encode())
                 return
             cluster = self.server.cluster
-            headers = {"Authorization": f"Bearer {cluster.token}", "Content-Type": "application/json"}
+            headers = {
+                "Authorization": f"Bearer {cluster.token}",
+                "Content-Type": self.headers["Content-Type"],
+            }
             with closing(
                 http.client.HTTPSConnection("127.0.0.1", cluster.port, context=self.server.tls)
             ) as target:
@@ -77,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
                     if fault != LOSE_REPLY:
                         self._relay(reply)
 
-    do_GET = do_POST = do_DELETE = forward
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
 
     def log_message(self, *_):
         pass

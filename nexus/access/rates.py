@@ -1,0 +1,28 @@
+"""A limit on how fast each caller may submit."""
+
+from nexus.errors import TooFast
+
+# Past this many callers, those who are back at their full allowance are forgotten.
+CROWD = 10_000
+
+
+class RateLimit:
+    def __init__(self, per_second: float, burst: int) -> None:
+        self._per_second = per_second
+        self._gap = 1 / per_second
+        self._headroom = (burst - 1) * self._gap
+        self._rested_at: dict[str | None, float] = {}  # When each has its whole burst again.
+        self._tidy_at = CROWD
+
+    def admit(self, caller: str | None, now: float) -> None:
+        rested_at = max(self._rested_at.get(caller, now), now)
+        if (wait := rested_at - self._headroom - now) > 1e-9:
+            raise TooFast(
+                f"{caller or 'The callers'} may submit {self._per_second:g} runs a second. "
+                "This one was not stored.",
+                wait,
+            )
+        self._rested_at[caller] = rested_at + self._gap
+        if len(self._rested_at) > self._tidy_at:
+            self._rested_at = {name: at for name, at in self._rested_at.items() if at > now}
+            self._tidy_at = max(CROWD, 2 * len(self._rested_at))

@@ -1,0 +1,92 @@
+"""Roles, the limits on them, and the callers who hold them."""
+
+from enum import StrEnum
+from functools import lru_cache
+
+import msgspec
+
+from nexus.runs.records import AttemptId
+
+
+class Role(StrEnum):
+    """Each can do all that those above it can."""
+
+    VIEWER = "viewer"  # Reads runs.
+    SUBMITTER = "submitter"  # Submits runs, and cancels its own.
+    OPERATOR = "operator"  # Cancels anyone's, and reports on them.
+
+
+_INCLUDED = {role: frozenset(list(Role)[: index + 1]) for index, role in enumerate(Role)}
+
+
+class Grant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A role over the runs that match both lists. An empty list matches all."""
+
+    role: Role
+    algorithms: tuple[str, ...] = ()
+    queues: tuple[str, ...] = ()
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.algorithms or self.queues)
+
+    def covers(self, algorithm: str, queue: str | None) -> bool:
+        """Without a queue: whether it covers any run of the algorithm."""
+        return (not self.algorithms or algorithm in self.algorithms) and (
+            not self.queues or queue is None or queue in self.queues
+        )
+
+    def __str__(self) -> str:
+        algorithms = f" of {', '.join(self.algorithms)}" if self.algorithms else ""
+        queues = f" in queue {', '.join(self.queues)}" if self.queues else ""
+        return f"{self.role}{algorithms}{queues}"
+
+
+Grants = tuple[Grant, ...]
+UNLIMITED: Grants = (Grant(Role.OPERATOR),)
+
+
+class Caller(msgspec.Struct, frozen=True):
+    """An attempt has its run's submitter's name and grants, and uses those only to submit."""
+
+    name: str | None  # None if nobody was authenticated.
+    grants: Grants
+    attempt: AttemptId | None = None
+
+    def grants_as(self, role: Role) -> Grants:
+        return _grants_as(self.grants, role)
+
+    def holds(self, role: Role, algorithm: str, queue: str | None = None) -> bool:
+        return any(grant.covers(algorithm, queue) for grant in self.grants_as(role))
+
+    def holds_everywhere(self, role: Role) -> bool:
+        return not all(grant.is_limited for grant in self.grants_as(role))
+
+    @property
+    def title(self) -> str | None:
+        """As the history has it."""
+        return f"run {self.attempt.run_id}" if self.attempt else self.name
+
+    def __str__(self) -> str:
+        return f"{self.name} ({'; '.join(map(str, self.grants)) or 'no role'})"
+
+
+ANYONE = Caller(None, UNLIMITED)
+
+
+@lru_cache(maxsize=1024)
+def bequest_of(grants: Grants) -> str | None:
+    """What a run keeps of its submitter's rights, for its own children. None if they have no limits."""
+    passed_on = _grants_as(grants, Role.SUBMITTER)
+    if not all(grant.is_limited for grant in passed_on):
+        return None
+    return msgspec.json.encode(passed_on).decode()
+
+
+def inherited(bequest: str | None) -> Grants:
+    return UNLIMITED if bequest is None else msgspec.json.decode(bequest, type=Grants)
+
+
+@lru_cache(maxsize=1024)
+def _grants_as(grants: Grants, role: Role) -> Grants:
+    return tuple(grant for grant in grants if role in _INCLUDED[grant.role])

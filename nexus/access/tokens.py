@@ -1,0 +1,47 @@
+"""API tokens. Only a digest of each is kept."""
+
+import hashlib
+import re
+import secrets
+
+from msgspec import Struct
+
+from nexus.access.rights import Caller, Grant
+from nexus.runs.records import timestamp
+
+PREFIX = "nxt."
+NAME = re.compile(r"[A-Za-z0-9][\w.@+-]{0,99}", re.ASCII)
+# How long a server goes by what it last read of a token.
+TRUST_SECONDS = 1
+
+
+class ApiToken(Struct, frozen=True):
+    id: str
+    name: str  # Tokens of one name are one caller, so that a token can be replaced.
+    grant: Grant
+    created_at: float
+    expires_at: float | None = None
+    revoked_at: float | None = None
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(f"token:{self.name}", (self.grant,))
+
+    def lapse(self, now: float) -> str | None:
+        """Why it no longer works."""
+        if self.revoked_at is not None:
+            return f"was revoked at {timestamp(self.revoked_at)}"
+        if self.expires_at is not None and self.expires_at <= now:
+            return f"expired at {timestamp(self.expires_at)}"
+        return None
+
+
+def mint() -> tuple[str, str]:
+    """An id, and the token's text."""
+    token_id = secrets.token_hex(6)
+    return token_id, f"{PREFIX}{token_id}.{secrets.token_urlsafe(32)}"
+
+
+def digest_of(text: str) -> str:
+    """A fast hash is enough: the text has 256 random bits, so there is nothing to guess from."""
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,127 @@
+"""Callers who bring a JWT from an OpenID Connect provider."""
+
+import math
+import threading
+import time
+from typing import Any
+
+import httpx2
+import jwt
+import structlog
+
+from nexus.access.rights import Caller
+from nexus.errors import Unauthenticated, Unavailable
+from nexus.settings import Settings, is_private_channel
+
+log = structlog.get_logger()
+
+FETCH_SECONDS = 3
+KEYS_SECONDS = 300  # How long a key that was withdrawn can still work.
+REFETCH_SECONDS = 2  # Anyone can send a token that names an unknown key.
+LEEWAY_SECONDS = 5
+MAX_NAME = 255
+EVERYONE = "*"
+
+
+class Provider:
+    """Not PyJWT's own client, which drops its keys during an outage and lets every request wait on it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._keys: list[jwt.PyJWK] = []
+        self._fetched_at = -math.inf
+        self._outage: str | None = None
+
+    def caller_of(self, token: str) -> Caller:
+        settings = self._settings
+        try:
+            key = self._key(jwt.get_unverified_header(token).get("kid"))
+            claims = jwt.decode(
+                token,
+                key,
+                algorithms=[key.algorithm_name],  # The key's own, whatever the token says.
+                issuer=settings.oidc_issuer,
+                audience=settings.oidc_audience,
+                leeway=LEEWAY_SECONDS,
+                options={"require": ["exp"], "verify_iat": False},
+            )
+        except jwt.PyJWTError as error:
+            raise Unauthenticated(f"The JWT is refused: {str(error)[:200].rstrip('.')}.") from None
+        name = _claim(claims, settings.oidc_name_claim)
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()):
+            raise Unauthenticated(f"The JWT has no usable name in its claim '{settings.oidc_name_claim}'.")
+        groups = [EVERYONE, *self._groups_in(claims)]
+        return Caller(
+            f"oidc:{name}", tuple(grant for group, grant in settings.oidc_roles.items() if group in groups)
+        )
+
+    def fetch_keys(self) -> list[jwt.PyJWK]:
+        issuer = str(self._settings.oidc_issuer)
+        try:
+            with httpx2.Client(timeout=FETCH_SECONDS) as client:
+                where = f"{issuer.rstrip('/')}/.well-known/openid-configuration"
+                discovery = client.get(where).raise_for_status().json()
+                if discovery["issuer"] != issuer:
+                    raise ValueError(f"it calls itself {discovery['issuer']}")
+                if not is_private_channel(discovery["jwks_uri"]):
+                    raise ValueError("its jwks_uri is not https")
+                keys = jwt.PyJWKSet.from_dict(client.get(discovery["jwks_uri"]).raise_for_status().json())
+        except (
+            httpx2.HTTPError,
+            jwt.PyJWTError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+        ) as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise Unavailable(
+                f"The keys of the identity provider {issuer} cannot be had ({cause})."
+            ) from None
+        # A symmetric key that is published lets anyone sign.
+        return [key for key in keys.keys if key.public_key_use in (None, "sig") and key.key_type != "oct"]
+
+    def _groups_in(self, claims: dict[str, Any]) -> list[object]:
+        name = self._settings.oidc_roles_claim
+        value = _claim(claims, name)
+        if isinstance(value, str) and name in ("scope", "scp"):
+            return list(value.split())
+        return value if isinstance(value, list) else [value]
+
+    def _key(self, key_id: object) -> jwt.PyJWK:
+        known = self._find(key_id)
+        # Whoever has a known key does not queue behind a fetch.
+        if self._lock.acquire(blocking=known is None):
+            try:
+                if time.monotonic() > self._fetched_at + (KEYS_SECONDS if known else REFETCH_SECONDS):
+                    self._refresh()
+            finally:
+                self._lock.release()
+        if key := self._find(key_id):
+            return key
+        if self._outage:
+            raise Unavailable(self._outage)
+        raise Unauthenticated("The JWT is refused: it is not signed with a key of the identity provider.")
+
+    def _find(self, key_id: object) -> jwt.PyJWK | None:
+        matching = [key for key in self._keys if key_id in (None, key.key_id)]
+        return matching[0] if len(matching) == 1 else None
+
+    def _refresh(self) -> None:
+        try:
+            self._keys, self._outage = self.fetch_keys(), None
+        except Unavailable as error:
+            self._outage = str(error)
+            log.warning("identity_provider_unavailable", reason=self._outage, keys_kept=len(self._keys))
+        self._fetched_at = time.monotonic()
+
+
+def _claim(claims: dict[str, Any], name: str) -> object:
+    """A name may itself hold dots, as an address does. Otherwise they lead into nested claims."""
+    if name in claims:
+        return claims[name]
+    value: object = claims
+    for step in name.split("."):
+        value = value.get(step) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,34 @@
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from nexus.errors import Forbidden
+from nexus.settings import is_loopback
+
+
+class OwnAddresses:
+    """Keeps web pages out of a loopback server, which trusts whoever can connect.
+
+    A page can send requests here, which carry its `Origin`; or it can point a name of its own at
+    127.0.0.1 and read the answers too, which shows in `Host`.
+    """
+
+    def __init__(self, public_url: str, port: int) -> None:
+        self._public = urlsplit(public_url)
+        self._port = port
+        self.check = lru_cache(maxsize=64)(self._check)
+
+    def _check(self, *headers: bytes | None) -> None:
+        host, origin = (None if value is None else value.decode("latin-1") for value in headers)
+        try:
+            if host is not None and not self._is_ours(urlsplit(f"//{host}").hostname):
+                raise Forbidden(f"The Host '{host}' is not this server. If it should be, set --public-url.")
+            if origin is not None:
+                page = urlsplit(origin)
+                is_same_port = page.netloc in (host, self._public.netloc) or page.port == self._port
+                if not (self._is_ours(page.hostname) and is_same_port):
+                    raise Forbidden(f"Requests from the Origin '{origin}' are refused.")
+        except ValueError:
+            raise Forbidden("The Host or Origin header is malformed.") from None
+
+    def _is_ours(self, hostname: str | None) -> bool:
+        return hostname is not None and (hostname == self._public.hostname or is_loopback(hostname))

@@ -1,0 +1,1 @@
+"""The checks of `nexus doctor`. They work whether or not Nexus is running, and leave nothing behind."""

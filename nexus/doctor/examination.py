@@ -1,0 +1,62 @@
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from nexus.doctor import services
+from nexus.doctor.address import check_public_url
+from nexus.doctor.clusters import check_shard, check_templates
+from nexus.doctor.findings import Finding, failure, fine
+from nexus.doctor.services import Records
+from nexus.errors import SetupError
+from nexus.settings import Settings
+from nexus.shards.discovery import Discovery, ShardSource
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    database, records = services.check_database(settings)
+    yield database
+    if records.tokens is not None:
+        yield from services.check_processes(records)
+    key_finding, keys = services.check_keys(settings, records.processes)
+    yield key_finding
+    sources: dict[str, ShardSource] = {}
+    try:
+        sources = Discovery(settings, installation="").sources()
+    except SetupError as error:
+        yield failure("shards", error, "Rename one of them.")
+    clusters = {name: source.connect() for name, source in sources.items() if source.connect}
+    known = {*sources, *(shard.terms.name for shard in records.shards)}
+    remote = {*clusters, *(shard.terms.name for shard in records.shards if not shard.terms.is_local)}
+    checks = [
+        services.check_redis(settings),
+        services.check_storage(settings, records.processes),
+        services.check_access(settings, records),
+        check_templates(settings, known),
+        *(check_shard(settings, name, cluster) for name, cluster in clusters.items()),
+        _check_other_shards(sources, records),
+        services.check_copies(records),
+        check_public_url(settings, records, keys, remote),
+    ]
+    with ThreadPoolExecutor(32) as pool:  # Each dead cluster takes its time.
+        for findings in pool.map(list[Finding], checks):
+            yield from findings
+
+
+def _check_other_shards(sources: dict[str, ShardSource], records: Records) -> Iterator[Finding]:
+    """Those that we have no kubeconfig for."""
+    for name, source in sources.items():
+        if not source.connect:
+            yield fine(f"shard {name}", "Local processes.")
+    for shard in records.shards:
+        if (name := shard.terms.name) in sources:
+            continue
+        if shard.problem:
+            fix = "Start the worker that has it, and run this with that worker's settings."
+            yield failure(f"shard {name}", f"It is unreachable: {shard.problem}", fix)
+        else:
+            yield fine(
+                f"shard {name}", f"{shard.holder} reaches it. Use that worker's settings to check more."
+            )
+    if not (sources or records.shards):
+        yield failure(
+            "shards", "There are none, so runs wait.", "Give --shards, --standalone or --local-shard."
+        )

@@ -1,0 +1,174 @@
+"""The database, Redis, the object store, the keys, and who can sign in."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from nexus.api.oidc import Provider
+from nexus.credentials import SigningKeys
+from nexus.doctor.findings import Finding, failure, fine, warning
+from nexus.errors import NexusError, SetupError, Unavailable
+from nexus.settings import Settings, is_loopback
+from nexus.store import fleet, members, migrate, supplies, tokens
+from nexus.store.database import Database
+from nexus.store.members import Profile, Role
+from nexus.store.objects import DRAFT_PREFIX, open_object_store
+from nexus.syncing.supplies import Lack, State
+
+
+@dataclass
+class Records:
+    """What the database says, for the other checks. Empty if it could not be read."""
+
+    processes: list[Profile] = field(default_factory=list)
+    shards: list[fleet.ShardStatus] = field(default_factory=list)
+    supplies: supplies.ByShard = field(default_factory=dict)
+    tokens: int | None = None
+
+
+def check_database(settings: Settings) -> tuple[Finding, Records]:
+    check = "database"
+    if not settings.database_url and not (settings.data / "nexus.db").exists():
+        fix = "`nexus serve` makes one. If a server is running, give its --data or --database-url."
+        return (failure if settings.redis_url else warning)(
+            check, f"There is none in {settings.data}.", fix
+        ), Records()
+    fix = "Check that the server is up, and the host, name, user and password in --database-url."
+    try:
+        with closing(Database(settings.effective_database_url)) as database:
+            if settings.redis_url and not database.is_postgresql:
+                return failure(
+                    check, "SQLite cannot be shared.", "Give --database-url postgresql://…"
+                ), Records()
+            migrate.revision_of(database)
+            fix = "Run `nexus migrate`."
+            migrate.require_current(database)
+            database.align_clock()
+            fix = "Check that it is a primary, that its disk has room, and that the user owns the tables."
+            database.write(members.forget_those_gone_since, 0)
+            records = Records(
+                [member.profile for member in database.read(members.living)],
+                database.read(fleet.statuses),
+                database.read(supplies.of_all),
+                sum(not token.lapse(database.clock()) for token in database.read(tokens.issued)),
+            )
+            return fine(check, f"{database.description} has this release's schema."), records
+    except NexusError as error:
+        return failure(check, _with_cause(error), fix), Records()
+
+
+def check_processes(records: Records) -> Iterator[Finding]:
+    roles = [profile.role for profile in records.processes]
+    if Role.API in roles and Role.WORKER not in roles:
+        yield failure("processes", "No worker is running, so runs wait.", "Start `nexus worker`.")
+    elif Role.API not in roles and Role.EMBEDDED not in roles:
+        yield warning("processes", "No server is using this database.", "Start `nexus serve`.")
+    else:
+        yield fine(
+            "processes", ", ".join(f"{roles.count(role)} {role}" for role in Role if role in roles) + "."
+        )
+
+
+def check_redis(settings: Settings) -> Iterator[Finding]:
+    if not settings.redis_url:
+        yield fine("redis", "Not used: the server runs the pipeline itself.")
+    elif not find_spec("celery"):
+        yield failure("redis", "Celery is not installed.", "Install this package with its `redis` extra.")
+    else:
+        from nexus.workers.redis_signals import problem_with
+
+        if problem := problem_with(settings.redis_url):
+            fix = "Check that it is up, and the host, port and password in --redis-url."
+            yield failure("redis", problem, fix)
+        else:
+            yield fine("redis", "It answers, and takes writes.")
+
+
+def check_storage(settings: Settings, processes: Sequence[Profile]) -> Iterator[Finding]:
+    folder, key = settings.data / "objects", f"{DRAFT_PREFIX}doctor-{secrets.token_hex(8)}"
+    place = settings.object_store_url or str(folder)
+    if not (settings.object_store_url or folder.exists() or processes):
+        yield warning("storage", f"There is no {folder} yet.", "`nexus serve` makes it.")
+        return
+    try:
+        objects = open_object_store(settings.object_store_url, folder)
+        objects.put(key, [key.encode()])
+        b"".join(objects.get(key))
+        next(objects.list(), None)
+        objects.delete(key)
+        is_shared = all(objects.has(profile.mark) for profile in processes if profile.mark)
+    except (NexusError, OSError) as error:
+        fix = (
+            "Check that the bucket exists, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
+            "AWS_ENDPOINT_URL. The key must be able to put, get, list and delete."
+            if settings.object_store_url
+            else "Make the folder writable for this user, and check that its disk has room."
+        )
+        yield failure("storage", f"{place}: {_with_cause(error)}", fix)
+        return
+    if is_shared:
+        yield fine("storage", f"{place} can be written, read, listed and deleted from.")
+    else:
+        fix = "Give all processes the same --object-store-url, or one shared --data folder."
+        yield failure("storage", f"The running processes use another store than {place}.", fix)
+
+
+def check_keys(settings: Settings, processes: Sequence[Profile]) -> tuple[Finding, SigningKeys | None]:
+    check, path = "signing keys", settings.signing_keys_file
+    fix = "Give all processes the same --signing-keys file, with one key of 32 or more characters per line."
+    if not path.exists():
+        if processes:
+            return failure(check, f"There is no {path}, so the running processes use others.", fix), None
+        return warning(check, f"There is no {path} yet.", "`nexus serve` makes it."), None
+    try:
+        keys = SigningKeys.from_file(path)
+    except (SetupError, OSError, UnicodeError) as error:
+        return failure(check, error, fix), None
+    if any(keys.current_id not in profile.key_ids for profile in processes):
+        return failure(check, f"A running process does not have the first key of {path}.", fix), None
+    return fine(check, f"{path} has {len(keys.ids)}."), keys
+
+
+def check_access(settings: Settings, records: Records) -> Iterator[Finding]:
+    check = "authentication"
+    if not settings.demands_tokens:
+        if is_loopback(settings.host):
+            yield fine(check, "Off, on a loopback address.")
+        else:
+            fix = "Leave out --no-auth, unless a proxy guards the port."
+            yield warning(check, f"Off: whoever reaches {settings.host} can run algorithms.", fix)
+    elif settings.oidc_issuer:
+        try:
+            keys = Provider(settings).fetch_keys()
+            yield fine(check, f"{settings.oidc_issuer} has {len(keys)} signing keys.")
+        except Unavailable as error:
+            yield failure(check, error, "Set --oidc-issuer to exactly the `iss` of your tokens.")
+    elif records.tokens:
+        yield fine(check, f"On. Working tokens: {records.tokens}.")
+    else:
+        yield warning(check, "On, and nobody has a token.", "Run `nexus token create NAME --role operator`.")
+
+
+def check_copies(records: Records) -> Iterator[Finding]:
+    """As the shards' workers last reported."""
+    for shard in records.shards:
+        if not shard.supplied_at or shard.problem:
+            continue
+        check, items = f"copies on {shard.terms.name}", records.supplies.get(shard.terms.name, {})
+        lacks = [
+            Lack(item, supply)
+            for item, supply in sorted(items.items())
+            if supply.state not in (State.CURRENT, State.OWN, State.PENDING)
+        ]
+        if lacks:
+            more = f", and {len(lacks) - 3} more" if len(lacks) > 3 else ""
+            fix = "Create what is not found beside the templates, and mend the rest on the shard."
+            yield warning(check, f"It lacks {', '.join(map(str, lacks[:3]))}{more}.", fix)
+        else:
+            yield fine(check, f"It has all {len(items)}.")
+
+
+def _with_cause(error: Exception) -> str:
+    return f"{error} {str(error.__cause__).splitlines()[0]}" if error.__cause__ else str(error)

@@ -1,0 +1,40 @@
+"""The rights that Nexus needs in a namespace. A test holds the chart's roles to these."""
+
+from collections.abc import Iterator, Mapping
+
+from nexus.kube.cluster import Cluster
+from nexus.templates.models import API_GROUP
+
+Rights = Mapping[tuple[str, str], tuple[str, ...]]  # Verbs, by API group and resource.
+
+_RESOURCES = [(API_GROUP, "nexusalgorithmtemplates"), (API_GROUP, "nexusalgorithmworkgroups")]
+_COPIED = [*_RESOURCES, ("", "secrets"), ("", "configmaps")]
+
+READ_TEMPLATES: Rights = dict.fromkeys(_RESOURCES, ("list", "watch"))
+READ_ORIGINALS: Rights = {
+    **dict.fromkeys(_COPIED, ("get", "list", "watch")),
+    **{(group, f"{resource}/status"): ("patch",) for group, resource in _RESOURCES},
+    ("", "events"): ("create",),
+}
+RUN_JOBS: Rights = {
+    ("batch", "jobs"): ("create", "get", "list", "watch", "delete"),
+    ("", "pods"): ("list", "watch", "deletecollection"),
+    ("", "pods/log"): ("get",),
+    ("", "events"): ("list", "watch"),
+}
+WRITE_COPIES: Rights = dict.fromkeys(_COPIED, ("get", "list", "watch", "create", "update", "delete"))
+
+
+def denied(cluster: Cluster, namespace: str, rights: Rights) -> Iterator[str]:
+    """By the cluster's own word, which anyone may ask for."""
+    for (group, resource), verbs in rights.items():
+        name, _, part = resource.partition("/")
+        subject = {"namespace": namespace, "group": group, "resource": name, "subresource": part}
+        if lacking := [verb for verb in verbs if not _is_allowed(cluster, subject | {"verb": verb})]:
+            yield f"{', '.join(lacking)} on {resource}"
+
+
+def _is_allowed(cluster: Cluster, attributes: dict[str, str]) -> bool:
+    review = {"spec": {"resourceAttributes": attributes}}
+    answer = cluster.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", body=review)
+    return bool(answer["status"]["allowed"])

@@ -1,0 +1,41 @@
+"""What a caller may do with a run that is stored."""
+
+from nexus.access.rights import Caller, Role
+from nexus.errors import Forbidden
+from nexus.runs.records import Run
+from nexus.store import lineage
+from nexus.store.database import Database
+
+
+def require_reading(database: Database, caller: Caller, run: Run) -> None:
+    _require(database, caller, run, Role.VIEWER, "read")
+
+
+def require_parenting(database: Database, caller: Caller, run: Run) -> None:
+    _require(database, caller, run, Role.SUBMITTER, "add children to")
+
+
+def require_managing(database: Database, caller: Caller, run: Run) -> None:
+    """To cancel it, or to change its tag."""
+    if caller.attempt and caller.attempt.run_id == run.id:
+        raise Forbidden("An attempt's token cannot cancel or change its own run. Report an error instead.")
+    if caller.name == run.submitted_by:
+        _require(database, caller, run, Role.SUBMITTER, "change")
+    else:
+        _require(database, caller, run, Role.OPERATOR, "change someone else's")
+
+
+def require_reporting(caller: Caller, run: Run) -> None:
+    if caller.attempt and caller.attempt.run_id != run.id:
+        raise Forbidden(f"The token is for run {caller.attempt.run_id}, not {run.id}.")
+    if not caller.attempt and not caller.holds(Role.OPERATOR, run.algorithm, run.queue):
+        raise Forbidden(f"{caller} may not report on run {run.id}.")
+
+
+def _require(database: Database, caller: Caller, run: Run, role: Role, action: str) -> None:
+    if caller.attempt:
+        own = caller.attempt.run_id
+        if run.id != own and not database.read(lineage.descends_from, run.id, own):
+            raise Forbidden(f"The token is for run {own} and its descendants. Run {run.id} is neither.")
+    elif not caller.holds(role, run.algorithm, run.queue):
+        raise Forbidden(f"{caller} may not {action} run {run.id}.")

@@ -1,0 +1,34 @@
+"""Which shards lack a Secret or a ConfigMap that waiting runs need."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from nexus.admission.capacity import ShardLoad
+from nexus.admission.lanes import Lane
+from nexus.pipeline.context import Context
+from nexus.store import supplies, waiting
+from nexus.syncing.supplies import first_lack
+from nexus.templates.needs import Needs
+
+
+def needs_of_lanes(context: Context, lanes: Iterable[Lane]) -> dict[str, Needs]:
+    """By their id. A lane that has emptied meanwhile is left out."""
+    known = context.known_needs
+    found = {}
+    for lane in lanes:
+        if needs := known.get(lane.needs):
+            found[lane.needs] = needs
+        elif lane.needs and (stored := context.database.read(waiting.any_configuration_id, lane)):
+            found[lane.needs] = known[lane.needs] = context.configuration(stored).needs
+    return found
+
+
+def note_lacks(context: Context, loads: Sequence[ShardLoad], needs_by_id: Mapping[str, Needs]) -> None:
+    supplied = [load for load in loads if load.is_supplied]
+    if not (supplied and needs_by_id):
+        return
+    items = sorted({item for needs in needs_by_id.values() for item in needs})
+    by_shard = context.database.read(supplies.of_items, items)
+    for load in supplied:
+        for needs_id, needs in needs_by_id.items():
+            if lack := first_lack(needs, by_shard[load.terms.name]):
+                load.lacks[needs_id] = lack

@@ -1,0 +1,177 @@
+"""Sync: give one shard current copies of the templates and workgroups, and of all that they name.
+
+The mirrors only show where to look. Every write follows a fresh read of both clusters, so a mirror that
+lags can never have an original deleted or a stranger's object overwritten.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Collection
+
+import structlog
+
+from nexus.kube.cluster import ClusterError, Object
+from nexus.kube.shelf import NOT_YET_LISTED, Shelf, View
+from nexus.pipeline.context import Context, Duty, Origin, Pause
+from nexus.pipeline.readiness import needs_of_lanes
+from nexus.store import supplies, waiting
+from nexus.syncing.holdings import CONTENT, Holding, copy_of, holding_of
+from nexus.syncing.supplies import PENDING, Chore, State, Supply, judge, judge_unwanted
+from nexus.templates.models import TEMPLATE_KIND
+from nexus.templates.needs import kind_and_name, needs_of
+
+log = structlog.get_logger()
+
+LOOK_SECONDS = 2  # For what no watch shows: the needs of runs whose template has changed since.
+BREATH_SECONDS = 0.05  # A burst of changes makes one pass.
+CHORES_SECONDS = 2  # Then what has been done so far is told, so that runs can start.
+RETRY_SECONDS = 10
+
+
+class Sync:
+    def __init__(self, context: Context, origin: Origin, shard: str, shelf: Shelf) -> None:
+        self._context = context
+        self._origin = origin
+        self._shard = shard
+        self._shelf = shelf
+        self._news = threading.Event()
+        self._news.set()
+        self._last_seen: object = None
+        self._retry_at = math.inf
+        self._recorded: dict[str, Supply] = {}
+        self._failures: dict[str, tuple[float, Supply]] = {}  # With the time to try again.
+        # A shard's older CRD drops fields, so a copy can be as good as it gets and still differ.
+        self._as_stored: dict[str, tuple[bytes, bytes]] = {}  # The digests of an original and of its copy.
+
+    def step(self) -> Pause:
+        """Wait for a change in either cluster, and act on it."""
+        self._news.wait(LOOK_SECONDS)
+        self._news.clear()
+        source, target = self._origin.shelf.view(self._news), self._shelf.view(self._news)
+        of_runs = self._needs_of_runs()
+        seen = (source.revision, target.revision, of_runs)
+        if seen != self._last_seen or time.monotonic() > self._retry_at:
+            self._last_seen = None
+            self._record(self._mend(source, target, of_runs | _named_by(source)))
+            self._last_seen = seen
+        return BREATH_SECONDS
+
+    def _needs_of_runs(self) -> set[str]:
+        """Waiting runs are read first, so that one which leaves its lane meanwhile is not missed."""
+        context = self._context
+        needs = list(needs_of_lanes(context, context.database.read(waiting.lanes)).values())
+        in_use = context.database.read(supplies.configurations_in_use, self._shard)
+        needs += (context.configuration(configuration_id).needs for configuration_id in in_use)
+        return {item for each in needs for item in each}
+
+    def _mend(self, source: View, target: View, wanted: set[str]) -> dict[str, Supply]:
+        found, chores = {}, []
+        for item in wanted:
+            verdict = self._judge_by_mirrors(item, source, target)
+            if isinstance(verdict, Chore):
+                chores.append(item)
+            found[item] = PENDING if isinstance(verdict, Chore) else verdict
+        chores.sort(key=lambda item: list(CONTENT).index(kind_and_name(item)[0]))
+        if not source.outages:  # Or else we could not tell what is unwanted.
+            chores += (
+                item
+                for item, holding in target.holdings.items()
+                if item not in wanted
+                and judge_unwanted(source.holdings.get(item), holding, self._origin.alias)
+            )
+        self._as_stored = {item: pair for item, pair in self._as_stored.items() if item in wanted}
+        done = self._do_chores(chores, wanted, source)
+        return found | {item: supply for item, supply in done.items() if item in wanted}
+
+    def _judge_by_mirrors(self, item: str, source: View, target: View) -> Supply | Chore:
+        kind, _ = kind_and_name(item)
+        if NOT_YET_LISTED in (source.outages.get(kind), target.outages.get(kind)):
+            return PENDING
+        if kind in target.outages:
+            return Supply(State.FAILING, None, f"the shard's cannot be read: {target.outages[kind]}")
+        if kind in source.outages:
+            state = State.UNVERIFIED if item in target.holdings else State.FAILING
+            return Supply(state, None, f"the original cannot be read: {source.outages[kind]}")
+        return self._judge(item, source.holdings.get(item), target.holdings.get(item))
+
+    def _judge(self, item: str, original: Holding | None, found: Holding | None) -> Supply | Chore:
+        is_settled = original and found and self._as_stored.get(item) == (original.digest, found.digest)
+        if original and found and is_settled and not found.has_owner_references:
+            return Supply(State.CURRENT, original.version)
+        return judge(original, found, self._origin.alias)
+
+    def _do_chores(self, items: list[str], wanted: Collection[str], source: View) -> dict[str, Supply]:
+        done, began = {}, time.monotonic()
+        failures = {item: self._failures[item] for item in items if item in self._failures}
+        self._retry_at = math.inf
+        for item in items:
+            version = source.holdings[item].version if item in source.holdings else None
+            retry_at, failure = failures.get(item, (0, PENDING))
+            if time.monotonic() > began + CHORES_SECONDS:
+                self._retry_at = 0
+                self._news.set()
+            elif time.monotonic() > retry_at or failure.version != version:
+                try:
+                    done[item] = self._do_chore(item, item in wanted)
+                    failures.pop(item, None)
+                except ClusterError as error:
+                    # A conflict means that it changed under our hands, and the watch is about to say how.
+                    supply = PENDING if error.status == 409 else Supply(State.FAILING, version, str(error))
+                    failures[item] = time.monotonic() + (1 if supply is PENDING else RETRY_SECONDS), supply
+        self._failures = failures
+        self._retry_at = min([self._retry_at, *(retry_at for retry_at, _ in failures.values())])
+        return done | {item: supply for item, (_, supply) in failures.items()}
+
+    def _do_chore(self, item: str, is_wanted: bool) -> Supply:
+        kind, _ = kind_and_name(item)
+        # In this order: if both are one cluster, whatever the first read finds, the second finds too.
+        present, original = self._shelf.get(item), self._origin.shelf.get(item)
+        found, wanted = (holding_of(kind, each) if each else None for each in (present, original))
+        alias = self._origin.alias
+        chore = self._judge(item, wanted, found) if is_wanted else judge_unwanted(wanted, found, alias)
+        if chore is Chore.DELETE and present:
+            self._shelf.delete(item, present)
+            log.info("copy_deleted", shard=self._shard, item=item)
+        elif isinstance(chore, Chore) and original and wanted:
+            self._as_stored[item] = (
+                wanted.digest,
+                holding_of(kind, self._write(item, original, present)).digest,
+            )
+            log.info("copy_written", shard=self._shard, item=item)
+            return Supply(State.CURRENT, wanted.version)
+        return chore if isinstance(chore, Supply) else Supply(State.ABSENT)
+
+    def _write(self, item: str, original: Object, present: Object | None) -> Object:
+        (kind, _), alias = kind_and_name(item), self._origin.alias
+        if present and (present.get("immutable") or present.get("type") != original.get("type")):
+            self._shelf.delete(item, present)  # Kubernetes lets neither of those be changed.
+        elif present:
+            return self._shelf.replace(item, copy_of(kind, original, alias, replaces=present))
+        return self._shelf.create(copy_of(kind, original, alias))
+
+    def _record(self, current: dict[str, Supply]) -> None:
+        changes = {
+            item: current.get(item)
+            for item in current.keys() | self._recorded.keys()
+            if current.get(item) != self._recorded.get(item)
+        }
+        if not changes:
+            return
+        self._context.write(supplies.record, self._shard, changes)
+        self._recorded = current
+        problems = {each.problem: item for item, each in changes.items() if each and each.problem}
+        for problem, item in problems.items():
+            log.warning("not_synced", shard=self._shard, item=item, reason=problem)
+        self._context.signals.nudge(Duty.SCHEDULE)
+        self._context.signals.nudge(Duty.STATUS)
+
+
+def _named_by(source: View) -> set[str]:
+    items = set()
+    for item, holding in source.holdings.items():
+        if holding.resource:
+            items.add(item)
+            if kind_and_name(item)[0] == TEMPLATE_KIND:
+                items.update(needs_of(holding.resource.get("spec") or {}))
+    return items

@@ -1,0 +1,113 @@
+"""Metrics that are read when Prometheus asks for them."""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from nexus import __version__
+from nexus.admission.lanes import DEFAULT_QUEUE
+from nexus.errors import Unavailable
+from nexus.runs.stages import HOLDING_CAPACITY
+from nexus.store import fleet, members, supplies, waiting
+from nexus.store.database import Database, Transaction
+from nexus.store.members import Role
+from nexus.syncing.supplies import State
+from nexus.workers.health import Health
+
+REUSE_SECONDS = 1
+
+
+class InstallationGauges(Collector):
+    """From the database, so every server gives the same. They are there even when no worker is."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        self._gauges: list[GaugeMetricFamily] = []
+        self._read_at = -math.inf
+
+    def collect(self) -> list[GaugeMetricFamily]:
+        with self._lock:
+            if time.monotonic() > self._read_at + REUSE_SECONDS:
+                try:
+                    found = self._database.read(lambda tx: list(_installation_gauges(tx)))
+                except Unavailable:
+                    found = []
+                is_up = _gauge("nexus_database_up", "Whether the database answers.", [], {(): bool(found)})
+                self._gauges, self._read_at = [is_up, *found], time.monotonic()
+            return self._gauges
+
+
+class ProcessGauges(Collector):
+    def __init__(self, role: Role, health: Callable[[], Health]) -> None:
+        self._role = role
+        self._health = health
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        health = self._health()
+        yield _gauge("nexus_info", "This process.", ["role", "version"], {(self._role, __version__): 1})
+        yield _gauge("nexus_duties_stalled", "Duties stuck in one step.", [], {(): len(health.stalled)})
+        if health.hears_nudges is not None:
+            yield _gauge(
+                "nexus_redis_up", "Whether nudges arrive through Redis.", [], {(): health.hears_nudges}
+            )
+
+
+def _installation_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
+    backlogs = {DEFAULT_QUEUE: waiting.Backlog(0, tx.now)} | waiting.backlogs(tx)
+    shards, items = fleet.statuses(tx), supplies.counts(tx)
+    roles = Counter(member.profile.role for member in members.living(tx))
+    yield _gauge(
+        "nexus_queue_depth",
+        "Runs that wait for a shard.",
+        ["queue"],
+        {(queue,): backlog.runs for queue, backlog in backlogs.items()},
+    )
+    yield _gauge(
+        "nexus_queue_oldest_seconds",
+        "How long the oldest of those has waited.",
+        ["queue"],
+        {(queue,): max(0, tx.now - backlog.since) for queue, backlog in backlogs.items()},
+    )
+    yield _gauge(
+        "nexus_shard_up",
+        "Whether a worker has the shard and can reach it.",
+        ["shard"],
+        {(shard.terms.name,): not shard.problem for shard in shards},
+    )
+    yield _gauge(
+        "nexus_shard_attempts",
+        "Attempts on the shard that have not ended.",
+        ["shard", "state"],
+        {
+            (shard.terms.name, state.lower()): shard.attempts[state]
+            for shard in shards
+            for state in HOLDING_CAPACITY
+        },
+    )
+    yield _gauge(
+        "nexus_sync_items",
+        "Objects that the shard is to have.",
+        ["shard", "state"],
+        {
+            (shard.terms.name, state): items.get((shard.terms.name, state), 0)
+            for shard in shards
+            for state in State
+            if shard.supplied_at
+        },
+    )
+    yield _gauge("nexus_processes", "Live processes.", ["role"], {(role,): roles[role] for role in Role})
+
+
+def _gauge(
+    name: str, meaning: str, labels: Sequence[str], values: Mapping[tuple[str, ...], float]
+) -> GaugeMetricFamily:
+    gauge = GaugeMetricFamily(name, meaning, labels=labels)
+    for label_values, value in values.items():
+        gauge.add_metric([str(each) for each in label_values], value)
+    return gauge

@@ -1,0 +1,24 @@
+"""Who descends from whom, as a child or as a run that another one submitted."""
+
+import sqlalchemy as sa
+
+from nexus.store.database import Transaction
+from nexus.store.schema import runs
+
+_kin = runs.alias("kin")
+
+
+def family_of(run_id: str) -> sa.Select[str]:
+    """The ids of the run and of its descendants."""
+    family = sa.select(_kin.c.id).where(_kin.c.id == run_id).cte("family", recursive=True)
+    is_child = (_kin.c.parent_id == family.c.id) | (_kin.c.spawned_by == family.c.id)
+    return sa.select(family.union(sa.select(_kin.c.id).join(family, is_child)).c.id)
+
+
+def descends_from(tx: Transaction, run_id: str, ancestor_id: str) -> bool:
+    """Goes up, since a run has few ancestors and may have very many descendants."""
+    links = sa.select(_kin.c.parent_id, _kin.c.spawned_by)
+    line = links.where(_kin.c.id == run_id).cte("line", recursive=True)
+    line = line.union(links.join(line, (_kin.c.id == line.c.parent_id) | (_kin.c.id == line.c.spawned_by)))
+    is_found = (line.c.parent_id == ancestor_id) | (line.c.spawned_by == ancestor_id)
+    return tx.execute(sa.select(line).where(is_found).limit(1)).first() is not None

@@ -1,0 +1,42 @@
+"""Metrics and log lines for what a transaction did to runs. They follow its commit, so none is false."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import structlog
+
+from nexus import metrics
+from nexus.metrics import Step
+from nexus.runs.outcomes import Outcome
+from nexus.runs.records import AttemptId
+from nexus.runs.stages import Stage
+from nexus.store.database import Transaction
+
+log = structlog.get_logger()
+
+_PLAIN_CAUSES = {Stage.COMPLETED: "none", Stage.CANCELLED: "cancelled"}
+
+
+def passed(tx: Transaction, step: Step, began_at: Collection[float | None]) -> None:
+    if seconds := [tx.now - moment for moment in began_at if moment is not None]:
+        tx.after_commit.append(lambda: metrics.note_durations(step, seconds))
+
+
+def launched(tx: Transaction, shard: str, assigned_at: Mapping[AttemptId, float | None]) -> None:
+    def tell() -> None:
+        for attempt in assigned_at:
+            log.info("run_launched", run=attempt.run_id, attempt=attempt.number, shard=shard)
+
+    passed(tx, Step.LAUNCH, assigned_at.values())
+    tx.after_commit.append(tell)
+
+
+def finished(tx: Transaction, run_ids: Sequence[str], outcome: Outcome) -> None:
+    stage, cause = outcome.stage.value, str(outcome.kind or _PLAIN_CAUSES.get(outcome.stage, "reported"))
+
+    def tell() -> None:
+        metrics.FINISHED.labels(stage, cause).inc(len(run_ids))
+        for run_id in run_ids:
+            log.info("run_finished", run=run_id, stage=stage, cause=cause)
+
+    if run_ids:
+        tx.after_commit.append(tell)

@@ -1,0 +1,69 @@
+"""An object that can be copied, reduced to what tells whether its copy is current."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from nexus.templates.models import API_GROUP, API_VERSION, TEMPLATE_KIND, WORKGROUP_KIND
+from nexus.templates.needs import CONFIG_MAP, SECRET, item_of
+
+OWNER_LABEL = f"{API_GROUP}/configuration-owner"
+CONTROLLER_LABELS = {f"{API_GROUP}/controller-app": "nexus-configuration-controller"}
+RESOURCE_KINDS = (TEMPLATE_KIND, WORKGROUP_KIND)
+# The fields that are copied. Runs wait for the first two kinds, so those go first.
+CONTENT = {
+    SECRET: ("type", "data"),
+    CONFIG_MAP: ("data", "binaryData"),
+    TEMPLATE_KIND: ("spec",),
+    WORKGROUP_KIND: ("spec",),
+}
+
+Document = dict[str, Any]
+
+
+class Holding(msgspec.Struct, frozen=True):
+    item: str
+    uid: str
+    version: str  # Changes with its content.
+    digest: bytes  # Of its content. A Secret's data is not kept.
+    owner: str | None  # The alias of whoever copied it here.
+    has_owner_references: bool = False
+    is_account_token: bool = False
+    resource: Document | None = None  # All of a template or a workgroup.
+
+
+def holding_of(kind: str, document: Document) -> Holding:
+    metadata = document["metadata"]
+    metadata.pop("managedFields", None)
+    content = msgspec.json.encode([document.get(field) or None for field in CONTENT[kind]], order="sorted")
+    is_resource = kind in RESOURCE_KINDS  # Writing its status changes its resourceVersion.
+    return Holding(
+        item=item_of(kind, metadata["name"]),
+        uid=metadata["uid"],
+        version=f"{metadata['uid']}/{metadata['generation' if is_resource else 'resourceVersion']}",
+        digest=hashlib.blake2b(content, digest_size=16).digest(),
+        owner=(metadata.get("labels") or {}).get(OWNER_LABEL),
+        has_owner_references=bool(metadata.get("ownerReferences")),
+        is_account_token=document.get("type") == "kubernetes.io/service-account-token",
+        resource=document if is_resource else None,
+    )
+
+
+def copy_of(kind: str, original: Document, alias: str, replaces: Document | None = None) -> Document:
+    """The original's labels stay behind: a tool that tracks objects by label would take the copy for its own.
+
+    It has no owner references, so that deleting a template on the shard does not take it along.
+    """
+    kept = ("labels", "annotations", "finalizers", "resourceVersion", "uid")
+    metadata = {
+        field: value for field, value in (replaces or {}).get("metadata", {}).items() if field in kept
+    }
+    metadata["name"] = original["metadata"]["name"]
+    metadata["labels"] = {**metadata.get("labels", {}), **CONTROLLER_LABELS, OWNER_LABEL: alias}
+    return {
+        "apiVersion": API_VERSION if kind in RESOURCE_KINDS else "v1",
+        "kind": kind,
+        "metadata": metadata,
+        **{field: original[field] for field in CONTENT[kind] if field in original},
+    }

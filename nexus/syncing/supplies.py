@@ -1,0 +1,94 @@
+"""How one shard stands with one item, and what is to be done about it."""
+
+from collections.abc import Mapping
+from enum import Enum, StrEnum, auto
+
+from msgspec import Struct
+
+from nexus.syncing.holdings import OWNER_LABEL, Holding
+from nexus.templates.needs import Needs, kind_and_name
+
+
+class State(StrEnum):
+    """These names are stored."""
+
+    CURRENT = "current"  # It has the original, or something equal to it.
+    OWN = "own"  # There is no original, and it has an object of its own by that name.
+    UNVERIFIED = "unverified"  # It has one, and the original cannot be read.
+    PENDING = "pending"  # It is about to be copied.
+    ABSENT = "absent"  # Neither cluster has one.
+    CLASH = "clash"  # A stranger's object has its name.
+    FAILING = "failing"
+
+
+class Chore(Enum):
+    CREATE = auto()
+    UPDATE = auto()
+    DELETE = auto()
+
+
+class Supply(Struct, frozen=True):
+    state: State
+    version: str | None = None  # Of the original.
+    problem: str | None = None
+    since: float = 0  # Known once it is stored.
+
+
+PENDING = Supply(State.PENDING)
+
+
+class Lack(Struct, frozen=True):
+    """The item that keeps a run off a shard."""
+
+    item: str
+    supply: Supply
+
+    def __str__(self) -> str:
+        kind, name = kind_and_name(self.item)
+        why = {
+            State.PENDING: "it is being copied",
+            State.ABSENT: f'{kind.lower()} "{name}" not found there, nor beside the templates',
+        }.get(self.supply.state, self.supply.problem)
+        return f"{kind} {name} ({why})"
+
+
+def judge(original: Holding | None, found: Holding | None, alias: str) -> Supply | Chore:
+    """For an item that is wanted. `found` is what the shard has by that name."""
+    version = original.version if original else None
+    if original and found and original.uid == found.uid:  # The shard is the cluster of the originals.
+        return Supply(State.CURRENT, version)
+    if original and original.is_account_token:
+        problem = "a service account's token is good in one cluster only, and is not copied"
+        return Supply(State.OWN, version) if found else Supply(State.FAILING, version, problem)
+    if found is None:
+        return Chore.CREATE if original else Supply(State.ABSENT)
+    is_ours = found.owner == alias
+    if original is None:
+        return Chore.DELETE if is_ours else Supply(State.OWN)
+    if found.digest == original.digest and not (is_ours and found.has_owner_references):
+        return Supply(State.CURRENT, version)
+    if is_ours:
+        return Chore.UPDATE
+    return Supply(
+        State.CLASH,
+        version,
+        "the shard has a different one that is not our copy: delete it there, "
+        f"or label it {OWNER_LABEL}={alias} to have it overwritten",
+    )
+
+
+def judge_unwanted(original: Holding | None, found: Holding | None, alias: str) -> Chore | None:
+    """An original is spared even if it bears our label, as one that was restored from a shard does."""
+    is_our_copy = found and found.owner == alias and not (original and original.uid == found.uid)
+    return Chore.DELETE if is_our_copy else None
+
+
+def first_lack(needs: Needs, supplies: Mapping[str, Supply]) -> Lack | None:
+    """An item that exists nowhere comes first, since that is the one which can end the run."""
+    lacks = []
+    for item, is_required in needs.items():
+        supply = supplies.get(item, PENDING)
+        is_usable = supply.state in (State.CURRENT, State.OWN, State.UNVERIFIED)
+        if not is_usable and (is_required or supply.state is not State.ABSENT):
+            lacks.append(Lack(item, supply))
+    return min(lacks, key=lambda lack: lack.supply.state is not State.ABSENT, default=None)

@@ -1,0 +1,60 @@
+from tests.support.processes import eventually
+
+
+class Api:
+    """Calls on a server, through `self.http`."""
+
+    def shards(self):
+        return {shard["name"]: shard for shard in self.http.get("/api/v1/shards").json()["items"]}
+
+    def logs(self, run_id):
+        return eventually(
+            lambda: (reply := self.http.get(f"/api/v1/runs/{run_id}/logs")).is_success and [reply.text]
+        )[0]
+
+    def submit(self, algorithm, parameters=None, **fields):
+        response = self.http.post(
+            "/api/v1/runs", json={"algorithm": algorithm, "parameters": parameters or {}, **fields}
+        )
+        assert response.status_code == 202, response.text
+        return response.json()["id"]
+
+    def get(self, run_id, wait=0):
+        response = self.http.get(f"/api/v1/runs/{run_id}", params={"wait": wait})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def finished(self, run_id):
+        run = self.get(run_id, wait=90)
+        assert run["finished"], run
+        return run
+
+    def started(self, run_id):
+        return eventually(lambda: (run := self.get(run_id))["startedAt"] and run, 90, f"{run_id} to start")
+
+    def reason_mentions(self, run_id, text):
+        try:
+            return eventually(lambda: text in ((run := self.get(run_id))["reason"] or "") and run)
+        except TimeoutError:
+            raise AssertionError(f"{text!r} is not the reason of {self.get(run_id)}") from None
+
+    def result(self, run_id):
+        run = self.finished(run_id)
+        assert run["stage"] == "COMPLETED", run
+        return self.http.get(f"/api/v1/runs/{run_id}/result").content
+
+    def cancel(self, run_id, policy="Background"):
+        response = self.http.post(f"/api/v1/runs/{run_id}/cancel", json={"cancellationPolicy": policy})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def runs(self, **query):
+        found, page = [], {"nextCursor": ""}
+        while page["nextCursor"] is not None:
+            position = {"cursor": page["nextCursor"]} if page["nextCursor"] else {}
+            page = self.http.get("/api/v1/runs", params={"limit": 1000, **query, **position}).json()
+            found += page["items"]
+        return found
+
+    def template_names(self):
+        return [item["name"] for item in self.http.get("/api/v1/templates").json().get("items", [])]
