@@ -24,7 +24,7 @@ class Records:
 
     processes: list[Profile] = field(default_factory=list)
     shards: list[fleet.ShardStatus] = field(default_factory=list)
-    supplies: supplies.ByShard = field(default_factory=dict)
+    copies: supplies.ByShard = field(default_factory=dict)
     tokens: int | None = None
 
 
@@ -156,7 +156,7 @@ def check_copies(records: Records) -> Iterator[Finding]:
     for shard in records.shards:
         if not shard.supplied_at or shard.problem:
             continue
-        check, items = f"copies on {shard.terms.name}", records.supplies.get(shard.terms.name, {})
+        check, items = f"copies on {shard.terms.name}", records.copies.get(shard.terms.name, {})
         lacks = [
             Lack(item, supply)
             for item, supply in sorted(items.items())

@@ -36,7 +36,7 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], periods: Pe
         job.attempt for job in live if job.started and recorded[job.attempt].state is not AttemptState.STARTED
     ]
     attempts.mark_started(tx, started)
-    milestones.passed(tx, Step.START, [recorded[attempt].launched_at for attempt in started])
+    milestones.passed(tx, Step.START, [recorded[attempt].launched_at or tx.now for attempt in started])
     _record_notes(tx, [job for job in live if not (job.verdict or job.gone)], recorded)
 
     over = [_with_record(job, recorded[job.attempt]) for job in live if job.verdict or job.gone]
@@ -53,7 +53,11 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], periods: Pe
     # The pods of a Job that has gone may be left.
     attempts.mark_ended(tx, [job.attempt for job in over if job.gone], keep_seconds=0)
     attempts.mark_ended(tx, [job.attempt for job in over if job.ended], periods.keep_jobs)
-    milestones.passed(tx, Step.RUN, [recorded[job.attempt].started_at for job in over if job.ended])
+    milestones.passed(
+        tx,
+        Step.RUN,
+        [recorded[job.attempt].started_at or tx.now for job in over if job.ended and job.started],
+    )
     if due := [verdict.attempt.run_id for verdict in held if verdict.due_at <= tx.now]:
         findings.ended = verdicts.apply_due(tx, due)
     findings.frees_capacity = bool(started or over)

@@ -2,7 +2,11 @@ import pytest
 import yaml
 
 from nexus.templates.models import TemplateSpec, WorkgroupSpec
-from tests.support.cluster.control_plane import CRDS
+from tests.support.cluster.control_plane import CRDS, kubernetes
+from tests.support.cluster.faults import FaultProxy
+from tests.support.cluster.namespace import Namespace
+from tests.support.manifests import UPSTREAM_STYLE, template, workgroup
+from tests.support.nexus import Server, nexus
 
 
 def fields_of(schema, definitions):
@@ -21,3 +25,83 @@ def test_a_cluster_would_prune_no_field_that_we_read(plural, model):
     declared = set(fields_of(version["schema"]["openAPIV3Schema"]["properties"]["spec"], {}))
 
     assert declared - {"payloadConfiguration.payloadSerialization"} == set(fields_of(ours, ours.get("$defs")))
+
+
+def test_upstream_style_manifests_apply_unchanged(control_plane):
+    namespace = Namespace(control_plane, "upstream-style")
+    manifests = list(yaml.safe_load_all(UPSTREAM_STYLE.read_text()))
+
+    for manifest in manifests:
+        name = manifest["metadata"]["name"]
+        namespace.apply(manifest | {"metadata": {"name": name}})
+        assert namespace.find(f"{manifest['kind']}/{name}")["spec"] == manifest["spec"]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "cause"),
+    [
+        (template("a", command=" python"), "must start with a program's name"),
+        (template("a", deadline=0), "deadlineSeconds"),
+        (template("a", fatal=[-1]), "fatalExitCodes"),
+        (template("a", computeResources={"limits": {"memory": "4GB"}}), "limits.memory"),
+        (template("a", payloadConfiguration={"payloadValidFor": "2d"}), "payloadValidFor"),
+        (template("a", runtimeEnvironment={"secretFileMounts": {"a": {"name": "a"}}}), "mountPath"),
+        (workgroup("a"), "either cluster or clusters"),
+        (workgroup("a", "east", clusters=["west"]), "either cluster or clusters"),
+    ],
+)
+def test_the_cluster_refuses_what_we_could_not_run(control_plane, manifest, cause):
+    with pytest.raises(RuntimeError, match=f"is invalid(?s:.*){cause}"):
+        control_plane.apply(manifest)
+
+
+def as_upstream_has_it(crd):
+    """Without our fields, rules and columns, and with its stricter conditions."""
+    (version,) = crd["spec"]["versions"]
+    del version["additionalPrinterColumns"]
+    spec, status = version["schema"]["openAPIV3Schema"]["properties"].values()
+    spec.pop("x-kubernetes-validations", None)
+    spec["properties"] = {
+        name: each for name, each in spec["properties"].items() if name not in ("dispatch", "clusters")
+    }
+    condition = status["properties"]["conditions"]["items"]
+    condition["required"] += ["lastTransitionTime", "message", "reason"]
+    condition["properties"]["reason"]["pattern"] = "^[A-Za-z]+$"
+    return crd
+
+
+@pytest.mark.parametrize("role", ["holds the templates", "is the shard"])
+def test_nexus_works_with_a_cluster_whose_crds_lack_our_additions(control_plane, older, tmp_path, role):
+    name = role.replace(" ", "-")
+    ours, theirs = Namespace(control_plane, name), Namespace(older, name)
+    home, shard = (theirs, ours) if role == "holds the templates" else (ours, theirs)
+    additions = {} if home is theirs else {"dispatch": {"allowedOverrides": ["image"]}}
+    home.apply(workgroup("pool", "east"), template("plain", workgroup="pool", **additions))
+
+    with FaultProxy(shard.cluster) as proxy:
+        proxy.write_kubeconfig(tmp_path / "shards/east.kubeconfig")
+        flags = [
+            "--kubeconfig",
+            home.cluster.kubeconfig,
+            "--shards",
+            tmp_path / "shards",
+            "--namespace",
+            name,
+        ]
+        with Server(tmp_path, *flags) as server:
+            home.status("plain", Ready="AlgorithmReady", Synced="Synced")
+            server.reason_mentions(server.submit("plain"), "Its Job is waiting to start on shard east")
+            doctor = nexus("doctor", "--data", server.data, *flags)
+
+    assert ("lack our additions" in doctor.stdout) == (home is theirs), doctor.stdout
+    assert [
+        call.method for call in proxy.calls if "algorithmtemplates" in call.path and call.method != "GET"
+    ] == ["POST"]
+
+
+@pytest.fixture(scope="module")
+def older():
+    with kubernetes(with_crds=False) as cluster:
+        cluster.apply(*(as_upstream_has_it(yaml.safe_load(path.read_text())) for path in CRDS.iterdir()))
+        cluster.kubectl("wait", "--for=condition=Established", "-f", CRDS)
+        yield cluster

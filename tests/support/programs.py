@@ -44,11 +44,15 @@ def conda(name, *packages):
 
     def install(folder):
         try:
-            run(sys.executable, __file__, folder, *packages)
+            install_conda(folder, *packages)
         except RuntimeError as error:
             pytest.skip(f"cannot install {' '.join(packages)} on this machine: {str(error).splitlines()[-1]}")
 
     return cached(name, " ".join(packages), install) / "bin"
+
+
+def install_conda(folder, *packages):
+    run(sys.executable, __file__, folder, *packages)
 
 
 def find_or_install(program, package, also_in=()):

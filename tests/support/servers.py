@@ -20,6 +20,7 @@ class PostgreSQL:
     def __init__(self, daemons, program, durable):
         (self.port,) = free_ports(1)
         self.folder = daemons.folder
+        self.programs = program.parent
         self._daemons = daemons
         self._command = [
             program,

@@ -22,8 +22,8 @@ NAMESPACE = "nexus"
 
 
 @contextmanager
-def kubernetes(*, with_node=False):
-    """Has our CRDs and namespace. Without a node, Jobs get pods and those stay unscheduled."""
+def kubernetes(*, with_node=False, with_crds=True):
+    """Has our namespace. Without a node, Jobs get pods and those stay unscheduled."""
     if sys.platform != "linux":
         pytest.skip("the Kubernetes servers run only on Linux")
     if with_node:
@@ -39,6 +39,9 @@ def kubernetes(*, with_node=False):
         )
         cluster = TestCluster(programs, daemons, node)
         cluster.start()
+        if with_crds:
+            cluster.kubectl("apply", "-f", CRDS)
+            cluster.kubectl("wait", "--for=condition=Established", "-f", CRDS)
         yield cluster
 
 
@@ -64,6 +67,15 @@ class TestCluster:
             NAMESPACE,
         ]
         return run(self._programs / "kubectl", *flags, *arguments, input=stdin)
+
+    @property
+    def environment(self):
+        """For a shell, or another program, that is to act as the cluster's administrator."""
+        return {
+            "PATH": f"{self._programs}:/usr/bin:/bin",
+            "KUBECONFIG": str(self.kubeconfig),
+            "HOME": str(self._daemons.folder),
+        }
 
     def apply(self, *manifests):
         self.kubectl(
@@ -120,10 +132,8 @@ class TestCluster:
             " --flex-volume-plugin-dir=flex",
         )
         self.kubectl("create", "namespace", NAMESPACE)
-        self.kubectl("apply", "-f", CRDS)
         account = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/default"
         self._daemons.wait_for("the controllers", lambda: self.get(account))
-        self.kubectl("wait", "--for=condition=Established", "-f", CRDS)
         if self.node:
             self.node.join_cluster(self.get)
 

@@ -8,7 +8,6 @@ import secrets
 import shutil
 import signal
 import sys
-import tarfile
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,7 +16,7 @@ import pytest
 
 from tests.support.manifests import IMAGE
 from tests.support.processes import Daemons, eventually
-from tests.support.programs import debian, run
+from tests.support.programs import conda, debian, run
 
 # These exist only inside the node's network namespace, so every cluster can use the same ones.
 NODE_IP, POD_RANGE, SERVICE_RANGE, API_SERVICE_IP = "10.200.0.1", "10.244.0.0/24", "10.96.0.0/16", "10.96.0.1"
@@ -73,9 +72,9 @@ class Node:
     def start(self, name, *command):
         self._start_in_cgroups(name, *self._inside(), *command)
 
-    def publish(self, port):
-        """Let this machine reach a port of the node's loopback, at the same port of its own."""
-        self._relay(port, "self", "127.0.0.1", self._init)
+    def publish(self, port, target=None):
+        """Let this machine reach HOST:PORT inside the node, by default the same port of its loopback."""
+        self._relay(port, "self", "127.0.0.1", self._init, target)
 
     def expose(self, port):
         """Let pods reach a port of this machine's loopback. Return the address that they use."""
@@ -95,6 +94,8 @@ class Node:
             "tlsCertFile": "tls.crt",
             "tlsPrivateKeyFile": "tls.key",
             "resolvConf": "",
+            "clusterDNS": [NODE_IP],
+            "clusterDomain": "cluster.local",
             "oomScoreAdj": 0,
             "failSwapOn": False,
             "failCgroupV1": False,
@@ -113,43 +114,60 @@ class Node:
             lambda: "KubeletReady" in (node := get("/api/v1/nodes/node")) and "NoSchedule" not in node,
         )
 
+    def start_services(self):
+        """kube-proxy and CoreDNS, which make Services and their names work."""
+        libraries = "libnftables1 libnftnl11 libmnl0 libxtables12 libjansson4 libedit2 libbsd0"
+        nftables = debian("nftables", "nftables", *libraries.split())
+        with_nft = [
+            "env",
+            f"PATH={nftables}/usr/sbin:{self._environment['PATH']}",
+            f"LD_LIBRARY_PATH={nftables}/usr/lib/{platform.machine()}-linux-gnu",
+        ]
+        (self._folder / "Corefile").write_text(
+            f"cluster.local {{\n bind {NODE_IP}\n kubernetes {{\n kubeconfig kubeconfig test\n }}\n}}\n"
+        )
+        self.start("coredns", conda("coredns", "coredns") / "coredns", "-conf=Corefile")
+        # Zero leaves alone the settings of connection tracking, which the machine shares.
+        flags = f"""--kubeconfig=kubeconfig --proxy-mode=nftables --cluster-cidr={POD_RANGE} --oom-score-adj=0
+            --conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0
+            --conntrack-tcp-timeout-close-wait=0"""
+        self.start("kube-proxy", *with_nft, "kube-proxy", *flags.split())
+        self.daemons.wait_for(
+            "kube-proxy", lambda: API_SERVICE_IP in run(*self._inside(), *with_nft, "nft", "list", "ruleset")
+        )
+
     def load_busybox(self, name, command=("sh",)):
         with tempfile.TemporaryDirectory(dir=self._folder) as root:
-            for folder, mode in ((".", 0o755), ("bin", 0o755), ("tmp", 0o1777)):
-                Path(root, folder).mkdir(exist_ok=True)
-                Path(root, folder).chmod(mode)
-            run(shutil.copy(self._busybox, f"{root}/bin"), "--install", f"{root}/bin")
-            self.load_image(name, root, command)
+            self.load_image(name, [self.add_busybox(Path(root))], Cmd=command)
 
-    def load_image(self, name, root, command):
-        """Import a folder as an image of one layer."""
+    def add_busybox(self, root):
+        for folder, mode in ((".", 0o755), ("bin", 0o755), ("tmp", 0o1777)):
+            (root / folder).mkdir(exist_ok=True)
+            (root / folder).chmod(mode)
+        run(shutil.copy(self._busybox, root / "bin"), "--install", root / "bin")
+        return root
+
+    def load_image(self, name, layers, **settings):
+        """Import an image that has one layer for each folder."""
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            layer = Path(scratch, "layer.tar")
-            with tarfile.open(layer, "w") as archive:
-                archive.add(root, ".")
+            names, digests = [f"{index}.tar" for index in range(len(layers))], []
+            for layer, root in zip(names, layers, strict=True):
+                run("tar", "-cf", layer, "-C", root, ".", cwd=scratch)
+                with Path(scratch, layer).open("rb") as file:
+                    digests.append(f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}")
+            variables = ["PATH=/usr/local/bin:/usr/bin:/bin", *settings.pop("Env", ())]
             configuration = {
                 "os": "linux",
                 "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
-                "config": {"Cmd": command, "Env": ["PATH=/usr/local/bin:/usr/bin:/bin"]},
-                "rootfs": {
-                    "type": "layers",
-                    "diff_ids": [f"sha256:{hashlib.sha256(layer.read_bytes()).hexdigest()}"],
-                },
+                "config": {"Env": variables, **settings},
+                "rootfs": {"type": "layers", "diff_ids": digests},
             }
-            manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
+            manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": names}]
             Path(scratch, "config.json").write_text(json.dumps(configuration))
             Path(scratch, "manifest.json").write_text(json.dumps(manifest))
-            run("tar", "-cf", "image.tar", "layer.tar", "config.json", "manifest.json", cwd=scratch)
-            run(
-                *self._inside(),
-                "ctr",
-                "-n",
-                "k8s.io",
-                "images",
-                "import",
-                f"{scratch}/image.tar",
-                env=self._environment,
-            )
+            run("tar", "-cf", "image.tar", *names, "config.json", "manifest.json", cwd=scratch)
+            importing = ["ctr", "-n", "k8s.io", "images", "import", f"{scratch}/image.tar"]
+            run(*self._inside(), *importing, env=self._environment)
 
     def running_containers(self):
         """Their names, from the runtime itself: a pod can be gone from the API while its container lives."""
@@ -187,10 +205,17 @@ class Node:
     def _inside(self):
         return ["nsenter", "--target", self._init, "--all", f"--wdns={self._folder}"]
 
-    def _relay(self, port, listening_process, address, target_process):
+    def _relay(self, port, listening_process, address, target_process, target=None):
         name = f"relay-{port}"
         self.daemons.start(
-            name, sys.executable, HERE / "relay.py", listening_process, address, target_process, port
+            name,
+            sys.executable,
+            HERE / "relay.py",
+            listening_process,
+            address,
+            target_process,
+            port,
+            target or f"127.0.0.1:{port}",
         )
         self.daemons.wait_for(name, lambda: "listening" in self.daemons.log(name))
 

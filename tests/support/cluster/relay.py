@@ -1,4 +1,4 @@
-"""Accepts TCP in one process's network namespace, and forwards it to loopback in another's."""
+"""Accepts TCP in one process's network namespace, and forwards it to an address in another's."""
 
 import ctypes
 import os
@@ -17,8 +17,8 @@ def pump(source, sink):
         sink.shutdown(socket.SHUT_WR)
 
 
-def forward(client, port):
-    with client, suppress(OSError), socket.create_connection(("127.0.0.1", port)) as target:
+def forward(client, address):
+    with client, suppress(OSError), socket.create_connection(address) as target:
         replies = threading.Thread(target=pump, args=(target, client), daemon=True)
         replies.start()
         pump(client, target)
@@ -30,14 +30,17 @@ def enter(namespace):
         raise OSError(ctypes.get_errno(), "setns")
 
 
-def main(listening_process, address, target_process, port):
+def main(listening_process, address, target_process, port, target):
+    host, _, target_port = target.partition(":")
     near, far = (os.open(f"/proc/{pid}/ns/net", os.O_RDONLY) for pid in (listening_process, target_process))
     enter(near)
     server = socket.create_server((address, int(port)))
     enter(far)
     print("listening", flush=True)
     while True:
-        threading.Thread(target=forward, args=(server.accept()[0], int(port)), daemon=True).start()
+        threading.Thread(
+            target=forward, args=(server.accept()[0], (host, int(target_port))), daemon=True
+        ).start()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,30 @@
+# The API's only role.
+read-templates:
+  - apiGroups: [science.sneaksanddata.com]
+    resources: [nexusalgorithmtemplates, nexusalgorithmworkgroups]
+    verbs: [list, watch]
+
+# For sync, in the cluster that holds the templates. It can change no original.
+read-originals:
+  - apiGroups: [science.sneaksanddata.com]
+    resources: [nexusalgorithmtemplates, nexusalgorithmworkgroups]
+    verbs: [get, list, watch]
+  - apiGroups: [science.sneaksanddata.com]
+    resources: [nexusalgorithmtemplates/status, nexusalgorithmworkgroups/status]
+    verbs: [patch]
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+
+# In every shard.
+run-jobs:
+  - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, watch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, deletecollection]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+
+# For sync, in every other shard.
+write-copies:
+  - apiGroups: [science.sneaksanddata.com]
+    resources: [nexusalgorithmtemplates, nexusalgorithmworkgroups]
+    verbs: [get, list, watch, create, update, delete]
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch, create, update, delete]}

@@ -1,0 +1,19 @@
+{{- /* Combinations that the schema cannot word well. It renders nothing. */ -}}
+{{- if include "nexus.isScaled" . }}
+{{- if include "nexus.needsVolume" . }}
+{{- fail "With redis, several pods share the work: set database.url (or database.existingSecret) and objectStore.url too." }}
+{{- end }}
+{{- else if .Values.api.autoscaling.enabled }}
+{{- fail "api.autoscaling needs the scaled install: set database, redis and objectStore." }}
+{{- end }}
+{{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
+{{- fail "ingress.enabled needs ingress.host." }}
+{{- end }}
+{{- with .Values.auth.oidc }}
+{{- if and (or .issuer .audience .roles) (not (and .issuer .audience .roles $.Values.auth.enabled)) }}
+{{- fail "OIDC needs all of auth.oidc.issuer, auth.oidc.audience and auth.oidc.roles, and auth.enabled." }}
+{{- end }}
+{{- end }}
+{{- if ne (empty .Values.objectStore.accessKeyId) (empty .Values.objectStore.secretAccessKey) }}
+{{- fail "Set both objectStore.accessKeyId and objectStore.secretAccessKey, or neither." }}
+{{- end }}

@@ -1,0 +1,53 @@
+{{- /* Roles in the namespace of the runs. Nothing is cluster-wide. */ -}}
+{{- $name := include "nexus.name" . }}
+{{- $api := $name }}
+{{- $pipeline := include "nexus.isScaled" . | empty | ternary $name (printf "%s-worker" $name) }}
+{{- $holders := dict }}
+{{- if include "nexus.isControl" . }}
+{{- $_ := set $holders "read-templates" (uniq (list $api $pipeline)) }}
+{{- if .Values.sync.enabled }}{{ $_ := set $holders "read-originals" (list $pipeline) }}{{ end }}
+{{- if .Values.standalone }}{{ $_ := set $holders "run-jobs" (list $pipeline) }}{{ end }}
+{{- else }}
+{{- $_ := set $holders "run-jobs" (list $name) }}
+{{- if .Values.sync.enabled }}{{ $_ := set $holders "write-copies" (list $name) }}{{ end }}
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: {{ $name }}-token
+  labels: {{- include "nexus.labels" . | nindent 4 }}
+  annotations: {kubernetes.io/service-account.name: {{ $name }}}
+{{- end }}
+{{- range $account := uniq (list $api $pipeline) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $account }}
+  labels: {{- include "nexus.labels" $ | nindent 4 }}
+  annotations: {{ toJson $.Values.serviceAccountAnnotations }}
+{{- end }}
+{{- $rules := .Files.Get "files/roles.yaml" | fromYaml }}
+{{- range $role, $accounts := $holders }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-{{ $role }}
+  namespace: {{ include "nexus.runsNamespace" $ | quote }}
+  labels: {{- include "nexus.labels" $ | nindent 4 }}
+rules: {{- get $rules $role | toYaml | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-{{ $role }}
+  namespace: {{ include "nexus.runsNamespace" $ | quote }}
+  labels: {{- include "nexus.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-{{ $role }}}
+subjects:
+  {{- range $accounts }}
+  - {kind: ServiceAccount, name: {{ . }}, namespace: {{ $.Release.Namespace | quote }}}
+  {{- end }}
+{{- end }}

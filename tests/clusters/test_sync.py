@@ -1,0 +1,219 @@
+"""The originals are in a cluster without nodes, which is also the shard `standalone`. `east` has a node."""
+
+import time
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+from nexus.syncing.holdings import OWNER_LABEL
+from tests.support.cluster.faults import FaultProxy, Refusal
+from tests.support.cluster.namespace import Namespace, config_map, secret
+from tests.support.manifests import template, workgroup
+from tests.support.nexus import Server
+from tests.support.processes import eventually, free_ports
+
+ALIAS = "head-office"
+OURS = {OWNER_LABEL: ALIAS}
+POOL = workgroup("east-pool", "east")
+FORECAST = "nexusalgorithmtemplate/forecast"
+
+
+def forecast(*secrets, name="forecast", script="echo $PASSWORD", **environment):
+    sources = [{"secretRef": {"name": each}} for each in secrets]
+    return template(
+        name,
+        f'({script}) > /tmp/out; wget -qO- --post-file /tmp/out "$NEXUS_RESULT_URL"',
+        workgroup="east-pool",
+        runtimeEnvironment={"mappedEnvironmentVariables": sources} | environment,
+    )
+
+
+@pytest.fixture
+def home(control_plane):
+    home = Namespace(control_plane, f"sync-{uuid.uuid4().hex[:8]}")
+    home.apply(POOL)
+    return home
+
+
+@pytest.fixture
+def east(cluster, home):
+    return Namespace(cluster, home.name)
+
+
+@pytest.fixture
+def proxies(home, east, tmp_path):
+    with FaultProxy(home.cluster) as before_home, FaultProxy(east.cluster) as before_east:
+        before_home.write_kubeconfig(tmp_path / "home.kubeconfig")
+        before_east.write_kubeconfig(tmp_path / "shards/east.kubeconfig")
+        yield {"home": before_home, "east": before_east}
+
+
+@pytest.fixture
+def start(home, east, proxies, tmp_path):
+    def start(*flags):
+        (port,) = free_ports(1)
+        where = [
+            "--kubeconfig",
+            tmp_path / "home.kubeconfig",
+            "--shards",
+            tmp_path / "shards",
+            "--standalone",
+        ]
+        names = ["--namespace", home.name, "--sync-alias", ALIAS]
+        public_url = f"http://{east.cluster.node.expose(port)}"
+        server = stack.enter_context(
+            Server(tmp_path, *where, *names, "--public-url", public_url, *flags, port=port)
+        )
+        eventually(lambda: server.http.get("/readyz").is_success)
+        return server
+
+    with ExitStack() as stack:
+        yield start
+    log = (tmp_path / "server.log").read_text()
+    assert [words for words in ("Traceback", "swordfish", "c3dvcmRmaXNo") if words in log] == []
+    assert [call for call in proxies["home"].calls if call.method in ("PUT", "DELETE")] == []
+
+
+def test_all_that_a_template_names_is_copied_kept_current_and_repaired(start, home, east):
+    variables = [
+        {"name": "A", "valueFrom": {"secretKeyRef": {"name": "keyed", "key": "a"}}},
+        {"name": "B", "valueFrom": {"configMapKeyRef": {"name": "tuning", "key": "b"}}},
+        {"name": "C", "valueFrom": {"secretKeyRef": {"name": "nowhere", "key": "c", "optional": True}}},
+    ]
+    manifest = forecast(
+        "warehouse",
+        script="echo $PASSWORD $A $B $(cat /tls/tls.key /lists/holidays)",
+        environmentVariables=variables,
+        secretFileMounts={"certificate": {"name": "tls", "mountPath": "/tls"}},
+        configurationFileMounts={"lists": {"name": "lists", "mountPath": "/lists"}},
+    )
+    certificate = secret("certificate", "kubernetes.io/tls", **{"tls.key": "key\n", "tls.crt": "crt"})
+    home.apply(secret("warehouse", PASSWORD="swordfish"), secret("keyed", a="1"), secret("unnamed", a="1"))
+    home.apply(config_map("tuning", b="2"), config_map("lists", holidays="easter"), certificate, manifest)
+    server = start()
+
+    assert server.result(server.submit("forecast")) == b"swordfish 1 2 key easter\n"
+    status = home.status("forecast", Ready="AlgorithmReady", Synced="Synced")
+    assert status["Ready"]["message"] == 'Algorithm "forecast" ready'
+    assert (status["syncedToClusters"], status["syncedSecrets"], status["syncedConfigurations"]) == (
+        ["east", "standalone"],
+        ["certificate", "keyed", "warehouse"],
+        ["lists", "tuning"],
+    )
+    home.status("east-pool", "nexusalgorithmworkgroup", Ready="AlgorithmReady", Synced="Synced")
+    assert (east.find("secret/certificate")["type"], east.secret("unnamed")) == ("kubernetes.io/tls", None)
+    assert home.kubectl("get", FORECAST).split()[7:12] == ["forecast", "True", "True", "busybox", "local"]
+
+    home.apply(secret("warehouse", PASSWORD="rotated"))
+    east.kubectl(
+        "patch", "secret/keyed", "-p", '{"stringData": {"a": "drifted", "b": "x"}, "immutable": true}'
+    )
+    east.kubectl("delete", "configmap/lists")
+    east.kubectl("patch", FORECAST, "--type=merge", "-p", '{"spec": {"command": "drifted"}}')
+    eventually(
+        lambda: (east.secret("warehouse"), east.secret("keyed")) == ({"PASSWORD": "rotated"}, {"a": "1"})
+    )
+    eventually(lambda: east.find("configmap/lists") and east.find(FORECAST)["spec"] == manifest["spec"])
+
+    home.kubectl("delete", FORECAST)
+    eventually(lambda: not east.kubectl("get", "secrets,nexusalgorithmtemplates", "-o", "name"))
+    assert len(home.kubectl("get", "secrets", "-o", "name").split()) == 4
+
+
+def test_a_strangers_object_is_left_alone_and_the_run_waits_until_it_is_handed_over(start, home, east):
+    home.apply(
+        secret("warehouse", PASSWORD="swordfish"), forecast("warehouse"), forecast("theirs", name="local")
+    )
+    home.apply(secret("restored", labels=OURS, a="1"))  # An original that looks like a copy.
+    east.apply(secret("warehouse", PASSWORD="theirs"), secret("theirs", PASSWORD="own"))
+    east.apply(secret("another", labels={OWNER_LABEL: "another-installation"}))
+    server = start("--start-grace-seconds", 0)
+
+    waiting = server.submit("forecast")
+    run = server.reason_mentions(waiting, "shard east lacks Secret warehouse (the shard has a different one")
+    status = home.status("forecast", Ready="ErrResourceExists", Synced="ErrResourceExists")
+
+    assert server.result(server.submit("local")) == b"own\n"
+    assert (run["stage"], status["syncedToClusters"], status["syncedSecrets"]) == (
+        "BUFFERED",
+        ["standalone"],
+        [],
+    )
+    assert "ErrResourceExists" in home.kubectl("get", "events")
+    assert east.secret("warehouse") == {"PASSWORD": "theirs"}
+    east.kubectl("label", "secret/warehouse", f"{OWNER_LABEL}={ALIAS}")
+    assert server.result(waiting) == b"swordfish\n"
+    assert all((east.find("secret/another"), home.find("secret/restored")))
+
+
+def test_a_run_waits_for_its_secret_which_stays_for_as_long_as_the_run_needs_it(start, home, east):
+    home.apply(forecast("late"))
+    server = start()
+    run_id = server.submit("forecast")
+    server.reason_mentions(run_id, 'secret "late" not found there, nor beside the templates')
+    home.status("forecast", Ready="ErrResourceMissing")
+    assert east.kubectl("get", "jobs", "-o", "name") == ""
+
+    home.apply(forecast())  # The run's own configuration is frozen.
+    home.apply(secret("late", PASSWORD="swordfish"))
+
+    assert server.result(run_id) == b"swordfish\n"
+    eventually(lambda: east.secret("late") is None)
+
+
+def test_a_dead_shard_blocks_no_other_and_a_failing_one_is_tried_again(start, home, east, proxies, tmp_path):
+    east.cluster.write_kubeconfig(tmp_path / "shards/dead.kubeconfig", port=free_ports(1)[0])
+    home.apply(secret("warehouse", PASSWORD="swordfish"), forecast("warehouse"))
+    refusal = Refusal(403, "a policy forbids it")
+    proxies["east"].fault = lambda call: refusal if call.method == "POST" and "secrets" in call.path else None
+    server = start()
+
+    run_id = server.submit("forecast")
+    server.reason_mentions(run_id, "lacks Secret warehouse (a policy forbids it)")
+    home.status("forecast", Ready="ErrResourceSyncError")
+    proxies["east"].fault = lambda call: None
+
+    assert server.result(run_id) == b"swordfish\n"
+    status = home.status("forecast", Ready="AlgorithmReady", Synced="ShardUnreachable")
+    assert (status["syncedToClusters"], "Shard dead" in status["Synced"]["message"]) == (
+        ["east", "standalone"],
+        True,
+    )
+
+
+def test_while_the_originals_cannot_be_read_copies_stay_and_runs_start(start, home, east, proxies):
+    home.apply(secret("warehouse", PASSWORD="swordfish"), forecast("warehouse"))
+    server = start()
+    home.status("forecast", Synced="Synced")
+    server.stop()
+
+    proxies["home"].fault = lambda call: Refusal(403, "no") if "/secrets" in call.path else None
+    server.start()
+
+    assert server.result(server.submit("forecast")) == b"swordfish\n"
+    home.status("forecast", Ready="AlgorithmReady", Synced="ErrResourceSyncError")
+
+    proxies["home"].fault = lambda call: None
+    home.kubectl("delete", "secret/warehouse")
+    eventually(lambda: east.secret("warehouse") is None)
+    home.status("forecast", Ready="ErrResourceMissing")
+
+
+def test_status_names_what_makes_a_template_unusable_and_all_comes_to_rest(start, home, proxies):
+    greedy = template("greedy", computeResources={"limits": {"cpu": "1"}, "requests": {"cpu": "2"}})
+    home.apply(
+        greedy, template("lost", workgroup="none"), template("far", workgroup="far"), workgroup("far", "mars")
+    )
+    start()
+
+    assert "above the limit" in home.status("greedy", Ready="Invalid", Synced="Synced")["Ready"]["message"]
+    assert "'none'" in home.status("lost", Ready="Invalid", Synced="Synced")["Ready"]["message"]
+    assert "no shard mars" in home.status("far", Ready="NoShard", Synced="Synced")["Ready"]["message"]
+    for pool in ("far", "east-pool"):
+        home.status(pool, "nexusalgorithmworkgroup", Synced="Synced")
+    time.sleep(1)
+    quiet_since = time.monotonic()
+    time.sleep(5)
+    calls = [call for proxy in proxies.values() for call in proxy.calls]
+    assert [call for call in calls if call.at > quiet_since and "watch=true" not in call.path] == []

@@ -1,0 +1,78 @@
+"""An image of the project's wheel, made without Docker, with the Dockerfile's user and command."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from tests.support.programs import cached, install_conda, run
+
+ROOT = Path(__file__).parents[2]
+UV = [sys.executable, "-m", "uv"]
+C_LIBRARIES = (
+    "libc.so.6",
+    "libm.so.6",
+    "libdl.so.2",
+    "libpthread.so.0",
+    "librt.so.1",
+    "libutil.so.1",
+    "libresolv.so.2",
+)
+
+
+def final_stage():
+    """The Dockerfile's instructions by keyword, without those that build."""
+    text = (ROOT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    return dict(re.findall(r"^(ENV|USER|WORKDIR|ENTRYPOINT|CMD) (.*)", text, re.MULTILINE))
+
+
+def build_wheel(folder):
+    """From just the files that the Dockerfile copies."""
+    source = folder / "source"
+    source.mkdir()
+    for line in re.findall(r"^COPY (.*) \S+$", (ROOT / "Dockerfile").read_text(), re.MULTILINE):
+        for name in line.split():
+            assert f"!{name}\n" in (ROOT / ".dockerignore").read_text()
+            run("cp", "-a", ROOT / name, source)
+    run(*UV, "build", "--wheel", "--python", sys.executable, "--out-dir", folder, source)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def load_nexus_image(node, name, folder):
+    wheel, constraints = build_wheel(folder), ROOT / "constraints.txt"
+
+    def install(root):
+        prefix = root / "usr/local"
+        prefix.mkdir(parents=True)
+        install_conda(prefix, "python=3.11")
+        into = ["--python", prefix / "bin/python", "--link-mode=copy"]
+        run(*UV, "pip", "install", *into, "--compile-bytecode", "-c", constraints, f"{wheel}[all]")
+        run(*UV, "pip", "uninstall", *into[:2], "nexus-runs")
+        for unused in ("include", "share", "conda-meta"):
+            shutil.rmtree(prefix / unused)
+        loader = re.findall(r"/\S*ld-linux\S+", run("ldd", "/bin/sh"))[0]
+        libraries = Path(re.findall(r"(/\S*)/libc\.so", run("ldd", "/bin/sh"))[0])
+        for path in (Path(loader), *(libraries / name for name in C_LIBRARIES)):
+            (root / path.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, root / path.relative_to("/"))
+
+    base = cached("image", constraints.read_text() + (ROOT / "pyproject.toml").read_text(), install)
+    (top := folder / "top").mkdir()
+    into = ["--python", base / "usr/local/bin/python", "--prefix", top / "usr/local", "--link-mode=copy"]
+    run(*UV, "pip", "install", *into, "--no-deps", "--compile-bytecode", wheel)
+    command = top / "usr/local/bin/nexus"
+    command.write_text("#!/usr/local/bin/python\n" + command.read_text().partition("\n")[2])
+    (top / "etc/ssl/certs").mkdir(parents=True)  # The S3 client does not start without any authority.
+    shutil.copy(base / "usr/local/ssl/cacert.pem", top / "etc/ssl/certs/ca-certificates.crt")
+    stage = final_stage()
+    node.load_image(
+        name,
+        [base, node.add_busybox(top)],
+        Env=stage["ENV"].split(),
+        User=stage["USER"],
+        WorkingDir=stage["WORKDIR"],
+        Entrypoint=json.loads(stage["ENTRYPOINT"]),
+        Cmd=json.loads(stage["CMD"]),
+    )

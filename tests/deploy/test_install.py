@@ -1,0 +1,262 @@
+"""The chart, really installed: Nexus runs in pods, with no credential but those of the chart's accounts."""
+
+import json
+import re
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from urllib.parse import urlsplit
+
+import httpx2
+import pytest
+
+from tests.clusters.conftest import FETCH, RETURN
+from tests.deploy.helm import CHART, helm
+from tests.deploy.image import ROOT, load_nexus_image
+from tests.support.api import Api
+from tests.support.cluster.control_plane import kubernetes
+from tests.support.cluster.namespace import Namespace, secret
+from tests.support.cluster.node import NODE_IP
+from tests.support.manifests import template, workgroup
+from tests.support.nexus import bearer
+from tests.support.processes import eventually, free_ports
+from tests.support.programs import run
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+SMALL = {"resources": {"requests": {"cpu": "10m"}}}
+VALUES = {
+    "image": {"repository": "localhost/nexus", "tag": "test", "pullPolicy": "Never"},
+    "api": SMALL,
+    "worker": SMALL,
+}
+WHISPER = 'echo "$NEXUS__SHARD_NAME $PASSWORD" > /tmp/payload'
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """It has no CRDs until the chart brings them."""
+    with kubernetes(with_node=True, with_crds=False) as cluster:
+        cluster.node.start_services()
+        load_nexus_image(cluster.node, "localhost/nexus:test", tmp_path_factory.mktemp("image"))
+        yield cluster
+
+
+class Release(Api, ExitStack):
+    def __init__(self, cluster, namespace):
+        super().__init__()
+        self.cluster = cluster
+        self.namespace = Namespace(cluster, namespace)
+        self.kubectl = self.namespace.kubectl
+
+    def helm(self, *arguments, values=None):
+        try:
+            return helm(
+                *arguments,
+                "--namespace",
+                self.namespace.name,
+                "--timeout",
+                "4m",
+                values=values,
+                cluster=self.cluster,
+            )
+        except RuntimeError:
+            print(self.kubectl("describe", "pods")[-6000:], self.log)
+            raise
+
+    def install(self, values, port):
+        self.helm("install", "nexus", CHART, "--wait", values=VALUES | values)
+        self.callback(self.helm, "uninstall", "nexus")
+        self.cluster.node.publish(port, f"{self.namespace.find('service/nexus')['spec']['clusterIP']}:8080")
+        self.token = self.nexus("nexus", "token", "create", "admin", "--role", "operator").strip()
+        self.http = self.enter_context(
+            httpx2.Client(
+                base_url=f"http://127.0.0.1:{port}", headers=bearer(self.token), timeout=120, trust_env=False
+            )
+        )
+
+    def upgrade(self):
+        """It replaces every pod."""
+        before = self.pods()
+        self.helm("upgrade", "nexus", CHART, "--reuse-values", "--wait", "--set", "settings.max-pending=99")
+        eventually(lambda: not self.pods() & before, 120)
+
+    def pods(self):
+        return set(self.kubectl("get", "pods", "-l", "app.kubernetes.io/name=nexus", "-o", "name").split())
+
+    def nexus(self, deployment, *arguments):
+        return self.kubectl("exec", f"deploy/{deployment}", "--", "nexus", *arguments)
+
+    def doubts(self, deployment):
+        return [
+            each for each in json.loads(self.nexus(deployment, "doctor", "--json")) if each["grade"] != "ok"
+        ]
+
+    @property
+    def log(self):
+        return self.kubectl("logs", "-l", "app.kubernetes.io/name=nexus", "--tail=-1", "--ignore-errors")
+
+
+def test_the_defaults_give_one_pod_on_a_volume_that_keeps_its_runs_and_keys_through_an_upgrade(
+    home, tmp_path
+):
+    (folder := home.kubeconfig.parent / "volume").mkdir()
+    anywhere = {
+        "nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]}]
+    }
+    volume = {
+        "capacity": {"storage": "10Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "local": {"path": str(folder)},
+    }
+    home.apply(
+        {
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": "disk"},
+            "spec": volume | {"nodeAffinity": {"required": anywhere}},
+        }
+    )
+    with Release(home, "single") as nexus:
+        nexus.install({}, *free_ports(1))
+        nexus.namespace.apply(template("echo", f"{FETCH}; {RETURN}"))
+        eventually(lambda: "echo" in nexus.template_names())
+        done = nexus.finished(nexus.submit("echo", {"large": "x" * 100_000}))
+
+        assert (done["stage"], done["shard"], len(nexus.pods())) == ("COMPLETED", "standalone", 1)
+        assert nexus.doubts("nexus") == []
+        assert "/api/v1/runs 401 as expected" in nexus.helm("test", "nexus", "--logs")
+
+        nexus.upgrade()
+
+        link = done["resultUri"].removeprefix("http://nexus.single.svc:8080")
+        assert eventually(lambda: fetch(nexus, link)).json() == {"large": "x" * 100_000}
+        assert nexus.get(done["id"])["stage"] == "COMPLETED"
+    assert all(nexus.namespace.find(kept) for kept in ("pvc/nexus", "secret/nexus-signing-keys"))
+
+
+def fetch(nexus, path):
+    with suppress(httpx2.TransportError):
+        return nexus.http.get(path)
+
+
+def add_shard(home, cluster, tmp_path):
+    """By the manual's own commands. Return the Secret's file."""
+    page = (ROOT / "docs/installing.md").read_text(encoding="utf-8")
+    (commands,) = [
+        block for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) if "set-credentials" in block
+    ]
+    helm("install", "nexus", CHART, "-n", "runs", "--wait", values={"mode": "shard"}, cluster=cluster)
+    address = f"https://{home.node.expose(cluster.port)}"
+    commands = commands.replace("https://east.example.com", address).replace("-n nexus", "-n runs")
+    eventually(
+        lambda: cluster.kubectl("-n", "runs", "get", "secret/nexus-token", "-o", "jsonpath={.data.token}")
+    )
+    run("sh", "-ec", commands, cwd=tmp_path, env=cluster.environment)
+    return tmp_path / "shards"
+
+
+@contextmanager
+def submitting(nexus):
+    """Yields the ids of the accepted runs. Most are dry, since the node starts only a few pods a second."""
+    accepted, stop = [], threading.Event()
+
+    def keep_submitting():
+        while not stop.wait(0.05):
+            body = {
+                "algorithm": "echo",
+                "parameters": {"n": len(accepted)},
+                "dryRun": len(accepted) % 25 != 0,
+            }
+            key = {"Idempotency-Key": uuid.uuid4().hex}
+            try:
+                answer = nexus.http.post("/api/v1/runs", json=body, headers=key)
+            except (
+                httpx2.TransportError
+            ):  # A pod that stops closes its idle connections. Another must be there.
+                answer = nexus.http.post("/api/v1/runs", json=body, headers=key)
+            assert answer.status_code == 202, answer.text
+            accepted.append(answer.json()["id"])
+
+    with ThreadPoolExecutor(1) as pool:
+        submitter = pool.submit(keep_submitting)
+        try:
+            yield accepted
+        finally:
+            stop.set()
+            submitter.result()
+
+
+def test_scaled_it_runs_on_two_clusters_with_a_synced_secret_and_loses_nothing_in_an_upgrade(
+    home, postgresql, redis, s3, tmp_path
+):
+    with (
+        kubernetes(with_node=True, with_crds=False) as second,
+        postgresql.database() as database_url,
+        Release(home, "scaled") as nexus,
+    ):
+        runs, far_runs, (port,) = Namespace(home, "runs"), Namespace(second, "runs"), free_ports(1)
+        nexus.kubectl("label", "namespace", "scaled", "pod-security.kubernetes.io/enforce=restricted")
+        nexus.kubectl(
+            "create", "secret", "generic", "nexus-shards", "--from-file", add_shard(home, second, tmp_path)
+        )
+        for each in (postgresql.port, redis.port, urlsplit(s3["AWS_ENDPOINT_URL"]).port):
+            home.node.expose(each)
+        # One address that leads to the Service from both clusters, as an Ingress would.
+        (public_url,) = {f"http://{cluster.node.expose(port)}" for cluster in (home, second)}
+        nexus.install(
+            {
+                "runsNamespace": "runs",
+                "publicUrl": public_url,
+                "database": {"url": database_url.replace("nexus@127.0.0.1", f"nexus:hunter2@{NODE_IP}")},
+                "redis": {"url": redis.url.replace("127.0.0.1", NODE_IP)},
+                "objectStore": {
+                    "url": "s3://nexus/chart",
+                    "endpoint": s3["AWS_ENDPOINT_URL"].replace("127.0.0.1", NODE_IP),
+                    "region": s3["AWS_REGION"],
+                    "accessKeyId": s3["AWS_ACCESS_KEY_ID"],
+                    "secretAccessKey": s3["AWS_SECRET_ACCESS_KEY"],
+                },
+            },
+            port,
+        )
+        uses_secret = {"mappedEnvironmentVariables": [{"secretRef": {"name": "warehouse"}}]}
+        runs.apply(secret("warehouse", PASSWORD="swordfish"), template("echo", f"{FETCH}; {RETURN}"))
+        for shard in ("standalone", "east"):
+            whisper = template(
+                f"on-{shard}", f"{WHISPER}; {RETURN}", workgroup=shard, runtimeEnvironment=uses_secret
+            )
+            runs.apply(workgroup(shard, shard), whisper)
+        runs.status("on-east", Ready="AlgorithmReady", Synced="Synced")
+
+        results = [nexus.result(nexus.submit(name)) for name in ("on-standalone", "on-east")]
+        large = {"rows": "x" * 20_000_000}
+
+        assert results == [b"standalone swordfish\n", b"east swordfish\n"]
+        assert far_runs.secret("warehouse") == {"PASSWORD": "swordfish"}
+        assert (json.loads(nexus.result(nexus.submit("echo", large))) == large) is True
+        assert nexus.doubts("nexus-worker") == []
+        assert "Succeeded" in nexus.helm("test", "nexus")
+        secrets = (
+            "hunter2",
+            "swordfish",
+            "nxt.",
+            "nxa.",
+            "sig=",
+            "[redacted]",
+            s3["AWS_SECRET_ACCESS_KEY"],
+            "Traceback",
+        )
+        assert [words for words in secrets if words in nexus.log] == []
+
+        with submitting(nexus) as accepted:
+            nexus.upgrade()
+
+        eventually(lambda: not any(nexus.runs(stage=stage) for stage in ("BUFFERED", "RUNNING")), 180)
+        stored = {each["id"]: each for each in nexus.runs(algorithm="echo")}
+        assert (len(accepted) > 100, len(stored)) == (True, len(accepted) + 1)
+        assert {stored[run_id]["stage"] for run_id in accepted} == {"COMPLETED"}
+        launched = list(enumerate(accepted))[::25]
+        assert [json.loads(nexus.result(run_id)) for _, run_id in launched] == [{"n": n} for n, _ in launched]
+        print(f"{len(accepted)} runs were accepted during the upgrade, and {len(launched)} of them launched.")
