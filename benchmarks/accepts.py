@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,10 +38,11 @@ class Load:
     p99_ms: float
 
 
-def apply_load(url: str, seconds: int, folder: Path) -> Load:
+def apply_load(url: str, token: str, seconds: int, folder: Path) -> Load:
     script = folder / "post.lua"
     script.write_text(f"""
         wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", [[{BODY}]], "application/json"
+        wrk.headers["Authorization"] = "Bearer {token}"
         function done(summary, latency)
             local e = summary.errors
             print("figures", summary.requests, summary.duration,
@@ -70,22 +72,30 @@ def idle_percent(pid: int) -> float:
     return (cpu_seconds(pid) - before) / IDLE_SECONDS * 100
 
 
-def measure(folder: Path, database_url: str, rounds: int, seconds: int) -> list[str]:
+def measure(folder: Path, database_url: str, rounds: int, seconds: int, access: str) -> list[str]:
     # The pipeline is on: the first runs fill the local slots, and the rest queue behind them.
     templates = write_manifests(folder / "templates", template("sleeper", "exec sleep 3600"))
     (port,) = free_ports(1)
     with (
         redirect_stdout(None),
-        Server(folder, "--templates", templates, "--database-url", database_url) as server,
+        Server(folder, "--templates", templates, "--database-url", database_url, access) as server,
         Daemons(folder) as daemons,
     ):
         daemons.start("noop", sys.executable, Path(__file__).with_name("noop.py"), port)
         daemons.wait_for("the baseline", lambda: is_listening(port))
         urls = f"http://127.0.0.1:{port}/noop", f"{server.url}/algorithm/v1/run/sleeper"
         pid = server.process.pid
+        token = server.sign_in()
         idle_when_empty = idle_percent(pid)
         cpu_before = cpu_seconds(pid)
-        pairs = [[apply_load(url, seconds, folder) for url in urls] for _ in range(rounds)]
+        pairs = []
+        for _ in range(rounds):
+            baseline = apply_load(urls[0], token, seconds, folder)
+            with ThreadPoolExecutor(1) as pool:  # One scrape in each round, while the load is on.
+                load = pool.submit(apply_load, urls[1], token, seconds, folder)
+                time.sleep(seconds / 2)
+                server.http.get("/metrics").raise_for_status()
+            pairs.append((baseline, load.result()))
         cpu = cpu_seconds(pid) - cpu_before
         peak, idle_with_backlog = peak_rss_megabytes(pid), idle_percent(pid)
     baselines, accepts = zip(*pairs, strict=True)
@@ -114,7 +124,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=int, default=3)
     parser.add_argument("--database", choices=["sqlite", "postgresql"], action="append")
+    parser.add_argument("--no-auth", action="store_true")
     arguments = parser.parse_args()
+    access = "--no-auth" if arguments.no_auth else "--auth"
     for kind in arguments.database or ["sqlite", "postgresql"]:
         with ExitStack() as stack:
             # Not the usual temporary folder, which may be in memory and make every sync free.
@@ -125,7 +137,7 @@ def main() -> None:
             print(
                 f"{kind}: {len(BODY)} bytes, {CONNECTIONS} connections, medians of {arguments.rounds} rounds"
             )
-            for line in measure(folder, url, arguments.rounds, arguments.seconds):
+            for line in measure(folder, url, arguments.rounds, arguments.seconds, access):
                 print(f"  {line}", flush=True)
 
 

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+import structlog
 from celery.worker import state
 
 from nexus.pipeline.context import Duty
@@ -12,6 +13,8 @@ from nexus.workers.celery_app import TASKS, queue_of, register_tasks
 from nexus.workers.crew import Crew
 from nexus.workers.redis_signals import RedisSignals
 from nexus.workers.routine import REST_SECONDS, Routine
+
+log = structlog.get_logger()
 
 # Threads are made as they are needed, and a duty uses one at most.
 MAX_TASKS = 512
@@ -71,14 +74,17 @@ class CeleryHost:
 
     def _consume(self) -> None:
         while not self._stopping.is_set():  # Celery reconnects by itself, and returns on any other error.
-            self._signals.app.WorkController(
-                hostname=f"nexus@{self._name}",
-                pool_cls="threads",
-                concurrency=MAX_TASKS,
-                without_gossip=True,
-                without_mingle=True,
-                without_heartbeat=True,
-            ).start()
+            try:
+                self._signals.app.WorkController(
+                    hostname=f"nexus@{self._name}",
+                    pool_cls="threads",
+                    concurrency=MAX_TASKS,
+                    without_gossip=True,
+                    without_mingle=True,
+                    without_heartbeat=True,
+                ).start()
+            except Exception:
+                log.exception("celery_failed")
             self._stopping.wait(REST_SECONDS)
 
     def _perform(self, duty: Duty, shard: str | None) -> None:

@@ -248,7 +248,8 @@ def test_scaled_it_runs_on_two_clusters_with_a_synced_secret_and_loses_nothing_i
             s3["AWS_SECRET_ACCESS_KEY"],
             "Traceback",
         )
-        assert [words for words in secrets if words in nexus.log] == []
+        log = nexus.log
+        assert [words for words in secrets if words in log] == [], log
 
         with submitting(nexus) as accepted:
             nexus.upgrade()
@@ -259,4 +260,3 @@ def test_scaled_it_runs_on_two_clusters_with_a_synced_secret_and_loses_nothing_i
         assert {stored[run_id]["stage"] for run_id in accepted} == {"COMPLETED"}
         launched = list(enumerate(accepted))[::25]
         assert [json.loads(nexus.result(run_id)) for _, run_id in launched] == [{"n": n} for n, _ in launched]
-        print(f"{len(accepted)} runs were accepted during the upgrade, and {len(launched)} of them launched.")

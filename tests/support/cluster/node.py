@@ -206,7 +206,7 @@ class Node:
         return ["nsenter", "--target", self._init, "--all", f"--wdns={self._folder}"]
 
     def _relay(self, port, listening_process, address, target_process, target=None):
-        name = f"relay-{port}"
+        name = f"relay-{address}-{port}"
         self.daemons.start(
             name,
             sys.executable,
