@@ -1,16 +1,22 @@
 """What one process counts. No label takes its values from a request, so the number of series is bounded."""
 
-from collections.abc import Iterable
+import threading
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
-from functools import cache
+from functools import partial
+from itertools import accumulate
 
 import prometheus_client
-from prometheus_client import Counter, Histogram
+from prometheus_client import REGISTRY, Counter, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
-_REQUEST_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
-_STAGE_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 1800, 3600, 4 * 3600, 24 * 3600)
+_REQUEST_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+_STAGE_BOUNDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 1800, 3600, 4 * 3600, 24 * 3600)
 
 
 class Step(StrEnum):
@@ -21,31 +27,57 @@ class Step(StrEnum):
     RUN = "run"  # From then until its Job ends.
 
 
+class _Tally:
+    """A histogram with no lock of its own. The library's takes two per value, which slows accepts."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+    def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
+        bounds = [*map(str, map(float, self.bounds)), "+Inf"]
+        family.add_metric(labels, list(zip(bounds, accumulate(self.counts.copy()), strict=True)), self.total)
+
+
+class _Timings(Collector):
+    def collect(self) -> Iterator[Metric]:
+        steps = HistogramMetricFamily(
+            "nexus_stage_seconds", "Time that runs spent in each step.", labels=["stage"]
+        )
+        for step, tally in _STEPS.items():
+            tally.add_to(steps, step.value)
+        labels = ["route", "status"]
+        counts = CounterMetricFamily("nexus_http_requests", "Requests answered.", labels=labels)
+        times = HistogramMetricFamily(
+            "nexus_http_request_seconds", "Time until the answer began.", labels=labels
+        )
+        for (route, status), tally in _REQUESTS.copy().items():
+            counts.add_metric([route, str(status)], sum(tally.counts))
+            tally.add_to(times, route, str(status))
+        yield from (steps, counts, times)
+
+
 ACCEPTED = Counter("nexus_runs_accepted", "Runs stored and acknowledged.", ["queue"])
 FINISHED = Counter("nexus_runs_finished", "Runs that reached a final stage.", ["stage", "cause"])
 FAILED_STEPS = Counter("nexus_duty_failures", "Steps of a background duty that failed.", ["duty"])
-_STAGE_SECONDS = Histogram(
-    "nexus_stage_seconds", "Time that runs spent in each step.", ["stage"], buckets=_STAGE_BUCKETS
-)
-_REQUESTS = Counter("nexus_http_requests", "Requests answered.", ["route", "status"])
-_REQUEST_SECONDS = Histogram(
-    "nexus_http_request_seconds", "Time until the answer began.", ["route"], buckets=_REQUEST_BUCKETS
-)
-_STEPS = {step: _STAGE_SECONDS.labels(step) for step in Step}
+_STEPS = {step: _Tally(_STAGE_BOUNDS) for step in Step}
+_STEPS_LOCK = threading.Lock()
+_REQUESTS: dict[tuple[str, int], _Tally] = defaultdict(partial(_Tally, _REQUEST_BOUNDS))
+REGISTRY.register(_Timings())
 
 
 def note_durations(step: Step, seconds: Iterable[float]) -> None:
-    histogram = _STEPS[step]
-    for each in seconds:
-        histogram.observe(max(each, 0))
+    add = _STEPS[step].add
+    with _STEPS_LOCK:
+        for each in seconds:
+            add(each if each > 0 else 0)
 
 
 def note_request(route: str, status: int, seconds: float) -> None:
-    count, duration = _series_of(route, status)
-    count.inc()
-    duration.observe(seconds)
-
-
-@cache
-def _series_of(route: str, status: int) -> tuple[Counter, Histogram]:
-    return _REQUESTS.labels(route, status), _REQUEST_SECONDS.labels(route)
+    """From the event loop only."""
+    _REQUESTS[route, status].add(seconds)

@@ -19,7 +19,7 @@ class Role(StrEnum):
 _INCLUDED = {role: frozenset(list(Role)[: index + 1]) for index, role in enumerate(Role)}
 
 
-class Grant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class Grant(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, forbid_unknown_fields=True):
     """A role over the runs that match both lists. An empty list matches all."""
 
     role: Role
@@ -57,7 +57,10 @@ class Caller(msgspec.Struct, frozen=True):
         return _grants_as(self.grants, role)
 
     def holds(self, role: Role, algorithm: str, queue: str | None = None) -> bool:
-        return any(grant.covers(algorithm, queue) for grant in self.grants_as(role))
+        for grant in self.grants:  # noqa: SIM110 (a generator shows in the cost of an accept)
+            if role in _INCLUDED[grant.role] and grant.covers(algorithm, queue):
+                return True
+        return False
 
     def holds_everywhere(self, role: Role) -> bool:
         return not all(grant.is_limited for grant in self.grants_as(role))

@@ -55,7 +55,7 @@ class Gate:
         self._services = services
         self._authenticator = guard if isinstance(guard, Authenticator) else None
         self._own_addresses = guard if isinstance(guard, OwnAddresses) else None
-        # In the framework's order and with its patterns, so that both choose the same route.
+        # With the framework's patterns and, for what it serves, its order: both must choose the same route.
         self._routes: dict[str, list[Route]] = {}
         for declared in iter_route_contexts(app.routes):
             endpoint: Any = declared.endpoint
@@ -69,6 +69,7 @@ class Gate:
                         endpoint if endpoint in hot else None,
                     )
                 )
+        self._routes["POST"].sort(key=lambda route: route.hot_endpoint is None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.perf_counter()

@@ -217,3 +217,24 @@ def test_status_names_what_makes_a_template_unusable_and_all_comes_to_rest(start
     time.sleep(5)
     calls = [call for proxy in proxies.values() for call in proxy.calls]
     assert [call for call in calls if call.at > quiet_since and "watch=true" not in call.path] == []
+
+
+def test_upstreams_copies_are_taken_over_and_outlive_the_templates_that_owned_them(start, home, east):
+    labelled = forecast("warehouse", name="retired")
+    labelled["metadata"]["labels"] = OURS
+    east.apply(labelled)
+    retired = east.find("nexusalgorithmtemplate/retired")
+    owner = {field: retired[field] for field in ("apiVersion", "kind")}
+    owner |= {field: retired["metadata"][field] for field in ("name", "uid")}
+    copy = secret("warehouse", labels=OURS, PASSWORD="swordfish")
+    copy["metadata"]["ownerReferences"] = [owner]
+    east.apply(copy)
+    uid = east.find("secret/warehouse")["metadata"]["uid"]
+    home.apply(secret("warehouse", PASSWORD="swordfish"), forecast("warehouse"))
+
+    start()
+
+    home.status("forecast", Synced="Synced")
+    eventually(lambda: not east.find("nexusalgorithmtemplate/retired"))
+    metadata = east.find("secret/warehouse")["metadata"]
+    assert (metadata["uid"], metadata.get("ownerReferences")) == (uid, None)
