@@ -4,17 +4,18 @@ import re
 
 MASK = "[redacted]"
 
-_TOKEN = re.compile(
-    r"nxa\.\w{8}\.[\w-]{36}\.\d{1,9}\.[\w-]+"  # An attempt's.
-    r"|nxt\.\w{12}\.[\w-]+"  # An API token.
-    r"|(?<![\w-])eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+",  # A JWT.
-    re.ASCII,
-)
+_OUR_TOKEN = re.compile(r"nxa\.\w{8}\.[\w-]{36}\.\d{1,9}\.[\w-]+|nxt\.\w{12}\.[\w-]+", re.ASCII)
+_JWT = re.compile(r"(?<![\w-])eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+", re.ASCII)
 _IN_ADDRESS = re.compile(r"(://[^\s/:@]{0,255}:)[^\s/]{1,1024}(?=@)|([?&](?:sig|password)=)[^\s&\"'\\]+")
 
 
+def without_our_tokens(text: str) -> str:
+    """For an address that must go on working, and in which a JWT may be someone else's signature."""
+    return _OUR_TOKEN.sub(MASK, text)
+
+
 def without_tokens(text: str) -> str:
-    return _TOKEN.sub(MASK, text)
+    return _JWT.sub(MASK, without_our_tokens(text))
 
 
 def without_credentials(text: str) -> str:

@@ -77,7 +77,7 @@ worker:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}
 
-# Any other setting of `nexus serve` or `nexus worker`, as in {max-pending: 200, rate-limit: 50}.
+# The limits, periods and log settings of `nexus serve` and `nexus worker`, as in {max-pending: 200, rate-limit: 50}.
 settings: {}
 
 service:
@@ -89,6 +89,10 @@ ingress:
   host: ""
   className: ""
   tlsSecret: ""
+  # Algorithms use it too, so it must pass large bodies and long waits, and log no address. For ingress-nginx:
+  #   nginx.ingress.kubernetes.io/proxy-body-size: 500m
+  #   nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+  #   nginx.ingress.kubernetes.io/enable-access-log: "false"
   annotations: {}
 
 monitoring:

@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 from functools import lru_cache
+from typing import Annotated
 
 import msgspec
 
@@ -19,12 +20,16 @@ class Role(StrEnum):
 _INCLUDED = {role: frozenset(list(Role)[: index + 1]) for index, role in enumerate(Role)}
 
 
+# An empty list that is spelt out reads as "none", and would mean "all".
+_Names = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+
+
 class Grant(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A role over the runs that match both lists. An empty list matches all."""
+    """A role over the runs that match both lists. One that is left out matches all."""
 
     role: Role
-    algorithms: tuple[str, ...] = ()
-    queues: tuple[str, ...] = ()
+    algorithms: _Names = ()
+    queues: _Names = ()
 
     @property
     def is_limited(self) -> bool:

@@ -59,7 +59,7 @@ def missing_everywhere(lane: Lane, loads: Sequence[ShardLoad]) -> dict[str, Lack
     for load in loads:
         if load.serves(lane):
             lack = load.lacks.get(lane.needs)
-            if load.problem or lack is None or lack.supply.state is not State.ABSENT:
+            if load.problem or lack is None or lack.supply.state is not State.ABSENT or lack.supply.problem:
                 return {}
             lacks[load.terms.name] = lack
     return lacks

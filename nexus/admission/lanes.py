@@ -7,7 +7,7 @@ import msgspec
 DEFAULT_QUEUE = "default"
 
 
-class Lane(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class Lane(msgspec.Struct, frozen=True, array_like=True):
     """Runs that are interchangeable to the dispatcher, apart from their priority and age."""
 
     queue: str
@@ -23,7 +23,8 @@ class Lane(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 
 @lru_cache(maxsize=4096)
 def lane_key(queue: str, shape: str, depth: int, shards: tuple[str, ...], needs: str = "") -> str:
-    return msgspec.json.encode(Lane(queue, shape, depth, shards, needs)).decode()
+    """Stored keys must read back and be written the same, so a later field is left out when it is empty."""
+    return msgspec.json.encode([queue, shape, depth, shards, *([needs] if needs else [])]).decode()
 
 
 @lru_cache(maxsize=4096)

@@ -18,6 +18,7 @@ log = structlog.get_logger()
 FETCH_SECONDS = 3
 KEYS_SECONDS = 300  # How long a key that was withdrawn can still work.
 REFETCH_SECONDS = 2  # Anyone can send a token that names an unknown key.
+MAX_WAITING = 8
 LEEWAY_SECONDS = 5
 MAX_NAME = 255
 EVERYONE = "*"
@@ -29,6 +30,7 @@ class Provider:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock = threading.Lock()
+        self._seats = threading.Semaphore(MAX_WAITING)
         self._keys: list[jwt.PyJWK] = []
         self._fetched_at = -math.inf
         self._outage: str | None = None
@@ -90,14 +92,16 @@ class Provider:
         return value if isinstance(value, list) else [value]
 
     def _key(self, key_id: object) -> jwt.PyJWK:
-        known = self._find(key_id)
-        # Whoever has a known key does not queue behind a fetch.
-        if self._lock.acquire(blocking=known is None):
+        if self._find(key_id) is None:
+            # These threads serve all other requests too, so only a few may wait for a provider that hangs.
+            if not self._seats.acquire(blocking=False):
+                raise Unavailable("The keys of the identity provider are being fetched.")
             try:
-                if time.monotonic() > self._fetched_at + (KEYS_SECONDS if known else REFETCH_SECONDS):
-                    self._refresh()
+                self._refresh_if_older(REFETCH_SECONDS, waits=True)
             finally:
-                self._lock.release()
+                self._seats.release()
+        else:
+            self._refresh_if_older(KEYS_SECONDS, waits=False)
         if key := self._find(key_id):
             return key
         if self._outage:
@@ -108,13 +112,19 @@ class Provider:
         matching = [key for key in self._keys if key_id in (None, key.key_id)]
         return matching[0] if len(matching) == 1 else None
 
-    def _refresh(self) -> None:
+    def _refresh_if_older(self, seconds: float, *, waits: bool) -> None:
+        if not self._lock.acquire(blocking=waits):
+            return
+        is_due = time.monotonic() > self._fetched_at + seconds
         try:
-            self._keys, self._outage = self.fetch_keys(), None
+            if is_due:
+                self._keys, self._outage = self.fetch_keys(), None
         except Unavailable as error:
             self._outage = str(error)
             log.warning("identity_provider_unavailable", reason=self._outage, keys_kept=len(self._keys))
-        self._fetched_at = time.monotonic()
+        finally:
+            self._fetched_at = time.monotonic() if is_due else self._fetched_at
+            self._lock.release()
 
 
 def _claim(claims: dict[str, Any], name: str) -> object:

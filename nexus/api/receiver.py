@@ -101,7 +101,10 @@ def _bearer_of(request: Request, token: str, run_id: str) -> Caller:
 async def _complete(request: Request, algorithm: str, run_id: str, reporter: Caller) -> Response:
     services = services_of(request)
     report = await services.bodies.decode(request, V1Report)
-    outcome = outcomes.reported(report.result_uri or "", report.error_cause or "", report.error_details or "")
+    operator = None if reporter.attempt else reporter.name
+    outcome = outcomes.reported(
+        report.result_uri or "", report.error_cause or "", report.error_details or "", operator
+    )
     with suppress(NotFound):
         run = await asyncio.to_thread(services.find_run, run_id, algorithm)
         require_reporting(reporter, run)

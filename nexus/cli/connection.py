@@ -64,6 +64,11 @@ def read_run(document: bytes | msgspec.Raw) -> Run:
 class Connection:
     def __init__(self, url: str, token: str | None) -> None:
         self._url = url if "://" in url else f"http://{url}"
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise NexusError(
+                "--token or NEXUS_TOKEN holds more than a token, such as a line of other output."
+            )
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
             self._client = httpx2.Client(base_url=self._url, headers=headers, timeout=TIMEOUT)

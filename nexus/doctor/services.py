@@ -1,6 +1,7 @@
 """The database, Redis, the object store, the keys, and who can sign in."""
 
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from nexus.store.database import Database
 from nexus.store.members import Profile, Role
 from nexus.store.objects import DRAFT_PREFIX, open_object_store
 from nexus.syncing.supplies import Lack, State
+
+COPYING_SECONDS = 30
 
 
 @dataclass
@@ -35,9 +38,10 @@ def check_database(settings: Settings) -> tuple[Finding, Records]:
         return (failure if settings.redis_url else warning)(
             check, f"There is none in {settings.data}.", fix
         ), Records()
-    fix = "Check that the server is up, and the host, name, user and password in --database-url."
+    fix = "Correct --database-url."
     try:
         with closing(Database(settings.effective_database_url)) as database:
+            fix = "Check that the server is up, and the host, name, user and password in --database-url."
             if settings.redis_url and not database.is_postgresql:
                 return failure(
                     check, "SQLite cannot be shared.", "Give --database-url postgresql://…"
@@ -99,7 +103,10 @@ def check_storage(settings: Settings, processes: Sequence[Profile]) -> Iterator[
         next(objects.list(), None)
         objects.delete(key)
         is_shared = all(objects.has(profile.mark) for profile in processes if profile.mark)
-    except (NexusError, OSError) as error:
+    except SetupError as error:
+        yield failure("storage", error, "Correct --object-store-url, or leave it out to use a folder.")
+        return
+    except (Unavailable, OSError) as error:
         fix = (
             "Check that the bucket exists, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
             "AWS_ENDPOINT_URL. The key must be able to put, get, list and delete."
@@ -133,7 +140,8 @@ def check_keys(settings: Settings, processes: Sequence[Profile]) -> tuple[Findin
 
 def check_access(settings: Settings, records: Records) -> Iterator[Finding]:
     check = "authentication"
-    if not settings.demands_tokens:
+    running = [profile.demands_tokens for profile in records.processes if profile.role is not Role.WORKER]
+    if not (all(running) if running else settings.demands_tokens):
         if is_loopback(settings.host):
             yield fine(check, "Off, on a loopback address.")
         else:
@@ -160,14 +168,15 @@ def check_copies(records: Records) -> Iterator[Finding]:
         lacks = [
             Lack(item, supply)
             for item, supply in sorted(items.items())
-            if supply.state not in (State.CURRENT, State.OWN, State.PENDING)
+            if supply.state not in (State.CURRENT, State.OWN)
+            and not (supply.state is State.PENDING and supply.since > time.time() - COPYING_SECONDS)
         ]
         if lacks:
             more = f", and {len(lacks) - 3} more" if len(lacks) > 3 else ""
             fix = "Create what is not found beside the templates, and mend the rest on the shard."
             yield warning(check, f"It lacks {', '.join(map(str, lacks[:3]))}{more}.", fix)
         else:
-            yield fine(check, f"It has all {len(items)}.")
+            yield fine(check, f"All {len(items)} are there, or were changed just now.")
 
 
 def _with_cause(error: Exception) -> str:

@@ -27,6 +27,7 @@ class View:
     revision: int  # Grows with every change.
     holdings: Mapping[str, Holding]
     outages: Mapping[str, str]  # By kind: why its holdings may be out of date.
+    never_listed: frozenset[str]  # The kinds of which nothing at all is known.
 
 
 class Shelf:
@@ -41,8 +42,9 @@ class Shelf:
         self._unwatched = list(CONTENT)
         self._holdings: dict[str, dict[str, Holding]] = {kind: {} for kind in CONTENT}
         self._outages = dict.fromkeys(CONTENT, NOT_YET_LISTED)
+        self._never_listed = frozenset(CONTENT)
         self._revision = 0
-        self._view = View(-1, {}, {})
+        self._view = View(-1, {}, {}, frozenset())
 
     def view(self, listener: threading.Event | None = None) -> View:
         with self._lock:
@@ -54,7 +56,7 @@ class Shelf:
                 ).start()
             if self._view.revision != self._revision:
                 holdings = {item: each for kind in self._holdings.values() for item, each in kind.items()}
-                self._view = View(self._revision, holdings, dict(self._outages))
+                self._view = View(self._revision, holdings, dict(self._outages), self._never_listed)
             return self._view
 
     def get(self, item: str) -> Object | None:
@@ -118,6 +120,7 @@ class Shelf:
                 case Listed(holdings):
                     self._holdings[kind] = {holding.item: holding for holding in holdings}
                     self._outages.pop(kind, None)
+                    self._never_listed -= {kind}
                 case Changed(holding, deleted=True):
                     self._holdings[kind].pop(holding.item, None)
                 case Changed(holding):

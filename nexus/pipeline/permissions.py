@@ -12,17 +12,15 @@ def require_reading(database: Database, caller: Caller, run: Run) -> None:
 
 
 def require_parenting(database: Database, caller: Caller, run: Run) -> None:
-    _require(database, caller, run, Role.SUBMITTER, "add children to")
+    """Its attempt will see the child, and may take the child's result for one that it asked for."""
+    _require_own(database, caller, run, "add children to")
 
 
 def require_managing(database: Database, caller: Caller, run: Run) -> None:
     """To cancel it, or to change its tag."""
     if caller.attempt and caller.attempt.run_id == run.id:
         raise Forbidden("An attempt's token cannot cancel or change its own run. Report an error instead.")
-    if caller.name == run.submitted_by:
-        _require(database, caller, run, Role.SUBMITTER, "change")
-    else:
-        _require(database, caller, run, Role.OPERATOR, "change someone else's")
+    _require_own(database, caller, run, "change")
 
 
 def require_reporting(caller: Caller, run: Run) -> None:
@@ -30,6 +28,13 @@ def require_reporting(caller: Caller, run: Run) -> None:
         raise Forbidden(f"The token is for run {caller.attempt.run_id}, not {run.id}.")
     if not caller.attempt and not caller.holds(Role.OPERATOR, run.algorithm, run.queue):
         raise Forbidden(f"{caller} may not report on run {run.id}.")
+
+
+def _require_own(database: Database, caller: Caller, run: Run, action: str) -> None:
+    if caller.name == run.submitted_by:
+        _require(database, caller, run, Role.SUBMITTER, action)
+    else:
+        _require(database, caller, run, Role.OPERATOR, f"{action} someone else's")
 
 
 def _require(database: Database, caller: Caller, run: Run, role: Role, action: str) -> None:

@@ -48,7 +48,10 @@ class StatusWriter:
         by_shard = database.read(supplies.of_all)
         stocks = [
             ShardStock(
-                shard.terms.name, shard.problem, by_shard[shard.terms.name] if shard.supplied_at else None
+                shard.terms.name,
+                shard.problem,
+                by_shard[shard.terms.name] if shard.supplied_at else None,
+                shard.terms.is_local,
             )
             for shard in shards
         ]

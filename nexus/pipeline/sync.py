@@ -17,7 +17,7 @@ from nexus.pipeline.context import Context, Duty, Origin, Pause
 from nexus.pipeline.readiness import needs_of_lanes
 from nexus.store import supplies, waiting
 from nexus.syncing.holdings import CONTENT, Holding, copy_of, holding_of
-from nexus.syncing.supplies import PENDING, Chore, State, Supply, judge, judge_unwanted
+from nexus.syncing.supplies import PENDING, Chore, State, Supply, judge, judge_blind, judge_unwanted
 from nexus.templates.models import TEMPLATE_KIND
 from nexus.templates.needs import kind_and_name, needs_of
 
@@ -90,10 +90,12 @@ class Sync:
             return PENDING
         if kind in target.outages:
             return Supply(State.FAILING, None, f"the shard's cannot be read: {target.outages[kind]}")
-        if kind in source.outages:
-            state = State.UNVERIFIED if item in target.holdings else State.FAILING
-            return Supply(state, None, f"the original cannot be read: {source.outages[kind]}")
-        return self._judge(item, source.holdings.get(item), target.holdings.get(item))
+        found = target.holdings.get(item)
+        if kind not in source.outages:
+            return self._judge(item, source.holdings.get(item), found)
+        last = None if kind in source.never_listed else self._judge(item, source.holdings.get(item), found)
+        is_ours = found is not None and found.owner == self._origin.alias
+        return judge_blind(last, is_ours, f"the original cannot be read: {source.outages[kind]}")
 
     def _judge(self, item: str, original: Holding | None, found: Holding | None) -> Supply | Chore:
         is_settled = original and found and self._as_stored.get(item) == (original.digest, found.digest)
@@ -116,9 +118,12 @@ class Sync:
                     done[item] = self._do_chore(item, item in wanted)
                     failures.pop(item, None)
                 except ClusterError as error:
-                    # A conflict means that it changed under our hands, and the watch is about to say how.
-                    supply = PENDING if error.status == 409 else Supply(State.FAILING, version, str(error))
-                    failures[item] = time.monotonic() + (1 if supply is PENDING else RETRY_SECONDS), supply
+                    # A first conflict means that it has just changed, and the watch is about to say how.
+                    if error.status == 409 and item not in failures:
+                        failures[item] = time.monotonic() + 1, Supply(State.PENDING, version)
+                    else:
+                        failure = Supply(State.FAILING, version, str(error))
+                        failures[item] = time.monotonic() + RETRY_SECONDS, failure
         self._failures = failures
         self._retry_at = min([self._retry_at, *(retry_at for retry_at, _ in failures.values())])
         return done | {item: supply for item, (_, supply) in failures.items()}

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from nexus.redaction import without_our_tokens
 from nexus.runs.jobs import Trouble
 from nexus.runs.stages import Stage
 
@@ -29,12 +30,15 @@ class Outcome(Struct, frozen=True):
 RESULT_STORED = Outcome(Stage.COMPLETED, "The algorithm returned its result.")
 
 
-def reported(result_uri: str, error_cause: str, error_details: str) -> Outcome:
+def reported(result_uri: str, error_cause: str, error_details: str, operator: str | None = None) -> Outcome:
+    who = operator or "The algorithm"
     if error_cause:
         # Cut rather than refused: the v1 client hides a refusal, and the real error would be lost.
         cause, details = error_cause[:MAX_REPORTED_TEXT], error_details[-MAX_REPORTED_TEXT:]
-        return Outcome(Stage.FAILED, "The algorithm reported an error.", cause, details or None)
-    return Outcome(Stage.COMPLETED, "The algorithm reported success.", result_uri=result_uri or None)
+        return Outcome(Stage.FAILED, f"{who} reported an error.", cause, details or None)
+    return Outcome(
+        Stage.COMPLETED, f"{who} reported success.", result_uri=without_our_tokens(result_uri) or None
+    )
 
 
 def cancelled(initiator: str, reason: str, caller: str | None = None) -> Outcome:

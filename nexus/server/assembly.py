@@ -94,6 +94,7 @@ class Process(ExitStack):
             public_url,
             local_shard,
             tuple(map(lease_name, shards)),
+            demands_tokens=self._settings.demands_tokens,
         )
         membership = Membership(context, profile)
         membership.join()

@@ -25,6 +25,7 @@ class Profile(msgspec.Struct, frozen=True):
     mark: str | None = None  # The key of an object by which others can tell that they have the same store.
     missing_marks: tuple[str, ...] = ()  # Those of others that are not in its own store.
     has_left: bool = False
+    demands_tokens: bool = False
 
 
 class Member(msgspec.Struct, frozen=True):

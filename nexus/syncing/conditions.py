@@ -1,6 +1,6 @@
 """The status of a template or a workgroup.
 
-`Ready` says that a run could start on some shard now. `Synced` says that every shard has current copies.
+`Ready` says that some shard has all that a run names. `Synced` says that every shard has current copies.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,6 +28,7 @@ class ShardStock(Struct, frozen=True):
     name: str
     problem: str | None  # Why it cannot be reached.
     supplies: Mapping[str, Supply] | None  # None if nothing is copied to it.
+    is_local: bool
 
 
 class Subject(Struct, frozen=True):
@@ -57,7 +58,7 @@ def status_of(subject: Subject, stocks: Sequence[ShardStock], originals: Mapping
     unsynced = {
         stock.name: complaint
         for stock in stocks
-        if stock.name in supplied and (complaint := _why_unsynced(stock, items, supplied[stock.name]))
+        if not stock.is_local and (complaint := _why_unsynced(stock, items, supplied.get(stock.name)))
     }
     status: Document = {
         "conditions": [
@@ -69,7 +70,7 @@ def status_of(subject: Subject, stocks: Sequence[ShardStock], originals: Mapping
     }
     if kind == TEMPLATE_KIND:
         reached = [
-            None if stock.problem else supplied[stock.name] for stock in stocks if stock.name in supplied
+            None if stock.problem else supplied.get(stock.name) for stock in stocks if not stock.is_local
         ]
         everywhere = [
             kind_and_name(item)
@@ -105,7 +106,12 @@ def _why_not_ready(
     return complaints
 
 
-def _why_unsynced(stock: ShardStock, items: Needs, supplies: Mapping[str, Supply]) -> _Complaint | None:
+def _why_unsynced(
+    stock: ShardStock, items: Needs, supplies: Mapping[str, Supply] | None
+) -> _Complaint | None:
+    if supplies is None:
+        fix = "its worker needs the templates' --kubeconfig, without --no-sync"
+        return _Complaint(_REASONS[State.FAILING], f"Nothing is copied to shard {stock.name}: {fix}")
     doubts = (Lack(item, supply) for item, supply in supplies.items() if supply.state is State.UNVERIFIED)
     return _complaint(stock, first_lack(items, supplies) or next(doubts, None))
 

@@ -19,6 +19,9 @@ CONTENT = {
     WORKGROUP_KIND: ("spec",),
 }
 
+_ACCOUNT_TOKEN = "kubernetes.io/service-account-token"
+_CLUSTER_AUTHORITY = item_of(CONFIG_MAP, "kube-root-ca.crt")  # Each cluster makes its own.
+
 Document = dict[str, Any]
 
 
@@ -29,7 +32,7 @@ class Holding(msgspec.Struct, frozen=True):
     digest: bytes  # Of its content. A Secret's data is not kept.
     owner: str | None  # The alias of whoever copied it here.
     has_owner_references: bool = False
-    is_account_token: bool = False
+    is_bound_to_its_cluster: bool = False
     resource: Document | None = None  # All of a template or a workgroup.
 
 
@@ -37,15 +40,16 @@ def holding_of(kind: str, document: Document) -> Holding:
     metadata = document["metadata"]
     metadata.pop("managedFields", None)
     content = msgspec.json.encode([document.get(field) or None for field in CONTENT[kind]], order="sorted")
+    item = item_of(kind, metadata["name"])
     is_resource = kind in RESOURCE_KINDS  # Writing its status changes its resourceVersion.
     return Holding(
-        item=item_of(kind, metadata["name"]),
+        item=item,
         uid=metadata["uid"],
         version=f"{metadata['uid']}/{metadata['generation' if is_resource else 'resourceVersion']}",
         digest=hashlib.blake2b(content, digest_size=16).digest(),
         owner=(metadata.get("labels") or {}).get(OWNER_LABEL),
         has_owner_references=bool(metadata.get("ownerReferences")),
-        is_account_token=document.get("type") == "kubernetes.io/service-account-token",
+        is_bound_to_its_cluster=document.get("type") == _ACCOUNT_TOKEN or item == _CLUSTER_AUTHORITY,
         resource=document if is_resource else None,
     )
 

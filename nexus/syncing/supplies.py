@@ -14,7 +14,7 @@ class State(StrEnum):
 
     CURRENT = "current"  # It has the original, or something equal to it.
     OWN = "own"  # There is no original, and it has an object of its own by that name.
-    UNVERIFIED = "unverified"  # It has one, and the original cannot be read.
+    UNVERIFIED = "unverified"  # It had what it should, and now the original cannot be read.
     PENDING = "pending"  # It is about to be copied.
     ABSENT = "absent"  # Neither cluster has one.
     CLASH = "clash"  # A stranger's object has its name.
@@ -48,8 +48,8 @@ class Lack(Struct, frozen=True):
         why = {
             State.PENDING: "it is being copied",
             State.ABSENT: f'{kind.lower()} "{name}" not found there, nor beside the templates',
-        }.get(self.supply.state, self.supply.problem)
-        return f"{kind} {name} ({why})"
+        }.get(self.supply.state)
+        return f"{kind} {name} ({self.supply.problem or why})"
 
 
 def judge(original: Holding | None, found: Holding | None, alias: str) -> Supply | Chore:
@@ -57,8 +57,8 @@ def judge(original: Holding | None, found: Holding | None, alias: str) -> Supply
     version = original.version if original else None
     if original and found and original.uid == found.uid:  # The shard is the cluster of the originals.
         return Supply(State.CURRENT, version)
-    if original and original.is_account_token:
-        problem = "a service account's token is good in one cluster only, and is not copied"
+    if original and original.is_bound_to_its_cluster:
+        problem = "it is good in one cluster only, and is not copied"
         return Supply(State.OWN, version) if found else Supply(State.FAILING, version, problem)
     if found is None:
         return Chore.CREATE if original else Supply(State.ABSENT)
@@ -75,6 +75,21 @@ def judge(original: Holding | None, found: Holding | None, alias: str) -> Supply
         "the shard has a different one that is not our copy: delete it there, "
         f"or label it {OWNER_LABEL}={alias} to have it overwritten",
     )
+
+
+def judge_blind(last: Supply | Chore | None, is_our_copy: bool, problem: str) -> Supply:
+    """While the original cannot be read. `last` goes by how it was last seen, if it ever was.
+
+    An outage must not release a run that was being held back.
+    """
+    match last:
+        case Supply(State.CURRENT | State.OWN):
+            return Supply(State.UNVERIFIED, None, problem)
+        case Supply(State.ABSENT):
+            return Supply(State.ABSENT, None, problem)
+        case Supply():
+            return last
+    return Supply(State.UNVERIFIED if last is None and is_our_copy else State.FAILING, None, problem)
 
 
 def judge_unwanted(original: Holding | None, found: Holding | None, alias: str) -> Chore | None:

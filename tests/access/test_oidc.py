@@ -1,6 +1,8 @@
 import base64
 import json
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import jwt
 import pytest
@@ -129,3 +131,17 @@ def test_unknown_keys_do_not_each_cause_a_fetch(provider, monkeypatch):
             provider.caller_of(jwt.encode({}, key, "ES256", headers={"kid": str(number)}))
 
     assert provider.identity.key_fetches == 1
+
+
+def test_only_a_few_requests_wait_for_a_provider_that_hangs(provider, monkeypatch):
+    monkeypatch.setattr(oidc, "FETCH_SECONDS", 600)
+    provider.identity.answering.clear()
+
+    with ThreadPoolExecutor(20) as pool:
+        checks = [pool.submit(provider.caller_of, provider.identity.token()) for _ in range(20)]
+        try:
+            eventually(lambda: sum(check.done() for check in checks) == 20 - oidc.MAX_WAITING)
+        finally:
+            provider.identity.answering.set()
+
+    assert Counter(type(check.exception()) for check in checks) == {Unavailable: 12, type(None): 8}

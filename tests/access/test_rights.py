@@ -83,6 +83,7 @@ def test_a_run_is_cancelled_by_its_submitter_or_an_operator_and_the_history_name
     own, others = (submitted(server, server.of["planner"], "hold") for _ in range(2))
 
     assert cancel(server, server.of["colleague"], own).status_code == 403
+    assert submit(server, server.of["colleague"], "echo", parent=own).status_code == 403
     assert cancel(server, server.of["planner"], own).json()["submittedBy"] == "token:planner"
     server.http.post(f"/algorithm/v1/cancel/hold/requests/{others}", json={"initiator": "the night shift"})
 
@@ -141,6 +142,8 @@ def test_a_completion_needs_that_runs_own_proof(server):
     assert server.get(run_id)["stage"] == "RUNNING"
     assert complete(f"/attempts/{token}") == 202
     assert server.get(run_id)["stage"] == "COMPLETED"
+    server.http.post(f"/algorithm/v1/complete/hold/requests/{other}", json={})
+    assert history(server, other)[-1] == "token:admin reported success."
 
 
 def test_a_signed_link_needs_no_token_and_cannot_be_altered(server):

@@ -82,8 +82,16 @@ def test_no_route_shows_a_reader_a_credential_that_can_write(server, held):
     assert "[redacted]" in server.logs(leaky)
     assert "[redacted]" in server.finished(leaky)["error"]["details"]
 
+    careless = server.submit("hold")
+    own_address = server.variables_of(careless)["NEXUS_RESULT_URL"]
+    server.http.post(
+        own_address.replace("/result", f"/algorithm/v1/complete/hold/requests/{careless}"),
+        json={"resultUri": own_address},
+    )
+    assert server.get(careless)["resultUri"].endswith("/attempts/[redacted]/result")
+
     shown = ""
-    for algorithm, run_id in (("hold", held), ("leaky", leaky)):
+    for algorithm, run_id in (("hold", held), ("leaky", leaky), ("hold", careless)):
         for method, path in CLOSED:
             if method == "GET":
                 answer = call(

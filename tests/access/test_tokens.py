@@ -24,6 +24,8 @@ def test_a_token_works_until_it_is_revoked_or_expires_and_is_never_stored(start_
 
     assert server.cli("submit", "echo", "-p", "a=1", "--wait", "--token", token).stdout == '{"a":1}'
     assert "expired at" in server.cli("list", "--token", brief).stderr
+    assert server.cli("list", "--token", f"{token}\r").returncode == 0
+    assert "more than a token" in server.cli("list", "--token", f"Token 1 is stored.\r\n{token}").stderr
     assert manage("revoke", "ci").returncode == 0
     refusal = server.http.get("/api/v1/runs", headers=bearer(token))
 

@@ -238,3 +238,31 @@ def test_upstreams_copies_are_taken_over_and_outlive_the_templates_that_owned_th
     eventually(lambda: not east.find("nexusalgorithmtemplate/retired"))
     metadata = east.find("secret/warehouse")["metadata"]
     assert (metadata["uid"], metadata.get("ownerReferences")) == (uid, None)
+
+
+def test_an_outage_of_the_originals_releases_no_run_onto_a_strangers_secret(start, home, east, proxies):
+    home.apply(secret("warehouse", PASSWORD="swordfish"), forecast("warehouse"))
+    east.apply(secret("warehouse", PASSWORD="theirs"))
+    server = start()
+    run_id = server.submit("forecast")
+    server.reason_mentions(run_id, "the shard has a different one")
+    server.stop()
+
+    proxies["home"].fault = lambda call: Refusal(403, "no") if "/secrets" in call.path else None
+    server.start()
+
+    assert server.reason_mentions(run_id, "the original cannot be read")["stage"] == "BUFFERED"
+
+
+def test_a_copy_that_cannot_be_replaced_is_not_said_to_be_on_its_way(start, home, east):
+    stuck = secret("warehouse", labels=OURS, PASSWORD="old") | {"immutable": True}
+    stuck["metadata"]["finalizers"] = ["example.test/hold"]
+    east.apply(stuck)
+    home.apply(secret("warehouse", PASSWORD="swordfish"), forecast("warehouse"))
+    server = start()
+
+    run_id = server.submit("forecast")
+    server.reason_mentions(run_id, "object is being deleted")
+    east.kubectl("patch", "secret/warehouse", "--type=merge", "-p", '{"metadata": {"finalizers": null}}')
+
+    assert server.result(run_id) == b"swordfish\n"

@@ -79,7 +79,15 @@ class Release(Api, ExitStack):
     def upgrade(self):
         """It replaces every pod."""
         before = self.pods()
-        self.helm("upgrade", "nexus", CHART, "--reuse-values", "--wait", "--set", "settings.max-pending=99")
+        self.helm(
+            "upgrade",
+            "nexus",
+            CHART,
+            "--reset-then-reuse-values",
+            "--wait",
+            "--set",
+            "settings.max-pending=99",
+        )
         eventually(lambda: not self.pods() & before, 120)
 
     def pods(self):
@@ -128,6 +136,13 @@ def test_the_defaults_give_one_pod_on_a_volume_that_keeps_its_runs_and_keys_thro
         assert nexus.doubts("nexus") == []
         assert "/api/v1/runs 401 as expected" in nexus.helm("test", "nexus", "--logs")
 
+        scaled = {
+            "database": {"url": "postgresql://a"},
+            "redis": {"url": "redis://a"},
+            "objectStore": {"url": "s3://a"},
+        }
+        with pytest.raises(RuntimeError, match="First run: kubectl scale"):
+            helm("upgrade", "nexus", CHART, "-n", "single", values=VALUES | scaled, cluster=home)
         nexus.upgrade()
 
         link = done["resultUri"].removeprefix("http://nexus.single.svc:8080")

@@ -82,6 +82,7 @@ def test_a_client_error_is_one_line(server, arguments, cause):
         (["--templates", ".", "--auth", "--no-auth"], "contradicts"),
         (["--templates", ".", "--oidc-issuer", "https://id.example.test"], "--oidc-audience"),
         (["--templates", ".", "--oidc-issuer", "http://id.example.test"], "https://HOST"),
+        (["--templates", ".", "--oidc-roles", "{a: {role: viewer, queues: []}}"], "length >= 1"),
         (["--templates", ".", "--oidc-roles", "{admins: root}"], "viewer, submitter, operator"),
         (["--templates", ".", "--oidc-roles", "{a: {role: viewer, algorithm: [x]}}"], "unknown field"),
         ([], "Give --templates"),
@@ -94,7 +95,11 @@ def test_a_client_error_is_one_line(server, arguments, cause):
 )
 def test_a_bad_setting_stops_the_start_and_names_the_fix(tmp_path, flags, cause):
     done = nexus(
-        "serve", "--port", 0, *(flag.format(unused=free_ports(1)[0]) for flag in flags), cwd=tmp_path
+        "serve",
+        "--port",
+        0,
+        *(flag.replace("{unused}", str(free_ports(1)[0])) for flag in flags),
+        cwd=tmp_path,
     )
 
     assert done.returncode == 2

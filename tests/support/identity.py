@@ -25,6 +25,8 @@ class IdentityServer(ThreadingHTTPServer):
         self.issuer = f"http://127.0.0.1:{self.server_port}/realm"
         self.keys = {"first": ("RS256", new_key("RS256"))}
         self.is_down = False
+        self.answering = threading.Event()
+        self.answering.set()
         self.key_fetches = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -44,6 +46,7 @@ class IdentityServer(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
+        server.answering.wait()
         server.key_fetches += self.path == "/realm/keys"
         documents = {
             "/realm/.well-known/openid-configuration": {

@@ -131,7 +131,7 @@ spec:
               type: object
               properties:
                 conditions:
-                  description: Ready, if a run could start now; Synced, if every shard has current copies.
+                  description: Ready, if one of its shards has all that it names; Synced, if all have current copies.
                   type: array
                   items:
                     type: object

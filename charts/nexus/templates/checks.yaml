@@ -17,3 +17,10 @@
 {{- if ne (empty .Values.objectStore.accessKeyId) (empty .Values.objectStore.secretAccessKey) }}
 {{- fail "Set both objectStore.accessKeyId and objectStore.secretAccessKey, or neither." }}
 {{- end }}
+{{- if gt (int .Values.api.autoscaling.minReplicas) (int .Values.api.autoscaling.maxReplicas) }}
+{{- fail "api.autoscaling.minReplicas is above maxReplicas." }}
+{{- end }}
+{{- $live := lookup "apps/v1" "Deployment" .Release.Namespace (include "nexus.name" .) }}
+{{- if and (include "nexus.isScaled" .) (eq (dig "spec" "strategy" "type" "" $live) "Recreate") (dig "spec" "replicas" 0 $live) }}
+{{- fail (printf "A single pod needs its database to itself, so no scaled pod can start beside it. First run: kubectl scale -n %s deploy/%s --replicas 0" .Release.Namespace (include "nexus.name" .)) }}
+{{- end }}
