@@ -5,7 +5,7 @@ from nexus.templates.models import TemplateSpec, WorkgroupSpec
 from tests.support.cluster.control_plane import CRDS, kubernetes
 from tests.support.cluster.faults import FaultProxy
 from tests.support.cluster.namespace import Namespace
-from tests.support.manifests import UPSTREAM_STYLE, template, workgroup
+from tests.support.manifests import template, workgroup
 from tests.support.nexus import Server, nexus
 
 
@@ -25,16 +25,6 @@ def test_a_cluster_would_prune_no_field_that_we_read(plural, model):
     declared = set(fields_of(version["schema"]["openAPIV3Schema"]["properties"]["spec"], {}))
 
     assert declared - {"payloadConfiguration.payloadSerialization"} == set(fields_of(ours, ours.get("$defs")))
-
-
-def test_upstream_style_manifests_apply_unchanged(control_plane):
-    namespace = Namespace(control_plane, "upstream-style")
-    manifests = list(yaml.safe_load_all(UPSTREAM_STYLE.read_text()))
-
-    for manifest in manifests:
-        name = manifest["metadata"]["name"]
-        namespace.apply(manifest | {"metadata": {"name": name}})
-        assert namespace.find(f"{manifest['kind']}/{name}")["spec"] == manifest["spec"]
 
 
 @pytest.mark.parametrize(

@@ -127,12 +127,14 @@ def test_after_kill_9_in_a_burst_each_run_has_one_job_and_one_pod(start_fleet, c
 def test_templates_are_followed_as_kubectl_changes_them(start_fleet, cluster):
     server = start_fleet()
 
-    cluster.apply(template("broken", computeResources={"cpuLimit": "4 cores"}), template("late"))
+    cluster.apply(
+        template("broken", computeResources={"cpuLimit": "1", "requests": {"cpu": "4"}}), template("late")
+    )
     eventually(lambda: "late" in server.template_names())
     refusal = server.http.post("/api/v1/runs", json={"algorithm": "broken"}).json()["detail"]
     cluster.kubectl("delete", "nexusalgorithmtemplates", "late", "broken")
 
-    assert "NexusAlgorithmTemplate nexus/broken: spec.computeResources.cpuLimit" in refusal
+    assert "NexusAlgorithmTemplate nexus/broken: spec.computeResources.requests.cpu" in refusal
     eventually(lambda: "late" not in server.template_names())
 
 
@@ -142,7 +144,7 @@ def test_upstream_manifests_pass_our_crds_whole_and_give_jobs_that_a_cluster_tak
     assert [each["spec"] for each in stored] == [
         each["spec"] for each in yaml.safe_load_all(UPSTREAM_STYLE.read_text())
     ]
-    server = start_fleet()
+    server = start_fleet("--no-sync")  # Or the runs would wait for the Secrets that they name.
 
     for name in ("old-form", "new-form"):
         run_id = server.submit(name)

@@ -145,4 +145,4 @@ def test_the_duties_that_follow_the_clock_are_celery_tasks_too(scaled, redis):
         server.submit("silent")
         eventually(lambda: not server.runs())
 
-    assert set(tasks) == set(TASKS.values())
+    assert set(tasks) == set(TASKS.values()) - {"nexus.status"}  # That one needs templates in a cluster.
