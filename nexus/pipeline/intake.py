@@ -62,9 +62,9 @@ class Intake:
         is_large = len(submission.parameters) > MAX_INLINE_BYTES
         try:
             if is_large or submission.parent_id or spawner:
-                run = await asyncio.to_thread(self._prepare, run_id, submission, key, spawner, caller)
+                run = await asyncio.to_thread(self._prepare, run_id, submission, queue, key, spawner, caller)
             else:  # Touches neither disk nor database.
-                run = self._prepare(run_id, submission, key, spawner, caller)
+                run = self._prepare(run_id, submission, queue, key, spawner, caller)
         except InvalidRequest as refusal:
             if key is None:
                 raise
@@ -74,10 +74,15 @@ class Intake:
         )
 
     def _prepare(
-        self, run_id: str, submission: Submission, key: str | None, spawner: AttemptId | None, caller: Caller
+        self,
+        run_id: str,
+        submission: Submission,
+        queue: str,
+        key: str | None,
+        spawner: AttemptId | None,
+        caller: Caller,
     ) -> NewRun:
         configuration = self._catalog.snapshot.configuration(submission.algorithm, submission.overrides)
-        queue = submission.queue or DEFAULT_QUEUE
         if queue != DEFAULT_QUEUE:
             raise InvalidRequest(f"There is no queue '{queue}'. The only one is '{DEFAULT_QUEUE}'.")
         parameters = memoryview(submission.parameters)
