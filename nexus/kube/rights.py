@@ -19,7 +19,7 @@ READ_ORIGINALS: Rights = {
     ("", "events"): ("create",),
 }
 RUN_JOBS: Rights = {
-    ("batch", "jobs"): ("create", "get", "list", "watch", "delete"),
+    ("batch", "jobs"): ("create", "get", "list", "watch", "patch", "delete"),
     ("", "pods"): ("list", "watch", "deletecollection"),
     ("", "pods/log"): ("get",),
     ("", "events"): ("list", "watch"),

@@ -148,6 +148,7 @@ runs = Table(
     Column("memo_of", Text),  # The run whose result it reuses.
     Column("memory_lesson", Text),  # What its success would prove.
     Column("webhook", Text),
+    Column("v1_cause", ForeignText),  # Upstream's fixed text, where the cause is the algorithm's own error.
     CheckConstraint(
         "(finished_at IS NULL) = (stage IN ('NEW', 'BUFFERED', 'RUNNING'))", name="ck_runs_finished"
     ),
@@ -292,6 +293,7 @@ attempts = Table(
     Column("placement", Text),  # Why it got its shard.
     Column("failures", Integer, nullable=False, server_default="0"),  # Of its Job's pods, so far.
     Column("seat", StoredSeat),
+    Column("trouble_since", Double),
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
     Index("ix_attempts_queue", "queue", "assigned_at"),

@@ -18,7 +18,7 @@ read-originals:
 
 # In every shard.
 run-jobs:
-  - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, watch, delete]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, deletecollection]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch]}
