@@ -9,11 +9,11 @@ import struct
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from os import fsync
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlencode
 
+from nexus.disk import sync_folder, sync_to_disk
 from nexus.errors import Forbidden, SetupError
 from nexus.runs.records import AttemptId
 from nexus.templates.job import Access
@@ -40,8 +40,9 @@ class SigningKeys:
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 print(secrets.token_urlsafe(48), file=draft, flush=True)
-                fsync(draft.fileno())
+                sync_to_disk(draft.fileno())
                 path.hardlink_to(draft.name)
+            sync_folder(path.parent)
         texts = path.read_text().split()
         if not texts or min(map(len, texts)) < MIN_KEY_LENGTH:
             raise SetupError(

@@ -213,5 +213,7 @@ def _sqlite_engine(url: sa.URL, connections: int) -> sa.Engine:
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+    # Without these two, a commit on macOS gets no further than the drive's cache.
+    full_sync = ("fullfsync=ON", "checkpoint_fullfsync=ON")
+    for pragma in (*full_sync, "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
         connection.execute(f"PRAGMA {pragma}")

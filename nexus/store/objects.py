@@ -12,6 +12,7 @@ from typing import Protocol
 
 import structlog
 
+from nexus.disk import sync_folder, sync_to_disk
 from nexus.errors import SetupError, Unavailable
 from nexus.runs.records import Blob
 
@@ -72,13 +73,9 @@ class FolderStore:
         ):
             draft.writelines(chunks)
             draft.flush()
-            os.fsync(draft.fileno())
+            sync_to_disk(draft.fileno())
             (self._folder / key).hardlink_to(draft.name)
-            folder = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            sync_folder(self._folder)
 
     def get(self, key: str) -> Iterator[bytes]:
         with _as_unavailable(OSError), (self._folder / key).open("rb") as file:

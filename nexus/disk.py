@@ -1,0 +1,30 @@
+"""Makes what was written to a file outlast a power cut."""
+
+import errno
+import fcntl
+import os
+from pathlib import Path
+
+# What macOS answers on a file system that cannot flush its drive, such as a network share.
+_UNSUPPORTED = (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL)
+
+
+def sync_to_disk(descriptor: int) -> None:
+    """On macOS `fsync` leaves the data in the drive's cache, and only `F_FULLFSYNC` empties that."""
+    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """A file's name is stored in its folder, so a new file is safe only once the folder is."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        sync_to_disk(descriptor)
+    finally:
+        os.close(descriptor)
