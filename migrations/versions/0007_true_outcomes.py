@@ -1,5 +1,7 @@
 """What it takes to tell a run's true outcome, and to lose nothing."""
 
+import re
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -9,4 +11,26 @@ down_revision = "0006"
 
 def upgrade() -> None:
     op.add_column("runs", sa.Column("v1_cause", sa.Text()))
+    op.add_column("runs", sa.Column("restored_at", sa.Double()))
     op.add_column("attempts", sa.Column("trouble_since", sa.Double()))
+    op.add_column("attempts", sa.Column("reported_at", sa.Double()))
+    _index_where_set("ix_runs_restored", "runs", "restored_at", ["restored_at"])
+    _index_where_set("ix_attempts_reported", "attempts", "reported_at", ["shard", "reported_at"])
+    _mend_verdicts()
+
+
+def _index_where_set(name: str, table: str, column: str, columns: list[str]) -> None:
+    is_set = sa.text(f"{column} IS NOT NULL")
+    op.create_index(name, table, columns, sqlite_where=is_set, postgresql_where=is_set)
+
+
+def _mend_verdicts() -> None:
+    """Tokens were blanked from the encoded JSON, where the `n` of a line break could pass for their start."""
+    connection = op.get_bind()
+    attempts = sa.table("attempts", *map(sa.column, ("run_seq", "number", "verdict", "verdict_due_at")))
+    held = attempts.select().where(attempts.c.verdict_due_at.is_not(None), attempts.c.verdict.is_not(None))
+    for seq, number, verdict, _ in connection.execute(held).all():
+        mended = re.sub(r"\\.", lambda escape: "\\n[" if escape[0] == "\\[" else escape[0], verdict)
+        is_it = (attempts.c.run_seq == seq) & (attempts.c.number == number)
+        if mended != verdict:
+            connection.execute(attempts.update().where(is_it).values(verdict=mended))

@@ -6,6 +6,7 @@ from functools import partial
 import structlog
 
 from nexus.pipeline.context import AT_ONCE, Context, Duty, Pause
+from nexus.pipeline.marking import mark_finished_jobs
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store import removals
@@ -19,6 +20,7 @@ OUTAGE_SECONDS = 10
 
 
 def clean_up(context: Context, shard: Shard, calls: Executor) -> Pause:
+    mark_finished_jobs(context, shard, calls)
     batch = int(min(BATCH, shard.calls_per_second))
     due = context.database.read(removals.due, shard.terms.name, batch)
     if not due:

@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from nexus.credentials import Credentials
 from nexus.kube.shelf import Shelf
+from nexus.pipeline.quarantine import Quarantine
 from nexus.placement import Demand
 from nexus.plugins.policy_file import PolicyFile
 from nexus.store import leases, runs
@@ -90,11 +91,13 @@ class Context:
     known_needs: dict[str, Needs] = field(
         default_factory=dict
     )  # By id: one for each edit of a template, at most.
+    quarantine: Quarantine = field(init=False)
     configuration: Callable[[str], Configuration] = field(init=False)
     # Given a configuration's id, a queue and the parent's shard.
     demand: Callable[[str, str, str | None], Demand] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.quarantine = Quarantine(self.database.clock)
         self.configuration = lru_cache(maxsize=1024)(self._load_configuration)
         self.demand = lru_cache(maxsize=4096)(self._work_out_demand)
 
@@ -116,7 +119,7 @@ class Context:
     def announce(self, endings: Endings) -> None:
         if endings.run_ids:
             self.signals.runs_finished(endings.run_ids)
-        for shard in endings.shards_with_jobs_to_stop:
+        for shard in endings.shards_to_clean_up:
             self.signals.nudge(Duty.CLEAN_UP, shard)
         if endings.concerns_waiting_runs:
             self.signals.nudge(Duty.RELEASE)

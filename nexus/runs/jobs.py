@@ -15,7 +15,12 @@ class Verdict(StrEnum):
     FATAL_EXIT = "fatal-exit"
     OUT_OF_RETRIES = "out-of-retries"
     OUT_OF_TIME = "out-of-time"
-    CANNOT_START = "cannot-start"  # The supervisor's own: a cluster would go on trying.
+    INTERRUPTED = "interrupted"  # It exited with code 0, but only because its pod was being stopped.
+    UNKNOWN = "unknown"  # It exited with code 0, and its pod went before we saw whether it was stopped.
+    # The rest are the supervisor's own.
+    CANNOT_START = "cannot-start"  # A cluster would go on trying.
+    NO_RESULT = "no-result"
+    REPORT_LOST = "report-lost"
 
 
 class Trouble(StrEnum):
@@ -28,6 +33,8 @@ class Trouble(StrEnum):
     OUT_OF_MEMORY = "out-of-memory"
     EVICTION = "eviction"
 
+    # A container may or may not be running.
+    NODE_LOST = "node-lost"
     # A container waits for room.
     QUOTA = "quota"
     UNSCHEDULABLE = "unschedulable"
@@ -46,10 +53,14 @@ class Trouble(StrEnum):
     DEADLINE = "deadline"
     JOB_REFUSED = "job-refused"
     JOB_DELETED = "job-deleted"
+    POD_DELETED = "pod-deleted"
 
     # The run as a whole.
     MAX_WAIT = "max-wait"
     DEPENDENCY = "dependency"
+    NO_RESULT = "no-result"
+    REPORT_LOST = "report-lost"
+    INTERNAL_ERROR = "internal-error"
 
 
 LACK_OF_ROOM = frozenset({Trouble.QUOTA, Trouble.UNSCHEDULABLE})
@@ -83,6 +94,8 @@ class JobState(Struct, frozen=True):
     message: str | None = None  # Why it has the verdict or, before that, what it is busy with.
     setback: Setback | None = None  # How its newest container ended, or why that has not started.
     failures: int = 0  # Those that count against its retries.
+    is_marked_finished: bool = False  # See `Shard.mark_finished`.
+    assigned_at: str | None = None  # From its label. See `labels.is_outdated`.
 
     @property
     def is_blocked(self) -> bool:

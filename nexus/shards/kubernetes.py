@@ -22,16 +22,26 @@ from nexus.shards.kubernetes_pods import (
     read_pod,
     standing_complaints,
     trouble_named_in,
+    was_last_pod_stopped,
 )
 from nexus.shards.kubernetes_status import has_ended, newest_of, read_job, state_of
 from nexus.shards.kubernetes_watch import JobWatch
-from nexus.shards.protocol import AnyJob, JobRefused, NameTaken, NodeReport, ShardUnavailable, Sighting
+from nexus.shards.protocol import (
+    AnyJob,
+    JobRefused,
+    NameTaken,
+    NodeReport,
+    OutdatedJob,
+    ShardUnavailable,
+    Sighting,
+)
 from nexus.templates.job import Manifest
-from nexus.templates.labels import ANY_RUN, INSTALLATION, attempt_of
+from nexus.templates.labels import ANY_RUN, ASSIGNED_AT, FINISHED, INSTALLATION, attempt_of, is_outdated
 
 T = TypeVar("T")
 
 MAX_SELECTED = 50
+IN_DOUBT = (Verdict.INTERRUPTED, Verdict.UNKNOWN)
 LOG_LINES = 200
 LOG_READ_BYTES = 1 << 20
 LOG_SECONDS = 3
@@ -68,6 +78,7 @@ class KubernetesShard:
             return None
         pods = self._list_pods(record.state.uid)
         state = state_of(record, pods, lambda uid: standing_complaints(self._list_events(uid)))
+        state = self._with_stop_events(state)
         pod, kind = newest_of(pods), state.setback and state.setback.kind
         if pod and kind is Trouble.IMAGE_PULL and is_pulling(self._list_events(pod.uid)):
             return structs.replace(state, setback=None, message="Its image is being pulled.")
@@ -99,6 +110,20 @@ class KubernetesShard:
 
         return kubernetes_logs.read_on(self._watch.pods_of(uid), bookmark, download)
 
+    def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
+        # With a lower limit than its failures so far, the Job would kill a pod that is still finishing up.
+        change = {
+            "metadata": {"uid": uid, "labels": {FINISHED: "true"}},
+            "spec": {"backoffLimit": self._watch.failures_of(uid)},
+        }
+        try:
+            self._cluster.call("PATCH", f"{self._jobs}/{attempt.job_name}", body=change)
+        except ClusterError as error:
+            if error.status not in (400, 403, 404, 409, 422):
+                raise _unavailable(error) from None
+            return error.status == 404
+        return True
+
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         options = {"propagationPolicy": propagation, "gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
         # The pods go first: orphaned ones would run on, and collected ones would get a grace period, which
@@ -127,9 +152,11 @@ class KubernetesShard:
         for sighting in self._watch.sightings():
             if sighting.is_listing:
                 examined &= {job.uid for job in sighting.jobs}
-            with suppress(ShardUnavailable):  # The next listing brings the same Jobs up again.
-                sighting = structs.replace(sighting, jobs=self._with_last_pods(sighting.jobs, examined))
-            yield sighting
+            try:
+                jobs = self._with_last_pods(sighting.jobs, examined)
+            except ShardUnavailable:
+                jobs = [self._postponed(job) if job.verdict in IN_DOUBT else job for job in sighting.jobs]
+            yield (sighting := structs.replace(sighting, jobs=jobs))
             with suppress(ShardUnavailable):
                 for job in sighting.jobs:
                     if job.verdict is None and job.setback:
@@ -148,15 +175,32 @@ class KubernetesShard:
         self._cluster.close()
 
     def _with_last_pods(self, jobs: Sequence[JobState], examined: set[str]) -> list[JobState]:
-        """The watch of the pods, which know why a Job failed, may lag behind that of the Jobs."""
+        """The watch of the pods, which know how a Job ended, may lag behind that of the Jobs."""
         failed = {job.uid for job in jobs if job.ended and job.verdict is not Verdict.SUCCEEDED} - examined
-        pods: dict[str, list[PodState]] = {uid: [] for uid in failed}
+        wanted = failed | {job.uid for job in jobs if job.verdict in IN_DOUBT}
+        pods: dict[str, list[PodState]] = {uid: [] for uid in wanted}
         # For many, one list of all our pods is cheaper than a selector that names each Job.
-        selector = f"{JOB_UID_LABEL} in ({','.join(failed)})" if len(failed) <= MAX_SELECTED else self._ours
-        for pod in self._list_if_allowed("pods", {"labelSelector": selector}, read_pod) if failed else ():
+        selector = f"{JOB_UID_LABEL} in ({','.join(wanted)})" if len(wanted) <= MAX_SELECTED else self._ours
+        for pod in self._list_if_allowed("pods", {"labelSelector": selector}, read_pod) if wanted else ():
             pods.get(pod.job_uid, []).append(pod)
         examined |= failed
-        return [self._watch.with_pods(job, pods[job.uid]) if job.uid in failed else job for job in jobs]
+        return [
+            self._with_stop_events(self._watch.with_pods(job, pods[job.uid])) if job.uid in wanted else job
+            for job in jobs
+        ]
+
+    def _with_stop_events(self, job: JobState) -> JobState:
+        """A pod that was evicted while nobody watched is gone, but its events stay for an hour."""
+        if job.verdict is not Verdict.UNKNOWN:
+            return job
+        of_container = {"fieldSelector": f"involvedObject.fieldPath=spec.containers{{{job.attempt.run_id}}}"}
+        events = self._list_if_allowed("events", of_container, dict)
+        is_stopped = was_last_pod_stopped(events, job.attempt.job_name)
+        return structs.replace(job, verdict=Verdict.INTERRUPTED) if is_stopped else job
+
+    def _postponed(self, job: JobState) -> JobState:
+        self._watch.show_again(job.uid)
+        return structs.replace(job, verdict=None, ended=False)
 
     def _kill_pods(self, job_uid: str) -> None:
         """Costly: the API server goes through all of the namespace's pods."""
@@ -192,6 +236,8 @@ class KubernetesShard:
         found = read_job(existing, self._installation)
         if found is None or found.state.attempt != attempt_of(job["metadata"]["labels"], self._installation):
             raise NameTaken(name)
+        if is_outdated(found.state.assigned_at, job["metadata"]["labels"].get(ASSIGNED_AT)):
+            raise OutdatedJob(found.state.uid)
         return found.state.uid
 
     def _call_if_present(

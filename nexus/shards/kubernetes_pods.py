@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 
 from msgspec import Struct
 
@@ -12,6 +13,7 @@ from nexus.templates.tiers import RESOURCES
 
 JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
 MAX_WORDS = 1000
+OVERDUE_SECONDS = 30  # After a deleted pod's grace period. It also covers a difference of clocks.
 
 _WAITING = {
     "InvalidImageName": Trouble.INVALID_IMAGE,
@@ -46,7 +48,10 @@ class PodState(Struct, frozen=True):
     is_deleted: bool = False
     is_killed: bool = False  # Deleted without a grace period.
     exit_code: int | None = None  # Of the algorithm's container.
-    exited_unbidden: bool = False  # Otherwise the code may be that of the signal which stopped it.
+    exited_unbidden: bool = False  # Otherwise the code may be its answer to the signal that stopped it.
+    has_failed: bool = False  # The pod as a whole, which a sidecar's exit code can bring about.
+    node: str = ""
+    stop_by: float | None = None  # The end of its grace period, while it is deleted and has not stopped.
     has_live_sidecar: bool = False
     awaits_volumes: bool = False
     setback: Setback | None = None
@@ -70,8 +75,19 @@ def read_pod(pod: Object) -> PodState:
     conditions = {entry["type"]: entry for entry in status.get("conditions") or ()}
     # A pod deleted before it could start also gets a terminated state, but one with no start time.
     ended = own["terminated"] if own.get("terminated", {}).get("startedAt") else None
-    started = bool(ended) or "running" in own or status.get("phase") == "Succeeded"
-    waiting = own.get("waiting")
+    phase, node = status.get("phase"), pod["spec"].get("nodeName", "")
+    exit_code = ended["exitCode"] if ended else 0 if phase == "Succeeded" else None
+    started = exit_code is not None or "running" in own
+    waiting, deletion = own.get("waiting"), metadata.get("deletionTimestamp")
+    # The kubelet gives a reason for a pod that it has evicted, or stopped for its node's shutdown.
+    is_stopped = deletion or _is_true(conditions, "DisruptionTarget") or status.get("reason")
+    is_live = bool(node) and phase not in ("Succeeded", "Failed")
+    if is_live and _has_silent_node(conditions):
+        setback: Setback | None = node_lost(metadata["name"], node)
+    else:
+        setback = _failure(pod, conditions, ended) or (
+            None if started else _obstacle(status, conditions, own)
+        )
     return PodState(
         metadata["name"],
         metadata["uid"],
@@ -80,14 +96,24 @@ def read_pod(pod: Object) -> PodState:
         started=started,
         is_deleted="deletionTimestamp" in metadata,
         is_killed=metadata.get("deletionGracePeriodSeconds") == 0,
-        exit_code=ended and ended["exitCode"],
-        exited_unbidden=bool(ended) and "deletionTimestamp" not in metadata,
+        exit_code=exit_code,
+        exited_unbidden=exit_code is not None and not is_stopped,
+        has_failed=phase == "Failed",
+        node=node,
+        stop_by=datetime.fromisoformat(deletion).timestamp() if deletion and is_live else None,
         has_live_sidecar=any("terminated" not in state for state in states.values()),
-        awaits_volumes=not started
-        and conditions.get("PodReadyToStartContainers", {}).get("status") != "True",
-        setback=_failure(pod, conditions, ended) or (None if started else _obstacle(status, conditions, own)),
+        awaits_volumes=not (started or _is_true(conditions, "PodReadyToStartContainers")),
+        setback=setback,
         activity=_words(waiting) if waiting else None,
     )
+
+
+def node_lost(pod_name: str, node: str) -> Setback:
+    return Setback(Trouble.NODE_LOST, f"Node {node} does not answer, and pod {pod_name} may still run there.")
+
+
+def is_overdue(pod: PodState, now: float) -> bool:
+    return pod.stop_by is not None and now > pod.stop_by + OVERDUE_SECONDS
 
 
 def read_event(event: Object) -> Complaint:
@@ -115,8 +141,32 @@ def is_pulling(events: Sequence[Object]) -> bool:
     return _latest(events, "Pulling") > _latest(events, "Failed", "BackOff")
 
 
+def was_last_pod_stopped(events: Sequence[Object], job_name: str) -> bool:
+    """`events` are about the run's container. A pod is named for its Job, with one more part."""
+    of_job = [
+        each for each in events if each["involvedObject"].get("name", "").rpartition("-")[0] == job_name
+    ]
+    last_start = max((each for each in of_job if each.get("reason") == "Started"), key=_time_of, default=None)
+    return any(
+        each.get("reason") == "Killing"
+        and (last_start is None or each["involvedObject"]["name"] == last_start["involvedObject"]["name"])
+        for each in of_job
+    )
+
+
 def trouble_named_in(message: str) -> Trouble | None:
     return next((kind for kind, pattern in _MESSAGES.items() if pattern.search(message)), None)
+
+
+def _is_true(conditions: dict[str, Object], name: str) -> bool:
+    return conditions.get(name, {}).get("status") == "True"
+
+
+def _has_silent_node(conditions: dict[str, Object]) -> bool:
+    """The node controller marks such a node's pods as not ready. A kubelet that did so would say why."""
+    ready = conditions.get("Ready", {})
+    is_unexplained = ready.get("status") == "False" and ready.get("reason") in (None, "NodeNotReady")
+    return is_unexplained and _is_true(conditions, "ContainersReady")
 
 
 def _time_of(event: Object) -> str:

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from nexus.kube.cluster import Object
 from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
 from nexus.shards.kubernetes_pods import Complaint, PodState
-from nexus.templates.labels import attempt_of
+from nexus.templates.labels import ASSIGNED_AT, FINISHED, attempt_of
 
 _FAILURES = {"DeadlineExceeded": Verdict.OUT_OF_TIME, "BackoffLimitExceeded": Verdict.OUT_OF_RETRIES}
 
@@ -16,10 +16,12 @@ class JobRecord(Struct, frozen=True):
     state: JobState  # As far as the Job itself tells.
     transient_codes: tuple[int, ...]
     has_active_pod: bool
+    is_being_deleted: bool
 
 
 def read_job(job: Object, installation: str) -> JobRecord | None:
-    attempt = attempt_of(job["metadata"].get("labels") or {}, installation)
+    labels = job["metadata"].get("labels") or {}
+    attempt = attempt_of(labels, installation)
     if attempt is None:
         return None
     spec, status = job["spec"], job.get("status") or {}
@@ -45,6 +47,8 @@ def read_job(job: Object, installation: str) -> JobRecord | None:
         ended=has_ended(job),
         message=message,
         failures=status.get("failed") or 0,
+        is_marked_finished=FINISHED in labels,
+        assigned_at=labels.get(ASSIGNED_AT),
     )
     transient_codes = (
         code
@@ -52,7 +56,8 @@ def read_job(job: Object, installation: str) -> JobRecord | None:
         if rule["action"] == "Ignore"
         for code in (rule.get("onExitCodes") or {}).get("values", ())
     )
-    return JobRecord(state, tuple(transient_codes), bool(status.get("active")))
+    is_being_deleted = "deletionTimestamp" in job["metadata"]
+    return JobRecord(state, tuple(transient_codes), bool(status.get("active")), is_being_deleted)
 
 
 def has_ended(job: Object) -> bool:
@@ -69,11 +74,12 @@ def state_of(
     job: JobRecord, pods: Collection[PodState], complaints_about: Callable[[str], Iterable[Complaint]]
 ) -> JobState:
     state, pod = job.state, newest_of(pods)
+    succeeded = [each for each in pods if each.exit_code == 0 and each.exited_unbidden]
     if state.verdict is Verdict.SUCCEEDED:
-        return state
+        return state if succeeded else _doubtful_success(job, pod)
     started = state.started or any(each.started for each in pods)
-    if pod and pod.exit_code == 0 and pod.has_live_sidecar and not (pod.is_deleted or pod.setback):
-        # The Job would never complete.
+    # A sidecar that lives on would keep the Job from completing, and one that fails would have it retried.
+    if any(each.has_live_sidecar or each.has_failed for each in succeeded):
         return structs.replace(state, started=True, verdict=Verdict.SUCCEEDED, message=None)
     setback = _setback_of(pod, job, complaints_about) if pod else None
     refusal = max(complaints_about(state.uid), key=lambda complaint: complaint.at, default=None)
@@ -82,6 +88,14 @@ def state_of(
         setback = refusal.setback if state.verdict in (None, Verdict.OUT_OF_TIME) else setback
     message = state.message or (pod.activity if pod and not setback else None)
     return structs.replace(state, started=started, message=message, setback=setback)
+
+
+def _doubtful_success(job: JobRecord, pod: PodState | None) -> JobState:
+    """Kubernetes completes a Job on exit code 0, even if that was the answer to an eviction's SIGTERM."""
+    if job.is_being_deleted or job.state.gone:
+        return structs.replace(job.state, verdict=None, ended=False)
+    is_interrupted = pod is not None and pod.exit_code == 0 and not pod.has_failed
+    return structs.replace(job.state, verdict=Verdict.INTERRUPTED if is_interrupted else Verdict.UNKNOWN)
 
 
 def _setback_of(

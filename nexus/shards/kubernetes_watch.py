@@ -11,8 +11,8 @@ from msgspec import structs
 
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.kube.mirror import Changed, Listed, follow
-from nexus.runs.jobs import JobState
-from nexus.shards.kubernetes_pods import Complaint, PodState, read_event, read_pod
+from nexus.runs.jobs import JobState, Trouble
+from nexus.shards.kubernetes_pods import Complaint, PodState, is_overdue, node_lost, read_event, read_pod
 from nexus.shards.kubernetes_status import JobRecord, newest_of, read_job, state_of
 from nexus.shards.protocol import GATHER_SECONDS, TICK_SECONDS, Sighting
 from nexus.templates.labels import INSTALLATION
@@ -50,6 +50,7 @@ class JobWatch:
         self._jobs: dict[str, JobRecord] = {}
         self._pods: dict[str, dict[str, PodState]] = defaultdict(dict)  # By the Job's UID, then their own.
         self._job_of_pod: dict[str, str] = {}
+        self._stopping: dict[str, PodState] = {}  # Deleted pods that have yet to stop, by their UID.
         self._changed: set[str] = set()
         self._departed: dict[str, set[str]] = {}  # Deleted Jobs, with the pods that had started by then.
         self._with_stragglers: set[str] = set()
@@ -84,6 +85,14 @@ class JobWatch:
         with self._news:
             return job_uid in self._jobs and self._jobs[job_uid].state.ended
 
+    def failures_of(self, job_uid: str) -> int:
+        with self._news:
+            return self._jobs[job_uid].state.failures if job_uid in self._jobs else 0
+
+    def show_again(self, job_uid: str) -> None:
+        with self._news:
+            self._changed.add(job_uid)
+
     def take_stragglers(self) -> set[str]:
         """The UIDs of deleted Jobs that have a pod about to start: the controller acts on a stale cache."""
         with self._news:
@@ -105,6 +114,7 @@ class JobWatch:
             self._news.notify_all()
 
     def _take(self) -> Sighting:
+        self._note_overdue_pods()
         health = self._health if self._health_is_news and self._health else Sighting()
         uids = self._jobs.keys() if health.is_listing else self._changed & self._jobs.keys()
         jobs = [
@@ -117,6 +127,12 @@ class JobWatch:
                 self._forget_pods(job.uid)
         self._changed, self._health_is_news = set(), False
         return structs.replace(health, jobs=jobs)
+
+    def _note_overdue_pods(self) -> None:
+        """A pod on a dead node is never reported to have stopped, so only the clock can tell."""
+        for pod in [pod for pod in self._stopping.values() if is_overdue(pod, time.time())]:
+            del self._stopping[pod.uid]
+            self._remember(structs.replace(pod, setback=node_lost(pod.name, pod.node)))
 
     def _on_job(self, event: Listed[JobRecord | None] | Changed[JobRecord | None] | ClusterError) -> None:
         match event:
@@ -163,7 +179,7 @@ class JobWatch:
                 self._remember(pod)
             case Changed(pod):
                 # At a deadline the pods go first, so the newest is remembered for as long as its Job is.
-                self._remember(structs.replace(pod, is_deleted=True, is_killed=True))
+                self._remember(structs.replace(pod, is_deleted=True, is_killed=True, stop_by=None))
                 of_job = list(self._pods[pod.job_uid].values())
                 kept = newest_of(of_job) if pod.job_uid in self._jobs else None
                 for each in of_job:
@@ -200,8 +216,12 @@ class JobWatch:
             self._job_of_pod[pod.uid] = pod.job_uid
             self._changed.add(pod.job_uid)
             self._note_if_straggler(pod)
+            self._stopping.pop(pod.uid, None)
+            if pod.stop_by and not (pod.setback and pod.setback.kind is Trouble.NODE_LOST):
+                self._stopping[pod.uid] = pod
 
     def _forget_pod(self, pod: PodState) -> None:
+        self._stopping.pop(pod.uid, None)
         del self._pods[pod.job_uid][pod.uid], self._job_of_pod[pod.uid]
         if not self._pods[pod.job_uid]:
             del self._pods[pod.job_uid]
@@ -213,7 +233,10 @@ class JobWatch:
 
 def _following(before: PodState | None, pod: PodState) -> PodState:
     """A deleted pod no longer shows what it was waiting for, nor whether it had ended by then."""
-    if not (before and pod.is_deleted):
+    if before is None:
         return pod
-    setback = pod.setback or (None if pod.started else before.setback)
-    return structs.replace(pod, setback=setback, exited_unbidden=before.exited_unbidden)
+    if before.exited_unbidden:
+        pod = structs.replace(pod, exited_unbidden=True)
+    if pod.is_deleted and not (pod.setback or pod.started):
+        pod = structs.replace(pod, setback=before.setback)
+    return pod

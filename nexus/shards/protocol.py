@@ -25,6 +25,14 @@ class NameTaken(JobRefused):
         super().__init__(f"A Job named {name} already exists, and this installation did not create it.")
 
 
+class OutdatedJob(Exception):
+    """The name is taken by a Job of ours, from an attempt that a restored database has forgotten."""
+
+    def __init__(self, uid: str) -> None:
+        super().__init__("a Job from before the database was restored is being removed")
+        self.uid = uid
+
+
 class ShardUnavailable(Exception):
     """The call may work later, and may have taken effect."""
 
@@ -74,6 +82,12 @@ class Shard(Protocol):
 
     def read_on(self, attempt: AttemptId, uid: str, bookmark: str | None) -> tuple[str, str | None]:
         """The Job's next lines, and the bookmark to go on from. It starts at its newest container."""
+
+    def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
+        """Record on the Job that its run has finished, so that a failure of its process is not retried.
+
+        The mark also outlasts a restore of the database. False if we lack the right to set it.
+        """
 
     def inventory(self) -> list[AnyJob]: ...
 

@@ -33,7 +33,7 @@ class Endings(Struct):
     """What a transaction ended, to be announced once it has committed."""
 
     run_ids: list[str] = field(default_factory=list)
-    shards_with_jobs_to_stop: set[str] = field(default_factory=set)
+    shards_to_clean_up: set[str] = field(default_factory=set)
     concerns_waiting_runs: bool = False
     owes_webhooks: bool = False
 
@@ -94,7 +94,7 @@ def _move(
                 .values(state=AttemptState.STOPPING, propagation=propagation, claimed_by=None)
                 .values(due_at=tx.now, kept_until=tx.now)
             )
-            endings.shards_with_jobs_to_stop.update(tx.execute(stop.returning(attempts.c.shard)).scalars())
+            endings.shards_to_clean_up.update(tx.execute(stop.returning(attempts.c.shard)).scalars())
     return moved
 
 

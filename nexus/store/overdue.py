@@ -33,7 +33,7 @@ def settle(
     stop = {"state": AttemptState.STOPPING, "claimed_by": None, "due_at": tx.now, "kept_until": tx.now}
     attempts.change(tx, attempts.CHANGE_LIVE, unwanted, **stop)
     ended = endings.finish(tx, {run_id: outcomes[run_id] for run_id in outcomes if run_id not in started})
-    ended.shards_with_jobs_to_stop.update(recorded[attempt].shard for attempt in unwanted)
+    ended.shards_to_clean_up.update(recorded[attempt].shard for attempt in unwanted)
     tx.execute(
         runs.update().where(runs.c.id == sa.bindparam("of_run")),
         [{"of_run": run_id, "start_by": postponed.get(run_id)} for run_id in run_ids],

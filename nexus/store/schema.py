@@ -37,6 +37,11 @@ metadata = MetaData(
 Serial = BigInteger().with_variant(Integer, "sqlite")
 
 
+def storable(text: str) -> str:
+    """Text that goes into a JSON document must pass here first: afterwards its escapes would be damaged."""
+    return without_tokens(text).replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
 class ForeignText(TypeDecorator[str]):
     """Text from a process or a cluster, which may have printed a token that its readers must not get.
 
@@ -47,7 +52,7 @@ class ForeignText(TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and without_tokens(value).replace("\0", "\ufffd")
+        return value and storable(value)
 
 
 class StoredSeat(TypeDecorator[Seat]):
@@ -148,6 +153,7 @@ runs = Table(
     Column("memo_of", Text),  # The run whose result it reuses.
     Column("memory_lesson", Text),  # What its success would prove.
     Column("webhook", Text),
+    Column("restored_at", Double),  # Set from a restore until an operator releases it, or it ends.
     Column("v1_cause", ForeignText),  # Upstream's fixed text, where the cause is the algorithm's own error.
     CheckConstraint(
         "(finished_at IS NULL) = (stage IN ('NEW', 'BUFFERED', 'RUNNING'))", name="ck_runs_finished"
@@ -171,6 +177,7 @@ runs = Table(
     _index_where_set("ix_runs_has_slot", "has_slot_of"),
     _index_where_set("ix_runs_memo", "memo_key", "finished_at"),
     _index_where_set("ix_runs_memo_of", "memo_of"),
+    _index_where_set("ix_runs_restored", "restored_at"),
     _index_where("ix_runs_queue", IS_IN_NAMED_QUEUE, "queue", "seq"),
     Index("ix_runs_algorithm", "algorithm", "seq"),
     Index("ix_runs_stage", "stage", "seq"),
@@ -281,7 +288,7 @@ attempts = Table(
     Column("started_at", Double),
     Column("ended_at", Double),
     Column("trouble", Text),  # The kind of setback that the note tells of.
-    Column("verdict", ForeignText),  # The run's outcome at `verdict_due_at`, unless it has one by then.
+    Column("verdict", Text),  # As JSON: the run's outcome at `verdict_due_at`, unless it has one by then.
     Column("verdict_due_at", Double),
     Column("kept_until", Double),  # When its Job is to go.
     Column("needs_log", Boolean, nullable=False, server_default=false()),
@@ -294,10 +301,12 @@ attempts = Table(
     Column("failures", Integer, nullable=False, server_default="0"),  # Of its Job's pods, so far.
     Column("seat", StoredSeat),
     Column("trouble_since", Double),
+    Column("reported_at", Double),  # Set from its run's report until its Job has been marked as finished.
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
     Index("ix_attempts_queue", "queue", "assigned_at"),
     _index_where_set("ix_attempts_verdict", "verdict_due_at"),
+    _index_where("ix_attempts_reported", "reported_at IS NOT NULL", "shard", "reported_at"),
 )
 
 history = Table(

@@ -64,5 +64,5 @@ def apply_due(tx: Transaction, run_ids: Sequence[str]) -> endings.Endings:
     # A Job that has not ended by now never will: its pod cannot start, hangs, or has a sidecar.
     change(tx, CHANGE_LIVE, which, state=AttemptState.STOPPING, due_at=tx.now, kept_until=tx.now)
     ended = endings.finish(tx, {row.id: msgspec.json.decode(row.verdict, type=Outcome) for row in due})
-    ended.shards_with_jobs_to_stop.update(row.shard for row in due if row.state != AttemptState.ENDED)
+    ended.shards_to_clean_up.update(row.shard for row in due if row.state != AttemptState.ENDED)
     return ended

@@ -8,7 +8,7 @@ from msgspec import Struct
 from nexus.runs.jobs import KILLED
 from nexus.runs.records import Allowance, AttemptId, Parent, Seat
 from nexus.templates.configuration import Configuration
-from nexus.templates.labels import job_labels
+from nexus.templates.labels import ASSIGNED_AT, job_labels, time_label
 from nexus.templates.memory import next_size
 from nexus.templates.models import TemplateSpec
 from nexus.templates.tiers import QOS_LABEL, class_name, qos_of, resources_of
@@ -44,6 +44,7 @@ class Placement(Struct, frozen=True):
     owner: OwnerJob | None = None  # The parent's Job, if that is live on the same shard.
     allowance: Allowance | None = None  # None gives it all that its template allows.
     seat: Seat = Seat()
+    assigned_at: float | None = None
 
 
 def render_job(configuration: Configuration, placement: Placement, access: Access) -> Manifest:
@@ -51,7 +52,8 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
     environment = configuration.spec.runtime_environment
     labels = job_labels(placement.installation, configuration.algorithm, placement.attempt)
     qos = None if placement.seat.has_fallen_back else qos_of(configuration.spec.dispatch)
-    metadata = _filled(labels=labels | _filled(**{QOS_LABEL: qos}), annotations=environment.annotations)
+    labels |= _filled(**{QOS_LABEL: qos, ASSIGNED_AT: time_label(placement.assigned_at)})
+    metadata = _filled(labels=labels, annotations=environment.annotations)
     owner, allowance = placement.owner, placement.allowance
     owners = owner and [{"apiVersion": "batch/v1", "kind": "Job", "name": owner.name, "uid": owner.uid}]
     return {
@@ -61,7 +63,7 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
         "spec": _filled(
             backoffLimit=allowance.retries if allowance else environment.maximum_retries,
             activeDeadlineSeconds=allowance.seconds if allowance else environment.deadline_seconds,
-            podFailurePolicy={"rules": list(_failure_rules(configuration.spec))},
+            podFailurePolicy={"rules": list(_failure_rules(configuration.spec, placement.attempt.run_id))},
             template={"metadata": metadata, "spec": _pod(configuration, placement, access)},
         ),
     }
@@ -147,6 +149,9 @@ def _variables(configuration: Configuration, placement: Placement, access: Acces
         NEXUS__CLIENT__RECEIVER=access.receiver_url,
         NEXUS__CLIENT__SCHEDULER=access.server_url,
         NEXUS__CLIENT__SCHEDULER_ACCESS_TOKEN=access.token,
+        # Older versions of the SDK read these, and send a token to neither.
+        NEXUS__RECEIVER_URL=access.receiver_url,
+        NEXUS__SCHEDULER_URL=access.receiver_url,
     )
     return [{"name": name, "value": value} for name, value in variables.items()]
 
@@ -168,7 +173,7 @@ def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
         )
 
 
-def _failure_rules(spec: TemplateSpec) -> Iterator[Manifest]:
+def _failure_rules(spec: TemplateSpec, container: str) -> Iterator[Manifest]:
     behaviour = spec.error_handling_behaviour
     # Kubernetes would retry a pod that ran out of memory at the same size. Its rules can match only the code.
     left_to_us = [KILLED] if next_size(spec) else []
@@ -179,7 +184,9 @@ def _failure_rules(spec: TemplateSpec) -> Iterator[Manifest]:
     ):
         # Kubernetes wants them sorted, without duplicates or 0.
         if values := sorted(set(codes) - {0}):
-            yield {"action": action, "onExitCodes": {"operator": "In", "values": values}}
+            # Without the name, the code with which a sidecar is stopped would match too.
+            on_codes = {"containerName": container, "operator": "In", "values": values}
+            yield {"action": action, "onExitCodes": on_codes}
 
 
 def _filled(**fields: Any) -> Manifest:

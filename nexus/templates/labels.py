@@ -10,6 +10,8 @@ from nexus.templates.models import API_GROUP
 INSTALLATION = "nexus.runs/installation"
 RUN_ID = "nexus.runs/run-id"
 ATTEMPT = "nexus.runs/attempt"
+ASSIGNED_AT = "nexus.runs/assigned-at"
+FINISHED = "nexus.runs/finished"  # Set on the Job once its run has ended by a report.
 ALGORITHM = f"{API_GROUP}/algorithm-template-name"
 ANY_RUN = f"{API_GROUP}/nexus-component=algorithm-run"  # Selects upstream's Jobs too.
 
@@ -32,6 +34,18 @@ def attempt_of(labels: Mapping[str, str], installation: str) -> AttemptId | None
     if labels.get(INSTALLATION) == installation and RUN_ID in labels and labels.get(ATTEMPT, "").isdecimal():
         return AttemptId(labels[RUN_ID], int(labels[ATTEMPT]))
     return None
+
+
+def time_label(moment: float | None) -> str | None:
+    return None if moment is None else f"{moment:.6f}"
+
+
+def is_outdated(found: str | None, wanted: str | None) -> bool:
+    """Whether a Job's `ASSIGNED_AT` label shows that it was made for another attempt of the same number.
+
+    A database that is restored from a backup forgets its newest attempts, and then uses their numbers again.
+    """
+    return None not in (found, wanted) and found != wanted
 
 
 def _fit(name: str) -> str:

@@ -48,14 +48,15 @@ def test_every_field_of_a_template_reaches_the_job():
         "name": "run",
         "ownerReferences": [{"apiVersion": "batch/v1", "kind": "Job", "name": "p", "uid": "uid"}],
     }
+    of_ours = {"containerName": "run", "operator": "In"}
     assert job["spec"] == {
         "backoffLimit": 3,
         "activeDeadlineSeconds": 900,
         "podFailurePolicy": {
             "rules": [
                 {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-                {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 137]}},
-                {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [75]}},
+                {"action": "FailJob", "onExitCodes": of_ours | {"values": [2, 137]}},
+                {"action": "Ignore", "onExitCodes": of_ours | {"values": [75]}},
             ]
         },
     }
@@ -90,6 +91,8 @@ def test_every_field_of_a_template_reaches_the_job():
         ("NEXUS__CLIENT__RECEIVER", "http://receiver"),
         ("NEXUS__CLIENT__SCHEDULER", "http://server"),
         ("NEXUS__CLIENT__SCHEDULER_ACCESS_TOKEN", "secret"),
+        ("NEXUS__RECEIVER_URL", "http://receiver"),
+        ("NEXUS__SCHEDULER_URL", "http://receiver"),
     ]
     mounted = [mount["mountPath"] for mount in container.pop("volumeMounts")]
     assert mounted == ["/var/run/datadog", "/etc/lists", "/etc/tls", "/work-area", "/models"]

@@ -23,6 +23,7 @@ from typing import Any, BinaryIO
 
 STATUS_FILE = "status.json"
 LOCK_FILE = "lock"
+FINISHED_FILE = "finished"  # The server makes it once the Job's run has finished.
 
 GRACE_SECONDS = 30  # As a pod gets by default.
 # Kubernetes pauses 10 s, doubling up to 6 minutes, which is no way to debug on a laptop.
@@ -56,6 +57,8 @@ class Runner:
         while not self._removed:
             if time.monotonic() >= self._deadline:
                 return self._publish_deadline(ended=True)
+            if Path(self._order["home"], FINISHED_FILE).exists():
+                return self.publish(verdict="out-of-retries", ended=True, message="Its run has finished.")
             code = self._run_once()
             if code is None:
                 continue
@@ -90,7 +93,8 @@ class Runner:
         try:
             self.publish(group=process.pid, exit_code=None, is_transient=False)
             self._wait(self._deadline, process)
-            if process.returncode is not None:
+            # A machine that shuts down signals both of us, and the command may then exit with code 0.
+            if process.returncode is not None and not self._removed:
                 return process.returncode if process.returncode >= 0 else 128 - process.returncode
             if not self._removed:
                 self._publish_deadline(ended=False)

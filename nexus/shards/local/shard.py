@@ -23,9 +23,17 @@ from nexus.runs.stages import Propagation
 from nexus.shards.local import runner
 from nexus.shards.local.orders import order_for
 from nexus.shards.local.output import Outputs
-from nexus.shards.protocol import TICK_SECONDS, AnyJob, NameTaken, NodeReport, ShardUnavailable, Sighting
+from nexus.shards.protocol import (
+    TICK_SECONDS,
+    AnyJob,
+    NameTaken,
+    NodeReport,
+    OutdatedJob,
+    ShardUnavailable,
+    Sighting,
+)
 from nexus.templates.job import Manifest
-from nexus.templates.labels import attempt_of
+from nexus.templates.labels import ASSIGNED_AT, attempt_of, is_outdated
 
 RELIST_SECONDS = 5
 STOP_SECONDS = 1
@@ -79,6 +87,8 @@ class LocalShard:
                 raise ShardUnavailable(f"the process could not be set up in {self._jobs}")
         if attempt_of(status.labels, self._installation) is None:
             raise NameTaken(name)
+        if is_outdated(status.labels.get(ASSIGNED_AT), job["metadata"]["labels"].get(ASSIGNED_AT)):
+            raise OutdatedJob(status.uid)
         return status.uid
 
     def find(self, attempt: AttemptId) -> JobState | None:
@@ -90,6 +100,15 @@ class LocalShard:
     def read_on(self, attempt: AttemptId, uid: str, bookmark: str | None) -> tuple[str, str | None]:
         text, position = self._outputs.after(attempt.job_name, int(bookmark) if bookmark else None)
         return text, str(position)
+
+    def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
+        if (status := self._status(attempt.job_name)) and status.uid == uid:
+            try:
+                (self._jobs / attempt.job_name / runner.FINISHED_FILE).touch()
+            except OSError as error:
+                raise ShardUnavailable(str(error)) from None
+            runner.ring(self._bell, attempt.job_name)
+        return True
 
     def inventory(self) -> list[AnyJob]:
         statuses = {home.name: self._status(home.name) for home in self._jobs.iterdir()}
@@ -203,6 +222,8 @@ class LocalShard:
             status.message,
             self._setback(name, status),
             status.failures,
+            (self._jobs / name / runner.FINISHED_FILE).exists(),
+            status.labels.get(ASSIGNED_AT),
         )
 
     def _setback(self, name: str, status: _Status) -> Setback | None:
