@@ -17,6 +17,7 @@ def upgrade() -> None:
     _index_where_set("ix_runs_restored", "runs", "restored_at", ["restored_at"])
     _index_where_set("ix_attempts_reported", "attempts", "reported_at", ["shard", "reported_at"])
     _mend_verdicts()
+    _extend_sweeps()
 
 
 def _index_where_set(name: str, table: str, column: str, columns: list[str]) -> None:
@@ -34,3 +35,20 @@ def _mend_verdicts() -> None:
         is_it = (attempts.c.run_seq == seq) & (attempts.c.number == number)
         if mended != verdict:
             connection.execute(attempts.update().where(is_it).values(verdict=mended))
+
+
+def _extend_sweeps() -> None:
+    """An existing sweep takes its template's version from its first run."""
+    op.add_column("sweeps", sa.Column("request_digest", sa.Text()))
+    op.add_column("sweeps", sa.Column("versions", sa.Text()))
+    op.add_column("sweeps", sa.Column("requested_at", sa.Double()))
+    op.execute(
+        """
+        UPDATE sweeps SET (requested_at, versions) = (
+            SELECT CASE WHEN spawned_by IS NULL THEN sweeps.created_at END,
+                '{"template": "' || configuration_id || '"}'
+            FROM runs WHERE sweep_id = sweeps.id ORDER BY runs.seq LIMIT 1
+        )
+        """
+    )
+    op.create_index("ix_sweeps_requested", "sweeps", ["owner", "requested_at"])

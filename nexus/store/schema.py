@@ -195,6 +195,10 @@ sweeps = Table(
     Column("owner", Text),
     Column("created_at", Double, nullable=False),
     Column("resume_key", Text, unique=True),  # Passes to a sweep that is started afresh in its place.
+    Column("request_digest", Text),  # Its submitter's digest of its rows and options.
+    Column("versions", Text),  # JSON: the versions of its template and of what that names, at its start.
+    Column("requested_at", Double),  # When it was last started or resumed. Null if a run started it.
+    Index("ix_sweeps_requested", "owner", "requested_at"),
 )
 
 dependencies = Table(
