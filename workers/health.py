@@ -16,15 +16,19 @@ from nexus.workers.routine import Routine
 class Health(msgspec.Struct, rename="camel"):
     stalled: list[str]  # Stuck in one step. A restart would help.
     failing: list[str]  # Their steps keep failing, as when the database is down.
+    broken: list[str]  # Those of the failing ones that no outage explains.
+    set_aside: dict[str, int]  # How many bad rows each loop is passing over.
     hears_nudges: bool | None  # Only a worker listens for any.
     seconds_since_progress: dict[str, float]
 
 
-def health_of(routines: Sequence[Routine], hears_nudges: bool | None) -> Health:
+def health_of(routines: Sequence[Routine], hears_nudges: bool | None, set_aside: dict[str, int]) -> Health:
     ages = {routine.name: round(time.monotonic() - routine.succeeded_at, 1) for routine in routines}
     return Health(
         stalled=[routine.name for routine in routines if routine.is_stalled],
         failing=[routine.name for routine in routines if routine.is_failing],
+        broken=[routine.name for routine in routines if routine.is_broken],
+        set_aside=set_aside,
         hears_nudges=hears_nudges,
         seconds_since_progress=ages,
     )
@@ -39,7 +43,11 @@ def serving_health(listener: socket, current: Callable[[], Health]) -> Iterator[
             if self.path == "/metrics":
                 return self._answer(200, CONTENT_TYPE_PLAIN_0_0_4, generate_latest())
             health = current()
-            faults = {"/healthz": health.stalled, "/readyz": health.stalled + health.failing}.get(self.path)
+            faults = {
+                "/livez": health.stalled,
+                "/healthz": health.stalled + health.broken,
+                "/readyz": health.stalled + health.failing,
+            }.get(self.path)
             if faults is None:
                 return self.send_error(404)
             return self._answer(503 if faults else 200, "application/json", msgspec.json.encode(health))

@@ -51,6 +51,7 @@ class Routine:
         self._busy_since: float | None = None
         self._stopped = False
         self._last_step_failed = False
+        self._last_step_raised = False
 
     @property
     def is_stalled(self) -> bool:
@@ -60,6 +61,11 @@ class Routine:
     @property
     def is_failing(self) -> bool:
         return self._last_step_failed and time.monotonic() - self.succeeded_at > FAILING_SECONDS
+
+    @property
+    def is_broken(self) -> bool:
+        """It keeps failing, and not because a service is down."""
+        return self.is_failing and self._last_step_raised
 
     def start(self) -> Self:
         threading.Thread(target=self._keep_time, name=self.name, daemon=True).start()
@@ -108,18 +114,18 @@ class Routine:
             pause = self._step()
         except (Unavailable, LeaseLost):
             # The first is logged where it arises, and the crew sees to the other.
-            self._note_failure()
+            self._note_failure(is_outage=True)
             return REST_SECONDS / 2
         except Exception:
-            self._note_failure()
+            self._note_failure(is_outage=False)
             if not self._stopped:
                 log.exception("duty_failed", duty=self.name)
             return REST_SECONDS
         self.succeeded_at, self._last_step_failed = time.monotonic(), False
         return self._rest() if pause is None else pause
 
-    def _note_failure(self) -> None:
-        self._last_step_failed = True
+    def _note_failure(self, *, is_outage: bool) -> None:
+        self._last_step_failed, self._last_step_raised = True, not is_outage
         metrics.FAILED_STEPS.labels(self.name).inc()
 
     def _keep_time(self) -> None:

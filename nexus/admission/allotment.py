@@ -34,6 +34,7 @@ class Assignment(Struct, frozen=True):
     node: str | None  # The one that we expect. The cluster's own scheduler chooses.
     explanation: Explanation
     seat: Seat = Seat()
+    configuration_id: str = ""  # The one that the decision went by.
 
 
 class Offer(Struct, frozen=True):
@@ -99,7 +100,9 @@ class Allotment:
         best = max(fits, key=lambda each: (each.is_sure, each.total, roomy[each.shard][1]), default=None)
         return Offer(roomy[best.shard][0], best, appraisals) if best else None
 
-    def accept(self, offer: Offer, lane: Lane, run_seq: int, demand: Demand) -> Assignment:
+    def accept(
+        self, offer: Offer, lane: Lane, run_seq: int, demand: Demand, configuration_id: str
+    ) -> Assignment:
         shard, node = offer.appraisal.shard, offer.appraisal.best
         assert node
         appraised = {each.shard for each in offer.appraisals}
@@ -119,6 +122,7 @@ class Allotment:
             node if is_real else None,
             explanation,
             seat,
+            configuration_id,
         )
 
     def reserve(self, lane: Lane, run_seq: int, demand: Demand, kept_so_far: str | None) -> None:

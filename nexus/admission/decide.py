@@ -124,7 +124,7 @@ class Round:
             for demand in within_quota:
                 if offer := self.allotment.offer(lane, demand, may_crowd=head.may_crowd):
                     _advance(head, heads)
-                    return self.allotment.accept(offer, lane, run.seq, demand)
+                    return self.allotment.accept(offer, lane, run.seq, demand, run.configuration_id)
             if not head.may_crowd and any(self.allotment.offer(lane, each) for each in within_quota):
                 head.may_crowd = True  # Which puts it behind the queue's other shapes.
                 heapq.heappush(heads, head)

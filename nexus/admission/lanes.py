@@ -43,3 +43,4 @@ class Waiting(msgspec.Struct, frozen=True):
     priority: int
     since: float = 0
     demand: Demand = msgspec.field(default_factory=Demand)
+    configuration_id: str = ""

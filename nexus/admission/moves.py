@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from nexus.admission.capacity import ShardLoad
-from nexus.runs.jobs import LACK_OF_ROOM
+from nexus.runs.jobs import LACK_OF_ROOM, Trouble
 from nexus.runs.records import Allowance, AttemptId
 from nexus.runs.stages import AttemptState
 from nexus.templates.job import full_allowance
@@ -35,6 +35,7 @@ class Placed(Struct, frozen=True):
     started_at: float | None  # Also set when it has asked for its payload before its shard told us.
     failures: int
     may_move: bool  # Not once its run has finished, or its Job has a verdict.
+    trouble_since: float | None = None
 
     @property
     def is_stuck(self) -> bool:
@@ -73,25 +74,33 @@ def motive_to_move(
         return None
     if shard.cordon and shard.cordon.is_draining and attempt.started_at is None:
         return Motive(f"shard {name} is being drained", is_urgent=True)
+    if attempt.trouble == Trouble.NODE_LOST:
+        lost_for = watch.now - max(attempt.trouble_since or 0, watch.began_at)
+        if attempt.started_at is None:
+            return Motive(f"its node on shard {name} does not answer, and it had not started", is_urgent=True)
+        if dispatch.on_lost_shard == "relaunch" and lost_for >= dispatch.lost_shard_grace_seconds:
+            return Motive(f"its node on shard {name} has not answered for {lost_for:.0f} s", is_urgent=True)
+        return None
     waited = watch.now - (attempt.assigned_at or watch.began_at)
     # A run that fits nowhere would otherwise go back and forth at a steady pace.
     if not attempt.is_stuck or waited < watch.move_after * 2 ** min(attempt.id.number - 1, MAX_DOUBLINGS):
         return None
     if attempt.started_at is None:
         return Motive(f"it could not start on shard {name} for {waited:.0f} s")
-    # Any other stays by its volumes, since its Job can take whatever room there comes to be.
-    if dispatch.exclusive_cpus or dispatch.fallback:
-        return Motive(f"its pod on shard {name} ended, and the next has no room")
+    # One with a claim stays by its data, since its Job can take whatever room there comes to be.
+    if dispatch.exclusive_cpus or dispatch.fallback or not spec.runtime_environment.claims:
+        return Motive(f"its pod on shard {name} ended, and the next has no room", is_urgent=True)
     return None
 
 
 def allowance_after(attempt: Placed, shard: ShardLoad, spec: TemplateSpec, now: float) -> Allowance | None:
-    """The time for which its shard has been lost is not counted."""
+    """The time for which its shard or its node has been lost is not counted."""
     if attempt.started_at is None:
         return attempt.allowance
     had = attempt.allowance or full_allowance(spec)
     began_at = attempt.launched_at or attempt.started_at
-    spent = max(0, ((shard.since or began_at) if shard.problem else now) - began_at)
+    last_seen_at = attempt.trouble_since if attempt.trouble == Trouble.NODE_LOST else now
+    spent = max(0, ((shard.since if shard.problem else last_seen_at) or began_at) - began_at)
     return Allowance(
         max(0, had.retries - attempt.failures), had.seconds and max(1, math.ceil(had.seconds - spent))
     )

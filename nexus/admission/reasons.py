@@ -14,10 +14,10 @@ from nexus.placement import Demand
 from nexus.placement.amounts import PODS, in_words
 from nexus.placement.filters import INSUFFICIENT, TOO_MANY_PODS
 from nexus.placement.sheets import Appraisal
-from nexus.runs.jobs import LACK_OF_ROOM
+from nexus.runs.jobs import LACK_OF_ROOM, Trouble
 from nexus.runs.records import Attempt
 from nexus.runs.stages import AttemptState
-from nexus.templates.models import Dispatch
+from nexus.templates.models import TemplateSpec
 
 MAX_REASONS_PER_SHARD = 3
 
@@ -105,7 +105,8 @@ def _wait_as(run_seq: int, lane: Lane, demand: Demand, situation: Situation) -> 
     return Wait(of_queue, obstacles, otherwise, queue_will_pass and bool(homes) and not is_deadlock)
 
 
-def reason_on_shard(attempt: Attempt, depth: int, dispatch: Dispatch, load: ShardLoad | None) -> str:
+def reason_on_shard(attempt: Attempt, depth: int, spec: TemplateSpec, load: ShardLoad | None) -> str:
+    dispatch = spec.dispatch
     if attempt.verdict_due_at is not None:
         return (
             f"Its Job is over on shard {attempt.shard}. The algorithm has a moment left in which to report."
@@ -117,10 +118,19 @@ def reason_on_shard(attempt: Attempt, depth: int, dispatch: Dispatch, load: Shar
         return f"Waiting for news: shard {attempt.shard} {load.closure()}." + grace * (
             dispatch.on_lost_shard == "relaunch"
         )
+    if attempt.trouble == Trouble.NODE_LOST:
+        relaunch = f"It returns to its queue after {dispatch.lost_shard_grace_seconds} s of that."
+        wait = "It runs again if that Node is deleted, and ends if it is cancelled."
+        plan = relaunch if dispatch.on_lost_shard == "relaunch" else wait
+        return f"Waiting for news from shard {attempt.shard}. {attempt.note} {plan}"
     activity = {
         AttemptState.ASSIGNED: "Its Job is being created",
         AttemptState.PENDING: "Its Job is waiting to start",
     }.get(AttemptState.STARTED if attempt.started_at else attempt.state, "Running")
+    if attempt.started_at and attempt.trouble in LACK_OF_ROOM:
+        claims = spec.runtime_environment.claims
+        tie = f", and its claim {claims[0]} keeps it from moving" if claims else ""
+        activity = f"Its pod has ended{tie}. The next is waiting for room"
     reason = f"{activity} on shard {attempt.shard}" + (f": {attempt.note}" if attempt.note else ".")
     if depth and attempt.trouble in LACK_OF_ROOM and load.has_only_lenders:
         return f"{reason.rstrip('. ')}; {_deadlock([load])}."

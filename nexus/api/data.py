@@ -9,7 +9,7 @@ from nexus.api.policy import signed_address
 from nexus.api.responses import blob_response
 from nexus.api.services import services_of
 from nexus.credentials import payload_path, result_path
-from nexus.errors import NotFound
+from nexus.errors import Forbidden, NotFound
 from nexus.pipeline.reports import attempt_has_ended
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.store import attempts, runs
@@ -30,6 +30,8 @@ def download_payload(request: Request, algorithm: str, request_id: str) -> Respo
     run = services.find_run(request_id, algorithm)
     if attempt and not run.is_live(attempt):
         raise attempt_has_ended(attempt)
+    if attempt and run.stage.is_final:  # Its shard may have started it again before we could stop that.
+        raise Forbidden(f"Run {run.id} has finished, so it gets its parameters no more.")
     # The dispatcher may be about to move it as a run that has no pod running. One of the two must lose.
     seems_idle = run.attempt and (run.attempt.started_at is None or run.attempt.trouble in LACK_OF_ROOM)
     if attempt and seems_idle and not context.database.write(attempts.note_sign_of_life, attempt):

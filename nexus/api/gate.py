@@ -22,6 +22,7 @@ from nexus.api.own_addresses import OwnAddresses
 from nexus.api.policy import CALLER_KEY, Policy, policy_of
 from nexus.api.responses import EXPECTED_ERRORS, error_response
 from nexus.api.services import SCOPE_KEY, Services
+from nexus.credentials import TOKEN_PREFIX
 from nexus.errors import InvalidRequest
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -36,6 +37,7 @@ class Route:
 
 
 _NO_ROUTE = Route("unknown", re.compile(""), None)
+_V1_UNDER_TOKEN = re.compile(rf"/attempts/({re.escape(TOKEN_PREFIX)}[\w.-]+)/+(algorithm/v1/.*)", re.ASCII)
 
 
 class Gate:
@@ -74,7 +76,9 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.perf_counter()
         scope[SCOPE_KEY] = self._services
-        request, route = Request(scope, receive), self._route_of(scope)
+        if (route := self._route_of(scope)) is _NO_ROUTE and _move_token_to_header(scope):
+            route = self._route_of(scope)
+        request = Request(scope, receive)
         try:
             self._check(request)
             if route.policy is None or route.policy.role:
@@ -113,6 +117,15 @@ class Gate:
                     scope["path_params"] = match.groupdict()
                 return route
         return _NO_ROUTE
+
+
+def _move_token_to_header(scope: Scope) -> bool:
+    """Older versions of the SDK send no header, so their address of the scheduler has the attempt's token."""
+    if match := _V1_UNDER_TOKEN.fullmatch(scope["path"]):
+        others = [header for header in scope["headers"] if header[0] != b"authorization"]
+        scope["headers"] = [*others, (b"authorization", f"Bearer {match[1]}".encode())]
+        scope["path"] = f"/{match[2]}"
+    return bool(match)
 
 
 def _counted(app: ASGIApp, route: Route, began: float) -> ASGIApp:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from starlette.requests import Request
 
@@ -23,6 +24,14 @@ from nexus.store import runs
 SCOPE_KEY = "nexus.services"
 
 
+class LoopHealth(Protocol):
+    """Of the process's background loops."""
+
+    stalled: list[str]
+    broken: list[str]
+    set_aside: dict[str, int]
+
+
 @dataclass(frozen=True)
 class Services:
     context: Context
@@ -32,7 +41,7 @@ class Services:
     bodies: Bodies
     waiters: Waiters
     feed: Feed
-    stalled_duties: Callable[[], list[str]]
+    health: Callable[[], LoopHealth]
     rate_limit: RateLimit | None = None
     log_followers: set[Follower] = field(default_factory=set)
 

@@ -18,8 +18,9 @@ from nexus.store.migrate import installation_id
 router = APIRouter(tags=["status"], responses=PROBLEMS)
 
 
-class Health(Struct):
+class Health(Struct, rename="camel", omit_defaults=True):
     status: str
+    set_aside: Annotated[dict[str, int], Meta(description="How many bad rows each loop passes over.")] = {}
 
 
 class Template(Struct):
@@ -42,13 +43,23 @@ class WebhookPrefix(Struct):
     secret: str
 
 
-@router.get("/healthz", **documented(Health))
+@router.get("/livez", **documented(Health))
 @open_to_all
 async def is_alive(request: Request) -> Response:
     """503 if one of the process's duties has been stuck for 2 minutes, which a restart would mend."""
-    if stalled := services_of(request).stalled_duties():
+    if stalled := services_of(request).health().stalled:
         raise Unavailable(f"Stuck for minutes: {', '.join(stalled)}.")
     return json_response(Health("ok"))
+
+
+@router.get("/healthz", **documented(Health))
+@open_to_all
+async def is_healthy(request: Request) -> Response:
+    """503 as for `/livez`, and also if a duty has kept failing for 15 s although no service is down."""
+    health = services_of(request).health()
+    if faulty := health.stalled + health.broken:
+        raise Unavailable(f"Stuck or failing: {', '.join(faulty)}. The log has the details.")
+    return json_response(Health("ok", health.set_aside))
 
 
 @router.get("/readyz", **documented(Health))

@@ -7,6 +7,7 @@ from msgspec import Struct
 from nexus.api.requests import ParentRequest
 from nexus.pipeline.context import Context
 from nexus.pipeline.links import payload_link, result_link
+from nexus.runs.outcomes import as_v1
 from nexus.runs.records import AttemptId, Run, Seat, timestamp
 from nexus.runs.stages import Stage
 from nexus.store import runs
@@ -55,24 +56,20 @@ class V1Checkpoint(Struct, omit_defaults=True):
 
 
 def result_of(context: Context, run: Run, *, named: bool = False) -> V1Result:
-    return V1Result(
-        run.id,
-        run.stage,
-        result_link(context, run) or "",
-        run.failure_cause or "",
-        run.algorithm if named else "",
-    )
+    stage, cause = as_v1(run)
+    return V1Result(run.id, stage, result_link(context, run) or "", cause, run.algorithm if named else "")
 
 
 def checkpoint_of(context: Context, run: Run) -> V1Checkpoint:
     configuration, attempt = context.configuration(run.configuration_id), run.attempt
+    stage, cause = as_v1(run)
     return V1Checkpoint(
         algorithm=run.algorithm,
         id=run.id,
-        lifecycle_stage=run.stage,
+        lifecycle_stage=stage,
         payload_uri=payload_link(context, run),
         result_uri=result_link(context, run) or "",
-        algorithm_failure_cause=run.failure_cause or "",
+        algorithm_failure_cause=cause,
         algorithm_failure_details=run.failure_details or "",
         received_by_host=run.received_by_host,
         received_at=timestamp(run.received_at),

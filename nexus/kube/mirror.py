@@ -5,7 +5,7 @@ The client's own informer does not page, and reconnects in a hot loop on a serve
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -52,8 +52,8 @@ def mirror(
                 opened = time.monotonic()
                 for event in _watch(cluster, path, query, version):
                     version = event["object"]["metadata"]["resourceVersion"]
-                    if event["type"] != "BOOKMARK":
-                        yield Changed(digest(event["object"]), event["type"] == "DELETED")
+                    for item in _digested(digest, [event["object"]]) if event["type"] != "BOOKMARK" else ():
+                        yield Changed(item, event["type"] == "DELETED")
                 stop.wait(opened + MIN_PAUSE_SECONDS - time.monotonic())
         except ClusterError as error:
             if error.status != 410:  # Routine: the version that we held has been compacted away.
@@ -92,11 +92,20 @@ def list_all(cluster: Cluster, path: str, query: Query, digest: Callable[[Object
         page = cluster.call("GET", path, {**query, "limit": PAGE_SIZE, **position})
         if "metadata" not in page:
             raise ClusterError(f"the answer to {path} is not a list")
-        items += map(digest, page.get("items") or [])
+        items += _digested(digest, page.get("items") or [])
         # With a selector a page can be empty and still not be the last.
         if not page["metadata"].get("continue"):
             return items, page["metadata"]["resourceVersion"]
         position = {"continue": page["metadata"]["continue"]}
+
+
+def _digested(digest: Callable[[Object], T], objects: Iterable[Object]) -> Iterator[T]:
+    """An object that we cannot read is left out, so that it does not hide all the others."""
+    for each in objects:
+        try:
+            yield digest(each)
+        except Exception:
+            log.exception("object_not_understood", name=each.get("metadata", {}).get("name"))
 
 
 def _watch(cluster: Cluster, path: str, query: Query, version: str) -> Iterator[Object]:

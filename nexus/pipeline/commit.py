@@ -21,7 +21,12 @@ Launched = str | JobRefused | ShardUnavailable | None
 
 
 def commit(context: Context, shard: str, results: Sequence[tuple[Claim, Launched]]) -> None:
-    context.announce(context.write(_record, shard, results))
+    context.quarantine.handle(
+        "commit",
+        results,
+        lambda each: each[0].attempt.job_name,
+        lambda some: context.announce(context.write(_record, shard, some)),
+    )
     if failures := [(claim, result) for claim, result in results if not isinstance(result, str)]:
         claim, result = failures[0]
         log.warning(

@@ -9,9 +9,13 @@ MAX_PAUSE_SECONDS = 1
 
 
 def conclude(context: Context) -> Pause:
-    held = context.database.read(verdicts.earliest, BATCH)
+    quarantine = context.quarantine
+    earliest = context.database.read(verdicts.earliest, BATCH + quarantine.size("conclude"))
+    held = {run_id: due_at for run_id, due_at in earliest.items() if not quarantine.holds("conclude", run_id)}
     now = context.database.clock()
     if due := [run_id for run_id, due_at in held.items() if due_at <= now]:
-        context.announce(context.write(verdicts.apply_due, due))
+        quarantine.handle(
+            "conclude", due, str, lambda run_ids: context.announce(context.write(verdicts.apply_due, run_ids))
+        )
         return AT_ONCE
     return min(min(held.values()) - now, MAX_PAUSE_SECONDS) if held else None

@@ -116,6 +116,14 @@ class Context:
 
         return self.database.write(fenced)
 
+    def is_readable(self, configuration_id: str, queue: str) -> bool:
+        """False if that stored configuration cannot be used. Its runs are then passed over, and say so."""
+        if not self.quarantine.holds("configuration", configuration_id):
+            with self.quarantine.guard("configuration", configuration_id):
+                self.demand(configuration_id, queue, None)
+                return True
+        return False
+
     def announce(self, endings: Endings) -> None:
         if endings.run_ids:
             self.signals.runs_finished(endings.run_ids)

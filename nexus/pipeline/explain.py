@@ -16,6 +16,11 @@ from nexus.runs.records import Run
 from nexus.store import fleet, holds, queues, waiting
 from nexus.store.database import Transaction
 
+UNREADABLE = (
+    "Its stored configuration cannot be read, and the server's log says why. "
+    "It goes on when that is mended, or you can cancel it."
+)
+
 
 class Answer(Struct, frozen=True):
     text: str
@@ -33,12 +38,14 @@ class Explainer:
 
     def reasons(self, runs: Sequence[Run]) -> list[str | None]:
         """None for a run that has finished."""
-        waits, others = self._waits(runs), self._on_shards(runs) | self._held(runs)
+        unreadable = {run.id: UNREADABLE for run in runs if self._is_unreadable(run)}
+        rest = [run for run in runs if run.id not in unreadable]
+        waits, others = self._waits(rest), self._on_shards(rest) | self._held(rest) | unreadable
         return [waits[run.id].reason(run.queue) if run.id in waits else others.get(run.id) for run in runs]
 
     def why(self, run: Run) -> Answer:
         database = self._context.database
-        if not run.lane:
+        if not run.lane or self._is_unreadable(run):
             placement = database.read(waiting.explanation, run.attempt.id) if run.attempt else None
             ending = f"It ended {run.stage}. {run.failure_cause or ''}".rstrip()
             return Answer(self.reasons([run])[0] or ending, placement=placement)
@@ -53,6 +60,9 @@ class Explainer:
         if seconds is not None:
             clauses.append(f"likely start in about {roughly(seconds)}")
         return Answer("; ".join(clauses) + ".", wait, position if is_counted else None, seconds)
+
+    def _is_unreadable(self, run: Run) -> bool:
+        return not (run.stage.is_final or self._context.is_readable(run.configuration_id, run.queue))
 
     def _held(self, runs: Sequence[Run]) -> dict[str, str]:
         held = [run for run in runs if run.held_lane]
@@ -87,7 +97,7 @@ class Explainer:
             run.id: reason_on_shard(
                 attempt,
                 run.depth,
-                context.configuration(run.configuration_id).spec.dispatch,
+                context.configuration(run.configuration_id).spec,
                 by_name.get(attempt.shard),
             )
             for run, attempt in placed

@@ -1,6 +1,7 @@
 """Give up on runs that have waited too long: by their template's limit, or for what exists nowhere."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from nexus.admission.capacity import ShardLoad, missing_everywhere
 from nexus.admission.lanes import Lane
@@ -19,9 +20,12 @@ RECHECK_SECONDS = 5
 
 def end_overdue(context: Context, explainer: Explainer) -> bool:
     """True if there may be more."""
-    run_ids = context.database.read(overdue.due, BATCH)
-    if not run_ids:
-        return False
+    quarantine = context.quarantine
+    due = context.database.read(overdue.due, BATCH + quarantine.size("max-wait"))
+    return len(quarantine.handle("max-wait", due, str, partial(_end_overdue, context, explainer))) >= BATCH
+
+
+def _end_overdue(context: Context, explainer: Explainer, run_ids: Sequence[str]) -> None:
     unstarted = [run for run in context.database.read(runs.get_many, run_ids).values() if _is_unstarted(run)]
     lost = {load.terms.name for load in context.database.read(fleet.loads) if load.problem}
     later = context.database.clock() + RECHECK_SECONDS
@@ -39,7 +43,6 @@ def end_overdue(context: Context, explainer: Explainer) -> bool:
         for run, reason in zip(late, explainer.reasons(late), strict=True)
     }
     context.announce(context.write(overdue.settle, run_ids, endings_by_run, postponed))
-    return len(run_ids) == BATCH
 
 
 def end_unsupplied(context: Context, lane: Lane, loads: Sequence[ShardLoad]) -> bool:

@@ -39,8 +39,8 @@ class LaneReader:
         after = max(behind, bookmark.last_seen or behind, key=lambda run: (-run.priority, run.seq))
         page = self._context.database.read(waiting.next_page, lane, MAX_PAGE, after)
         for entry in page:
-            bookmark.last_seen = self._waiting(lane, entry)
-            yield bookmark.last_seen
+            bookmark.last_seen = _place_of(entry)
+            yield from self._usable(lane, [entry])
         if len(page) < MAX_PAGE:
             bookmark.last_seen = None
 
@@ -48,12 +48,18 @@ class LaneReader:
         """In growing pages: of most lanes, a round needs only the first run or two."""
         count = FIRST_PAGE
         while True:
-            yield from (self._waiting(lane, entry) for entry in page)
+            yield from self._usable(lane, page)
             if len(page) < count:
                 return
             count = min(count * 4, MAX_PAGE)
-            page = self._context.database.read(waiting.next_page, lane, count, self._waiting(lane, page[-1]))
+            page = self._context.database.read(waiting.next_page, lane, count, _place_of(page[-1]))
 
-    def _waiting(self, lane: Lane, entry: waiting.Entry) -> Waiting:
-        demand = self._context.demand(entry.configuration_id, lane.queue, entry.parent_shard)
-        return Waiting(entry.seq, -entry.rank, entry.received_at, demand)
+    def _usable(self, lane: Lane, page: list[waiting.Entry]) -> Iterator[Waiting]:
+        for entry in page:
+            if self._context.is_readable(entry.configuration_id, lane.queue):
+                demand = self._context.demand(entry.configuration_id, lane.queue, entry.parent_shard)
+                yield Waiting(entry.seq, -entry.rank, entry.received_at, demand, entry.configuration_id)
+
+
+def _place_of(entry: waiting.Entry) -> Waiting:
+    return Waiting(entry.seq, -entry.rank)

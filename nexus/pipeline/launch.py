@@ -9,7 +9,8 @@ from nexus.errors import Unavailable
 from nexus.pipeline.commit import Launched, commit
 from nexus.pipeline.context import AT_ONCE, Context, Pause
 from nexus.runs.records import Seat
-from nexus.shards.protocol import JobRefused, Shard, ShardUnavailable
+from nexus.runs.stages import Propagation
+from nexus.shards.protocol import JobRefused, OutdatedJob, Shard, ShardUnavailable
 from nexus.store import launches
 from nexus.store.launches import Claim
 from nexus.templates.job import Placement, render_job
@@ -50,9 +51,14 @@ def _create(context: Context, shard: Shard, claim: Claim) -> Launched:
             claim.owner,
             run.allowance,
             seat,
+            run.attempt.assigned_at if run.attempt else None,
         )
         access = context.credentials.access_for(run.algorithm, claim.attempt, bool(run.has_dependencies))
-        return shard.create(render_job(configuration, placement, access), configuration.folder)
+        try:
+            return shard.create(render_job(configuration, placement, access), configuration.folder)
+        except OutdatedJob as outdated:
+            shard.remove(claim.attempt.job_name, outdated.uid, Propagation.ORPHAN)
+            return ShardUnavailable(str(outdated))
     except (JobRefused, ShardUnavailable) as error:
         return error
     except Unavailable as error:

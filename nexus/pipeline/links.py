@@ -3,14 +3,17 @@
 from nexus.credentials import payload_path, result_path
 from nexus.pipeline.context import Context
 from nexus.runs.records import Run
+from nexus.templates.models import PayloadConfiguration
 from nexus.templates.units import parse_duration
 
 RESULT_LINK_SECONDS = 24 * 3600
 
 
 def payload_link(context: Context, run: Run) -> str:
-    spec = context.configuration(run.configuration_id).spec
-    valid_for = parse_duration(run.payload_valid_for or spec.payload_configuration.payload_valid_for)
+    settings = PayloadConfiguration()
+    if context.is_readable(run.configuration_id, run.queue):
+        settings = context.configuration(run.configuration_id).spec.payload_configuration
+    valid_for = parse_duration(run.payload_valid_for or settings.payload_valid_for)
     path = payload_path(run.algorithm, run.id)
     return context.credentials.link(path, context.database.clock(), valid_for, run.content_hash)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec import structs
 
@@ -11,9 +12,10 @@ from nexus.pipeline.context import Context, Duty
 from nexus.placement.amounts import Amounts
 from nexus.runs.jobs import KILLED, JobState, Trouble, Verdict
 from nexus.runs.records import Allowance, Run
-from nexus.store import lessons, queues, resizing, runs
+from nexus.store import lessons, queues, resizing, restarts, runs
 from nexus.store.lessons import Lesson
-from nexus.store.resizing import Change, Restart
+from nexus.store.resizing import Change
+from nexus.store.restarts import Restart
 from nexus.templates import memory
 from nexus.templates.configuration import Configuration
 from nexus.templates.job import full_allowance
@@ -42,10 +44,11 @@ class Teacher:
 
     def step(self) -> bool:
         """True if it has done something."""
-        news = self._context.database.read(lessons.news)
+        holds = partial(self._context.quarantine.holds, "memory")
+        news = [each for each in self._context.database.read(lessons.news) if not holds(str(each))]
         self._reached = {lesson: self._reached.get(lesson, 0) for lesson in news}
         for lesson in news:
-            self._spread(lesson)
+            self._context.quarantine.handle("memory", [lesson], str, lambda each: self._spread(*each))
         return bool(news)
 
     def _spread(self, lesson: Lesson) -> None:
@@ -77,7 +80,7 @@ def restart_killed(context: Context, shard: str, jobs: Sequence[JobState]) -> li
     if not killed:
         return list(jobs)
     by_id = context.database.read(runs.get_many, [job.attempt.run_id for job in killed])
-    restarts, spent = [], set()
+    planned, spent = [], set()
     for job in killed:
         run = by_id.get(job.attempt.run_id)
         if not (run and run.is_live(job.attempt) and run.attempt and run.attempt.shard == shard):
@@ -86,9 +89,9 @@ def restart_killed(context: Context, shard: str, jobs: Sequence[JobState]) -> li
         if restart and restart.allowance.retries < 0:
             spent.add(job.uid)
         elif restart:
-            restarts.append(restart)
-    if restarts:
-        context.write(resizing.restart, restarts)
+            planned.append(restart)
+    if planned:
+        context.write(restarts.restart, planned)
         context.signals.nudge(Duty.SCHEDULE)
         context.signals.nudge(Duty.CLEAN_UP, shard)
     return [
@@ -99,6 +102,8 @@ def restart_killed(context: Context, shard: str, jobs: Sequence[JobState]) -> li
 
 def _was_killed(job: JobState) -> bool:
     if not job.setback or job.gone or job.verdict in (Verdict.SUCCEEDED, Verdict.OUT_OF_TIME):
+        return False
+    if job.is_marked_finished:
         return False
     is_sigkill = job.verdict is Verdict.FATAL_EXIT and job.setback.exit_code == KILLED
     return is_sigkill or job.setback.kind is Trouble.OUT_OF_MEMORY

@@ -76,7 +76,8 @@ class Observer:
         context, by_shard = self._context, defaultdict(list)
         if with_nodes := [name for name, view in self._views.items() if view.nodes]:
             for each in context.database.read(placed.newcomers, with_nodes):
-                if each.job_name not in self._views[each.shard].jobs:
+                is_bound = each.job_name in self._views[each.shard].jobs
+                if not is_bound and context.is_readable(each.configuration_id, each.queue):
                     demand = context.demand(each.configuration_id, each.queue, None)
                     by_shard[each.shard].append((demand.forms[each.seat.has_fallen_back], each.node))
         return by_shard

@@ -17,8 +17,11 @@ def needs_of_lanes(context: Context, lanes: Iterable[Lane]) -> dict[str, Needs]:
     for lane in lanes:
         if needs := known.get(lane.needs):
             found[lane.needs] = needs
-        elif lane.needs and (stored := context.database.read(waiting.any_configuration_id, lane)):
-            found[lane.needs] = known[lane.needs] = context.configuration(stored).needs
+        elif lane.needs:
+            for stored in context.database.read(waiting.first_configuration_ids, lane):
+                if context.is_readable(stored, lane.queue):
+                    found[lane.needs] = known[lane.needs] = context.configuration(stored).needs
+                    break
     return found
 
 

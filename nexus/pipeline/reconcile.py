@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from nexus.metrics import Step
-from nexus.pipeline.context import Periods
+from nexus.pipeline.context import Context
+from nexus.pipeline.restarts import is_undecided, restart_undecided
 from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
@@ -15,6 +16,7 @@ from nexus.runs.verdicts import judged, patience
 from nexus.store import attempts, endings, history, launches, milestones, removals, verdicts
 from nexus.store.attempts import Recorded
 from nexus.store.database import Transaction
+from nexus.templates.labels import is_outdated, time_label
 
 _Records = dict[AttemptId, Recorded]
 
@@ -29,10 +31,15 @@ class Findings:
     has_ends: bool = False
 
 
-def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], periods: Periods) -> Findings:
+def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Context) -> Findings:
     recorded = attempts.lock(tx, list({job.attempt.run_id for job in jobs}))
     findings = _sort(tx, shard, jobs, recorded)
-    live = findings.live
+    live = [_interpreted(job, recorded[job.attempt], context) for job in findings.live]
+    if undecided := [job for job in live if is_undecided(job, recorded[job.attempt])]:
+        restart_undecided(tx, context, undecided)
+        live = [job for job in live if not is_undecided(job, recorded[job.attempt])]
+    if unwanted := [job.attempt for job in live if _would_start_again(job, recorded[job.attempt])]:
+        attempts.stop(tx, unwanted)
     started = [
         job.attempt for job in live if job.started and recorded[job.attempt].state is not AttemptState.STARTED
     ]
@@ -49,14 +56,14 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], periods: Pe
     }
     removals.keep_logs(tx, last_lines, are_final=False)
     held = [
-        _held(job, recorded[job.attempt], tx.now + patience(job, periods.report_grace))
+        _held(job, recorded[job.attempt], tx.now + patience(job, context.periods.report_grace))
         for job in over
         if not (recorded[job.attempt].run_is_final and (job.ended or job.gone))
     ]
     verdicts.hold(tx, held)
     # The pods of a Job that has gone may be left.
     attempts.mark_ended(tx, [job.attempt for job in over if job.gone], keep_seconds=0)
-    attempts.mark_ended(tx, [job.attempt for job in over if job.ended], periods.keep_jobs)
+    attempts.mark_ended(tx, [job.attempt for job in over if job.ended], context.periods.keep_jobs)
     milestones.passed(
         tx,
         Step.RUN,
@@ -64,7 +71,9 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], periods: Pe
     )
     if due := [verdict.attempt.run_id for verdict in held if verdict.due_at <= tx.now]:
         findings.ended = verdicts.apply_due(tx, due)
-    findings.has_starts, findings.has_ends = bool(started), bool(over)
+    findings.has_starts, findings.has_ends = bool(started), bool(over or undecided)
+    if undecided or unwanted:
+        findings.ended.shards_to_clean_up.add(shard)
     return findings
 
 
@@ -78,7 +87,8 @@ def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Reco
             continue
         # The watch often sees a Job before its launcher has recorded it.
         is_unrecorded = attempt.state is AttemptState.ASSIGNED
-        uid = adopted.setdefault(job.attempt, job.uid) if is_unrecorded else attempt.job_uid
+        is_new = is_unrecorded and not is_outdated(job.assigned_at, time_label(attempt.assigned_at))
+        uid = adopted.setdefault(job.attempt, job.uid) if is_new else attempt.job_uid
         if job.uid != uid or attempt.state is AttemptState.REMOVED:
             findings.strays += [] if job.gone else [job]
         elif attempt.state in LIVE:
@@ -86,6 +96,24 @@ def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Reco
     launches.record_jobs(tx, adopted)
     milestones.launched(tx, shard, {attempt: recorded[attempt].assigned_at for attempt in adopted})
     return findings
+
+
+def _interpreted(job: JobState, recorded: Recorded, context: Context) -> JobState:
+    """With the verdict that follows from its run, where that is not the shard's."""
+    if recorded.run_is_final:  # The verdict then says only that the Job is over.
+        return structs.replace(job, verdict=Verdict.UNKNOWN) if job.verdict is Verdict.INTERRUPTED else job
+    if job.is_marked_finished:  # A Job is marked only after its run's end has been committed.
+        return structs.replace(job, verdict=Verdict.REPORT_LOST)
+    is_exit_0 = job.verdict in (Verdict.SUCCEEDED, Verdict.UNKNOWN)
+    if is_exit_0 and context.configuration(recorded.configuration_id).spec.requires_result:
+        return structs.replace(job, verdict=Verdict.NO_RESULT)
+    return job
+
+
+def _would_start_again(job: JobState, recorded: Recorded) -> bool:
+    """Whether the Job of a finished run has no running container, and is about to start one."""
+    is_idle = job.setback is not None or not (job.started or recorded.started_at)
+    return recorded.run_is_final and is_idle and not (job.verdict or job.gone)
 
 
 def _record_notes(tx: Transaction, jobs: Sequence[JobState], recorded: _Records) -> None:

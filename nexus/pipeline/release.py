@@ -19,13 +19,18 @@ class Releaser:
         if not context.database.read(holds.may_have_work):
             return None
         has_taught = self._teacher.step()
-        due_at, now = context.database.read(holds.next_review), context.database.clock()
-        if is_due := due_at is not None and due_at <= now:
-            context.announce(context.write(holds.review, BATCH))
+        quarantine, now = context.quarantine, context.database.clock()
+        reviews = context.database.read(holds.next_reviews, BATCH + quarantine.size("release"))
+        due = [run_id for run_id, due_at in reviews.items() if due_at <= now]
+        is_due = bool(quarantine.handle("release", due, str, self._review))
         if free := context.database.read(holds.free_slots):
             context.write(holds.fill_slots, BATCH)
         if is_due or free or has_taught:
             context.signals.nudge(Duty.SCHEDULE)
         if is_due or has_taught or max(free.values(), default=0) > BATCH:
             return AT_ONCE
-        return None if due_at is None else min(due_at - now, MAX_PAUSE_SECONDS)
+        later = [due_at - now for due_at in reviews.values() if due_at > now]
+        return min(*later, MAX_PAUSE_SECONDS) if later else None
+
+    def _review(self, run_ids: list[str]) -> None:
+        self._context.announce(self._context.write(holds.review, run_ids))

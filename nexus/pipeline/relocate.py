@@ -36,7 +36,9 @@ class Relocator:
         self._movers = {
             attempt: self._lane_of(attempt)
             for attempt in suspects
-            if attempt.shard in loads and self._motive(attempt, loads[attempt.shard], now)
+            if attempt.shard in loads
+            and self._context.is_readable(attempt.configuration_id, attempt.queue)
+            and self._motive(attempt, loads[attempt.shard], now)
         }
 
     def moves(self, situation: Situation, allotment: Allotment) -> Iterator[Move]:
@@ -55,7 +57,7 @@ class Relocator:
                 # Another seat on the same shard may do, or may use another quota. So a round decides.
                 may_leave |= (attempt.is_stuck and not load.problem) or any(map(offer_for, demand.forms))
             elif kind not in without_room and (offer := offer_for(demand)):
-                assignment = allotment.accept(offer, lane, attempt.run_seq, demand)
+                assignment = allotment.accept(offer, lane, attempt.run_seq, demand, attempt.configuration_id)
             else:
                 without_room.add(kind)
             if assignment or may_leave:

@@ -8,7 +8,7 @@ from nexus.errors import Forbidden
 from nexus.pipeline.context import Context
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, Blob, Run
-from nexus.store import attempts, endings, runs
+from nexus.store import attempts, endings, reported, runs
 from nexus.store.database import Transaction
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES, discard
 
@@ -19,9 +19,11 @@ def attempt_has_ended(attempt: AttemptId) -> Forbidden:
 
 def receive_outcome(context: Context, run: Run, outcome: Outcome, reporter: AttemptId | None) -> None:
     def record(tx: Transaction) -> endings.Endings:
-        if reporter:
-            _require_may_report(tx, reporter)
-        return endings.finish(tx, {run.id: outcome})
+        recorded = {reporter: _require_may_report(tx, reporter)} if reporter else attempts.lock(tx, [run.id])
+        ended = endings.finish(tx, {run.id: outcome})
+        if recorded:
+            _note_report(tx, max(recorded), recorded[max(recorded)], ended, is_own=bool(reporter))
+        return ended
 
     context.announce(context.database.write(record))
 
@@ -41,8 +43,9 @@ def receive_result(
     def record(tx: Transaction) -> tuple[endings.Endings, bool]:
         if runs.result(tx, reporter.run_id) == result:  # The reply to our own commit was lost.
             return endings.Endings([reporter.run_id]), True
-        _require_may_report(tx, reporter)
+        recorded = _require_may_report(tx, reporter)
         ended = endings.finish_with_result(tx, reporter.run_id, result)
+        _note_report(tx, reporter, recorded, ended, is_own=True)
         return ended, bool(ended.run_ids)
 
     try:
@@ -56,10 +59,19 @@ def receive_result(
     return is_stored
 
 
-def _require_may_report(tx: Transaction, attempt: AttemptId) -> None:
+def _require_may_report(tx: Transaction, attempt: AttemptId) -> attempts.Recorded:
     recorded = attempts.lock(tx, [attempt.run_id]).get(attempt)
     if recorded is None or not recorded.may_report:
         raise attempt_has_ended(attempt)
+    return recorded
+
+
+def _note_report(
+    tx: Transaction, attempt: AttemptId, recorded: attempts.Recorded, ended: endings.Endings, *, is_own: bool
+) -> None:
+    if ended.run_ids:
+        reported.note(tx, attempt, is_own=is_own)
+        ended.shards_to_clean_up.add(recorded.shard)
 
 
 def _drop(context: Context, result: Blob) -> None:

@@ -41,6 +41,7 @@ class Supervisor:
         # Kept in memory only: a grace period counts while we watch, and starts again after an outage.
         self._grace_ends: dict[_Job, float] = {}
         self._strays: dict[str, AttemptId] = {}
+        self._set_aside: dict[str, JobState] = {}  # By UID. The shard may never report them again.
         self._chores_resume_at = 0.0
 
     def step(self) -> Pause:
@@ -60,7 +61,9 @@ class Supervisor:
         return AT_ONCE
 
     def observe(self, sighting: Sighting) -> None:
-        strays = self._apply(sighting.jobs)
+        if sighting.is_listing:
+            self._set_aside = {}
+        strays = self._apply([*(self._set_aside | {job.uid: job for job in sighting.jobs}).values()])
         # Only now, or a shard that is back would seem to have Jobs that have not started.
         if sighting.is_listing or sighting.problem:
             self._note_health(sighting.problem)
@@ -89,22 +92,32 @@ class Supervisor:
 
     def _apply(self, jobs: Sequence[JobState]) -> list[JobState]:
         """Return the strays."""
-        context, strays = self._context, []
+        strays: list[JobState] = []
         for start in range(0, len(jobs), BATCH):
-            batch = restart_killed(context, self._name, jobs[start : start + BATCH])
-            findings = context.write(reconcile, self._name, batch, context.periods)
-            context.announce(findings.ended)
-            # A cluster's limit is on Jobs yet to start, and a local shard's on those yet to end.
-            if findings.has_ends or (findings.has_starts and not self._shard.terms.is_local):
-                context.signals.nudge(Duty.SCHEDULE)
-            if any(job.ended or job.gone for job in findings.live):
-                context.signals.nudge(Duty.CLEAN_UP, self._name)
-            for job in findings.unknown:
-                log.warning("unknown_job_left_alone", shard=self._name, job=job.attempt.job_name)
-            self._time_graces(batch, findings.live)
-            self._strays |= {job.uid: job.attempt for job in findings.strays}
-            strays += findings.strays
+            batch = jobs[start : start + BATCH]
+            applied = self._context.quarantine.handle(
+                "supervise", batch, _name_of, lambda some: strays.extend(self._apply_batch(some))
+            )
+            self._set_aside |= {job.uid: job for job in batch}
+            for job in applied:
+                self._set_aside.pop(job.uid, None)
         return strays
+
+    def _apply_batch(self, jobs: Sequence[JobState]) -> list[JobState]:
+        context = self._context
+        batch = restart_killed(context, self._name, jobs)
+        findings = context.write(reconcile, self._name, batch, context)
+        context.announce(findings.ended)
+        # A cluster's limit is on Jobs yet to start, and a local shard's on those yet to end.
+        if findings.has_ends or (findings.has_starts and not self._shard.terms.is_local):
+            context.signals.nudge(Duty.SCHEDULE)
+        if any(job.ended or job.gone for job in findings.live):
+            context.signals.nudge(Duty.CLEAN_UP, self._name)
+        for job in findings.unknown:
+            log.warning("unknown_job_left_alone", shard=self._name, job=job.attempt.job_name)
+        self._time_graces(batch, findings.live)
+        self._strays |= {job.uid: job.attempt for job in findings.strays}
+        return findings.strays
 
     def _time_graces(self, seen: Sequence[JobState], live: Sequence[JobState]) -> None:
         now, blocked = self._context.database.clock(), {job.uid for job in live if job.is_blocked}
@@ -126,18 +139,28 @@ class Supervisor:
     def _look_into_doubts(self, now: float) -> None:
         """What the watch shows may be stale, so only the shard's own word can end a run this way."""
         out_of_grace = {key for key, ends_at in self._grace_ends.items() if ends_at <= now}
-        for key in list(islice(self._missing | out_of_grace, CHORES_PER_SIGHTING)):
+        quarantine = self._context.quarantine
+        due = (
+            key for key in self._missing | out_of_grace if not quarantine.holds("supervise", key[0].job_name)
+        )
+        for key in list(islice(due, CHORES_PER_SIGHTING)):
             attempt, uid = key
-            job = self._shard.find(attempt)
-            if job is None or job.uid != uid:
-                job = JobState(attempt, uid, gone=True)
-            elif job.is_blocked and key in out_of_grace:
-                job = structs.replace(job, verdict=Verdict.CANNOT_START)
-            self._apply([job])
-            self._missing.discard(key)
+            with quarantine.guard("supervise", attempt.job_name):
+                job = self._shard.find(attempt)
+                if job is None or job.uid != uid:
+                    job = JobState(attempt, uid, gone=True)
+                elif job.is_blocked and key in out_of_grace:
+                    job = structs.replace(job, verdict=Verdict.CANNOT_START)
+                self._apply([job])
+                self._missing.discard(key)
 
     def _remove_strays(self) -> None:
         for uid, attempt in list(islice(self._strays.items(), CHORES_PER_SIGHTING)):
-            if self._shard.remove(attempt.job_name, uid, Propagation.BACKGROUND):
-                log.info("stray_job_removed", shard=self._name, job=attempt.job_name)
-                del self._strays[uid]
+            with self._context.quarantine.guard("supervise", uid):
+                if self._shard.remove(attempt.job_name, uid, Propagation.BACKGROUND):
+                    log.info("stray_job_removed", shard=self._name, job=attempt.job_name)
+                    del self._strays[uid]
+
+
+def _name_of(job: JobState) -> str:
+    return job.attempt.job_name

@@ -38,7 +38,12 @@ class Courier:
         context = self._context
         if receipts := [self._receipts.get() for _ in range(self._receipts.qsize())]:
             self._under_way.subtract(receipt.delivery.origin for receipt in receipts)
-            context.write(deliveries.settle, receipts)
+            context.quarantine.handle(
+                "webhooks",
+                receipts,
+                lambda receipt: receipt.delivery.run_id,
+                lambda some: context.write(deliveries.settle, some),
+            )
         now = context.database.clock()
         waits = {
             origin: due_at - now

@@ -2,15 +2,25 @@
 
 import re
 
-_OUTPUT = "Its output ended:\n"
+from nexus.runs.outcomes import FATAL_ERROR, LIMIT_EXCEEDED
+
+OUTPUT_HEADING = "Its output ended:\n"
+MAX_LINE = 500
+_TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -/]*[0-~])")
 _PARTICULARS = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}(-\w+)*|[-+]?[0-9][0-9.,e]*")
 
 
+def last_line(output: str) -> str:
+    """The last line that has a letter or a digit in it, without colour codes."""
+    lines = _TERMINAL_CODES.sub("", output).splitlines()
+    return next((line.strip()[:MAX_LINE] for line in reversed(lines) if re.search(r"[^\W_]", line)), "")
+
+
 def gist_of(cause: str | None, details: str | None, kind: str | None) -> str:
-    """The cause or, for an exit code, whose cause is always the same, the last line that was written."""
-    is_exit = kind in ("fatal-exit", "retries-used-up", "exit")
-    lines = (details or "").rpartition(_OUTPUT)[2].strip().splitlines()
-    return lines[-1].strip() if is_exit and lines else (cause or "").strip().partition("\n")[0]
+    """The cause, on one line. A stored exit may have only upstream's text there, and more in its details."""
+    cause = (cause or "").strip()
+    is_exit = kind in ("fatal-exit", "retries-used-up") and cause.startswith((FATAL_ERROR, LIMIT_EXCEEDED))
+    return (is_exit and last_line((details or "").rpartition(OUTPUT_HEADING)[2])) or cause.partition("\n")[0]
 
 
 def likeness_of(gist: str) -> str:

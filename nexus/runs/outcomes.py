@@ -26,9 +26,23 @@ class Outcome(Struct, frozen=True):
     details: str | None = None
     result_uri: str | None = None
     kind: Trouble | None = None  # None for an end that the algorithm or a caller chose.
+    v1_cause: str | None = None  # What the v1 protocol shows, if that is not the cause.
 
 
 RESULT_STORED = Outcome(Stage.COMPLETED, "The algorithm returned its result.")
+UNREADABLE_VERDICT = Outcome(
+    Stage.FAILED,
+    "Its Job has ended, but the stored record of how cannot be read.",
+    "Its outcome is unknown: the stored record of its Job's end cannot be read.",
+    kind=Trouble.INTERNAL_ERROR,
+)
+
+
+def as_v1(run: Run) -> tuple[Stage, str]:
+    """The stage and the cause. Upstream calls a run that has used up its retries DEADLINE_EXCEEDED."""
+    cause = run.v1_cause or run.failure_cause or ""
+    is_out_of_retries = run.v1_cause is not None and cause.startswith(LIMIT_EXCEEDED)
+    return Stage.DEADLINE_EXCEEDED if is_out_of_retries else run.stage, cause
 
 
 def reported(result_uri: str, error_cause: str, error_details: str, operator: str | None = None) -> Outcome:
@@ -67,7 +81,10 @@ def waited_too_long(seconds: int | None, reason: str | None) -> Outcome:
 
 
 def dependency_failed(upstream_id: str, upstream: Run | None) -> Outcome:
-    fate = f"ended {upstream.stage}" if upstream else "is no longer stored"
+    if upstream is None:
+        fate = "is no longer stored"
+    else:
+        fate = "was a dry run" if upstream.dry_run else f"ended {upstream.stage}"
     summary = f"It was to start after run {upstream_id}, which {fate}."
     # Not the other run's cause, which this one's readers may have no right to.
     return Outcome(Stage.SCHEDULING_FAILED, summary, summary, kind=Trouble.DEPENDENCY)

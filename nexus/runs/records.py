@@ -56,6 +56,7 @@ class Attempt(Struct, frozen=True):
     verdict_due_at: float | None  # Set while its Job's verdict waits for a report to beat it.
     trouble: str | None  # The kind of setback that the note tells of.
     seat: Seat = Seat()
+    assigned_at: float | None = None
 
 
 class Run(Struct, frozen=True):
@@ -87,6 +88,8 @@ class Run(Struct, frozen=True):
     failure_cause: str | None
     failure_details: str | None
     failure_kind: str | None
+    v1_cause: str | None
+    restored_at: float | None  # Set from a restore of the database until an operator releases it.
     sweep_id: str | None
     sweep_row: int | None
     retry_of: str | None

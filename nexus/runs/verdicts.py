@@ -1,5 +1,8 @@
 """What a Job's end means for a run whose algorithm has not reported, and how long to wait for it to."""
 
+from msgspec import structs
+
+from nexus.runs.causes import OUTPUT_HEADING, last_line
 from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
 from nexus.runs.outcomes import FATAL_ERROR, LAUNCH_FAILED, LIMIT_EXCEEDED, START_FAILED, Outcome
 from nexus.runs.stages import Stage
@@ -14,6 +17,7 @@ _EXPLANATIONS = {
     Trouble.TRANSIENT_EXIT: "It kept exiting with a transient code.",
     Trouble.OUT_OF_MEMORY: "It ran out of memory.",
     Trouble.EVICTION: "Its pod was evicted.",
+    Trouble.NODE_LOST: "Its node stopped answering.",
     Trouble.QUOTA: "It was waiting for quota.",
     Trouble.UNSCHEDULABLE: "It was waiting for a node.",
     Trouble.INVALID_IMAGE: "The name of its image is not valid.",
@@ -33,15 +37,31 @@ def judged(job: JobState) -> Outcome | None:
             return Outcome(Stage.COMPLETED, "The algorithm exited with code 0 and reported no result.")
         case Verdict.FATAL_EXIT:
             summary, cause = "The algorithm exited with a fatal code.", f"{FATAL_ERROR}: {FATAL_ERROR}."
-            return _failure(job, Stage.FAILED, summary, cause, Trouble.FATAL_EXIT)
+            return _exit(job, summary, cause, Trouble.FATAL_EXIT)
         case Verdict.OUT_OF_RETRIES:
-            summary = "No retries are left."
-            return _failure(job, Stage.DEADLINE_EXCEEDED, summary, LIMIT_EXCEEDED, Trouble.RETRIES_USED_UP)
+            return _exit(job, "No retries are left.", LIMIT_EXCEEDED, Trouble.RETRIES_USED_UP)
         case Verdict.OUT_OF_TIME:
             summary = "The deadline passed."
             return _failure(job, Stage.DEADLINE_EXCEEDED, summary, LIMIT_EXCEEDED, Trouble.DEADLINE)
         case Verdict.CANNOT_START:
             return _never_started(job) if not job.started else _not_restarted(job)
+        case Verdict.NO_RESULT:
+            cause = "The algorithm exited with code 0 and reported no result, which its template requires."
+            details = (
+                "Its log may say why the report failed. "
+                "If it is not meant to report, set `dispatch.requireResult: false` in its template."
+            )
+            return Outcome(Stage.FAILED, cause, cause, details, kind=Trouble.NO_RESULT)
+        case Verdict.REPORT_LOST:
+            cause = "The algorithm had reported, but the database has been restored to an earlier time."
+            return Outcome(Stage.FAILED, cause, cause, "Retry it to run it again.", kind=Trouble.REPORT_LOST)
+        case Verdict.UNKNOWN:
+            cause = "Its outcome is unknown: its pod could not be read, so it may have been stopped early."
+            details = (
+                f"Job {job.attempt.job_name} has completed, and the algorithm reported no result. Either its "
+                "pod was deleted while Nexus was not watching, or the shard's account may not list pods."
+            )
+            return Outcome(Stage.FAILED, cause, cause, details, kind=Trouble.POD_DELETED)
         case None if job.gone:
             cause = f"{FATAL_ERROR}: its Job disappeared, and its outcome is unknown."
             details = f"Job {job.attempt.job_name} was deleted or lost before it ended. It was not run again."
@@ -51,7 +71,7 @@ def judged(job: JobState) -> Outcome | None:
 
 def patience(job: JobState, report_grace: float) -> float:
     """The seconds for which a verdict is held back, so that a report can still beat it."""
-    if job.verdict is Verdict.CANNOT_START:
+    if job.verdict in (Verdict.CANNOT_START, Verdict.REPORT_LOST):
         return 0
     if job.ended or job.gone:
         return report_grace
@@ -77,10 +97,19 @@ def _not_restarted(job: JobState) -> Outcome:
     return _failure(job, Stage.FAILED, summary, cause, Trouble.POD_REFUSED)
 
 
+def _exit(job: JobState, summary: str, v1_cause: str, kind: Trouble) -> Outcome:
+    """Its cause is what ended the container or, failing that, the algorithm's own error."""
+    outcome, setback = _failure(job, Stage.FAILED, summary, v1_cause, kind), job.setback
+    cause = setback and (_EXPLANATIONS.get(setback.kind) or last_line(setback.last_lines))
+    if not cause and setback and setback.exit_code:
+        cause = f"The algorithm exited with code {setback.exit_code}."
+    return structs.replace(outcome, cause=cause or summary, v1_cause=outcome.cause)
+
+
 def _failure(job: JobState, stage: Stage, summary: str, cause: str, kind: Trouble) -> Outcome:
     setback = job.setback or Setback(kind, "")
     if explanation := _EXPLANATIONS.get(setback.kind) if job.setback else None:
         kind, summary, cause = setback.kind, f"{summary} {explanation}", f"{cause} {explanation}"
     output = setback.last_lines.rstrip()
-    details = (job.message, setback.text, output and f"Its output ended:\n{output}")
+    details = (job.message, setback.text, output and OUTPUT_HEADING + output)
     return Outcome(stage, summary, cause, "\n".join(filter(None, details)) or None, kind=kind)

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -74,7 +75,7 @@ class Process(ExitStack):
 
     def context(self, signals: Signals, public_url: Callable[[], str]) -> Context:
         settings = self._settings
-        return Context(
+        self._context = Context(
             database=self.database,
             objects=open_object_store(settings.object_store_url, settings.data / "objects"),
             credentials=Credentials(self._keys, public_url),
@@ -93,6 +94,7 @@ class Process(ExitStack):
             webhook_prefixes=settings.webhook_prefixes,
             origin=self._open_origin() if settings.syncs and self._role is not Role.API else None,
         )
+        return self._context
 
     def join(self, context: Context, public_url: str | None = None, shards: Iterable[str] = ()) -> Membership:
         local_shard = self._settings.local_shard if self._role is Role.WORKER else None
@@ -133,9 +135,7 @@ class Process(ExitStack):
         self._heartbeat = routine.start()
 
     def show_health(self, hears_nudges: Callable[[], bool | None] = lambda: None) -> None:
-        def current() -> Health:
-            return health_of(self.routines(), hears_nudges())
-
+        current = partial(self.health, hears_nudges)
         REGISTRY.register(ProcessGauges(self._role, current))
         if self._role is not Role.WORKER:
             REGISTRY.register(InstallationGauges(self.database))
@@ -145,8 +145,8 @@ class Process(ExitStack):
     def routines(self) -> list[Routine]:
         return [self._heartbeat, *(self._crew.routines if self._crew else ())]
 
-    def stalled_duties(self) -> list[str]:
-        return [routine.name for routine in self.routines() if routine.is_stalled]
+    def health(self, hears_nudges: Callable[[], bool | None] = lambda: None) -> Health:
+        return health_of(self.routines(), hears_nudges(), dict(self._context.quarantine.sizes()))
 
     def raise_if_evicted(self) -> None:
         if self._eviction:

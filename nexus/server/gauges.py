@@ -59,6 +59,18 @@ class ProcessGauges(Collector):
         health = self._health()
         yield _gauge("nexus_info", "Always 1.", ["role", "version"], {(self._role, __version__): 1})
         yield _gauge("nexus_duties_stalled", "Duties stuck for 2 minutes.", [], {(): len(health.stalled)})
+        yield _gauge(
+            "nexus_duties_failing",
+            "Duties whose steps have all failed for 15 s.",
+            [],
+            {(): len(health.failing)},
+        )
+        yield _gauge(
+            "nexus_rows_set_aside",
+            "Runs, Jobs and other rows that a duty cannot handle, and passes over.",
+            [],
+            {(): sum(health.set_aside.values())},
+        )
         if health.hears_nudges is not None:
             yield _gauge(
                 "nexus_redis_up",

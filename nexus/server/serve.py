@@ -85,7 +85,7 @@ def serve(settings: Settings) -> None:
             bodies,
             waiters,
             Feed(process.database),
-            process.stalled_duties,
+            process.health,
             RateLimit(settings.rate_limit, settings.rate_burst) if settings.rate_limit else None,
         )
         app = create_app(services, _guard(settings, context, public_url, port))

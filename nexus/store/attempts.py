@@ -28,6 +28,8 @@ class Recorded(Struct, frozen=True):
     launched_at: float | None
     started_at: float | None
     failures: int
+    configuration_id: str
+    is_restored: bool  # Whether its run is held since a restore of the database.
     has_run_before: bool  # Whether an earlier attempt started.
     run_is_final: bool
 
@@ -51,7 +53,9 @@ _RECORDED = (
     sa.select(
         runs.c.id,
         attempts.c.number,
-        *(attempts.c[name] for name in Recorded.__struct_fields__[:-2]),
+        *(attempts.c[name] for name in Recorded.__struct_fields__[:-4]),
+        runs.c.configuration_id,
+        runs.c.restored_at.is_not(None),
         runs.c.retries_left.is_not(None),
         runs.c.finished_at.is_not(None),
     )
@@ -108,13 +112,20 @@ def set_failures(tx: Transaction, counts: Mapping[AttemptId, int]) -> None:
 def set_note(
     tx: Transaction, which: Collection[AttemptId], note: str | None, trouble: Trouble | None
 ) -> None:
-    change(tx, CHANGE_LIVE, which, note=note, trouble=trouble)
+    change(tx, CHANGE_LIVE, which, note=note, trouble=trouble, trouble_since=trouble and tx.now)
 
 
 def mark_ended(tx: Transaction, ended: Collection[AttemptId], keep_seconds: float) -> None:
     """Clean-up is due at once, to store the log, and again when the Job has been kept long enough."""
     times = {"ended_at": tx.now, "due_at": tx.now, "kept_until": tx.now + keep_seconds}
     change(tx, CHANGE_LIVE, ended, state=AttemptState.ENDED, claimed_by=None, **times)
+
+
+def stop(tx: Transaction, which: Collection[AttemptId]) -> None:
+    """Their Jobs are deleted at the next clean-up."""
+    change(
+        tx, CHANGE_LIVE, which, state=AttemptState.STOPPING, claimed_by=None, due_at=tx.now, kept_until=tx.now
+    )
 
 
 def change(tx: Transaction, statement: sa.Update, which: Collection[AttemptId], **values: Any) -> None:

@@ -22,11 +22,11 @@ class Standing(IntEnum):
 def add(tx: Transaction, upstreams_by_run: Mapping[str, Sequence[str]]) -> None:
     """Marking an upstream run locks it. So either we see its end, or its end sees the mark and these rows."""
     upstream_ids = sorted({run_id for each in upstreams_by_run.values() for run_id in each})
-    mark = runs.update().values(has_dependents=True).returning(runs.c.id, runs.c.stage)
+    mark = runs.update().values(has_dependents=True).returning(runs.c.id, runs.c.stage, runs.c.dry_run)
     standings = {
-        run_id: _standing(Stage(stage))
+        run_id: Standing.BROKEN if is_dry_run else _standing(Stage(stage))  # A dry run did no work.
         for chunk in in_chunks(upstream_ids)
-        for run_id, stage in tx.execute(mark.where(runs.c.id.in_(chunk)))
+        for run_id, stage, is_dry_run in tx.execute(mark.where(runs.c.id.in_(chunk)))
     }
     rows = [
         (run_id, position, upstream_id, int(standings.get(upstream_id, Standing.BROKEN)))

@@ -69,13 +69,14 @@ def _move(
 ) -> list[str]:
     values = {
         "stage": outcome.stage,
-        **dict.fromkeys(("lane", "start_by", "held_lane", "review_at", "awaits_slot_of")),
+        **dict.fromkeys(("lane", "start_by", "held_lane", "review_at", "awaits_slot_of", "restored_at")),
         "finished_at": tx.now,
         "modified_at": tx.now,
         "result_uri": outcome.result_uri,
         "failure_cause": outcome.cause,
         "failure_details": outcome.details,
         "failure_kind": outcome.kind,
+        "v1_cause": outcome.v1_cause,
     }
     rows = [row for chunk in in_chunks(run_ids) for row in tx.execute(_FINISH, {"ids": chunk, **values})]
     moved = [row.id for row in rows]

@@ -17,6 +17,10 @@ from nexus.store.schema import runs
 # These lines of its history are the only record of when a run joined its queue.
 LET_IN, GIVEN_A_SLOT = "Nothing holds it back any more.", "Its sweep has room for it."
 
+HELD_SINCE_RESTORE = (
+    "It is held because the database was restored, and it may have run or been cancelled since the backup. "
+    "An operator can let it go on with `nexus release`, or cancel it."
+)
 _SWEEPS_WITH_WAITERS = sa.text("""
     WITH RECURSIVE waited (id) AS (
         SELECT min(awaits_slot_of) FROM runs WHERE awaits_slot_of IS NOT NULL
@@ -27,7 +31,12 @@ _SWEEPS_WITH_WAITERS = sa.text("""
     SELECT sweeps.id, sweeps.max_parallel - (SELECT count(*) FROM runs WHERE has_slot_of = sweeps.id)
     FROM waited JOIN sweeps ON sweeps.id = waited.id
 """)
-_NEXT_REVIEW = sa.select(sa.func.min(runs.c.review_at)).where(runs.c.review_at.is_not(None))
+_NEXT_REVIEWS = (
+    sa.select(runs.c.id, runs.c.review_at)
+    .where(runs.c.review_at.is_not(None))
+    .order_by(runs.c.review_at)
+    .limit(sa.bindparam("limit"))
+)
 _HAS_WORK = sa.text("""
     SELECT EXISTS (SELECT 1 FROM lessons WHERE is_news)
         OR (SELECT min(review_at) FROM runs WHERE review_at IS NOT NULL) IS NOT NULL
@@ -40,19 +49,22 @@ def may_have_work(tx: Transaction) -> bool:
     return bool(tx.execute(_HAS_WORK).scalar())
 
 
-def next_review(tx: Transaction) -> float | None:
-    return tx.execute(_NEXT_REVIEW).scalar()
+def next_reviews(tx: Transaction, limit: int) -> dict[str, float]:
+    """When each is due, by run."""
+    return {row.id: row.review_at for row in tx.execute(_NEXT_REVIEWS, {"limit": limit})}
 
 
-def review(tx: Transaction, limit: int) -> endings.Endings:
+def review(tx: Transaction, run_ids: Sequence[str]) -> endings.Endings:
     """The runs are locked before their dependencies are read, so that no later end goes unnoticed."""
-    query = sa.select(*runs.c["id", "not_before", "sweep_id"]).where(runs.c.review_at <= tx.now)
-    due = tx.execute(query.order_by(runs.c.review_at).limit(limit).with_for_update(key_share=True)).all()
+    query = sa.select(*runs.c["id", "not_before", "sweep_id", "review_at", "restored_at"])
+    query = query.where(runs.c.id.in_(run_ids)).order_by(runs.c.seq).with_for_update(key_share=True)
+    due = [row for row in tx.execute(query) if row.review_at is not None]
     obstacles = dependencies.obstacles(tx, [row.id for row in due])
-    early = {row.id for row in due if row.id not in obstacles and (row.not_before or 0) > tx.now}
-    free = [row for row in due if row.id not in obstacles and row.id not in early]
+    blocked = obstacles.keys() | {row.id for row in due if row.restored_at}
+    early = {row.id for row in due if row.id not in blocked and (row.not_before or 0) > tx.now}
+    free = [row for row in due if row.id not in blocked and row.id not in early]
     throttled = sweeps.throttled_among(tx, {row.sweep_id for row in free if row.sweep_id})
-    _change(tx, list(obstacles), review_at=None)
+    _change(tx, list(blocked), review_at=None)
     _change(tx, list(early), review_at=runs.c.not_before)
     _change(
         tx,
@@ -100,6 +112,8 @@ def reasons(tx: Transaction, held: Sequence[Run]) -> dict[str, str]:
     )
 
     def reason(run: Run) -> str:
+        if run.restored_at:
+            return HELD_SINCE_RESTORE
         if run.id in obstacles:
             return f"Waiting for run {obstacles[run.id][0]} to succeed."
         if run.not_before and run.not_before > tx.now:

@@ -23,7 +23,7 @@ class Earlier(Struct, frozen=True):
 
 
 def recall(tx: Transaction, memo_by_run: Mapping[str, Memo]) -> dict[str, Earlier]:
-    """The latest success under each run's key, if that is recent enough."""
+    """The latest reported result under each run's key, if that is recent enough."""
     asking = {
         run_id: (memo.key, memo.since) for run_id, memo in memo_by_run.items() if memo.since is not None
     }
@@ -32,6 +32,7 @@ def recall(tx: Transaction, memo_by_run: Mapping[str, Memo]) -> dict[str, Earlie
     query = (
         sa.select(runs.c.memo_key, *(runs.c[name] for name in Earlier.__struct_fields__), runs.c.stage)
         .where(runs.c.finished_at >= min(since for _, since in asking.values()))
+        .where(runs.c.has_stored_result | runs.c.result_uri.is_not(None))
         .order_by(runs.c.memo_key, runs.c.finished_at)
     )
     latest = {

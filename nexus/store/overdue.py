@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import sqlalchemy as sa
 
 from nexus.runs.outcomes import Outcome
-from nexus.runs.stages import AttemptState
 from nexus.store import attempts, endings
 from nexus.store.database import Transaction
 from nexus.store.schema import runs
@@ -30,8 +29,7 @@ def settle(
     recorded = attempts.lock(tx, list(outcomes))
     started = {attempt.run_id for attempt, record in recorded.items() if record.started_at}
     unwanted = [attempt for attempt in recorded if attempt.run_id not in started]
-    stop = {"state": AttemptState.STOPPING, "claimed_by": None, "due_at": tx.now, "kept_until": tx.now}
-    attempts.change(tx, attempts.CHANGE_LIVE, unwanted, **stop)
+    attempts.stop(tx, unwanted)
     ended = endings.finish(tx, {run_id: outcomes[run_id] for run_id in outcomes if run_id not in started})
     ended.shards_to_clean_up.update(recorded[attempt].shard for attempt in unwanted)
     tx.execute(

@@ -6,13 +6,13 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.admission.moves import Placed
-from nexus.runs.jobs import LACK_OF_ROOM
+from nexus.runs.jobs import LACK_OF_ROOM, Trouble
 from nexus.runs.records import Allowance, AttemptId, Seat
 from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
 from nexus.store import attempts as attempt_queries
 from nexus.store import history
 from nexus.store.database import Transaction, in_chunks
-from nexus.store.runs import allowance_of
+from nexus.store.runs import allowance_of, back_in_line
 from nexus.store.schema import attempts, runs
 
 # The news that a pod has started can overtake the news that it is on a node.
@@ -36,12 +36,13 @@ _PLACED = (
         attempts.c.note.is_not(None),
         *attempts.c["trouble", "assigned_at", "launched_at", "started_at", "failures"],
         runs.c.finished_at.is_(None) & attempts.c.verdict_due_at.is_(None),
+        attempts.c.trouble_since,
     )
     .join_from(attempts, runs)
     .order_by(runs.c.rank, attempts.c.run_seq)
 )
 _IS_LIVE = attempts.c.state.in_(LIVE)
-_IS_STUCK = attempts.c.trouble.in_(LACK_OF_ROOM) | (
+_IS_STUCK = attempts.c.trouble.in_([*LACK_OF_ROOM, Trouble.NODE_LOST]) | (
     (attempts.c.state == AttemptState.ASSIGNED) & attempts.c.note.is_not(None)
 )
 _UNSEATED = (
@@ -115,7 +116,7 @@ def withdraw(tx: Transaction, withdrawals: Sequence[Withdrawal]) -> list[Withdra
             else {}
         )
         back = runs.update().where(runs.c.seq == each.attempt.run_seq)
-        tx.execute(back.values(lane=each.lane, modified_at=tx.now, **left))
+        tx.execute(back.values(**back_in_line(each.lane), modified_at=tx.now, **left))
         message = f"Attempt {each.attempt.id.number} was withdrawn: {each.motive}."
         history.append(tx, [each.attempt.id.run_id], message)
     return done

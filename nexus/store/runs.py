@@ -142,6 +142,12 @@ def reprioritise(tx: Transaction, run_id: str, priority: int) -> bool:
     return is_waiting
 
 
+def back_in_line(lane: str) -> dict[str, Any]:
+    """The values that put a run back in its queue or, if it is held since a restore, beside it."""
+    is_held = runs.c.restored_at.is_not(None)
+    return {"lane": sa.case((~is_held, lane)), "held_lane": sa.case((is_held, lane))}
+
+
 def allowance_of(retries: int | None, seconds: int | None) -> Allowance | None:
     return None if retries is None else Allowance(retries, seconds)
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import msgspec
 import sqlalchemy as sa
 
-from nexus.runs.outcomes import Outcome
+from nexus.runs.outcomes import UNREADABLE_VERDICT, Outcome
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import AttemptState
 from nexus.store import endings
-from nexus.store.attempts import CHANGE_LIVE, IS_ATTEMPT, change, key_of, lock
+from nexus.store.attempts import CHANGE_LIVE, IS_ATTEMPT, change, key_of, lock, stop
 from nexus.store.database import Transaction
-from nexus.store.schema import attempts, runs
+from nexus.store.schema import attempts, runs, storable
 
 _HELD = (
     sa.select(runs.c.id, attempts.c.number, attempts.c.shard, attempts.c.state)
@@ -43,7 +43,7 @@ def hold(tx: Transaction, verdicts: Sequence[Held]) -> None:
     if verdicts:
         rows = [
             key_of(held.attempt)
-            | {"outcome": held.outcome and msgspec.json.encode(held.outcome).decode()}
+            | {"outcome": held.outcome and _encode(held.outcome)}
             | {"verdict_due_at": held.due_at}
             for held in verdicts
         ]
@@ -62,7 +62,19 @@ def apply_due(tx: Transaction, run_ids: Sequence[str]) -> endings.Endings:
     which = [AttemptId(row.id, row.number) for row in due]
     change(tx, _CHANGE, which, verdict=None, verdict_due_at=None)
     # A Job that has not ended by now never will: its pod cannot start, hangs, or has a sidecar.
-    change(tx, CHANGE_LIVE, which, state=AttemptState.STOPPING, due_at=tx.now, kept_until=tx.now)
-    ended = endings.finish(tx, {row.id: msgspec.json.decode(row.verdict, type=Outcome) for row in due})
+    stop(tx, which)
+    ended = endings.finish(tx, {row.id: _decode(row.verdict) for row in due})
     ended.shards_to_clean_up.update(row.shard for row in due if row.state != AttemptState.ENDED)
     return ended
+
+
+def _encode(outcome: Outcome) -> str:
+    fields = msgspec.to_builtins(outcome).items()
+    return msgspec.json.encode({name: value and storable(value) for name, value in fields}).decode()
+
+
+def _decode(document: str | None) -> Outcome:
+    try:
+        return msgspec.json.decode(document or "", type=Outcome)
+    except msgspec.DecodeError:
+        return UNREADABLE_VERDICT

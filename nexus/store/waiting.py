@@ -21,6 +21,7 @@ from nexus.store.schema import attempts, runs
 
 MAX_POSITION = 100_000
 MAX_RECENT_STARTS = 200
+MAX_SAMPLED = 1000
 
 # Hops from each lane to the next along the index, where DISTINCT would read every waiting run.
 _LANES = sa.text("""
@@ -54,6 +55,12 @@ _FIRST_PAGES = (
 )
 _AHEAD = sa.select(sa.func.count()).select_from(
     _HEAD.with_only_columns(runs.c.seq).where(_PLACE < _GIVEN_PLACE).subquery()
+)
+_LOCK_CONFIGURATIONS = (
+    sa.select(runs.c.seq, runs.c.configuration_id)
+    .where(runs.c.seq.in_(sa.bindparam("seqs", expanding=True)))
+    .order_by(runs.c.seq)
+    .with_for_update(key_share=True)
 )
 _LEAVE_LANE = (
     runs.update()
@@ -125,10 +132,9 @@ def explanation(tx: Transaction, attempt: AttemptId) -> Explanation | None:
     return msgspec.json.decode(stored, type=Explanation) if stored else None
 
 
-def any_configuration_id(tx: Transaction, lane: Lane) -> str | None:
-    return tx.execute(
-        _HEAD.with_only_columns(runs.c.configuration_id), {"key": lane.key, "count": 1}
-    ).scalar()
+def first_configuration_ids(tx: Transaction, lane: Lane) -> set[str]:
+    first = _HEAD.with_only_columns(runs.c.configuration_id)
+    return set(tx.execute(first, {"key": lane.key, "count": MAX_SAMPLED}).scalars())
 
 
 def arrived_before(tx: Transaction, lane: Lane, moment: float, count: int) -> list[str]:
@@ -153,10 +159,12 @@ def backlogs(tx: Transaction) -> dict[str, Backlog]:
 
 
 def open_attempts(tx: Transaction, assignments: Sequence[Assignment]) -> None:
-    """A run that no longer waits is skipped."""
+    """A run is skipped if it no longer waits, or has been given another size since it was read."""
     by_seq = {assignment.run_seq: assignment for assignment in assignments}
     rows, ids_by_note = [], defaultdict(list)
-    leaving = tx.execute(_LEAVE_LANE, {"seqs": list(by_seq), "now": tx.now}).all()
+    stored = tx.execute(_LOCK_CONFIGURATIONS, {"seqs": list(by_seq)})
+    unchanged = [seq for seq, configuration_id in stored if configuration_id == by_seq[seq].configuration_id]
+    leaving = tx.execute(_LEAVE_LANE, {"seqs": unchanged, "now": tx.now}).all()
     milestones.passed(tx, Step.QUEUE, [row.received_at for row in leaving if row.attempt == 1])
     for seq, run_id, number, _ in leaving:
         rows.append(_attempt_row(by_seq[seq], number) | {"due_at": tx.now, "assigned_at": tx.now})

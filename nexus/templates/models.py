@@ -72,6 +72,11 @@ class RuntimeEnvironment(Model):
     secret_file_mounts: dict[str, KubernetesObject] = {}
     storage_mounts: dict[str, KubernetesObject] = {}
 
+    @property
+    def claims(self) -> list[str]:
+        """The names of the PersistentVolumeClaims that it mounts."""
+        return sorted(self.storage_mounts.keys() - {"emptyDir"})
+
     def mounts_by_path(self) -> dict[str, KubernetesObject]:
         fields = {
             "configurationFileMounts": self.configuration_file_mounts,
@@ -112,6 +117,7 @@ class Dispatch(Model):
     on_lost_shard: Literal["wait", "relaunch"] = "wait"
     lost_shard_grace_seconds: Seconds = 300
     parameter_schema: dict[str, Any] | None = None
+    require_result: bool | None = None
     memoize_seconds: Seconds | None = None
     memory_growth: MemoryGrowth | None = None
     exclusive_cpus: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -131,6 +137,13 @@ class TemplateSpec(Model):
     datadog_integration_settings: DatadogIntegrationSettings = DatadogIntegrationSettings()
     payload_configuration: PayloadConfiguration = PayloadConfiguration()
     dispatch: Dispatch = Dispatch()
+
+    @property
+    def requires_result(self) -> bool:
+        """Upstream's SDK, which takes a `request-id`, exits with code 0 even if its report fails."""
+        if self.dispatch.require_result is not None:
+            return self.dispatch.require_result
+        return any("request-id" in argument for argument in self.args)
 
 
 class WorkgroupSpec(Model):

@@ -14,7 +14,7 @@ from tests.support.nexus import bearer
 ROUTES = [
     (method, route.path) for route in iter_route_contexts(create_routes().routes) for method in route.methods
 ]
-OPEN = {"/healthz", "/readyz", "/openapi.json", "/", "/console/{file}"}
+OPEN = {"/livez", "/healthz", "/readyz", "/openapi.json", "/", "/console/{file}"}
 SIGNED = ("/data/", "/attempts/")
 CLOSED = [(method, path) for method, path in ROUTES if path not in OPEN and not path.startswith(SIGNED)]
 ABOUT_ONE_RUN = [(method, path) for method, path in CLOSED if "_id}" in path]

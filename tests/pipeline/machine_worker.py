@@ -35,8 +35,8 @@ class Worker:
     def __init__(self, machine, name):
         self.machine, self.name, self.is_busy = machine, name, False
         self.leases, self.duties = {}, {}
-        self.context = dataclasses.replace(machine.pipeline.context, database=self, holder=name)
         self._database = machine.pipeline.database
+        self.context = dataclasses.replace(machine.pipeline.context, database=self, holder=name)
 
     def __getattr__(self, name):
         return getattr(self._database, name)

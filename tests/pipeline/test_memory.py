@@ -77,7 +77,7 @@ def test_what_proved_enough_goes_to_waiting_and_later_runs_of_that_version_only(
     assert pipeline.run(held).lane is None
 
 
-@pytest.mark.parametrize(("fatal", "stage", "attempts"), [([], "DEADLINE_EXCEEDED", 2), ([137], "FAILED", 1)])
+@pytest.mark.parametrize(("fatal", "stage", "attempts"), [([], "FAILED", 2), ([137], "FAILED", 1)])
 def test_another_sigkill_gets_no_memory_and_is_treated_as_its_template_says(pipeline, fatal, stage, attempts):
     define(pipeline, retries=1, fatal=fatal)
     run_id = pipeline.submit("big")

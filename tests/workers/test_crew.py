@@ -125,16 +125,16 @@ def test_a_live_worker_whose_duty_is_stuck_is_unhealthy_and_hands_its_lease_on(
     monkeypatch.setattr(posts.Scheduler, "step", lambda _: may_go_on.wait() and None)
     monkeypatch.setattr("nexus.workers.crew.HANDOVER_SECONDS", 0)
     stuck, spare = start_crew("stuck", {}), start_crew("spare", {})
-    assert health_of(stuck.routines, True).stalled == []
+    assert health_of(stuck.routines, True, {}).stalled == []
 
     monkeypatch.setattr(routine, "STALL_SECONDS", 0.5)
     eventually(lambda: stuck.beat() or not stuck.routine(Duty.SCHEDULE, None))
     spare.beat()
 
-    assert health_of(stuck.routines, True).stalled == ["schedule (dispatcher)"]
+    assert health_of(stuck.routines, True, {}).stalled == ["schedule (dispatcher)"]
     assert pipeline.database.read(leases.holders)["dispatcher"] == "spare"
     may_go_on.set()
-    eventually(lambda: not health_of(stuck.routines, True).stalled)
+    eventually(lambda: not health_of(stuck.routines, True, {}).stalled)
 
 
 def test_a_shard_that_cannot_be_opened_keeps_no_other_lease_from_being_taken(pipeline, start_crew):

@@ -202,6 +202,9 @@ spec:
                       description: A JSON Schema that each run's parameters must meet.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    requireResult:
+                      description: Whether a run that exits with code 0 and reports no result is FAILED. By default it is if an argument contains request-id.
+                      type: boolean
                     memoizeSeconds:
                       description: For so long, the same configuration and parameters reuse a result.
                       type: integer

@@ -25,6 +25,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A background duty of {{ $labels.instance }} is stuck. Restart that process.
+      - alert: NexusDutyFailing
+        expr: nexus_duties_failing > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A background duty of {{ $labels.instance }} keeps failing. Its /healthz and its log say which.
+      - alert: NexusRowsSetAside
+        expr: nexus_rows_set_aside > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Some runs or Jobs cannot be handled by {{ $labels.instance }}. Search its log for row_set_aside.
       - alert: NexusShardUnreachable
         expr: max by (job, shard) (nexus_shard_up) == 0
         for: 5m

@@ -97,12 +97,12 @@ spec:
         {{- end }}
         - {name: health, containerPort: 9090}
       startupProbe:
-        httpGet: {path: /healthz, port: {{ $probed }}}
+        httpGet: {path: /livez, port: {{ $probed }}}
         periodSeconds: 1
         timeoutSeconds: 5
         failureThreshold: 600  # A single pod migrates its database as it starts.
       livenessProbe:
-        httpGet: {path: /healthz, port: {{ $probed }}}
+        httpGet: {path: /livez, port: {{ $probed }}}
         timeoutSeconds: 5
       readinessProbe:
         httpGet: {path: /readyz, port: {{ $probed }}}
