@@ -1,6 +1,7 @@
-import { get, post } from "./api.js";
+import { get, post, send } from "./api.js";
 import { h } from "./dom.js";
 import { parameterFields } from "./form.js";
+import { parseExactly } from "./numbers.js";
 import { block, card, empty, facts, heading, problems, runsAddress, table } from "./parts.js";
 
 const imageOf = ({ container }) => `${container.registry}/${container.image}:${container.versionTag}`;
@@ -22,7 +23,7 @@ export async function templateList(page) {
 }
 
 export async function templatePage(page, name) {
-  const { spec } = await get(`templates/${name}`, page.signal);
+  const { spec } = parseExactly(await (await send(`templates/${name}`, { signal: page.signal })).text());
   const limits = Object.entries(spec.computeResources?.limits ?? {}).map((pair) => pair.join(" "));
   page.show(
     name,
@@ -41,7 +42,7 @@ export async function templatePage(page, name) {
 
 function submitForm(algorithm, spec) {
   const parameters = parameterFields(spec.dispatch?.parameterSchema);
-  const [tag, queue] = [h("input", { maxlength: 512 }), h("input", { placeholder: spec.dispatch?.queue ?? "default" })];
+  const [tag, queue] = [h("input"), h("input", { placeholder: spec.dispatch?.queue ?? "default" })];
   const complaint = h("div", { role: "alert" });
   // A second click, or another try after a lost answer, is the same run until something is edited.
   let key;
