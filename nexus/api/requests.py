@@ -82,6 +82,9 @@ class RunRequest(Body, forbid_unknown_fields=True):
     priority: Priority | None = None
     after: Annotated[Ids, Meta(description="It starts when these runs have succeeded.")] | None = None
     not_before: Annotated[datetime, Meta(tz=True)] | None = None
+    not_before_varies: Annotated[
+        bool, Meta(description="A repeat under the same key may have another `notBefore`.")
+    ] = False
     memoize: Annotated[bool, Meta(description="False runs it even if there is a result to reuse.")] = True
     webhook: Annotated[str, Meta(max_length=MAX_ADDRESS, description="Is told of the run's end.")] | None = (
         None
@@ -99,6 +102,7 @@ class RunRequest(Body, forbid_unknown_fields=True):
             priority=self.priority,
             after=tuple(dict.fromkeys(self.after)) if self.after else None,
             not_before=self.not_before.timestamp() if self.not_before else None,
+            not_before_varies=self.not_before_varies or None,
             is_fresh=None if self.memoize else True,
             webhook=self.webhook,
         )

@@ -27,7 +27,7 @@ MEDIA_TYPES = {"jsonl": "application/jsonl", "csv": "text/csv"}
 MAX_COLUMNS = 2000
 CHUNK_BYTES = 64 << 10
 
-_ORDER = ("row", "id", "stage", "parameters", "payloadUri", "result", "resultUri", "error")
+_ORDER = ("row", "id", "stage", "parameters", "payloadUri", "result", "resultUri", "memoOf", "error")
 
 
 @router.get("/api/v1/results", **streamed(*MEDIA_TYPES.values()))
@@ -69,7 +69,7 @@ def _as_csv(found: Iterable[Record]) -> Iterator[bytes]:
 
 def _cells(record: Record) -> dict[str, str]:
     own = {"row": record.row, "id": record.id, "stage": record.stage, "error": record.error}
-    links = {"payloadUri": record.payload_uri, "resultUri": record.result_uri}
+    links = {"payloadUri": record.payload_uri, "resultUri": record.result_uri, "memoOf": record.memo_of}
     return {
         **{name: as_text(str(value)) for name, value in (own | links).items() if value},
         **dict(cells_of("parameters", bytes(record.parameters))),

@@ -14,17 +14,22 @@ from nexus.api.requests import Body, Id, Name, RequiredName
 from nexus.api.responses import json_response
 from nexus.api.runs import Wait
 from nexus.api.services import services_of
-from nexus.errors import Conflict, Forbidden, NotFound
+from nexus.api.submitting import spawner_of
+from nexus.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from nexus.pipeline.context import Duty
 from nexus.pipeline.preparation import require_right
-from nexus.runs.causes import gist_of, likeness_of
+from nexus.pipeline.sources import current_sources
+from nexus.runs.causes import gist_of
+from nexus.runs.failure_groups import shared_causes
 from nexus.runs.records import Sweep, timestamp
 from nexus.runs.stages import Stage
 from nexus.store import sweeps
+from nexus.store.sweeps import TEMPLATE, Resume, SweepStart
 
 router = APIRouter(tags=["sweeps"], responses=PROBLEMS)
 
 SWEEPS_PATH = "/api/v1/sweeps"
+LAST = "last"
 MAX_ROWS = 2**31 - 1
 MAX_FAILURES_SORTED = 10_000
 MAX_GROUPS = 50
@@ -42,6 +47,13 @@ class SweepRequest(Body, forbid_unknown_fields=True):
     resume_key: (
         Annotated[RequiredName, Meta(description="Gives your last sweep with this key, if any.")] | None
     ) = None
+    resume: Annotated[Resume, Meta(description="When the key gives that sweep, and not a new one.")] = (
+        Resume.ALWAYS
+    )
+    request_digest: (
+        Annotated[RequiredName, Meta(description="Your digest of its rows. The key is refused with another.")]
+        | None
+    ) = None
     new: Annotated[bool, Meta(description="Start afresh even so, and take the key over.")] = False
 
 
@@ -55,6 +67,7 @@ class SweepSummary(Struct, rename="camel"):
     rows: Annotated[int, Meta(description="As announced, or as submitted if that is more.")]
     submitted: int
     finished: int
+    reused: Annotated[int, Meta(description="How many rows reuse an earlier run's result.")]
     stages: Annotated[dict[Stage, int], Meta(description="Of each row's latest run.")]
 
 
@@ -71,7 +84,7 @@ class Example(Struct):
 class FailureGroup(Struct):
     stage: str
     kind: str | None
-    cause: Annotated[str, Meta(description="Of the first. The others differ from it in numbers at most.")]
+    cause: Annotated[str, Meta(description="True of each row. A number that differs among them is `…`.")]
     count: int
     examples: list[Example]
 
@@ -84,6 +97,8 @@ async def start_sweep(request: Request) -> Response:
     body = await services_of(request).bodies.decode(request, SweepRequest)
     require_right(caller, body.algorithm, None)
     services_of(request).catalog.snapshot.require_template(body.algorithm)
+    if body.id == LAST:
+        raise InvalidRequest(f"`id` cannot be `{LAST}`, which names a caller's latest sweep.")
     wanted = Sweep(
         0,
         body.id or str(uuid.uuid4()),
@@ -95,9 +110,14 @@ async def start_sweep(request: Request) -> Response:
         context.database.clock(),
     )
     key = body.resume_key and f"{caller.title or ''}\n{body.algorithm}\n{body.resume_key}"
-    sweep = await asyncio.to_thread(
-        context.database.write, sweeps.start_or_resume, wanted, key, afresh=body.new
+    start = SweepStart(
+        key,
+        None if body.new else body.resume,
+        body.request_digest,
+        await asyncio.to_thread(_versions_of, request, body.algorithm) if key else {},
+        is_by_run=spawner_of(request) is not None,
     )
+    sweep = await asyncio.to_thread(context.database.write, sweeps.start_or_resume, wanted, start)
     if (sweep.owner, sweep.algorithm) != (wanted.owner, wanted.algorithm):
         raise Conflict(f"There is another sweep with the id {sweep.id}.")
     if body.rows not in (None, sweep.rows) and sweep.rows is not None:
@@ -128,12 +148,15 @@ async def get_sweep(
         int | None, Query(description="With `wait`: wait while this many have finished.")
     ] = None,
 ) -> Response:
-    """With `wait`, as soon as more of its rows have finished than now, or than `finished`."""
+    """With `wait`, as soon as more of its rows have finished than now, or than `finished`.
+
+    `last` names the sweep that you last started or resumed.
+    """
     feed = services_of(request).feed
-    found, cursor = await asyncio.to_thread(sweep_to_read, request, sweep), await feed.head()
+    found, cursor = await asyncio.to_thread(_named_sweep, request, sweep), await feed.head()
     summary = await asyncio.to_thread(_summary, request, found)
     if wait and summary.finished < summary.submitted and finished in (None, summary.finished):
-        await feed.after(cursor, lambda event: event.sweep_id == sweep and event.stage.is_final, wait)
+        await feed.after(cursor, lambda event: event.sweep_id == found.id and event.stage.is_final, wait)
         summary = await asyncio.to_thread(_summary, request, found)
     return json_response(summary)
 
@@ -142,15 +165,13 @@ async def get_sweep(
 @reads_runs
 def group_failures(request: Request, sweep: str) -> Response:
     """Its first 10,000 failed rows, in up to 50 groups by cause, the commonest first."""
-    database, groups = (
-        services_of(request).context.database,
-        dict[tuple[str, str | None, str], FailureGroup](),
-    )
-    sweep_to_read(request, sweep)
-    for failed in database.read(sweeps.failed_rows, sweep, caller_of(request), MAX_FAILURES_SORTED):
-        gist = gist_of(failed.cause, failed.ending, failed.kind)
-        key = failed.stage, failed.kind, likeness_of(gist)
-        group = groups.setdefault(key, FailureGroup(failed.stage, failed.kind, gist, 0, []))
+    database, sweep_id = services_of(request).context.database, _named_sweep(request, sweep).id
+    rows = database.read(sweeps.failed_rows, sweep_id, caller_of(request), MAX_FAILURES_SORTED)
+    gists = [gist_of(failed.cause, failed.ending, failed.kind) for failed in rows]
+    causes, groups = shared_causes(gists), dict[tuple[str, str | None, str], FailureGroup]()
+    for failed, gist in zip(rows, gists, strict=True):
+        key = failed.stage, failed.kind, causes[gist]
+        group = groups.setdefault(key, FailureGroup(*key, 0, []))
         group.count += 1
         if len(group.examples) < MAX_EXAMPLES:
             group.examples.append(Example(failed.row, failed.id))
@@ -174,8 +195,25 @@ def sweep_to_extend(request: Request, sweep_id: str) -> Sweep:
     return sweep
 
 
+def _named_sweep(request: Request, name: str) -> Sweep:
+    if name != LAST:
+        return sweep_to_read(request, name)
+    if sweep := services_of(request).context.database.read(sweeps.latest_of, caller_of(request).title):
+        return sweep
+    raise NotFound(f"You have started no sweep, so `{LAST}` names none. `nexus sweeps` shows the ids.")
+
+
+def _versions_of(request: Request, algorithm: str) -> dict[str, str | None]:
+    services = services_of(request)
+    try:
+        configuration = services.catalog.snapshot.configuration(algorithm, None)
+    except InvalidRequest:  # Its workgroup is missing, but the rows may name another.
+        return {}
+    return {**current_sources(services.context, configuration).versions, TEMPLATE: configuration.id}
+
+
 def _summary(request: Request, sweep: Sweep) -> SweepSummary:
-    stages = services_of(request).context.database.read(sweeps.counts, sweep.id, caller_of(request))
+    progress = services_of(request).context.database.read(sweeps.progress, sweep.id, caller_of(request))
     return SweepSummary(
         id=sweep.id,
         algorithm=sweep.algorithm,
@@ -183,8 +221,9 @@ def _summary(request: Request, sweep: Sweep) -> SweepSummary:
         owner=sweep.owner,
         created_at=timestamp(sweep.created_at),
         max_parallel=sweep.max_parallel,
-        rows=max(sweep.rows or 0, sum(stages.values())),
-        submitted=sum(stages.values()),
-        finished=sum(count for stage, count in stages.items() if stage.is_final),
-        stages={stage: stages[stage] for stage in Stage if stage in stages},
+        rows=max(sweep.rows or 0, progress.submitted),
+        submitted=progress.submitted,
+        finished=progress.finished,
+        reused=progress.reused,
+        stages={stage: progress.stages[stage] for stage in Stage if stage in progress.stages},
     )

@@ -18,6 +18,7 @@ from nexus.cli.connection import (
     run_path,
 )
 from nexus.cli.output import harmless, local_time, note, say, say_json, say_table
+from nexus.cli.sweeping import sweep_id_of
 from nexus.client import plans
 from nexus.client.transport import Call
 from nexus.runs.stages import Stage
@@ -32,7 +33,7 @@ Stages = Annotated[
 ]
 Tag = Annotated[str | None, typer.Option(help="Only runs with this tag.")]
 Parent = Annotated[str | None, typer.Option(help="Only the children of this run.")]
-Sweep = Annotated[str | None, typer.Option(help="Only runs of this sweep.")]
+Sweep = Annotated[str | None, typer.Option(help="Only runs of this sweep. `last` is your latest.")]
 Queue = Annotated[str | None, typer.Option(help="Only runs of this queue.")]
 
 
@@ -60,6 +61,7 @@ def get(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
         "Sweep": run.sweep and f"{run.sweep}, row {run.row}",
         "Retry of": run.retry_of,
         "Retried as": run.retried_by,
+        "Reuses": run.memo_of and f"the result of run {run.memo_of}",
         "Submitter": run.submitted_by,
         "Result": run.result_uri,
         "Error": run.error.cause if run.error else None,
@@ -92,7 +94,7 @@ def list_runs(
         "stage": list(map(str, stage or ())),
         "tag": tag,
         "parent": parent,
-        "sweep": sweep,
+        "sweep": sweep and sweep_id_of(server, sweep),
         "queue": queue,
     }
     documents: list[msgspec.Raw] = []

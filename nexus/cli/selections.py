@@ -9,6 +9,7 @@ import typer
 from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, Token, Url, read_run, run_path
 from nexus.cli.output import EXIT_ERROR, note, say, say_json
 from nexus.cli.runs import Algorithm, Parent, Queue, Stages, Sweep, Tag
+from nexus.cli.sweeping import sweep_id_of
 from nexus.client import plans
 from nexus.client.models import Handled
 from nexus.errors import InvalidRequest
@@ -80,7 +81,9 @@ def retry(
         server, run_ids, sweep=sweep, tag=tag, algorithm=algorithm, queue=queue, parent=parent, stages=stage
     )
     handled = server.run(plans.handle_all("retry", selection))
-    hint = f" To await them: nexus results --sweep {sweep} --wait" if sweep and handled.done else ""
+    hint = (
+        f" To await them: nexus results --sweep {selection['sweep']} --wait" if sweep and handled.done else ""
+    )
     note(f"Runs retried: {len(handled.done):,}.{hint}")
     _report(handled, "\n".join(handled.done.values()), as_json)
 
@@ -95,8 +98,8 @@ def _selection(server: Connection, run_ids: list[str] | None, **filters: Any) ->
         )
     for run_id in run_ids or ():
         run_path(run_id)
-    if "sweep" in given:  # A mistyped one would only match nothing.
-        server.call("GET", plans.path_of(plans.SWEEPS, given["sweep"]))
+    if "sweep" in given:
+        given["sweep"] = sweep_id_of(server, given["sweep"])
     return given or {"ids": run_ids}
 
 

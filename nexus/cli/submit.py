@@ -1,7 +1,6 @@
 """`nexus submit`."""
 
 import re
-import uuid
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -20,13 +19,14 @@ from nexus.cli.connection import (
     read_run,
     run_path,
 )
-from nexus.cli.moments import moment_of
+from nexus.cli.moments import is_span, moment_of
 from nexus.cli.output import EXIT_CODES, EXIT_INTERRUPTED, harmless_json, note, pass_on, say, say_json
 from nexus.cli.parameters import gather_parameters
 from nexus.cli.row_file import RowFile
 from nexus.cli.sweeping import await_sweep, check_rows, submit_rows
 from nexus.cli.table_options import Decimal, HeaderLine, Separator, hints_of
 from nexus.client import Refused, RunInfo, plans
+from nexus.client.keys import digest_of, is_in_run, key_for
 from nexus.client.transport import Call
 from nexus.errors import InvalidRequest
 from nexus.tables.cells import Columns
@@ -92,7 +92,15 @@ def submit(
     new: Annotated[
         bool,
         typer.Option(
-            "--new", help="Run it afresh. Otherwise the same command resumes.", rich_help_panel=SWEEPS
+            "--new", help="Start a new sweep even if the same one is unfinished.", rich_help_panel=SWEEPS
+        ),
+    ] = False,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume",
+            help="Resume an unfinished sweep even if its template has changed.",
+            rich_help_panel=SWEEPS,
         ),
     ] = False,
     decimal: Decimal = None,
@@ -115,6 +123,7 @@ def submit(
         "parent": parent,
         "after": after and re.split(r"[\s,]+", " ".join(after).strip()),
         "notBefore": moment_of("--not-before", not_before) if not_before else None,
+        "notBeforeVaries": True if not_before and (is_span(not_before) or is_in_run()) else None,
         "memoize": False if no_memoize else None,
         "webhook": webhook,
     }
@@ -127,10 +136,14 @@ def submit(
     ):  # As from a variable that is not set.
         raise InvalidRequest("--after, --not-before, --parent or --webhook is empty.")
     hints = hints_of(separator, header_line, decimal)
-    if not each and (max_parallel or new or any(hints)):
+    if not each and (max_parallel or new or resume or any(hints)):
         raise InvalidRequest("Those flags are for a sweep: give --each FILE.")
+    if new and resume:
+        raise InvalidRequest("Give --new or --resume, not both.")
     if each and idempotency_key:
-        raise InvalidRequest("A sweep needs no --idempotency-key: the same command resumes it.")
+        raise InvalidRequest(
+            "A sweep needs no --idempotency-key: the same command resumes it while it is unfinished."
+        )
     server = Connection(url, token)
     columns = Columns(_schema_of(server, algorithm) if param or each else None)
     parameters = gather_parameters(file, param or [], columns)
@@ -147,7 +160,7 @@ def submit(
         if dry_run:
             note(f"Rows: {rows.count:,}. All would be accepted, and none was submitted.")
             return pass_on((row + b"\n" for row in rows), harmless_json)
-        sweep = submit_rows(server, fields, rows, max_parallel, afresh=new)
+        sweep = submit_rows(server, fields, rows, max_parallel, afresh=new, despite_changes=resume)
     if wait:
         raise typer.Exit(await_sweep(server, sweep))
     return say_json(server.call("GET", plans.path_of(plans.SWEEPS, sweep.id))) if as_json else say(sweep.id)
@@ -171,7 +184,10 @@ def _submit_one(
     if key and not (key.isascii() and key.isprintable()):
         raise InvalidRequest("--idempotency-key goes in a header, so it must be printable ASCII.")
     call = Call(
-        "POST", RUNS, body=plans.encode(request), headers={"Idempotency-Key": key or str(uuid.uuid4())}
+        "POST",
+        RUNS,
+        body=plans.encode(request),
+        headers={"Idempotency-Key": key or key_for(digest_of(request))},
     )
     accepted = server.send(call, patience=5)
     run_id = plans.read(accepted, dict[str, str])["id"]
@@ -181,6 +197,8 @@ def _submit_one(
     note(f"Submitted {run_id}.")
     document = _await(server, run_id)
     run = read_run(document)
+    if run.memo_of:
+        note(f"It reused the result of run {run.memo_of}. Add --no-memoize to compute it again.")
     if as_json:
         say_json(document)
     else:

@@ -4,6 +4,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from http import HTTPStatus
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from nexus.cli.connection import Connection
 from nexus.cli.output import EXIT_INTERRUPTED, harmless, harmless_json, note, pass_on, progress_bar
 from nexus.cli.row_file import RowFile
 from nexus.client import Refused, plans
+from nexus.client.keys import is_in_run, key_for
 from nexus.client.models import SweepInfo
 from nexus.client.transport import Call
 from nexus.errors import InvalidRequest
@@ -22,7 +24,7 @@ MAX_FAULTS_SHOWN = 10
 MAX_CAUSES_SHOWN = 10
 REFRESH_SECONDS = 0.5
 QUIET_SECONDS = 5  # After so long without an end, the reason is shown.
-_NOT_IDENTIFYING = ("priority", "notBefore")  # A delay is another time at each call.
+_NOT_IDENTIFYING = ("priority", "notBefore", "notBeforeVaries")  # A delay is another time at each call.
 
 
 def check_rows(server: Connection, fields: dict[str, Any], rows: RowFile) -> None:
@@ -46,14 +48,35 @@ def check_rows(server: Connection, fields: dict[str, Any], rows: RowFile) -> Non
 
 
 def submit_rows(
-    server: Connection, fields: dict[str, Any], rows: RowFile, max_parallel: int | None, *, afresh: bool
+    server: Connection,
+    fields: dict[str, Any],
+    rows: RowFile,
+    max_parallel: int | None,
+    *,
+    afresh: bool,
+    despite_changes: bool,
 ) -> SweepInfo:
     digest, own_id = rows.digest.copy(), str(uuid.uuid4())
     digest.update(
         plans.encode({name: value for name, value in fields.items() if name not in _NOT_IDENTIFYING})
     )
     wanted = {"name": rows.name[:253], "rows": rows.count, "maxParallel": max_parallel, "new": afresh}
-    sweep = server.run(plans.start_sweep(fields["algorithm"], own_id, resumeKey=digest.hexdigest(), **wanted))
+    if is_in_run():  # If the algorithm is started again, it gets the sweep that it has, finished or not.
+        wanted["resumeKey"] = key_for(digest.hexdigest())
+    else:
+        wanted |= {
+            "resumeKey": digest.hexdigest(),
+            "resume": "unfinished" if despite_changes else "unchanged",
+        }
+    try:
+        sweep = server.run(plans.start_sweep(fields["algorithm"], own_id, **wanted))
+    except Refused as refusal:
+        if refusal.status != HTTPStatus.CONFLICT:
+            raise
+        raise InvalidRequest(
+            f"{refusal} Add --resume to go on with it and keep the rows that it has, "
+            "or --new to run all rows in a new sweep."
+        ) from None
     if sweep.id != own_id:
         note(f"Resuming sweep {sweep.id}: {tally(sweep)}. To run it afresh, add --new.")
         if fields.keys() & _NOT_IDENTIFYING:
@@ -62,6 +85,11 @@ def submit_rows(
         server.run(plans.add_rows(sweep.id, fields, rows, lambda _: None))
         note(f"Sweep {sweep.id} has {rows.count:,} rows: {server.url.rstrip('/')}/#/sweeps/{sweep.id}")
     return sweep
+
+
+def sweep_id_of(server: Connection, name: str) -> str:
+    """Resolve `last` once, so that a command keeps to one sweep. An unknown id is an error."""
+    return server.run(plans.sweep_info(name)).id
 
 
 def await_sweep(server: Connection, sweep: SweepInfo, output_format: str = "jsonl") -> int:
@@ -89,10 +117,15 @@ def await_sweep(server: Connection, sweep: SweepInfo, output_format: str = "json
                 )
     except KeyboardInterrupt:
         note(f"The sweep goes on. To stop it: nexus cancel --sweep {sweep.id}")
+        note(f"To wait for it again: nexus results --sweep {sweep.id} --wait")
         return EXIT_INTERRUPTED
     print_results(server, {"sweep": sweep.id}, output_format)
     sys.stdout.flush()
-    note("\n".join([f"Sweep {sweep.id}: {tally(sweep)}.", *failure_report(server, sweep)]))
+    note(
+        "\n".join(
+            [f"Sweep {sweep.id}: {tally(sweep)}.", *reuse_report(sweep), *failure_report(server, sweep)]
+        )
+    )
     return 0 if sweep.stages.get(Stage.COMPLETED) == sweep.rows else 1
 
 
@@ -111,6 +144,11 @@ def tally(sweep: SweepInfo) -> str:
         "not submitted": sweep.rows - sweep.submitted,
     }
     return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count) or "no rows"
+
+
+def reuse_report(sweep: SweepInfo) -> Iterator[str]:
+    if sweep.reused:
+        yield f"Rows that reused an earlier result: {sweep.reused:,}. Submit with --no-memoize to run them."
 
 
 def failure_report(server: Connection, sweep: SweepInfo) -> Iterator[str]:

@@ -8,7 +8,7 @@ import typer
 
 from nexus.cli.connection import DEFAULT_URL, OUTAGE_SECONDS, AsJson, Connection, Token, Url
 from nexus.cli.output import local_time, note, say, say_json, say_table
-from nexus.cli.sweeping import await_sweep, failure_report, print_results, tally
+from nexus.cli.sweeping import await_sweep, failure_report, print_results, reuse_report, tally
 from nexus.client.models import SweepInfo
 from nexus.client.plans import RUNS, SWEEPS, path_of
 from nexus.errors import InvalidRequest
@@ -28,7 +28,7 @@ class _Page(msgspec.Struct):
 @commands.command()
 def sweeps(
     sweep_id: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="Show this one, with its failures.")
+        str | None, typer.Argument(metavar="[ID]", help="Show this one, or `last`, with its failures.")
     ] = None,
     limit: Annotated[int, typer.Option(min=1, max=100, help="The most sweeps to list.")] = 20,
     url: Url = DEFAULT_URL,
@@ -46,11 +46,8 @@ def sweeps(
         say_json(document)
     elif sweep_id:
         sweep = msgspec.json.decode(document, type=SweepInfo)
-        say(
-            "\n".join(
-                [f"Sweep {sweep.id} of {sweep.algorithm}: {tally(sweep)}.", *failure_report(server, sweep)]
-            )
-        )
+        summary = f"Sweep {sweep.id} of {sweep.algorithm}: {tally(sweep)}."
+        say("\n".join([summary, *reuse_report(sweep), *failure_report(server, sweep)]))
     elif found := msgspec.json.decode(document, type=_Page).items:
         rows = [
             (each.id, each.algorithm, each.name or "-", local_time(each.created_at), tally(each))
@@ -64,7 +61,9 @@ def sweeps(
 @commands.command()
 def results(
     sweep_id: Annotated[str | None, typer.Argument(metavar="[SWEEP]", help="The same as --sweep.")] = None,
-    sweep: Annotated[str | None, typer.Option(help="Its rows, in order.")] = None,
+    sweep: Annotated[
+        str | None, typer.Option(help="Its rows, in order. `last` is your latest sweep.")
+    ] = None,
     tag: Annotated[str | None, typer.Option(help="The runs with this tag, oldest first.")] = None,
     output_format: Annotated[
         Format, typer.Option("--format", case_sensitive=False, help="JSON Lines (jsonl) or csv.")
@@ -93,4 +92,6 @@ def results(
         raise typer.Exit(await_sweep(server, found, chosen))
     if found.finished < found.rows:
         note(f"The sweep has not finished: {tally(found)}.")
-    return print_results(server, {"sweep": sweep}, chosen)
+    for line in reuse_report(found):
+        note(line)
+    return print_results(server, {"sweep": found.id}, chosen)

@@ -8,6 +8,7 @@ import httpx2
 
 from nexus.client import plans
 from nexus.client.transport import Call, Transport
+from nexus.client.values import plain
 from nexus.errors import NexusError
 
 
@@ -33,10 +34,10 @@ class CurrentRun:
 
     def set_result(self, result: object) -> None:
         """Completes the run. Bytes are stored as they are, and anything else as JSON."""
-        if isinstance(result, bytes):
-            body, content_type = result, "application/octet-stream"
+        if isinstance(result, bytes | bytearray | memoryview):
+            body, content_type = bytes(result), plans.BYTES_TYPE
         else:
-            body, content_type = plans.encode(result), "application/json"
+            body, content_type = plans.encode(plain(result, "result")), "application/json"
         _send(Call("PUT", os.environ["NEXUS_RESULT_URL"], body=body, headers={"Content-Type": content_type}))
 
 

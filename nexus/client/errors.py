@@ -5,7 +5,7 @@ from nexus.errors import NexusError
 
 
 class Refused(NexusError):
-    """The server turned the request down, and would do so again."""
+    """The request cannot be sent or the server turned it down, and repeating it will not help."""
 
     def __init__(self, message: str, status: int = 400, errors: Mapping[int, str] | None = None) -> None:
         super().__init__(message)

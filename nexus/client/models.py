@@ -58,6 +58,7 @@ class RunInfo(msgspec.Struct, frozen=True, rename="camel"):
     row: int | None = None
     retry_of: str | None = None
     retried_by: str | None = None
+    memo_of: str | None = None  # The earlier run whose result it reuses.
     history: list[HistoryEntry] = []
 
 
@@ -76,6 +77,7 @@ class SweepInfo(msgspec.Struct, frozen=True, rename="camel"):
     submitted: int
     finished: int
     stages: dict[Stage, int]
+    reused: int = 0
 
 
 class Handled(msgspec.Struct, rename="camel"):

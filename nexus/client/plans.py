@@ -1,15 +1,13 @@
 """What each of the client's methods asks of the server."""
 
-import hashlib
 import json
 import math
 import os
 import re
-import threading
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -18,8 +16,10 @@ import msgspec
 from msgspec import Raw
 
 from nexus.client.errors import Refused, RunFailed
+from nexus.client.keys import digest_of, is_in_run, key_for
 from nexus.client.models import Handled, RunInfo, RunOptions, RunPage, SweepInfo
 from nexus.client.transport import Call, Plan
+from nexus.client.values import plain, rows_of
 from nexus.errors import NexusError
 from nexus.runs.stages import Stage
 
@@ -32,9 +32,8 @@ BATCH_BYTES = 16 << 20
 WAIT_SECONDS = 50  # Within a proxy's usual minute.
 GATHER_SECONDS = 0.2  # A question about many runs is costly, so ends are left to gather.
 GATHER_FROM = 100
-
-_times_asked: Counter[str] = Counter()
-_counting = threading.Lock()
+# Bytes that are marked so come back as bytes, even if they could be read as text.
+BYTES_TYPE = "application/octet-stream; type=bytes"
 
 
 def path_of(collection: str, name: str) -> str:
@@ -45,16 +44,8 @@ def path_of(collection: str, name: str) -> str:
 
 
 def encode(value: object) -> bytes:
-    """NumPy's numbers and arrays are sent as plain ones."""
-
-    def as_plain(odd: Any) -> object:
-        if isinstance(odd, Mapping):
-            return dict(odd)
-        if hasattr(odd, "tolist"):
-            return odd.tolist()
-        raise TypeError(f"A {type(odd).__name__} cannot be sent as JSON.")
-
-    return msgspec.json.encode(value, enc_hook=as_plain)
+    """A caller's own values must have been through `plain`."""
+    return msgspec.json.encode(value)
 
 
 def read(response: httpx2.Response, kind: type[T]) -> T:
@@ -68,6 +59,8 @@ def read(response: httpx2.Response, kind: type[T]) -> T:
 
 def value_of(response: httpx2.Response) -> Any:
     """JSON as its value, other text as a string, and anything else as bytes."""
+    if response.headers.get("content-type") == BYTES_TYPE:
+        return response.content
     try:
         text = response.content.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -87,27 +80,19 @@ def request_fields(algorithm: str, options: RunOptions) -> dict[str, Any]:
         fields["after"] = [getattr(each, "id", each) for each in listed]
     fields["parent"] = getattr(fields["parent"], "id", fields["parent"])
     if moment := fields.pop("not_before", None):
-        fields["notBefore"] = moment.astimezone()
+        # The `astimezone` of a pandas Timestamp does not take a time without a zone for a local one.
+        fields["notBefore"] = datetime.combine(moment.date(), moment.timetz()).astimezone()
+        fields["notBeforeVaries"] = is_in_run() or None
     fields["customConfiguration"] = fields.pop("custom_configuration", None)
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def key_for(*request: bytes) -> str:
-    """An algorithm that is retried asks for the same again, and so gets the children that it already has."""
-    if not (run_id := os.environ.get("NEXUS_RUN_ID")):
-        return str(uuid.uuid4())
-    digest = hashlib.blake2b(b"\n".join(request), digest_size=16).hexdigest()
-    with _counting:
-        _times_asked[digest] += 1
-        return f"{run_id}/{digest}/{_times_asked[digest]}"
+    return {name: plain(value, name) for name, value in fields.items() if value is not None}
 
 
 def submit(algorithm: str, parameters: object, options: RunOptions, key: str | None) -> Plan[str]:
-    body = encode(
-        request_fields(algorithm, options) | {"parameters": {} if parameters is None else parameters}
-    )
-    answer = yield Call("POST", RUNS, body=body, headers={"Idempotency-Key": key or key_for(body)})
-    return read(answer, dict[str, str])["id"]
+    request = request_fields(algorithm, options) | {
+        "parameters": plain({} if parameters is None else parameters, "parameters")
+    }
+    headers = {"Idempotency-Key": key or key_for(digest_of(request))}
+    return read((yield Call("POST", RUNS, body=encode(request), headers=headers)), dict[str, str])["id"]
 
 
 def submit_many(
@@ -118,11 +103,19 @@ def submit_many(
     max_parallel: int | None,
     key: str | None,
 ) -> Plan[tuple[str, list[str]]]:
-    fields, rows = request_fields(algorithm, options), list(map(encode, inputs))
+    """The key gives its sweep even when that has finished, since a retried parent asks for it again then."""
+    fields, rows, faults = request_fields(algorithm, options), [], {}
+    for index, row in enumerate(rows_of(inputs)):
+        try:
+            rows.append(encode(plain(row, "parameters")))
+        except Refused as refusal:
+            faults[index] = str(refusal)
+    _refuse_for(faults)
     yield from check_rows(fields, rows)
-    wanted = {"name": name, "rows": len(rows), "maxParallel": max_parallel}
+    digest = digest_of(fields, *rows)
+    wanted = {"name": name, "rows": len(rows), "maxParallel": max_parallel, "requestDigest": digest}
     sweep = yield from start_sweep(
-        algorithm, str(uuid.uuid4()), resumeKey=key or key_for(encode(fields), *rows), **wanted
+        algorithm, str(uuid.uuid4()), resumeKey=key or key_for(digest), **plain(wanted, "options")
     )
     ids: list[str] = []
     yield from add_rows(sweep.id, fields, rows, ids.extend)
@@ -141,6 +134,10 @@ def check_rows(fields: dict[str, Any], rows: Iterable[bytes]) -> Plan[None]:
             faults |= {start + index: detail for index, detail in refusal.errors.items()}
             if len(faults) >= MAX_RUNS:
                 break
+    _refuse_for(faults)
+
+
+def _refuse_for(faults: dict[int, str]) -> None:
     if faults:
         first = min(faults)
         raise Refused(
@@ -151,6 +148,11 @@ def check_rows(fields: dict[str, Any], rows: Iterable[bytes]) -> Plan[None]:
 def start_sweep(algorithm: str, sweep_id: str, **fields: object) -> Plan[SweepInfo]:
     body = encode({"id": sweep_id, "algorithm": algorithm, **fields})
     return read((yield Call("POST", SWEEPS, body=body)), SweepInfo)
+
+
+def sweep_info(name: str) -> Plan[SweepInfo]:
+    """`name` is a sweep's id, or `last`."""
+    return read((yield Call("GET", path_of(SWEEPS, name))), SweepInfo)
 
 
 def add_rows(

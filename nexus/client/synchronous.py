@@ -115,7 +115,7 @@ class Client:
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> Sweep:
-        """One run for each input, or none if any is refused. The same `key` resumes the sweep."""
+        """One run for each input, or none if any is refused. A `key` works as it does for `submit`."""
         plan = plans.submit_many(algorithm, inputs, options, name, max_parallel, key)
         return Sweep(self._transport, *self._transport.run(plan))
 

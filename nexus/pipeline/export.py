@@ -32,6 +32,7 @@ class Record(msgspec.Struct, rename="camel", omit_defaults=True):
     # In place of what is too large, is not text, or is kept elsewhere.
     payload_uri: str | None = None
     result_uri: str | None = None
+    memo_of: str | None = None  # The run whose result it reuses.
 
 
 def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[Record]:
@@ -56,6 +57,7 @@ def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[R
                 gist_of(run.failure_cause, run.failure_details, run.failure_kind) or None,
                 None if parameters else payload_link(context, run),
                 None if result else result_link(context, run),
+                run.memo_of,
             )
 
 

@@ -153,7 +153,7 @@ class Intake:
             raise Conflict(
                 "This Idempotency-Key was used for a batch of which some runs are no longer stored."
             )
-        return [str(earlier[each.key]) for each in keys if earlier]
+        return [str(earlier[each]) for each in keys if earlier]
 
 
 def _scoped(key: str, caller: Caller) -> str:
@@ -165,6 +165,8 @@ def _digest(submissions: Sequence[Submission]) -> str:
     digest = hashlib.blake2b(digest_size=16)
     for submission in submissions:
         fields = {name: value for name, value in structs.asdict(submission).items() if value is not None}
+        if submission.not_before_varies:
+            fields.pop("not_before", None)
         digest.update(msgspec.json.format(fields.pop("parameters"), indent=-1))  # Spacing is no difference.
         digest.update(msgspec.json.encode(fields, order="sorted"))
     return digest.hexdigest()

@@ -8,6 +8,7 @@ import structlog
 from nexus.errors import Unavailable
 from nexus.pipeline.commit import Launched, commit
 from nexus.pipeline.context import AT_ONCE, Context, Pause
+from nexus.pipeline.sources import withdraw_outdated_memos
 from nexus.runs.records import Seat
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import JobRefused, OutdatedJob, Shard, ShardUnavailable
@@ -28,6 +29,7 @@ def launch(context: Context, shard: Shard, calls: Executor) -> Pause:
     batch = int(min(BATCH, shard.calls_per_second))
     claims = context.write(launches.claim, shard.terms.name, context.holder, batch, CLAIM_SECONDS)
     if claims:
+        withdraw_outdated_memos(context, shard.terms, [claim.run for claim in claims])
         results = calls.map(partial(_create, context, shard), claims)
         commit(context, shard.terms.name, list(zip(claims, results, strict=True)))
     return AT_ONCE if len(claims) == batch else None

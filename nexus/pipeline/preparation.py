@@ -15,6 +15,7 @@ from nexus.pipeline.context import Context
 from nexus.pipeline.memory import taught
 from nexus.pipeline.permissions import require_parenting
 from nexus.pipeline.queue_book import QueueBook
+from nexus.pipeline.sources import Sources, current_sources
 from nexus.runs.payloads import canonical_digest, check_parameters, content_hash
 from nexus.runs.records import AttemptId, Blob, Parent, Run
 from nexus.store import lessons, runs
@@ -50,6 +51,7 @@ class Submission(msgspec.Struct, frozen=True):
     not_before: float | None = None
     is_fresh: bool | None = None  # True bypasses memoization.
     webhook: str | None = None
+    not_before_varies: bool | None = None  # True lets a repeat under the same key have another time.
 
 
 class Preparer:
@@ -71,13 +73,14 @@ class Preparer:
         self._lineages: dict[tuple[str | None, str | None, bool], tuple[Parent | None, list[Run]]] = {}
         self._sizes: dict[tuple[str, str], tuple[Configuration, str] | None] = {}
         self._readable: set[str] = set()
+        self._sources: dict[str, Sources] = {}
 
     def may_block(self, submission: Submission) -> bool:
         """Whether `prepare` will touch the disk or the database."""
         template = self._snapshot.templates.get(submission.algorithm)
-        grows = template and template[0].dispatch.memory_growth
+        looks_up = template and (template[0].dispatch.memory_growth or template[0].dispatch.memoize_seconds)
         is_large = len(submission.parameters) > MAX_INLINE_BYTES
-        return bool(is_large or submission.parent_id or self._spawner or submission.after or grows)
+        return bool(is_large or submission.parent_id or self._spawner or submission.after or looks_up)
 
     def vouch_for(self, run_ids: Sequence[str]) -> None:
         """Runs that a retry comes after. The right to read them was checked for the run that it replaces."""
@@ -110,11 +113,12 @@ class Preparer:
         priority = dispatch.priority if submission.priority is None else submission.priority
         if priority is None:
             priority = elders[0].priority if elders else 0
-        memo = self._memo(submission, configuration, queue, now) if dispatch.memoize_seconds else None
-        configuration, remark = (dispatch.memory_growth and self._sized(configuration, queue)) or (
-            configuration,
-            None,
-        )
+        memo, remark = None, None
+        # A run with `after` has inputs besides its parameters.
+        if dispatch.memoize_seconds and not (submission.after or submission.dry_run):
+            memo, remark = self._memo(submission, configuration, queue, now)
+        if dispatch.memory_growth and (sized := self._sized(configuration, queue)):
+            configuration, remark = sized[0], " ".join(filter(None, (remark, sized[1])))
         return NewRun(
             id=run_id,
             configuration=configuration,
@@ -167,9 +171,13 @@ class Preparer:
 
     def _memo(
         self, submission: Submission, configuration: Configuration, queue: str, now: float
-    ) -> Memo | None:
-        if submission.after or submission.dry_run:  # The first has inputs besides its parameters.
-            return None
+    ) -> tuple[Memo | None, str | None]:
+        """Return the run's memo, or else a line for its history that says why it has none."""
+        if configuration.id not in self._sources:
+            self._sources[configuration.id] = current_sources(self._context, configuration)
+        sources = self._sources[configuration.id]
+        if unknown := sources.unknown:
+            return None, f"It is not memoized, because Nexus cannot tell the version of {unknown[0]}."
         # The rights are in the key too, because the algorithm acts with them.
         scope = (configuration.id, queue, self._caller.name, bequest_of(self._caller.grants))
         period = min(
@@ -177,9 +185,8 @@ class Preparer:
             self._context.periods.retention * MEMO_SHARE_OF_RETENTION,
         )
         may_reuse = not submission.is_fresh and (submission.not_before or 0) <= now
-        return Memo(
-            canonical_digest(memoryview(submission.parameters), *scope), now - period if may_reuse else None
-        )
+        key = canonical_digest(memoryview(submission.parameters), *scope) + sources.key
+        return Memo(key, now - period if may_reuse else None), None
 
     def _sized(self, configuration: Configuration, queue: str) -> tuple[Configuration, str] | None:
         if (key := (configuration.id, queue)) not in self._sizes:

@@ -1,4 +1,4 @@
-"""Sorting failures by what went wrong, so that a thousand of them read as two or three."""
+"""What went wrong with a run, in one line."""
 
 import re
 
@@ -7,7 +7,6 @@ from nexus.runs.outcomes import FATAL_ERROR, LIMIT_EXCEEDED
 OUTPUT_HEADING = "Its output ended:\n"
 MAX_LINE = 500
 _TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -/]*[0-~])")
-_PARTICULARS = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}(-\w+)*|[-+]?[0-9][0-9.,e]*")
 
 
 def last_line(output: str) -> str:
@@ -21,8 +20,3 @@ def gist_of(cause: str | None, details: str | None, kind: str | None) -> str:
     cause = (cause or "").strip()
     is_exit = kind in ("fatal-exit", "retries-used-up") and cause.startswith((FATAL_ERROR, LIMIT_EXCEEDED))
     return (is_exit and last_line((details or "").rpartition(OUTPUT_HEADING)[2])) or cause.partition("\n")[0]
-
-
-def likeness_of(gist: str) -> str:
-    """Equal for gists that differ only in numbers and ids."""
-    return _PARTICULARS.sub("#", gist)

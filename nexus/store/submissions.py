@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.errors import BatchRefused, Conflict, InvalidRequest, NexusError, Unavailable
+from nexus.runs.payloads import canonical_digest
 from nexus.runs.records import Blob, Parent
 from nexus.store import deliveries, dependencies, history, memos, sweeps
 from nexus.store.bulk import insert_new
@@ -147,16 +148,20 @@ def store_each(
     return ids if len(stored) == len(batch) else _explain_absences(tx, batch, stored)
 
 
-def earlier_submissions(tx: Transaction, asked: Sequence[Idempotency]) -> dict[str, str | Conflict]:
-    """By key, for those that have been used."""
-    digests = {each.key: each.request_digest for each in asked}
+def earlier_submissions(tx: Transaction, asked: Sequence[Idempotency]) -> dict[Idempotency, str | Conflict]:
+    """For each request whose key has been used. Different requests among them may have the same key."""
     query = sa.select(runs.c.idempotency_key, runs.c.id, runs.c.request_digest)
+    by_key = {
+        row.idempotency_key: row
+        for chunk in in_chunks([each.key for each in asked])
+        for row in tx.execute(query.where(runs.c.idempotency_key.in_(chunk)))
+    }
     return {
-        key: run_id
-        if digest == digests[key]
-        else Conflict(f"This Idempotency-Key was used for a different request, which made run {run_id}.")
-        for chunk in in_chunks(list(digests))
-        for key, run_id, digest in tx.execute(query.where(runs.c.idempotency_key.in_(chunk)))
+        each: made.id
+        if made.request_digest == each.request_digest
+        else Conflict(f"This Idempotency-Key was used for a different request, which made run {made.id}.")
+        for each in asked
+        if (made := by_key.get(each.key))
     }
 
 
@@ -203,7 +208,7 @@ def _explain_absences(
     tx: Transaction, batch: Sequence[NewRun], stored: set[str]
 ) -> list[str | InvalidRequest]:
     absent = [run for run in batch if run.id not in stored]
-    by_key = earlier_submissions(tx, [run.idempotency for run in absent if run.idempotency])
+    by_request = earlier_submissions(tx, [run.idempotency for run in absent if run.idempotency])
     by_row = sweeps.occupants(
         tx, [(run.sweep_id, run.sweep_row) for run in absent if run.sweep_id and run.sweep_row]
     )
@@ -211,18 +216,25 @@ def _explain_absences(
     def answer(run: NewRun) -> str | InvalidRequest:
         if run.id in stored:
             return run.id
-        if run.idempotency and run.idempotency.key in by_key:
-            return by_key[run.idempotency.key]
+        if run.idempotency and run.idempotency in by_request:
+            return by_request[run.idempotency]
         if occupant := by_row.get((run.sweep_id or "", run.sweep_row or 0)):
-            is_same = occupant.content_hash == run.content_hash
             return (
                 occupant.id
-                if is_same
+                if _has_parameters_of(run, occupant)
                 else Conflict(f"Row {run.sweep_row} has other parameters, in run {occupant.id}.")
             )
         return InvalidRequest(_REFUSED_BY_PARENT)
 
     return list(map(answer, batch))
+
+
+def _has_parameters_of(run: NewRun, occupant: sweeps.Occupant) -> bool:
+    """Parameters that are kept in the object store are compared by their checksum, and not fetched."""
+    ours, theirs = run.payload.body, occupant.payload_body
+    if ours is None or theirs is None:
+        return (run.content_hash, run.payload.size) == (occupant.content_hash, occupant.payload_size)
+    return ours == theirs or canonical_digest(memoryview(ours)) == canonical_digest(memoryview(theirs))
 
 
 def _row(run: NewRun, earlier: memos.Earlier | None, is_throttled: bool) -> tuple[Any, ...]:

@@ -1,13 +1,15 @@
 """Sweeps: numbered rows, each of which is the latest of a line of runs."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from enum import StrEnum
 
+import msgspec
 import sqlalchemy as sa
 from msgspec import Struct, structs
 
-from nexus.access.rights import Caller, Role
-from nexus.errors import Unavailable
+from nexus.access.rights import ANYONE, Caller, Role
+from nexus.errors import Conflict, Unavailable
 from nexus.runs.records import Sweep
 from nexus.runs.stages import FAILURES, Stage
 from nexus.store.database import Transaction, in_chunks, unindexed
@@ -15,6 +17,7 @@ from nexus.store.runs import IS_CURRENT_ROW, is_visible_to
 from nexus.store.schema import runs, sweeps
 
 ENDING_CHARACTERS = 500
+TEMPLATE = "template"  # The name of the configuration's own entry among a sweep's versions.
 
 _SWEEPS = sa.select(*(sweeps.c[name] for name in Sweep.__struct_fields__))
 
@@ -22,6 +25,41 @@ _SWEEPS = sa.select(*(sweeps.c[name] for name in Sweep.__struct_fields__))
 class Occupant(Struct, frozen=True):
     id: str
     content_hash: str
+    payload_size: int
+    payload_body: bytes | None
+
+
+class Resume(StrEnum):
+    """When a request gets the earlier sweep that has its key."""
+
+    ALWAYS = "always"
+    UNFINISHED = "unfinished"
+    UNCHANGED = "unchanged"  # If it is unfinished, but it is a conflict if its template has changed.
+
+
+class SweepStart(Struct, frozen=True):
+    """What a request says of a sweep, beyond the sweep's own fields."""
+
+    key: str | None = None
+    resume: Resume | None = Resume.ALWAYS  # None starts a new sweep, which takes the key over.
+    request_digest: str | None = None
+    versions: Mapping[str, str | None] = {}  # Of the template and its sources, by name.
+    is_by_run: bool = False
+
+
+class Progress(Struct, frozen=True):
+    """Of each row's latest run."""
+
+    stages: dict[Stage, int]
+    reused: int
+
+    @property
+    def submitted(self) -> int:
+        return sum(self.stages.values())
+
+    @property
+    def finished(self) -> int:
+        return sum(count for stage, count in self.stages.items() if stage.is_final)
 
 
 class FailedRow(Struct, frozen=True):
@@ -37,16 +75,35 @@ def get(tx: Transaction, sweep_id: str) -> Sweep | None:
     return _first(tx, _SWEEPS.where(sweeps.c.id == sweep_id))
 
 
-def start_or_resume(tx: Transaction, wanted: Sweep, resume_key: str | None, *, afresh: bool) -> Sweep:
-    has_key = sweeps.c.resume_key == resume_key if resume_key else sa.false()
-    if afresh:
-        tx.execute(sweeps.update().where(has_key, sweeps.c.id != wanted.id).values(resume_key=None))
-    fields = {name: value for name, value in structs.asdict(wanted).items() if name != "seq"}
-    tx.execute(tx.upsert(sweeps).values(**fields, resume_key=resume_key).on_conflict_do_nothing())
-    sweep = get(tx, wanted.id) or _first(tx, _SWEEPS.where(has_key))
+def latest_of(tx: Transaction, owner: str | None) -> Sweep | None:
+    """The sweep that this caller last started or resumed."""
+    query = _SWEEPS.where(sweeps.c.owner == owner, sweeps.c.requested_at.is_not(None))
+    return _first(tx, query.order_by(sweeps.c.requested_at.desc(), sweeps.c.seq.desc()).limit(1))
+
+
+def start_or_resume(tx: Transaction, wanted: Sweep, start: SweepStart) -> Sweep:
+    with_key = _SWEEPS.where(sweeps.c.resume_key == start.key if start.key else sa.false())
+    sweep = get(tx, wanted.id)
     if sweep is None:
-        raise Unavailable("The same sweep is being started afresh by another request.")
-    if wanted.max_parallel not in (None, sweep.max_parallel) and sweep.owner == wanted.owner:
+        # The key is taken from the sweep that was judged, and from no other. If two requests find the same
+        # finished sweep, the second therefore leaves the first one's new sweep alone, and joins it.
+        if (earlier := _first(tx, with_key)) and not _is_resumed(tx, earlier, start):
+            tx.execute(sweeps.update().where(sweeps.c.id == earlier.id).values(resume_key=None))
+        row = {name: value for name, value in structs.asdict(wanted).items() if name != "seq"} | {
+            "resume_key": start.key,
+            "request_digest": start.request_digest,
+            "versions": msgspec.json.encode(start.versions).decode(),
+        }
+        tx.execute(tx.upsert(sweeps).values(row).on_conflict_do_nothing())
+        sweep = get(tx, wanted.id) or _first(tx, with_key)
+        is_a_rivals = sweep and sweep.id != wanted.id and sweep != earlier
+        if sweep is None or (is_a_rivals and not _is_resumed(tx, sweep, start)):
+            raise Unavailable("The same sweep is being started afresh by another request.")
+    if sweep.owner != wanted.owner:
+        return sweep
+    if not start.is_by_run:
+        tx.execute(sweeps.update().where(sweeps.c.id == sweep.id).values(requested_at=tx.now))
+    if wanted.max_parallel not in (None, sweep.max_parallel):
         _throttle(tx, sweep.id, wanted.max_parallel)
         return structs.replace(sweep, max_parallel=wanted.max_parallel)
     return sweep
@@ -77,7 +134,7 @@ def occupants(tx: Transaction, places: Sequence[tuple[str, int]]) -> dict[tuple[
     for sweep_id, row in places:
         rows_by_sweep[sweep_id].append(row)
     # Not `IS_CURRENT_ROW`: SQLite would take its `IS NOT NULL` for a range, and read the whole sweep.
-    query = sa.select(*runs.c["sweep_row", "id", "content_hash"]).where(runs.c.retried_by.is_(None))
+    query = sa.select(*runs.c["sweep_row", *Occupant.__struct_fields__]).where(runs.c.retried_by.is_(None))
     return {
         (sweep_id, row): Occupant(*fields)
         for sweep_id, rows in rows_by_sweep.items()
@@ -86,10 +143,11 @@ def occupants(tx: Transaction, places: Sequence[tuple[str, int]]) -> dict[tuple[
     }
 
 
-def counts(tx: Transaction, sweep_id: str, reader: Caller) -> dict[Stage, int]:
+def progress(tx: Transaction, sweep_id: str, reader: Caller) -> Progress:
     stage = unindexed(runs.c.stage)
-    query = sa.select(stage, sa.func.count()).where(_is_row_of(sweep_id, reader)).group_by(stage)
-    return {Stage(stage): count for stage, count in tx.execute(query)}
+    query = sa.select(stage, sa.func.count(), sa.func.count(runs.c.memo_of))
+    rows = tx.execute(query.where(_is_row_of(sweep_id, reader)).group_by(stage)).all()
+    return Progress({Stage(stage): count for stage, count, _ in rows}, sum(reused for *_, reused in rows))
 
 
 def failed_rows(tx: Transaction, sweep_id: str, reader: Caller, limit: int) -> list[FailedRow]:
@@ -101,6 +159,36 @@ def failed_rows(tx: Transaction, sweep_id: str, reader: Caller, limit: int) -> l
         sa.func.substr(details, sa.case((start > 0, start), else_=1)),
     ).where(_is_row_of(sweep_id, reader), unindexed(runs.c.stage).in_(FAILURES))
     return [FailedRow(*row) for row in tx.execute(query.order_by(runs.c.sweep_row).limit(limit))]
+
+
+def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
+    """Raises `Conflict` if the request may neither get the earlier sweep nor take its place."""
+    if start.resume is None:
+        return False
+    query = sa.select(sweeps.c.request_digest, sweeps.c.versions).where(sweeps.c.id == earlier.id)
+    digest, stored = tx.execute(query).first() or (None, None)
+    if digest and start.request_digest not in (None, digest):
+        raise Conflict(f"This key was used for a different request, which made sweep {earlier.id}.")
+    if start.resume is Resume.ALWAYS:
+        return True
+    # A row that failed or was cancelled has finished. Otherwise one bad row would keep a nightly
+    # sweep from ever being computed again.
+    done = progress(tx, earlier.id, ANYONE)
+    if done.finished == done.submitted >= (earlier.rows or 1):
+        return False
+    changed = [
+        name
+        for name, version in msgspec.json.decode(stored or "{}").items()
+        if version and start.versions.get(name) not in (None, version)
+    ]
+    if changed and not done.submitted:  # It has nothing that would be worth keeping.
+        return False
+    if changed and start.resume is Resume.UNCHANGED:
+        what = "its template" if TEMPLATE in changed else changed[0]
+        raise Conflict(
+            f"Sweep {earlier.id} of the same rows is unfinished, and {what} has changed since it began."
+        )
+    return True
 
 
 def _is_row_of(sweep_id: str, reader: Caller) -> sa.ColumnElement[bool]:

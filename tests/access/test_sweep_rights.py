@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.manifests import template, write_manifests
+from tests.support.manifests import PUT, template, write_manifests
 from tests.support.nexus import bearer
 from tests.support.processes import eventually
 
@@ -46,6 +46,11 @@ def test_a_sweep_beyond_a_callers_limits_shows_nowhere(server, planners, caller)
     assert "that you may read" in post(server, "echoer", "runs", algorithm="echo", after=[run_id]).text
 
 
+def test_last_never_names_another_callers_sweep(server, planners):
+    assert get(server, "planner", "sweeps/last").json()["owner"] == "token:planner"
+    assert get(server, "researcher", "sweeps/last").status_code == 404
+
+
 def test_a_colleague_can_neither_resume_extend_throttle_retry_nor_cancel_it(server, planners):
     sweep, run_id = planners
     held = post(server, "planner", "runs", algorithm="hold", tag="private-hold").json()["id"]
@@ -76,7 +81,8 @@ def test_a_batch_is_held_to_the_callers_limits_run_by_run(server):
 
 
 def test_a_result_is_reused_only_for_the_caller_who_made_it(server):
-    write_manifests(server.folder / "templates", template("memo", dispatch={"memoizeSeconds": 600}))
+    memoized = template("memo", f'echo 1 | {PUT} "$NEXUS_RESULT_URL"', dispatch={"memoizeSeconds": 600})
+    write_manifests(server.folder / "templates", memoized)
     eventually(lambda: "memo" in server.template_names())
     server.finished(first := post(server, "planner", "runs", algorithm="memo").json()["id"])
 

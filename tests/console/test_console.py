@@ -123,7 +123,7 @@ def test_a_sweeps_failures_are_grouped_retried_and_downloaded(page, server, tmp_
     page.get_by_role("link", name="May").click()
 
     expect(page.get_by_role("table", name="Failures").locator("td")).to_have_text(
-        ["2", "Failed", "3 is unlucky", "1, 3"]
+        ["1", "Failed", "3 is unlucky", "1", "1", "Failed", "13 is unlucky", "3"]
     )
     (tmp_path / "ok").touch()
     confirm(page, "Retry 2 rows")

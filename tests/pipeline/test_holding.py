@@ -34,7 +34,7 @@ def queued(pipeline, *run_ids):
 
 def start_sweep(pipeline, limit):
     wanted = Sweep(0, "s", "sleep", None, None, limit, None, pipeline.clock())
-    return pipeline.database.write(sweeps.start_or_resume, wanted, None, afresh=False)
+    return pipeline.database.write(sweeps.start_or_resume, wanted, sweeps.SweepStart())
 
 
 def add_rows(pipeline, sweep, count, **fields):

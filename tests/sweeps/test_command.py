@@ -32,20 +32,23 @@ def on_a_terminal(server, *arguments):
     return shown.decode()
 
 
-def test_a_spreadsheet_is_run_resumed_mended_retried_and_exported(server, tmp_path):
+def test_a_spreadsheet_is_run_mended_retried_and_exported(server, tmp_path):
     mended, file = tmp_path / "mended", tmp_path / "rows.csv"
     file.write_text("Scenarios\n\nN;Rate\n3;1,50\n4;\n013;2\n")
     command = ["submit", "square", "--each", file, "-p", f"code={mended}", "--max-parallel", 2, "--wait"]
 
-    first, again = server.cli(*command), server.cli(*command)
+    first = server.cli(*command)
 
-    assert (first.returncode, first.stdout) == (1, again.stdout)
+    assert first.returncode == 1
     assert [(each["row"], each["stage"], each["result"]) for each in records(first)] == [
         (1, "FAILED", None), (2, "COMPLETED", {"square": 16}), (3, "FAILED", None),
     ]  # fmt: skip
     assert '"n":3,"rate":1.50}' in first.stdout
-    assert "2 FAILED: 3 is unlucky\n    rows 1, 3;" in first.stderr
-    sweep = re.findall(r"Resuming sweep (\S+):", again.stderr)[0]
+    assert re.findall(r"1 FAILED: (.*)\n    row (.);", first.stderr) == [
+        ("3 is unlucky", "1"),
+        ("13 is unlucky", "3"),
+    ]
+    sweep = re.findall(r"Sweep (\S+):", first.stderr)[0]
 
     mended.touch()
     retries = server.cli("retry", "--sweep", sweep).stdout.split()
@@ -54,9 +57,9 @@ def test_a_spreadsheet_is_run_resumed_mended_retried_and_exported(server, tmp_pa
     table = list(csv.DictReader(io.StringIO(exported.stdout)))
     assert (exported.returncode, [row["result.square"] for row in table]) == (0, ["9", "16", "169"])
     assert [row["id"] for row in table] == [retries[0], records(first)[1]["id"], retries[1]]
-    afresh = server.cli(*command, "--new")
+    afresh = server.cli(*command)
     assert {each["id"] for each in records(afresh)}.isdisjoint(row["id"] for row in table)
-    assert server.cli(*command).stdout == afresh.stdout
+    assert afresh.returncode == 0
 
 
 def test_a_file_longer_than_a_batch_is_checked_whole_and_then_numbered_through(server):

@@ -49,7 +49,7 @@ async function draw(page, id) {
       "section.card",
       h("p", h("strong", `${count(sweep.finished)} of ${plural(sweep.rows, "row")} finished`), unsent > 0 && `; ${count(unsent)} not submitted. Repeat the command to send them.`),
       progress(sweep),
-      facts({ Id: h("code", id), Algorithm: sweep.algorithm, Owner: sweep.owner, Started: moment(sweep.createdAt), "At once, at most": sweep.maxParallel }),
+      facts({ Id: h("code", id), Algorithm: sweep.algorithm, Owner: sweep.owner, Started: moment(sweep.createdAt), "At once, at most": sweep.maxParallel, "Reused results": sweep.reused ? count(sweep.reused) : null }),
     ),
     tiles(figures),
     card("Failures by cause", failures.length ? failureTable(failures) : empty("No row has failed")),
