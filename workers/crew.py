@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 
 import structlog
 
@@ -10,7 +11,7 @@ from nexus.errors import Unavailable
 from nexus.pipeline.context import Context, Duty
 from nexus.pipeline.membership import LEASE_SECONDS, Membership
 from nexus.shards.discovery import ShardSource
-from nexus.store import fleet, leases, members
+from nexus.store import bindings, fleet, leases, members
 from nexus.store.leases import SHARD_LEASE_PREFIX, lease_name
 from nexus.workers.posts import Host, Post
 from nexus.workers.routine import Routine
@@ -93,7 +94,12 @@ class Crew:
             fix = "correct --namespace or the shard's name, or cancel its runs"
             log.error("shard_left_alone", shard=name, runs_in=places[name], here=sources[name].place, fix=fix)
         self._misfits = misfits
-        return {name: source for name, source in sources.items() if name not in misfits}
+        rebinds = {name: each.rebinds for name, each in self._context.database.read(bindings.of_all).items()}
+        return {
+            name: replace(source, rebinds=rebinds.get(name, 0))
+            for name, source in sources.items()
+            if name not in misfits
+        }
 
     def _take(self, name: str, source: ShardSource | None) -> None:
         database = self._context.database

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Protocol
 
+from nexus.pipeline.binding import Binder
 from nexus.pipeline.clean_up import clean_up
 from nexus.pipeline.conclude import conclude
 from nexus.pipeline.context import Context, Duty, Pause
@@ -46,10 +47,14 @@ class Post:
         self.lease = lease
         self.source = source
         context = context.under(lease)
-        with ExitStack() as resources:
-            steps = _shard_steps(context, source, resources) if source else _dispatcher_steps(context)
-            self._resources = resources.pop_all()
         shard = lease.name.removeprefix(SHARD_LEASE_PREFIX) if source else None
+        with ExitStack() as resources:
+            steps = (
+                _shard_steps(context, shard, source, resources)
+                if shard and source
+                else _dispatcher_steps(context)
+            )
+            self._resources = resources.pop_all()
         self.routines = {
             duty: Routine(
                 f"{duty} ({lease.name})",
@@ -95,9 +100,9 @@ def _dispatcher_steps(context: Context) -> Mapping[Duty, Callable[[], Pause]]:
 
 
 def _shard_steps(
-    context: Context, source: ShardSource, resources: ExitStack
+    context: Context, name: str, source: ShardSource, resources: ExitStack
 ) -> Mapping[Duty, Callable[[], Pause]]:
-    shard = source.open()
+    shard = source.open(Binder(context, name, source.rebinds))
     resources.callback(shard.close)
     is_surveyed = not shard.terms.is_local
     context.write(

@@ -9,8 +9,11 @@ image:
 imagePullSecrets: []
 
 # Of templates, Jobs and the Secrets that they use, in every cluster. Default: the release's.
-# Whoever can write a template can read every Secret there, so consider keeping Nexus itself out of it.
+# A template can use any Secret or account there, apart from Nexus's own.
 runsNamespace: ""
+# Where Jobs run, create the account `nexus`, which has no rights. Upstream's manifests name it.
+# It is left out by itself if it exists already, unless the chart is rendered without a cluster.
+runsAccount: true
 
 # How algorithms reach the API. Default: the Ingress, or else the Service, which other clusters cannot reach.
 publicUrl: ""
@@ -127,7 +130,7 @@ monitoring:
   dashboard: false  # A ConfigMap with the label that Grafana's sidecar looks for.
   labels: {}  # By which your Prometheus selects the first two.
 
-serviceAccountAnnotations: {}
+serviceAccountAnnotations: {}  # For RELEASE-server and RELEASE-worker, as for a cloud identity.
 podAnnotations: {}
 podSecurityContext:
   runAsNonRoot: true

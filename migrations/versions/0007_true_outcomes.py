@@ -16,6 +16,8 @@ def upgrade() -> None:
     op.add_column("attempts", sa.Column("reported_at", sa.Double()))
     _index_where_set("ix_runs_restored", "runs", "restored_at", ["restored_at"])
     _index_where_set("ix_attempts_reported", "attempts", "reported_at", ["shard", "reported_at"])
+    _extend_shards()
+    _add_algorithm_activity()
     _mend_verdicts()
     _extend_sweeps()
 
@@ -52,3 +54,25 @@ def _extend_sweeps() -> None:
         """
     )
     op.create_index("ix_sweeps_requested", "sweeps", ["owner", "requested_at"])
+
+
+def _extend_shards() -> None:
+    op.add_column("shards", sa.Column("identity", sa.Text()))
+    op.add_column("shards", sa.Column("refused_identity", sa.Text()))
+    op.add_column("shards", sa.Column("rebinds", sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("cordons", sa.Column("is_removed", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("cordons", sa.Column("removal_problem", sa.Text()))
+
+
+def _add_algorithm_activity() -> None:
+    op.create_table(
+        "algorithm_activity",
+        sa.Column("at", sa.BigInteger(), autoincrement=False),
+        sa.Column("queue", sa.Text()),
+        sa.Column("algorithm", sa.Text()),
+        *(
+            sa.Column(name, sa.BigInteger(), nullable=False, server_default="0")
+            for name in ("waiting", "running", "completed", "failed", "cancelled")
+        ),
+        sa.PrimaryKeyConstraint("at", "queue", "algorithm", name="pk_algorithm_activity"),
+    )

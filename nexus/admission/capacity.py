@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from nexus.admission.lanes import Lane
 from nexus.placement import ShardFacts
-from nexus.syncing.supplies import Lack, State
+from nexus.syncing.supplies import Lack
 
 
 class ShardTerms(Struct, frozen=True):
@@ -24,6 +24,8 @@ class Cordon(Struct, frozen=True):
     reason: str | None = None
     by: str | None = None
     at: float = 0
+    is_removed: bool = False  # Then it gets no copies, and those that it has are deleted.
+    removal_problem: str | None = None  # Why it may still have some.
 
 
 class Survey(Struct, frozen=True):
@@ -66,6 +68,8 @@ class ShardLoad(Struct):
 
     def closure(self, needs: str = "") -> str:
         """Why it is not considered, whatever room it has. Follows "shard NAME"."""
+        if self.cordon and self.cordon.is_removed:
+            return "has been removed"
         if self.problem:
             return f"is unreachable ({self.problem})"
         if cordon := self.cordon:
@@ -88,12 +92,12 @@ class ShardLoad(Struct):
 
 
 def missing_everywhere(lane: Lane, loads: Sequence[ShardLoad]) -> dict[str, Lack]:
-    """By shard. Empty unless each of the lane's shards is known to lack something that has no original."""
+    """By shard. Empty unless each of the lane's shards is known to lack something that it will never get."""
     lacks = {}
     for load in loads:
-        if load.serves(lane):
+        if load.serves(lane) and not (load.cordon and load.cordon.is_removed):
             lack = load.lacks.get(lane.needs)
-            if load.problem or lack is None or lack.supply.state is not State.ABSENT or lack.supply.problem:
+            if load.problem or lack is None or not lack.is_hopeless:
                 return {}
             lacks[load.terms.name] = lack
     return lacks

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import structlog
@@ -15,13 +16,13 @@ from nexus.api.policy import caller_of, operates_fleet, reads_setup
 from nexus.api.requests import CordonRequest
 from nexus.api.responses import json_response
 from nexus.api.services import services_of
-from nexus.errors import NotFound, suggest
+from nexus.errors import Conflict, NotFound, suggest
 from nexus.pipeline.context import Duty
 from nexus.placement.amounts import quantities_of, quantity_of, total
 from nexus.placement.tiers import TierUse, tier_uses
 from nexus.runs.records import timestamp
-from nexus.runs.stages import NOT_STARTED, AttemptState
-from nexus.store import fleet, nodes
+from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
+from nexus.store import bindings, fleet, nodes
 from nexus.store.database import Transaction
 
 log = structlog.get_logger()
@@ -30,6 +31,8 @@ router = APIRouter(tags=["shards"], responses=PROBLEMS)
 
 SHARDS_PATH = "/api/v1/shards"
 MAX_PROBLEMS = 5
+
+State = Literal["ready", "unreachable", "cordoned", "draining", "removing", "removed"]
 
 
 class CordonSummary(Struct):
@@ -50,9 +53,12 @@ class TierSummary(Struct):
 class ShardSummary(Struct, rename="camel"):
     name: str
     kind: Literal["kubernetes", "local"]
-    state: Literal["ready", "unreachable", "cordoned", "draining"]
+    state: State
     since: str | None
     problem: str | None
+    needs_rebind: Annotated[bool, Meta(description="Whether its kubeconfig leads to another cluster now.")]
+    same_cluster_as: Annotated[list[str], Meta(description="Other shards that are this very cluster.")]
+    removal_problem: Annotated[str | None, Meta(description="Why it is not yet `removed`.")]
     worker: Annotated[str | None, Meta(description="The process that holds its lease.")]
     starting: Annotated[int, Meta(description="Attempts whose container has yet to start.")]
     running: int
@@ -78,7 +84,7 @@ class Shards(Struct, rename="camel"):
 def list_shards(request: Request) -> Response:
     """Each shard's state, runs and capacity, and what is wrong with the placement file or its plugins.
 
-    A `state` is `ready`, `unreachable`, `cordoned` or `draining`.
+    A `state` is `ready`, `unreachable`, `cordoned`, `draining`, `removing` or `removed`.
     """
     context = services_of(request).context
     problems = context.placement.problems if caller_of(request).holds_everywhere(Role.VIEWER) else []
@@ -106,8 +112,44 @@ async def drain_shard(request: Request, name: str) -> Response:
 @router.post(SHARDS_PATH + "/{name}/uncordon", **documented(ShardSummary))
 @operates_fleet
 def uncordon_shard(request: Request, name: str) -> Response:
-    """Ends a cordon or a drain."""
+    """Ends a cordon, a drain or a removal."""
     return _set_cordon(request, name, None)
+
+
+@router.post(SHARDS_PATH + "/{name}/remove", **documented(ShardSummary))
+@operates_fleet
+def remove_shard(request: Request, name: str) -> Response:
+    """It gets no more runs, and our copies of Secrets and the like are deleted from it.
+
+    409 while it has runs. Once its `state` is `removed`, its kubeconfig can go.
+    """
+
+    def remove(tx: Transaction, status: fleet.ShardStatus) -> None:
+        if live := sum(status.attempts[state] for state in LIVE):
+            raise Conflict(
+                f"Shard {name} still has runs ({live:,}). Cancel them, or run `nexus drain {name} --wait`."
+            )
+        _cordon(tx, name, Cordon(is_draining=True, by=caller_of(request).title))
+        fleet.begin_removal(tx, name, has_copies=status.supplied_at is not None)
+
+    return _change(request, name, "shard_removed", remove)
+
+
+@router.post(SHARDS_PATH + "/{name}/rebind", **documented(ShardSummary))
+@operates_fleet
+def rebind_shard(request: Request, name: str) -> Response:
+    """Accepts the other cluster to which its kubeconfig now leads. Runs whose Jobs are not there fail.
+
+    409 unless it has `needsRebind`.
+    """
+
+    def rebind(tx: Transaction, _: fleet.ShardStatus) -> None:
+        if not bindings.rebind(tx, name):
+            raise Conflict(
+                f"Shard {name} has not been seen to lead to another cluster, so it stays as it is."
+            )
+
+    return _change(request, name, "shard_rebound", rebind)
 
 
 async def _close(request: Request, name: str, *, is_draining: bool) -> Response:
@@ -117,33 +159,46 @@ async def _close(request: Request, name: str, *, is_draining: bool) -> Response:
 
 
 def _set_cordon(request: Request, name: str, cordon: Cordon | None) -> Response:
-    def change(tx: Transaction) -> ShardSummary:
+    event = "shard_cordoned" if cordon else "shard_uncordoned"
+    return _change(request, name, event, lambda tx, _: _cordon(tx, name, cordon))
+
+
+def _cordon(tx: Transaction, name: str, cordon: Cordon | None) -> None:
+    earlier = fleet.cordoned(tx).get(name)
+    if cordon and earlier and not cordon.reason:
+        cordon = structs.replace(cordon, reason=earlier.reason)
+    fleet.set_cordon(tx, name, cordon)
+
+
+def _change(
+    request: Request, name: str, event: str, change: Callable[[Transaction, fleet.ShardStatus], None]
+) -> Response:
+    def apply(tx: Transaction) -> ShardSummary:
         known = {status.terms.name: status for status in fleet.statuses(tx)}
         if name not in known:
             raise NotFound(f"There is no shard '{name[:64]}'.{suggest(name, known)}")
-        earlier = fleet.cordoned(tx).get(name)
-        fleet.set_cordon(
-            tx,
-            name,
-            structs.replace(cordon, reason=earlier.reason)
-            if cordon and earlier and not cordon.reason
-            else cordon,
-        )
-        return _summary(tx, known[name], fleet.cordoned(tx).get(name))
+        change(tx, known[name])
+        return _summaries(tx, name)[0]
 
     context = services_of(request).context
-    summary = context.database.write(change)
-    log.info("shard_cordoned" if cordon else "shard_uncordoned", shard=name, by=caller_of(request).title)
+    summary = context.database.write(apply)
+    log.info(event, shard=name, by=caller_of(request).title)
     context.signals.nudge(Duty.SCHEDULE)
     return json_response(summary)
 
 
-def _summaries(tx: Transaction) -> list[ShardSummary]:
-    cordons = fleet.cordoned(tx)
-    return [_summary(tx, status, cordons.get(status.terms.name)) for status in fleet.statuses(tx)]
+def _summaries(tx: Transaction, only: str | None = None) -> list[ShardSummary]:
+    cordons, aliases = fleet.cordoned(tx), bindings.aliases(tx)
+    return [
+        _summary(tx, status, cordons.get(name), aliases.get(name, []))
+        for status in fleet.statuses(tx)
+        if only in (name := status.terms.name, None)
+    ]
 
 
-def _summary(tx: Transaction, status: fleet.ShardStatus, cordon: Cordon | None) -> ShardSummary:
+def _summary(
+    tx: Transaction, status: fleet.ShardStatus, cordon: Cordon | None, aliases: list[str]
+) -> ShardSummary:
     survey = status.survey
     seen = nodes.changed_since(tx, status.terms.name, 0) if survey and survey.id else None
     since = cordon.at if cordon and not status.problem else status.since
@@ -151,9 +206,12 @@ def _summary(tx: Transaction, status: fleet.ShardStatus, cordon: Cordon | None) 
     return ShardSummary(
         name=status.terms.name,
         kind="local" if status.terms.is_local else "kubernetes",
-        state="unreachable" if status.problem else _state(cordon),
+        state=_state(status, cordon),
         since=timestamp(since) if since else None,
         problem=status.problem,
+        needs_rebind=status.is_misdirected,
+        same_cluster_as=aliases,
+        removal_problem=cordon.removal_problem if cordon else None,
         worker=status.holder,
         starting=sum(status.attempts[state] for state in NOT_STARTED),
         running=status.attempts[AttemptState.STARTED] + status.attempts[AttemptState.STOPPING],
@@ -177,7 +235,11 @@ def _cordon_summary(cordon: Cordon) -> CordonSummary:
     return CordonSummary(cordon.is_draining, cordon.reason, cordon.by, timestamp(cordon.at))
 
 
-def _state(cordon: Cordon | None) -> Literal["ready", "cordoned", "draining"]:
+def _state(status: fleet.ShardStatus, cordon: Cordon | None) -> State:
+    if cordon and cordon.is_removed:
+        return "removing" if cordon.removal_problem else "removed"
+    if status.problem:
+        return "unreachable"
     if cordon is None:
         return "ready"
     return "draining" if cordon.is_draining else "cordoned"

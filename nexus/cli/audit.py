@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 
 import msgspec
 import typer
@@ -10,6 +11,7 @@ import typer
 from nexus.cli.output import EXIT_ERROR, note, say, say_json, say_table
 from nexus.errors import SetupError
 from nexus.pipeline.audit import Discrepancy, Kind, audit, delete
+from nexus.pipeline.binding import refuse_other_clusters
 from nexus.settings import DEFAULT_LOCAL_SHARD, Settings
 from nexus.shards.discovery import Discovery
 from nexus.shards.protocol import Shard, ShardUnavailable
@@ -60,7 +62,7 @@ def _compare(settings: Settings, deletes: bool) -> Report:
                 note(f"Shard {status.terms.name} is left out: it is not in --shards or --local-shard.")
         for name, source in sources.items():
             try:
-                with closing(source.open()) as shard:
+                with closing(source.open(partial(refuse_other_clusters, database, name))) as shard:
                     found = audit(database, shard)
                     report.shards.append(name)
                     report.found += found

@@ -5,6 +5,7 @@ from nexus.doctor import services
 from nexus.doctor.address import check_public_url
 from nexus.doctor.clusters import check_shard, check_templates
 from nexus.doctor.findings import Finding, failure, fine, warning
+from nexus.doctor.identities import check_identities
 from nexus.doctor.services import Records
 from nexus.errors import SetupError
 from nexus.plugins.policy_file import PolicyFile
@@ -24,7 +25,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         sources = Discovery(settings, installation="").sources()
     except SetupError as error:
         yield failure("shards", error, "Rename one of them.")
-    clusters = {name: source.connect() for name, source in sources.items() if source.connect}
+    clusters = {name: source.connect(_accept_any) for name, source in sources.items() if source.connect}
     known = {*sources, *(shard.terms.name for shard in records.shards)}
     remote = {*clusters, *(shard.terms.name for shard in records.shards if not shard.terms.is_local)}
     checks = [
@@ -41,6 +42,11 @@ def examine(settings: Settings) -> Iterator[Finding]:
     with ThreadPoolExecutor(32) as pool:  # Each dead cluster takes its time.
         for findings in pool.map(list[Finding], checks):
             yield from findings
+    yield from check_identities({name: each.identity for name, each in clusters.items()}, records.bound)
+
+
+def _accept_any(*_: object) -> None:
+    """Nothing is changed here, and `check_identities` reports a cluster that is the wrong one."""
 
 
 def _check_placement(settings: Settings, shards: Collection[str]) -> Iterator[Finding]:

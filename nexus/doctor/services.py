@@ -12,7 +12,7 @@ from nexus.credentials import SigningKeys
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.errors import NexusError, SetupError, Unavailable
 from nexus.settings import Settings, is_loopback
-from nexus.store import fleet, members, migrate, supplies, tokens
+from nexus.store import bindings, fleet, members, migrate, supplies, tokens
 from nexus.store.database import Database
 from nexus.store.members import Profile, Role
 from nexus.store.objects import DRAFT_PREFIX, open_object_store
@@ -29,6 +29,7 @@ class Records:
     shards: list[fleet.ShardStatus] = field(default_factory=list)
     copies: supplies.ByShard = field(default_factory=dict)
     tokens: int | None = None
+    bound: dict[str, bindings.Bound] = field(default_factory=dict)
 
 
 def check_database(settings: Settings) -> tuple[Finding, Records]:
@@ -57,6 +58,7 @@ def check_database(settings: Settings) -> tuple[Finding, Records]:
                 database.read(fleet.statuses),
                 database.read(supplies.of_all),
                 sum(not token.lapse(database.clock()) for token in database.read(tokens.issued)),
+                database.read(bindings.of_all),
             )
             return fine(check, f"{database.description} has this release's schema."), records
     except NexusError as error:

@@ -22,6 +22,7 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.exceptions import ApiException
 
 from nexus.kube.pacing import Pace
+from nexus.redaction import without_credentials
 
 Object = dict[str, Any]
 Query = Mapping[str, str | int]
@@ -34,8 +35,10 @@ MAX_RETRY_AFTER_SECONDS = 60
 
 
 class ClusterError(Exception):
+    """Its message is stored and shown to callers, and may quote an address from a kubeconfig."""
+
     def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
-        super().__init__(message)
+        super().__init__(without_credentials(message))
         self.status = status  # None if there was no answer.
         self.retry_after = retry_after
 
@@ -78,6 +81,7 @@ class Cluster:
         self._kubeconfig = kubeconfig
         self._lock = threading.Lock()
         self._client: Future[ApiClient] | None = None
+        self.last_token = ""
 
     def call(self, method: str, path: str, query: Query | None = None, body: Object | None = None) -> Object:
         """Repeating a create is safe too: what we create has a fixed name, so a repeat meets a conflict."""
@@ -149,6 +153,15 @@ class Cluster:
             configuration.verify_ssl, configuration.tls_server_name = self._kubelet.is_verified, None
         return configuration
 
+    def _trimmed(self, authorization: str) -> str:
+        """The client keeps the line break that ends a token's file, and the error would quote the token."""
+        scheme, _, token = authorization.partition(" ")
+        self.last_token = token = token.strip()
+        if not (token.isascii() and token.isprintable()):
+            self.close()  # The file may be corrected.
+            raise ClusterError(f"the token of {self._kubeconfig} is more than one line of plain text")
+        return f"{scheme} {token}"
+
     def _await_turn(self) -> None:
         if not self._pace.await_turn(PATIENCE_SECONDS):
             raise ClusterError(self._pace.trouble, retry_after=PATIENCE_SECONDS)
@@ -179,6 +192,8 @@ class Cluster:
             "User-Agent": "nexus",
         }
         client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)
+        if authorization := headers.get("authorization"):
+            headers["authorization"] = self._trimmed(authorization)
         # The client puts the API server's address back into its configuration whenever it reads its token.
         host = self._kubelet.url if self._kubelet else client.configuration.host
         url = host.rstrip("/") + path + (f"?{urlencode(query)}" if query else "")

@@ -23,6 +23,7 @@ RUN_JOBS: Rights = {
     ("", "pods"): ("list", "watch", "deletecollection"),
     ("", "pods/log"): ("get",),
     ("", "events"): ("list", "watch"),
+    ("", "configmaps"): ("get", "list"),  # They tell which cluster it is, and which objects are our own.
 }
 WRITE_COPIES: Rights = dict.fromkeys(_COPIED, ("get", "list", "watch", "create", "update", "delete"))
 # The only ones that are not confined to a namespace, and optional.

@@ -10,7 +10,8 @@ import structlog
 
 from nexus.kube.cluster import Cluster, ClusterError, Object
 from nexus.kube.mirror import MAX_PAUSE_SECONDS, Changed, Listed, mirror
-from nexus.syncing.holdings import CONTENT, RESOURCE_KINDS, Holding, holding_of
+from nexus.kube.reserved import behind_token
+from nexus.syncing.holdings import CONTENT, RESOURCE_KINDS, Holding, holding_of, reserved_among
 from nexus.templates.models import API_VERSION
 from nexus.templates.needs import SECRET, kind_and_name
 
@@ -28,6 +29,11 @@ class View:
     holdings: Mapping[str, Holding]
     outages: Mapping[str, str]  # By kind: why its holdings may be out of date.
     never_listed: frozenset[str]  # The kinds of which nothing at all is known.
+    reserved: frozenset[str] = frozenset()  # The items that are Nexus's own.
+
+
+def no_crd(kind: str) -> str:
+    return f"it has no CRD for {kind}"
 
 
 class Shelf:
@@ -56,7 +62,8 @@ class Shelf:
                 ).start()
             if self._view.revision != self._revision:
                 holdings = {item: each for kind in self._holdings.values() for item, each in kind.items()}
-                self._view = View(self._revision, holdings, dict(self._outages), self._never_listed)
+                reserved = reserved_among(holdings, behind_token(self._cluster, self.namespace))
+                self._view = View(self._revision, holdings, dict(self._outages), self._never_listed, reserved)
             return self._view
 
     def get(self, item: str) -> Object | None:
@@ -116,7 +123,7 @@ class Shelf:
             match event:
                 case ClusterError():
                     lacks_crd = event.status == 404 and kind in RESOURCE_KINDS
-                    self._outages[kind] = f"it has no CRD for {kind}" if lacks_crd else str(event)
+                    self._outages[kind] = no_crd(kind) if lacks_crd else str(event)
                 case Listed(holdings):
                     self._holdings[kind] = {holding.item: holding for holding in holdings}
                     self._outages.pop(kind, None)

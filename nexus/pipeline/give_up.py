@@ -12,7 +12,9 @@ from nexus.runs.jobs import Trouble
 from nexus.runs.records import Run
 from nexus.runs.stages import AttemptState
 from nexus.store import endings, fleet, overdue, runs, waiting
+from nexus.syncing.supplies import State
 from nexus.templates.needs import SECRET, kind_and_name
+from nexus.templates.reserved import why_refused
 
 BATCH = 500
 RECHECK_SECONDS = 5
@@ -47,15 +49,20 @@ def _end_overdue(context: Context, explainer: Explainer, run_ids: Sequence[str])
 
 def end_unsupplied(context: Context, lane: Lane, loads: Sequence[ShardLoad]) -> bool:
     """Those that have waited out their grace for a Secret or a ConfigMap. True if there may be more."""
-    cutoff = context.database.clock() - context.periods.start_grace
     lacks = missing_everywhere(lane, loads)
+    is_reserved = all(lack.supply.state is State.RESERVED for lack in lacks.values())
+    cutoff = context.database.clock() - (0 if is_reserved else context.periods.start_grace)
     if not lacks or any(lack.supply.since > cutoff for lack in lacks.values()):
         return False
-    kind, _ = kind_and_name(next(iter(lacks.values())).item)
-    outcome = verdicts.never_supplied(
-        Trouble.MISSING_SECRET if kind == SECRET else Trouble.MISSING_CONFIG_MAP,
-        "\n".join(f"Shard {shard} lacks {lack}." for shard, lack in lacks.items()),
-    )
+    first_shard, first_lack = next(iter(lacks.items()))
+    if is_reserved:
+        outcome = outcomes.refused(first_shard, why_refused(first_lack.item))
+    else:
+        kind, _ = kind_and_name(first_lack.item)
+        outcome = verdicts.never_supplied(
+            Trouble.MISSING_SECRET if kind == SECRET else Trouble.MISSING_CONFIG_MAP,
+            "\n".join(f"Shard {shard} lacks {lack}." for shard, lack in lacks.items()),
+        )
     run_ids = context.database.read(waiting.arrived_before, lane, cutoff, BATCH)
     if run_ids:
         context.announce(context.write(endings.finish, dict.fromkeys(run_ids, outcome)))

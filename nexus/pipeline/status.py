@@ -39,7 +39,8 @@ class StatusWriter:
         database, source = self._context.database, self._shelf.view()
         if source.outages.keys() & RESOURCE_KINDS:
             return None
-        shards = database.read(fleet.statuses)
+        removed = database.read(fleet.removed)
+        shards = [shard for shard in database.read(fleet.statuses) if shard.terms.name not in removed]
         seen = source.revision, [(shard.terms.name, shard.problem, shard.supplied_at) for shard in shards]
         if seen == self._last_seen and not self._doubted_since:
             return None

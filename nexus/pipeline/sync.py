@@ -1,4 +1,4 @@
-"""Sync: give one shard current copies of the templates and workgroups, and of all that they name.
+"""Sync: give one shard current copies of the templates that may run there, and of all that they name.
 
 The mirrors only show where to look. Every write follows a fresh read of both clusters, so a mirror that
 lags can never have an original deleted or a stranger's object overwritten.
@@ -8,18 +8,20 @@ import math
 import threading
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
 import structlog
 
 from nexus.kube.cluster import ClusterError, Object
-from nexus.kube.shelf import NOT_YET_LISTED, Shelf, View
+from nexus.kube.shelf import NOT_YET_LISTED, Shelf, View, no_crd
 from nexus.pipeline.context import Context, Duty, Origin, Pause
 from nexus.pipeline.readiness import needs_of_lanes
-from nexus.store import supplies, waiting
+from nexus.store import bindings, fleet, supplies, waiting
+from nexus.syncing.destinations import wanted_on
 from nexus.syncing.holdings import CONTENT, Holding, copy_of, holding_of
-from nexus.syncing.supplies import PENDING, Chore, State, Supply, judge, judge_blind, judge_unwanted
-from nexus.templates.models import TEMPLATE_KIND
-from nexus.templates.needs import kind_and_name, needs_of
+from nexus.syncing.supplies import PENDING, RESERVED, Chore, State, Supply, judge, judge_blind, judge_unwanted
+from nexus.templates.needs import CONFIG_MAP, SECRET, kind_and_name
+from nexus.templates.reserved import is_reserved
 
 log = structlog.get_logger()
 
@@ -48,22 +50,58 @@ class Sync:
         """Wait for a change in either cluster, and act on it."""
         self._news.wait(LOOK_SECONDS)
         self._news.clear()
-        source, target = self._origin.shelf.view(self._news), self._shelf.view(self._news)
-        of_runs = self._needs_of_runs()
-        seen = (source.revision, target.revision, of_runs)
+        source, target = (_cautious(each.view(self._news)) for each in (self._origin.shelf, self._shelf))
+        database = self._context.database
+        # Under two names, one cluster has one set of copies. Each would delete what only the other wants.
+        names = {self._shard, *database.read(bindings.aliases_of, self._shard)}
+        removed = database.read(fleet.removed)
+        in_service = names - removed.keys()
+        of_runs = self._needs_of_runs(in_service, names)
+        seen = (source.revision, target.revision, of_runs, in_service, removed.get(self._shard))
         if seen != self._last_seen or time.monotonic() > self._retry_at:
             self._last_seen = None
-            self._record(self._mend(source, target, of_runs | _named_by(source)))
+            named = of_runs | wanted_on(in_service, source.holdings)
+            reserved = source.reserved | target.reserved
+            wanted = {item for item in named if not is_reserved(item, reserved)}
+            self._record(self._mend(source, target, wanted) | dict.fromkeys(named - wanted, RESERVED))
+            if self._shard in removed:
+                kept = wanted if in_service else set()
+                self._context.write(
+                    fleet.note_removal, self._shard, self._why_not_empty(source, target, kept)
+                )
             self._last_seen = seen
         return BREATH_SECONDS
 
-    def _needs_of_runs(self) -> set[str]:
+    def _needs_of_runs(self, in_service: Collection[str], names: Collection[str]) -> set[str]:
         """Waiting runs are read first, so that one which leaves its lane meanwhile is not missed."""
         context = self._context
-        needs = list(needs_of_lanes(context, context.database.read(waiting.lanes)).values())
-        in_use = context.database.read(supplies.configurations_in_use, self._shard)
-        needs += (context.configuration(configuration_id).needs for configuration_id in in_use)
+        lanes = [
+            lane
+            for lane in context.database.read(waiting.lanes)
+            if any(not lane.shards or name in lane.shards for name in in_service)
+        ]
+        needs = list(needs_of_lanes(context, lanes).values())
+        for name in names:
+            in_use = context.database.read(supplies.configurations_in_use, name)
+            needs += (context.configuration(configuration_id).needs for configuration_id in in_use)
         return {item for each in needs for item in each}
+
+    def _unwanted(self, source: View, target: View, wanted: Collection[str]) -> list[str]:
+        return [
+            item
+            for item, holding in target.holdings.items()
+            if item not in wanted and judge_unwanted(source.holdings.get(item), holding, self._origin.alias)
+        ]
+
+    def _why_not_empty(self, source: View, target: View, kept: Collection[str]) -> str | None:
+        for kind, outage in target.outages.items():
+            if outage != no_crd(kind):
+                return f"its copies cannot be listed: {outage}"
+        if not (left := self._unwanted(source, target, kept)):
+            return None
+        failures = (supply.problem for _, supply in self._failures.values())
+        cause = next(filter(None, (*source.outages.values(), *failures)), None)
+        return f"copies left: {len(left):,}" + (f" ({cause})" if cause else "")
 
     def _mend(self, source: View, target: View, wanted: set[str]) -> dict[str, Supply]:
         found, chores = {}, []
@@ -74,12 +112,7 @@ class Sync:
             found[item] = PENDING if isinstance(verdict, Chore) else verdict
         chores.sort(key=lambda item: list(CONTENT).index(kind_and_name(item)[0]))
         if not source.outages:  # Or else we could not tell what is unwanted.
-            chores += (
-                item
-                for item, holding in target.holdings.items()
-                if item not in wanted
-                and judge_unwanted(source.holdings.get(item), holding, self._origin.alias)
-            )
+            chores += self._unwanted(source, target, wanted)
         self._as_stored = {item: pair for item, pair in self._as_stored.items() if item in wanted}
         done = self._do_chores(chores, wanted, source)
         return found | {item: supply for item, supply in done.items() if item in wanted}
@@ -172,11 +205,9 @@ class Sync:
         self._context.signals.nudge(Duty.STATUS)
 
 
-def _named_by(source: View) -> set[str]:
-    items = set()
-    for item, holding in source.holdings.items():
-        if holding.resource:
-            items.add(item)
-            if kind_and_name(item)[0] == TEMPLATE_KIND:
-                items.update(needs_of(holding.resource.get("spec") or {}))
-    return items
+def _cautious(view: View) -> View:
+    """ConfigMaps say which Secrets are Nexus's own, so no Secret is known until they have been listed."""
+    if CONFIG_MAP not in view.never_listed:
+        return view
+    outages = {SECRET: view.outages[CONFIG_MAP], **view.outages}
+    return replace(view, outages=outages, never_listed=view.never_listed | {SECRET})

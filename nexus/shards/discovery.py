@@ -11,7 +11,7 @@ import structlog
 
 from nexus.admission.capacity import ShardTerms
 from nexus.errors import SetupError
-from nexus.kube.cluster import Cluster
+from nexus.kube.bound import Binding, BoundCluster
 from nexus.settings import STANDALONE_SHARD, Settings
 from nexus.shards.kubernetes import KubernetesShard
 from nexus.shards.local.shard import LocalShard
@@ -24,8 +24,12 @@ log = structlog.get_logger()
 class ShardSource:
     place: str
     version: bytes  # Changes when the shard has to be opened again.
-    open: Callable[[], Shard] = field(compare=False)
-    connect: Callable[[], Cluster] | None = field(default=None, compare=False)  # Only for a cluster.
+    make: Callable[..., Shard] = field(compare=False)  # Takes what `connect` returns, if there is that.
+    connect: Callable[[Binding], BoundCluster] | None = field(default=None, compare=False)
+    rebinds: int = 0  # A shard that was bound to another cluster has to be opened again too.
+
+    def open(self, binding: Binding) -> Shard:
+        return self.make(self.connect(binding)) if self.connect else self.make()
 
 
 class Discovery:
@@ -75,11 +79,11 @@ class Discovery:
         settings, version = self._settings, hashlib.blake2b(bytes(kubeconfig or b""))
         with suppress(OSError):  # It then shows as unreachable, with the cause.
             version.update(kubeconfig.read_bytes() if kubeconfig else b"")
-        connect = partial(Cluster, kubeconfig, settings.shard_calls_per_second)
+        connect = partial(BoundCluster, kubeconfig, settings.shard_calls_per_second, settings.namespace)
         terms = ShardTerms(name, settings.max_pending)
         return ShardSource(
             f"namespace {settings.namespace}",
             version.digest(),
-            lambda: KubernetesShard(terms, connect(), settings.namespace, self._installation),
+            lambda cluster: KubernetesShard(terms, cluster, settings.namespace, self._installation),
             connect,
         )

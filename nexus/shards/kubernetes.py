@@ -9,6 +9,7 @@ from msgspec import structs
 from nexus.admission.capacity import ShardTerms
 from nexus.kube.cluster import Cluster, ClusterError, Object, Query
 from nexus.kube.mirror import list_all
+from nexus.kube.reserved import ReservedObjects, UsesReserved
 from nexus.kube.shelf import Shelf
 from nexus.runs.jobs import JobState, Trouble, Verdict, log_tail
 from nexus.runs.records import AttemptId
@@ -53,6 +54,7 @@ class KubernetesShard:
         self.calls_per_second = cluster.calls_per_second
         self.shelf = Shelf(cluster, namespace)
         self._cluster = cluster
+        self._reserved = ReservedObjects(cluster, namespace)
         self._installation = installation
         self._ours = f"{INSTALLATION}={installation}"
         self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
@@ -62,7 +64,11 @@ class KubernetesShard:
 
     def create(self, job: Manifest, folder: str | None) -> str:
         try:
-            return str(self._cluster.call("POST", self._jobs, body=job)["metadata"]["uid"])
+            return str(
+                self._cluster.call("POST", self._jobs, body=self._reserved.vet(job))["metadata"]["uid"]
+            )
+        except UsesReserved as error:
+            raise JobRefused(str(error)) from None
         except ClusterError as error:
             if error.status == 409:
                 return self._adopt(job, error)

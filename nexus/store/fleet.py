@@ -9,12 +9,14 @@ from msgspec import Struct
 
 from nexus.admission.capacity import Cordon, ShardLoad, ShardTerms, Survey
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, NOT_STARTED, WITH_LIVE_JOB, AttemptState
+from nexus.store import bindings
 from nexus.store.database import Transaction
 from nexus.store.leases import SHARD_LEASE_PREFIX
 from nexus.store.schema import attempts, cordons, leases, nodes, runs, shards, supplies
 
 NOT_YET_HEARD_FROM = "it has not answered yet"
 UNSERVED = "no running worker has it"
+NOT_YET_EMPTIED = "its copies are about to be deleted"
 
 _on_shard = attempts.c.shard == shards.c.name
 
@@ -56,6 +58,7 @@ class ShardStatus(Struct, frozen=True):
     attempts: Counter[str]  # By state.
     supplied_at: float | None
     survey: Survey | None
+    is_misdirected: bool = False  # Whether its kubeconfig leads to another cluster than it is bound to.
 
 
 def register(
@@ -73,6 +76,8 @@ def register(
         "survey_id": None,
         "survey_revision": 0 if is_surveyed else None,
         "blind_spot": None,
+        "refused_identity": None,
+        **({"identity": None} if terms.is_local else {}),
     }
     tx.execute(supplies.delete().where(supplies.c.shard == terms.name))
     insert = tx.upsert(shards).values(name=terms.name, **row)
@@ -110,6 +115,21 @@ def set_cordon(tx: Transaction, shard: str, cordon: Cordon | None) -> None:
     tx.execute(insert.on_conflict_do_update(index_elements=[cordons.c.shard], set_=row))
 
 
+def begin_removal(tx: Transaction, shard: str, *, has_copies: bool) -> None:
+    """The shard has been cordoned."""
+    row = {"is_removed": True, "removal_problem": NOT_YET_EMPTIED if has_copies else None}
+    tx.execute(cordons.update().where(cordons.c.shard == shard, ~cordons.c.is_removed).values(row))
+
+
+def note_removal(tx: Transaction, shard: str, problem: str | None) -> None:
+    is_it = (cordons.c.shard == shard) & cordons.c.is_removed
+    tx.execute(cordons.update().where(is_it).values(removal_problem=problem))
+
+
+def removed(tx: Transaction) -> dict[str, Cordon]:
+    return {shard: cordon for shard, cordon in cordoned(tx).items() if cordon.is_removed}
+
+
 def cordoned(tx: Transaction) -> dict[str, Cordon]:
     return {shard: Cordon(*rest) for shard, *rest in tx.execute(_CORDONS)}
 
@@ -145,22 +165,35 @@ def note_lingering(tx: Transaction, shard_loads: Collection[ShardLoad]) -> None:
 
 def _status(tx: Transaction, row: Any, counts: Counter[str]) -> ShardStatus:
     if _is_served(tx, row):
-        problem, since, holder = row.problem, row.changed_at, row.holder
+        problem, since, holder = _problem(row), row.changed_at, row.holder
     else:
         problem, since, holder = UNSERVED, row.expires_at, None
-    return ShardStatus(_terms(row), problem, since, holder, counts, row.supplied_at, _survey(row))
+    is_misdirected = row.refused_identity is not None
+    return ShardStatus(
+        _terms(row), problem, since, holder, counts, row.supplied_at, _survey(row), is_misdirected
+    )
 
 
 def _idle_load(tx: Transaction, row: Any) -> ShardLoad:
     load = ShardLoad(
-        _terms(row), row.problem, is_supplied=bool(row.supplied_at), since=row.changed_at, survey=_survey(row)
+        _terms(row),
+        _problem(row),
+        is_supplied=bool(row.supplied_at),
+        since=row.changed_at,
+        survey=_survey(row),
     )
     if not _is_served(tx, row):
         load.problem, load.since = (
             UNSERVED,
-            min(row.changed_at if row.problem else tx.now, row.expires_at or 0),
+            min(row.changed_at if load.problem else tx.now, row.expires_at or 0),
         )
     return load
+
+
+def _problem(row: Any) -> str | None:
+    """Any call may be the one that meets the wrong cluster, while the watch has yet to notice."""
+    problem: str | None = row.problem
+    return bindings.why_refused(row.name) if row.refused_identity else problem
 
 
 def _survey(row: Any) -> Survey | None:

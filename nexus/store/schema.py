@@ -263,6 +263,19 @@ activity = Table(
     ),
 )
 
+# The same figures in finer parts, for callers who may read the runs of only some algorithms.
+algorithm_activity = Table(
+    "algorithm_activity",
+    metadata,
+    Column("at", BigInteger, primary_key=True, autoincrement=False),
+    Column("queue", Text, primary_key=True),
+    Column("algorithm", Text, primary_key=True),
+    *(
+        Column(name, BigInteger, nullable=False, server_default="0")
+        for name in ("waiting", "running", "completed", "failed", "cancelled")
+    ),
+)
+
 results = Table(
     "results",
     metadata,
@@ -341,6 +354,9 @@ shards = Table(
     Column("survey_id", Text),
     Column("survey_revision", BigInteger),  # Null if it has no nodes to list.
     Column("blind_spot", ForeignText),
+    Column("identity", Text),  # Of the cluster to which it is bound.
+    Column("refused_identity", Text),  # Of another one, to which its kubeconfig leads now.
+    Column("rebinds", Integer, nullable=False, server_default="0"),
 )
 
 nodes = Table(
@@ -361,6 +377,8 @@ cordons = Table(
     Column("reason", ForeignText),
     Column("set_by", Text),
     Column("set_at", Double, nullable=False),
+    Column("is_removed", Boolean, nullable=False, server_default=false()),
+    Column("removal_problem", ForeignText),  # Why a removed shard may still have copies.
 )
 
 queues = Table(

@@ -1,12 +1,14 @@
 """The status of a template or a workgroup.
 
-`Ready` says that some shard has all that a run names. `Synced` says that every shard has current copies.
+`Ready` says that one of its shards has all that a run names. `Synced` says that all of them have current
+copies.
 """
 
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from nexus.syncing.destinations import belongs_on
 from nexus.syncing.holdings import Document, Holding
 from nexus.syncing.supplies import PENDING, Lack, State, Supply, first_lack
 from nexus.templates.models import TEMPLATE_KIND
@@ -21,6 +23,7 @@ _REASONS = {
     State.FAILING: "ErrResourceSyncError",
     State.UNVERIFIED: "ErrResourceSyncError",
     State.PENDING: "Syncing",
+    State.RESERVED: "ErrResourceReserved",
 }
 
 
@@ -48,6 +51,7 @@ def status_of(subject: Subject, stocks: Sequence[ShardStock], originals: Mapping
     kind, name = kind_and_name(subject.holding.item)
     title = f'{"Algorithm" if kind == TEMPLATE_KIND else "Workgroup"} "{name}"'
     items = {**subject.needs, subject.holding.item: True}
+    stocks = [stock for stock in stocks if belongs_on(stock.name, subject.holding, originals)]
     supplied = {
         stock.name: {
             item: _up_to_date(stock.supplies.get(item, PENDING), originals.get(item)) for item in items
@@ -65,7 +69,7 @@ def status_of(subject: Subject, stocks: Sequence[ShardStock], originals: Mapping
             _condition(
                 "Ready", "AlgorithmReady", f"{title} ready", _why_not_ready(subject, stocks, supplied)
             ),
-            _condition("Synced", "Synced", f"{title} is current on every shard", list(unsynced.values())),
+            _condition("Synced", "Synced", f"{title} is current on its shards", list(unsynced.values())),
         ]
     }
     if kind == TEMPLATE_KIND:
@@ -94,11 +98,10 @@ def _why_not_ready(
 ) -> list[_Complaint]:
     if subject.fault:
         return [_Complaint("Invalid", subject.fault)]
-    eligible = [stock for stock in stocks if not subject.shards or stock.name in subject.shards]
-    if not eligible:
+    if not stocks:
         return [_Complaint("NoShard", f"There is no shard {' or '.join(subject.shards) or 'at all'}")]
     complaints = []
-    for stock in eligible:
+    for stock in stocks:
         lack = first_lack(subject.needs, supplied[stock.name]) if stock.name in supplied else None
         if not (complaint := _complaint(stock, lack)):
             return []

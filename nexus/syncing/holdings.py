@@ -1,12 +1,14 @@
 """An object that can be copied, reduced to what tells whether its copy is current."""
 
 import hashlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
 from nexus.templates.models import API_GROUP, API_VERSION, TEMPLATE_KIND, WORKGROUP_KIND
 from nexus.templates.needs import CONFIG_MAP, SECRET, item_of
+from nexus.templates.reserved import ACCOUNT, listed_in
 
 OWNER_LABEL = f"{API_GROUP}/configuration-owner"
 CONTROLLER_LABELS = {f"{API_GROUP}/controller-app": "nexus-configuration-controller"}
@@ -34,6 +36,8 @@ class Holding(msgspec.Struct, frozen=True):
     has_owner_references: bool = False
     is_bound_to_its_cluster: bool = False
     resource: Document | None = None  # All of a template or a workgroup.
+    reserves: frozenset[str] = frozenset()  # What it lists as Nexus's own.
+    token_of: str | None = None  # The service account whose token it holds, as an item.
 
 
 def holding_of(kind: str, document: Document) -> Holding:
@@ -42,6 +46,7 @@ def holding_of(kind: str, document: Document) -> Holding:
     content = msgspec.json.encode([document.get(field) or None for field in CONTENT[kind]], order="sorted")
     item = item_of(kind, metadata["name"])
     is_resource = kind in RESOURCE_KINDS  # Writing its status changes its resourceVersion.
+    account = (metadata.get("annotations") or {}).get("kubernetes.io/service-account.name")
     return Holding(
         item=item,
         uid=metadata["uid"],
@@ -51,7 +56,15 @@ def holding_of(kind: str, document: Document) -> Holding:
         has_owner_references=bool(metadata.get("ownerReferences")),
         is_bound_to_its_cluster=document.get("type") == _ACCOUNT_TOKEN or item == _CLUSTER_AUTHORITY,
         resource=document if is_resource else None,
+        reserves=listed_in(document) if kind == CONFIG_MAP else frozenset(),
+        token_of=item_of(ACCOUNT, account) if account else None,
     )
+
+
+def reserved_among(holdings: Mapping[str, Holding], known: Collection[str]) -> frozenset[str]:
+    """Nexus's own items: the `known`, those that a ConfigMap lists, and the tokens of such accounts."""
+    listed = frozenset(known).union(*(holding.reserves for holding in holdings.values()))
+    return listed | {item for item, holding in holdings.items() if holding.token_of in listed}
 
 
 def copy_of(kind: str, original: Document, alias: str, replaces: Document | None = None) -> Document:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from nexus.syncing.holdings import OWNER_LABEL, Holding
 from nexus.templates.needs import Needs, kind_and_name
+from nexus.templates.reserved import WHY_RESERVED
 
 
 class State(StrEnum):
@@ -19,6 +20,7 @@ class State(StrEnum):
     ABSENT = "absent"  # Neither cluster has one.
     CLASH = "clash"  # A stranger's object has its name.
     FAILING = "failing"
+    RESERVED = "reserved"  # It is Nexus's own, in either cluster.
 
 
 class Chore(Enum):
@@ -35,6 +37,7 @@ class Supply(Struct, frozen=True):
 
 
 PENDING = Supply(State.PENDING)
+RESERVED = Supply(State.RESERVED, None, WHY_RESERVED)
 
 
 class Lack(Struct, frozen=True):
@@ -42,6 +45,12 @@ class Lack(Struct, frozen=True):
 
     item: str
     supply: Supply
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether no copy is on its way, nor would be once a fault is mended."""
+        state = self.supply.state
+        return state is State.RESERVED or (state is State.ABSENT and not self.supply.problem)
 
     def __str__(self) -> str:
         kind, name = kind_and_name(self.item)
@@ -99,11 +108,12 @@ def judge_unwanted(original: Holding | None, found: Holding | None, alias: str) 
 
 
 def first_lack(needs: Needs, supplies: Mapping[str, Supply]) -> Lack | None:
-    """An item that exists nowhere comes first, since that is the one which can end the run."""
+    """An item that is reserved or exists nowhere comes first, since that one can end the run."""
     lacks = []
     for item, is_required in needs.items():
         supply = supplies.get(item, PENDING)
         is_usable = supply.state in (State.CURRENT, State.OWN, State.UNVERIFIED)
         if not is_usable and (is_required or supply.state is not State.ABSENT):
             lacks.append(Lack(item, supply))
-    return min(lacks, key=lambda lack: lack.supply.state is not State.ABSENT, default=None)
+    order = {State.RESERVED: 0, State.ABSENT: 1}
+    return min(lacks, key=lambda lack: order.get(lack.supply.state, len(order)), default=None)

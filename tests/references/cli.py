@@ -11,10 +11,10 @@ CONNECTION = ["--url", "--token"]
 def commands(group, prefix):
     for name in group.list_commands(None):
         command = group.get_command(None, name)
+        if not isinstance(command, TyperGroup) or command.invoke_without_command:
+            yield f"{prefix} {name}", command
         if isinstance(command, TyperGroup):
             yield from commands(command, f"{prefix} {name}")
-        else:
-            yield f"{prefix} {name}", command
 
 
 def spelling(parameter):

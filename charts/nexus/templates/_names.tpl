@@ -6,6 +6,21 @@
 {{- .Values.runsNamespace | default .Release.Namespace -}}
 {{- end -}}
 
+{{/* None of our accounts is called `nexus`, which is the one that upstream's manifests give their pods. */}}
+{{- define "nexus.apiAccount" -}}
+{{ include "nexus.name" . }}-server
+{{- end -}}
+
+{{- define "nexus.pipelineAccount" -}}
+{{- if not (include "nexus.isControl" .) -}}
+{{ include "nexus.name" . }}-shard
+{{- else if include "nexus.isScaled" . -}}
+{{ include "nexus.name" . }}-worker
+{{- else -}}
+{{ include "nexus.apiAccount" . }}
+{{- end -}}
+{{- end -}}
+
 {{- define "nexus.shardsSecret" -}}
 {{- .Values.shardsSecret | default (printf "%s-shards" (include "nexus.name" .)) -}}
 {{- end -}}
@@ -46,6 +61,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "nexus.isScaled" -}}
 {{- if and (include "nexus.isControl" .) (or .Values.redis.url .Values.redis.existingSecret) }}true{{ end -}}
+{{- end -}}
+
+{{/* Takes the root, and an object's API version, kind, namespace and name. */}}
+{{- define "nexus.isOursToInstall" -}}
+{{- $root := index . 0 }}{{ $live := lookup (index . 1) (index . 2) (index . 3) (index . 4) }}
+{{- $owner := dig "metadata" "annotations" dict $live }}
+{{- $isOurs := and (eq (get $owner "meta.helm.sh/release-name") $root.Release.Name) (eq (get $owner "meta.helm.sh/release-namespace") $root.Release.Namespace) }}
+{{- if or (not $live) $isOurs }}true{{ end -}}
 {{- end -}}
 
 {{- define "nexus.needsVolume" -}}

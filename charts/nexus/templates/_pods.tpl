@@ -49,7 +49,7 @@ metadata:
     {{- with .Values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   {{- include "nexus.podBasics" . | nindent 2 }}
-  serviceAccountName: {{ $name }}{{ if not $isApi }}-worker{{ end }}
+  serviceAccountName: {{ include ($isApi | ternary "nexus.apiAccount" "nexus.pipelineAccount") . }}
   terminationGracePeriodSeconds: 40
   {{- if $isScaled }}
   topologySpreadConstraints:

@@ -24,3 +24,11 @@
 {{- if and (include "nexus.isScaled" .) (eq (dig "spec" "strategy" "type" "" $live) "Recreate") (dig "spec" "replicas" 0 $live) }}
 {{- fail (printf "A single pod needs its database to itself, so no scaled pod can start beside it. First run: kubectl scale -n %s deploy/%s --replicas 0" .Release.Namespace (include "nexus.name" .)) }}
 {{- end }}
+{{- /* Kubernetes would delete a token Secret whose account is changed, and Helm would not notice. */}}
+{{- $token := printf "%s-token" (include "nexus.name" .) }}
+{{- $account := include "nexus.pipelineAccount" . }}
+{{- if not (include "nexus.isControl" .) }}
+{{- if ne $account (lookup "v1" "Secret" .Release.Namespace $token | dig "metadata" "annotations" "kubernetes.io/service-account.name" $account) }}
+{{- fail (printf "The shard gets a new account, %s, and so needs a new kubeconfig after this upgrade. First run: kubectl delete secret -n %s %s" $account .Release.Namespace $token) }}
+{{- end }}
+{{- end }}

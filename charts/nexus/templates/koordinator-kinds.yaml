@@ -1,14 +1,7 @@
 {{- /* What Koordinator would have installed. They outlive the release, since others may have come to use them. */ -}}
-{{- define "nexus.isOursToInstall" -}}
-{{- $root := index . 0 }}{{ $live := lookup (index . 1) (index . 2) "" (index . 3) }}
-{{- $owner := dig "metadata" "annotations" dict $live }}
-{{- $isOurs := and (eq (get $owner "meta.helm.sh/release-name") $root.Release.Name) (eq (get $owner "meta.helm.sh/release-namespace") $root.Release.Namespace) }}
-{{- if or (not $live) $isOurs }}true{{ end -}}
-{{- end -}}
-
 {{- if .Values.agent.enabled }}
 {{- range $tier, $value := dict "prod" 9000 "mid" 7000 "batch" 5000 "free" 3000 }}
-{{- if and $.Values.agent.priorityClasses (include "nexus.isOursToInstall" (list $ "scheduling.k8s.io/v1" "PriorityClass" (print "koord-" $tier))) }}
+{{- if and $.Values.agent.priorityClasses (include "nexus.isOursToInstall" (list $ "scheduling.k8s.io/v1" "PriorityClass" "" (print "koord-" $tier))) }}
 ---
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
@@ -22,7 +15,7 @@ preemptionPolicy: Never
 {{- end }}
 {{- end }}
 {{- $crd := "noderesourcetopologies.topology.node.k8s.io" }}
-{{- if and .Values.agent.crd (include "nexus.isOursToInstall" (list . "apiextensions.k8s.io/v1" "CustomResourceDefinition" $crd)) }}
+{{- if and .Values.agent.crd (include "nexus.isOursToInstall" (list . "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" $crd)) }}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

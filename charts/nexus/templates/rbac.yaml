@@ -1,15 +1,15 @@
 {{- /* Roles in the namespace of the runs. Only `see-nodes` is cluster-wide. */ -}}
 {{- $name := include "nexus.name" . }}
-{{- $api := $name }}
-{{- $pipeline := include "nexus.isScaled" . | empty | ternary $name (printf "%s-worker" $name) }}
+{{- $pipeline := include "nexus.pipelineAccount" . }}
+{{- $api := include "nexus.isControl" . | empty | ternary $pipeline (include "nexus.apiAccount" .) }}
 {{- $holders := dict }}
 {{- if include "nexus.isControl" . }}
 {{- $_ := set $holders "read-templates" (uniq (list $api $pipeline)) }}
 {{- if .Values.sync.enabled }}{{ $_ := set $holders "read-originals" (list $pipeline) }}{{ end }}
 {{- if .Values.standalone }}{{ $_ := set $holders "run-jobs" (list $pipeline) }}{{ end }}
 {{- else }}
-{{- $_ := set $holders "run-jobs" (list $name) }}
-{{- if .Values.sync.enabled }}{{ $_ := set $holders "write-copies" (list $name) }}{{ end }}
+{{- $_ := set $holders "run-jobs" (list $pipeline) }}
+{{- if .Values.sync.enabled }}{{ $_ := set $holders "write-copies" (list $pipeline) }}{{ end }}
 ---
 apiVersion: v1
 kind: Secret
@@ -17,7 +17,7 @@ type: kubernetes.io/service-account-token
 metadata:
   name: {{ $name }}-token
   labels: {{- include "nexus.labels" . | nindent 4 }}
-  annotations: {kubernetes.io/service-account.name: {{ $name }}}
+  annotations: {kubernetes.io/service-account.name: {{ $pipeline }}}
 {{- end }}
 {{- range $account := uniq (list $api $pipeline) }}
 ---
@@ -27,6 +27,17 @@ metadata:
   name: {{ $account }}
   labels: {{- include "nexus.labels" $ | nindent 4 }}
   annotations: {{ toJson $.Values.serviceAccountAnnotations }}
+{{- end }}
+{{- $runsNamespace := include "nexus.runsNamespace" . }}
+{{- if and .Values.runsAccount (hasKey $holders "run-jobs") (include "nexus.isOursToInstall" (list . "v1" "ServiceAccount" $runsNamespace "nexus")) }}
+---
+# For the pods of templates that name it, as upstream's do. It has no role, and not our cloud identity.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: nexus
+  namespace: {{ $runsNamespace | quote }}
+  labels: {{- include "nexus.labels" . | nindent 4 }}
 {{- end }}
 {{- $rules := .Files.Get "files/roles.yaml" | fromYaml }}
 {{- range $role, $accounts := $holders }}

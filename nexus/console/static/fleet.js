@@ -4,7 +4,7 @@ import { get, post } from "./api.js";
 import { h } from "./dom.js";
 import { badge, bar, between, count, empty, facts, heading, moment, problems, runsAddress, table } from "./parts.js";
 
-const TONES = { open: "completed", ready: "completed", unreachable: "failed", retired: "cancelled" };
+const TONES = { open: "completed", ready: "completed", unreachable: "failed", retired: "cancelled", removed: "cancelled" };
 const MULTIPLES = { m: 1e-3, Ki: 2 ** 10, Mi: 2 ** 20, Gi: 2 ** 30, Ti: 2 ** 40, Pi: 2 ** 50, Ei: 2 ** 60 };
 
 export async function queueList(page) {
@@ -48,11 +48,17 @@ function shardCard(page, shard) {
   const { name, cordon, limit } = shard;
   const [label, taken] = shard.kind === "local" ? ["slots", shard.starting + shard.running] : ["Jobs yet to start", shard.starting];
   const ofNodes = Object.entries(shard.cpuReportProblems).map(([problem, nodes]) => `${count(nodes)} of its nodes: ${problem}`);
+  const remarks = [
+    shard.problem,
+    shard.removalProblem && `It is not yet removed: ${shard.removalProblem}`,
+    shard.sameClusterAs.length > 0 && `It is the same cluster as ${shard.sameClusterAs.join(", ")}`,
+    shard.blindSpot && `Its nodes cannot be seen: ${shard.blindSpot}`,
+  ];
   return h(
     "section.card",
     { "aria-label": name },
     h("div.heading", h("h2", name, " ", stateBadge(shard.state)), h("div.actions", page.operatesFleet && shardActions(page, shard))),
-    h("div.stack", problems([shard.problem, shard.blindSpot && `Its nodes cannot be seen: ${shard.blindSpot}`, ...ofNodes].filter(Boolean))),
+    h("div.stack", problems([...remarks, ...ofNodes].filter(Boolean))),
     facts({
       Kind: shard.kind,
       Nodes: shard.nodes,
@@ -78,12 +84,15 @@ function tierTable({ name, tiers }) {
   });
 }
 
-function shardActions(page, { name, cordon }) {
+function shardActions(page, { name, state, cordon, needsRebind, starting, running }) {
+  const confirmed = (verb, question) => page.action(verb, () => post(`shards/${name}/${verb.toLowerCase()}`).then(() => null), { question });
   const close = (verb, question) =>
     page.action(verb, (reason) => post(`shards/${name}/${verb.toLowerCase()}`, { reason }).then(() => null), { question, field: "Reason (optional)" });
   return [
     cordon ? page.action("Uncordon", () => post(`shards/${name}/uncordon`).then(() => null)) : close("Cordon", `Give shard ${name} no more runs?`),
     !cordon?.draining && close("Drain", `Give shard ${name} no more runs, and move those that have not started?`),
+    cordon && !state.startsWith("remov") && starting + running === 0 && confirmed("Remove", `Remove shard ${name}, and delete the Secrets and other copies that it was given?`),
+    needsRebind && confirmed("Rebind", `Bind shard ${name} to the cluster that its kubeconfig leads to now? Runs whose Jobs are not there will fail.`),
   ];
 }
 
