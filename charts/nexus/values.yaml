@@ -39,6 +39,9 @@ auth:
     nameClaim: sub
     rolesClaim: roles
     roles: {}  # As in {admins: operator, planners: {role: submitter, algorithms: [forecast]}}
+    # A role for "*" needs one of these two.
+    requiredClaims: {}  # What every token must have, as in {hd: example.com}.
+    privateIssuer: false  # Only your own people can get a token from the issuer.
 
 signingKeys:
   # With the key `signing-keys`. Default: generated once, and kept through upgrades and an uninstall.

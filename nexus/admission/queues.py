@@ -4,10 +4,14 @@ from collections import Counter
 
 from msgspec import Struct, field
 
-from nexus.placement.amounts import PODS, Amounts, amounts_of, in_words
+from nexus.placement.amounts import CPU, MEMORY, PODS, STORAGE, Amounts, amounts_of, in_words
 from nexus.placement.facts import requests_of
 from nexus.templates.configuration import Configuration
-from nexus.templates.models import QueueSpec
+from nexus.templates.models import QueueSpec, TemplateSpec
+from nexus.templates.tiers import requests_in_effect, resources_of
+
+# A process can use these without asking for them, unlike a GPU.
+_USABLE_UNASKED = (CPU, MEMORY, STORAGE)
 
 
 class QueueLoad(Struct):
@@ -56,3 +60,23 @@ def never_within_quota(queue: str, limits: Amounts, configuration: Configuration
     if why and configuration.spec.dispatch.fallback:
         return beyond_quota(queue, limits, requests_of(configuration, has_fallen_back=True)) and why
     return why
+
+
+def escapes_quota(queue: str, limits: Amounts, spec: TemplateSpec, template: TemplateSpec) -> str | None:
+    """Why the quota could not count what a run uses. `spec` is the `template` with the run's overrides."""
+    if not (under_quota := [name for name in _USABLE_UNASKED if name in limits]):
+        return None
+    # As after a fallback, a run on reclaimed capacity has its amounts under their ordinary names.
+    requests, of_template = (
+        amounts_of(requests_in_effect(each, has_fallen_back=True)) for each in (spec, template)
+    )
+    bounds = amounts_of(resources_of(spec, has_fallen_back=True)["limits"])
+    for name in under_quota:
+        # A request that only the caller has stated could be any small amount, unless a limit goes with it.
+        if not (requests.get(name) and (of_template.get(name) or bounds.get(name))):
+            lack = "requests none" if not requests.get(name) else "has no limit on it"
+            return (
+                f"queue {queue} has a quota of {name}, and the run {lack}. "
+                f"Set `computeResources.limits.{name}` and a request above 0 in its template"
+            )
+    return None

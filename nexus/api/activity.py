@@ -29,16 +29,13 @@ class Activity(Struct, rename="camel"):
 def show_activity(
     request: Request, minutes: Annotated[int, Query(ge=10, le=KEPT_SECONDS // 60, multiple_of=10)] = 60
 ) -> Response:
-    """Sixty points of queue depth and throughput, over the queues that the caller may see."""
+    """Sixty points of queue depth and throughput, over the runs that the caller may read."""
     database, grants = services_of(request).context.database, caller_of(request).grants
-    queues = (
-        {name for grant in grants for name in grant.queues} if all(grant.queues for grant in grants) else None
-    )
     width = minutes * 60 // POINTS
     # The latest steps have yet to be sampled, and would look idle.
     start = (int(database.clock() - 2 * STEP_SECONDS) // width + 1 - POINTS) * width
     points = [Point() for _ in range(POINTS)]
-    for at, step in database.read(activity.by_step, start, queues).items():
+    for at, step in database.read(activity.visible_by_step, start, grants).items():
         point = points[min((at - start) // width, POINTS - 1)]
         point.waiting, point.running = max(point.waiting, step.waiting), max(point.running, step.running)
         point.completed += step.completed

@@ -11,7 +11,8 @@ import structlog
 
 from nexus.access.rights import Caller
 from nexus.errors import Unauthenticated, Unavailable
-from nexus.settings import Settings, is_private_channel
+from nexus.redaction import without_credentials
+from nexus.settings import EVERYONE, Settings, claim_text, is_private_channel
 
 log = structlog.get_logger()
 
@@ -21,7 +22,6 @@ REFETCH_SECONDS = 2  # Anyone can send a token that names an unknown key.
 MAX_WAITING = 8
 LEEWAY_SECONDS = 5
 MAX_NAME = 255
-EVERYONE = "*"
 
 
 class Provider:
@@ -53,6 +53,12 @@ class Provider:
         name = _claim(claims, settings.oidc_name_claim)
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()):
             raise Unauthenticated(f"The JWT has no usable name in its claim '{settings.oidc_name_claim}'.")
+        for claim, allowed in settings.oidc_required_claims.items():
+            value = _claim(claims, claim)
+            if not any(
+                claim_text(each) in allowed for each in (value if isinstance(value, list) else [value])
+            ):
+                raise Unauthenticated(f"The JWT is refused: its claim '{claim}' lacks the required value.")
         groups = [EVERYONE, *self._groups_in(claims)]
         return Caller(
             f"oidc:{name}", tuple(grant for group, grant in settings.oidc_roles.items() if group in groups)
@@ -78,9 +84,8 @@ class Provider:
             AttributeError,
         ) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-            raise Unavailable(
-                f"The keys of the identity provider {issuer} cannot be had ({cause})."
-            ) from None
+            problem = f"The keys of the identity provider {issuer} cannot be had ({cause})."
+            raise Unavailable(without_credentials(problem)) from None
         # A symmetric key that is published lets anyone sign.
         return [key for key in keys.keys if key.public_key_use in (None, "sig") and key.key_type != "oct"]
 

@@ -1,12 +1,13 @@
 """`/api/v1/queues`."""
 
+from collections import Counter
 from typing import Annotated, Literal
 
 import structlog
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
-from nexus.access.rights import Role
+from nexus.access.rights import ANYONE, Caller, Role
 from nexus.admission.queues import QueueLoad
 from nexus.api.openapi import PROBLEMS, documented
 from nexus.api.policy import caller_of, operates_fleet, reads_setup
@@ -14,9 +15,9 @@ from nexus.api.responses import json_response
 from nexus.api.services import services_of
 from nexus.errors import NotFound, suggest
 from nexus.pipeline.context import Duty
-from nexus.placement.amounts import PODS, Amounts, quantities_of
+from nexus.placement.amounts import PODS, Amounts, quantities_of, total
 from nexus.runs.records import timestamp
-from nexus.store import fleet, holds, queues, waiting
+from nexus.store import fleet, holds, queues, usage, waiting
 from nexus.store.database import Transaction
 
 log = structlog.get_logger()
@@ -53,12 +54,12 @@ def list_queues(request: Request) -> Response:
     """Each queue's state, use and limits, and what is wrong with any queue's manifest.
 
     A `state` is `open`, `paused` or `retired`. `held` counts the runs that are kept out of it by a
-    dependency, a time or their sweep.
+    dependency, a time or their sweep. Counts and use cover only the runs that the caller may read.
     """
     services, caller = services_of(request), caller_of(request)
     visible = [
         each
-        for each in services.context.database.read(_summaries).values()
+        for each in services.context.database.read(_summaries, caller).values()
         if any(not grant.queues or each.name in grant.queues for grant in caller.grants)
     ]
     problems = services.catalog.snapshot.queue_problems if caller.holds_everywhere(Role.VIEWER) else []
@@ -86,16 +87,36 @@ def _set_paused(request: Request, name: str, *, is_paused: bool) -> Response:
     context.database.write(queues.set_paused, name, is_paused)
     log.info("queue_paused" if is_paused else "queue_resumed", queue=name, by=caller_of(request).title)
     context.signals.nudge(Duty.SCHEDULE)
-    return json_response(context.database.read(_summaries, name)[name])
+    return json_response(context.database.read(_summaries, ANYONE, name)[name])
 
 
-def _summaries(tx: Transaction, even_if_gone: str | None = None) -> dict[str, QueueSummary]:
-    backlogs, held = waiting.backlogs(tx), holds.counts_by_queue(tx)
+def _summaries(tx: Transaction, reader: Caller, even_if_gone: str | None = None) -> dict[str, QueueSummary]:
+    loads = queues.loads(tx, fleet.loads(tx))
+    if reader.holds_everywhere(Role.VIEWER):
+        backlogs, held = waiting.backlogs(tx), holds.counts_by_queue(tx)
+    else:
+        backlogs, held = _visible_backlogs(tx, reader)
+        visible = list(usage.under_quota(tx, reader))
+        for name, queue in loads.items():
+            queue.used = total(each.requests for each in visible if each.queue == name)
     return {
         name: _summary(queue, backlogs.get(name), held[name])
-        for name, queue in queues.loads(tx, fleet.loads(tx)).items()
+        for name, queue in loads.items()
         if not queue.is_retired or queue.used or name in backlogs or held[name] or name == even_if_gone
     }
+
+
+def _visible_backlogs(tx: Transaction, reader: Caller) -> tuple[dict[str, waiting.Backlog], Counter[str]]:
+    """With the number of held runs in each queue."""
+    backlogs: dict[str, waiting.Backlog] = {}
+    held: Counter[str] = Counter()
+    for each in usage.unplaced(tx, reader):
+        if each.is_held:
+            held[each.queue] += each.count
+        else:
+            so_far = backlogs.get(each.queue, waiting.Backlog(0, each.since))
+            backlogs[each.queue] = waiting.Backlog(so_far.runs + each.count, min(so_far.since, each.since))
+    return backlogs, held
 
 
 def _summary(queue: QueueLoad, backlog: waiting.Backlog | None, held: int) -> QueueSummary:

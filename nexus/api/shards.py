@@ -22,7 +22,7 @@ from nexus.placement.amounts import quantities_of, quantity_of, total
 from nexus.placement.tiers import TierUse, tier_uses
 from nexus.runs.records import timestamp
 from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
-from nexus.store import bindings, fleet, nodes
+from nexus.store import bindings, fleet, nodes, usage
 from nexus.store.database import Transaction
 
 log = structlog.get_logger()
@@ -84,11 +84,15 @@ class Shards(Struct, rename="camel"):
 def list_shards(request: Request) -> Response:
     """Each shard's state, runs and capacity, and what is wrong with the placement file or its plugins.
 
-    A `state` is `ready`, `unreachable`, `cordoned`, `draining`, `removing` or `removed`.
+    A `state` is `ready`, `unreachable`, `cordoned`, `draining`, `removing` or `removed`. For a caller
+    with limits, `starting`, `running` and `requested` cover the runs that it may read, and `tiers` is empty.
     """
-    context = services_of(request).context
-    problems = context.placement.problems if caller_of(request).holds_everywhere(Role.VIEWER) else []
-    return json_response(Shards(context.database.read(_summaries), problems))
+    context, caller = services_of(request).context, caller_of(request)
+    summaries = context.database.read(_summaries)
+    if caller.holds_everywhere(Role.VIEWER):
+        return json_response(Shards(summaries, context.placement.problems))
+    visible = context.database.read(usage.placed, caller)
+    return json_response(Shards([_narrowed(summary, visible) for summary in summaries], []))
 
 
 @router.post(
@@ -223,6 +227,18 @@ def _summary(
         requested=quantities_of(+total(node.requested for node in seen or ())),
         tiers=list(map(_tier_summary, tier_uses(seen or ()))),
         cpu_report_problems=dict(problems.most_common(MAX_PROBLEMS)),
+    )
+
+
+def _narrowed(summary: ShardSummary, visible: list[usage.Placed]) -> ShardSummary:
+    here = [each for each in visible if each.shard == summary.name]
+    requested = total(each.requests for each in here)
+    return structs.replace(
+        summary,
+        starting=sum(each.count for each in here if each.state in NOT_STARTED),
+        running=sum(each.count for each in here if each.state not in NOT_STARTED),
+        requested=quantities_of({name: requested[name] for name in summary.allocatable if requested[name]}),
+        tiers=[],
     )
 
 

@@ -19,7 +19,7 @@ from nexus.kube.cluster import READ_SECONDS, Cluster, ClusterError, Object, Quer
 from nexus.kube.identity import Identity
 
 MISDIRECTED = 421
-FRESH_SECONDS = 0.1  # A burst of calls shares one check.
+FRESH_SECONDS = 0.1  # For which reads, and writes that overlap, share one check.
 RECONSIDER_SECONDS = 2
 
 _SYSTEM_NAMESPACE = "/api/v1/namespaces/kube-system"
@@ -37,6 +37,7 @@ class BoundCluster(Cluster):
         self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
         self._root = f"/api/v1/namespaces/{namespace}/configmaps/kube-root-ca.crt"
         self._checking = threading.Lock()
+        self._writes: set[object] = set()  # Those that are under way.
         self.identity: Identity | None = None  # The last that the binding accepted.
         self._confirmed_at = -math.inf  # When the last check that passed began.
         self._failure: ClusterError | None = None
@@ -57,9 +58,11 @@ class BoundCluster(Cluster):
     def _open(
         self, method: str, path: str, query: Query | None, body: Object | None, read_seconds: float
     ) -> Iterator[urllib3.HTTPResponse]:
-        if method != "GET":
-            self._confirm(FRESH_SECONDS)
+        call = object()
         try:
+            if method != "GET":
+                self._confirm(FRESH_SECONDS if self._writes else 0)
+                self._writes.add(call)
             with super()._open(method, path, query, body, read_seconds) as response:
                 if method == "GET":
                     self._confirm(FRESH_SECONDS)
@@ -70,6 +73,8 @@ class BoundCluster(Cluster):
             if error.status in (404, 409) and "limit" not in (query or ()):
                 self._confirm(0)
             raise
+        finally:
+            self._writes.discard(call)
 
     def _confirm(self, max_age: float) -> None:
         asked_at = time.monotonic()

@@ -1,5 +1,8 @@
 """The part of a template that one request may replace."""
 
+import math
+from collections.abc import Collection
+from fractions import Fraction
 from typing import Any
 
 from pydantic import ConfigDict, ValidationError, model_validator
@@ -7,8 +10,14 @@ from pydantic import ConfigDict, ValidationError, model_validator
 from nexus.errors import InvalidRequest
 from nexus.templates.fields import Count, ImagePart, Model, Name, Quantity, Seconds, VersionTag, faults_of
 from nexus.templates.models import ComputeResources, TemplateSpec
-from nexus.templates.resources import declared_limits, declared_requests, requests_above_limits
+from nexus.templates.resources import (
+    declared_limits,
+    declared_requests,
+    requests_above_limits,
+    share_of_limit,
+)
 from nexus.templates.tiers import tier_faults
+from nexus.templates.units import parse_quantity
 
 FIELD = "customConfiguration"
 
@@ -124,6 +133,43 @@ def _resource_changes(template: ComputeResources, overrides: _ComputeResources) 
             )
         # A caller who lowers a limit may never have seen the template's request.
         requests[name] = limits[name]
-    if new_requests or too_high:
-        changes["requests"] = requests
+    raised = _raised_requests(template, limits, requests, new_requests)
+    if new_requests or too_high or raised:
+        changes["requests"] = requests | raised
     return changes
+
+
+def _raised_requests(
+    template: ComputeResources, limits: dict[str, str], requests: dict[str, str], overridden: Collection[str]
+) -> dict[str, str]:
+    """Quotas and placement count requests, so a caller must not keep those small and raise the limits."""
+    raised, limits_before, requests_before = {}, declared_limits(template), declared_requests(template)
+    for name in ("cpu", "memory"):
+        limit, limit_before = (parse_quantity(each.get(name, "0")) for each in (limits, limits_before))
+        if limit_before and not limit:
+            raise InvalidRequest(f"`{FIELD}.computeResources`: a {name} limit of 0 would mean no limit.")
+        if name not in requests or (name not in overridden and limit == limit_before):
+            continue
+        least = _least_request(template, name, Fraction(limit), requests_before.get(name, "0"))
+        if parse_quantity(requests[name]) >= parse_quantity(least):
+            continue
+        if name in overridden:
+            raise InvalidRequest(
+                f"`{FIELD}.computeResources.requests.{name}`: {requests[name]} is below {least}, the least "
+                f"that the template allows with this limit. To request less, lower `limits.{name}` too."
+            )
+        raised[name] = least
+    return raised
+
+
+def _least_request(template: ComputeResources, name: str, limit: Fraction, request_before: str) -> str:
+    least = limit * share_of_limit(template, name)
+    # A template with a request and no limit has no share, so its request stands, up to any new limit.
+    if not parse_quantity(declared_limits(template).get(name, "0")) and (
+        before := Fraction(parse_quantity(request_before))
+    ):
+        least = min(before, limit or before)
+    if name == "cpu":
+        return f"{math.floor(least * 1000)}m"
+    mebibytes, rest = divmod(math.floor(least), 1 << 20)
+    return str(math.floor(least)) if rest else f"{mebibytes}Mi"

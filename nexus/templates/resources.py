@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from decimal import ROUND_HALF_UP, Decimal
+from fractions import Fraction
 
 from nexus.templates.models import ComputeResources
 from nexus.templates.units import parse_quantity
@@ -39,6 +40,15 @@ def container_resources(resources: ComputeResources) -> dict[str, dict[str, str]
         "limits": declared_limits(resources) | resources.custom_resources,
         "requests": declared_requests(resources) | resources.custom_resources,
     }
+
+
+def share_of_limit(resources: ComputeResources, name: str) -> Fraction:
+    """The request over the limit. Where either is missing, what `declared_requests` would make it."""
+    limit = parse_quantity(declared_limits(resources).get(name, "0"))
+    request = parse_quantity(declared_requests(resources).get(name, str(limit)))
+    if limit and request:
+        return Fraction(request) / Fraction(limit)
+    return Fraction(_cpu_share(resources) if name == "cpu" else 1)
 
 
 def requests_above_limits(requests: dict[str, str], limits: dict[str, str]) -> list[str]:

@@ -12,7 +12,7 @@
 {{- if .issuer }}
 {{- $_ := merge $settings (dict
   "oidc-issuer" .issuer "oidc-name-claim" .nameClaim "oidc-roles-claim" .rolesClaim "oidc-roles" .roles
-  "oidc-audience" .audience) }}
+  "oidc-audience" .audience "oidc-required-claims" .requiredClaims "oidc-private-issuer" .privateIssuer) }}
 {{- end }}
 {{- end }}
 {{- toYaml (mergeOverwrite $settings .Values.settings) }}

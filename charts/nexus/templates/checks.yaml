@@ -13,6 +13,9 @@
 {{- if and (or .issuer .audience .roles) (not (and .issuer .audience .roles $.Values.auth.enabled)) }}
 {{- fail "OIDC needs all of auth.oidc.issuer, auth.oidc.audience and auth.oidc.roles, and auth.enabled." }}
 {{- end }}
+{{- if and (hasKey .roles "*") (not (or .requiredClaims .privateIssuer)) }}
+{{- fail "The role for \"*\" would go to anyone who can sign in at the issuer. Set auth.oidc.requiredClaims, or auth.oidc.privateIssuer if only your own people can." }}
+{{- end }}
 {{- end }}
 {{- if ne (empty .Values.objectStore.accessKeyId) (empty .Values.objectStore.secretAccessKey) }}
 {{- fail "Set both objectStore.accessKeyId and objectStore.secretAccessKey, or neither." }}
