@@ -20,11 +20,17 @@ from nexus.templates.fields import Name, ShardName, faults_of
 
 DEFAULT_LOCAL_SHARD = "local"
 STANDALONE_SHARD = "standalone"
+EVERYONE = "*"
+
+# Whoever signs in to our application at a public provider has these.
+_UNSELECTIVE_CLAIMS = {"iss", "aud", "azp", "client_id", "typ", "token_use", "ver", "email_verified"}
 
 Positive = Annotated[int, Field(gt=0, lt=2**31)]
 Seconds = Annotated[float, Field(ge=0, lt=2**31)]
 LabelValue = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
 Size = Annotated[ByteSize, Field(gt=0)]
+_ClaimValue = Annotated[str, msgspec.Meta(min_length=1)] | int | bool
+_ClaimValues = _ClaimValue | Annotated[list[_ClaimValue], msgspec.Meta(min_length=1)]
 
 
 class Settings(BaseSettings):
@@ -45,6 +51,12 @@ class Settings(BaseSettings):
     oidc_roles_claim: str = Field("roles", description="The claim that lists the caller's groups or roles.")
     oidc_roles: Annotated[dict[str, InstanceOf[Grant]], NoDecode] = Field(
         default_factory=dict, description="Maps that claim's values to roles, in YAML or JSON."
+    )
+    oidc_required_claims: Annotated[dict[str, tuple[str, ...]], NoDecode] = Field(
+        default_factory=dict, description="Claims that every JWT must have, each with one or more values."
+    )
+    oidc_private_issuer: bool = Field(
+        False, description="Only your own people can get a JWT from the issuer, so `*` may have a role."
     )
     rate_limit: float | None = Field(
         None, ge=0.001, le=1e9, description="Submissions a second for each caller. Default: no limit."
@@ -133,12 +145,37 @@ class Settings(BaseSettings):
     @classmethod
     def _is_redis_url(cls, url: str | None) -> str | None:
         if url is not None and not re.fullmatch(
-            r"rediss?://([^/?#]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?.*)?", url
+            r"rediss?://([^/?#\[\]]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?[^@]*)?", url
         ):
             raise ValueError(
-                "must look like redis://[:PASSWORD@]HOST[:PORT][/DB], or the same with rediss://"
+                "must look like redis://[:PASSWORD@]HOST[:PORT][/DB], or the same with rediss://. "
+                "In a password, write any of / ? # [ ] with a percent sign, as in %2F"
             )
         return url
+
+    @field_validator("object_store_url")
+    @classmethod
+    def _has_no_key(cls, url: str | None) -> str | None:
+        if url is not None and re.match(r"\w+://[^/]*[:@]", url):
+            raise ValueError(
+                "must look like s3://BUCKET/PREFIX. "
+                "The key goes in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
+        return url
+
+    @field_validator("oidc_required_claims", mode="before")
+    @classmethod
+    def _read_claims(cls, given: object) -> dict[str, tuple[str, ...]]:
+        try:
+            mapping = msgspec.convert(
+                yaml.safe_load(given) if isinstance(given, str) else given, dict[str, _ClaimValues]
+            )
+        except (yaml.YAMLError, msgspec.ValidationError):
+            raise ValueError("must look like {hd: example.com} or {tid: [first, second]}") from None
+        return {
+            claim: tuple(map(claim_text, values if isinstance(values, list) else [values]))
+            for claim, values in mapping.items()
+        }
 
     @field_validator("oidc_issuer")
     @classmethod
@@ -188,6 +225,15 @@ class Settings(BaseSettings):
         oidc = (settings.oidc_issuer, settings.oidc_audience, settings.oidc_roles)
         if any(oidc) and not all(oidc):
             raise SetupError("Give all of --oidc-issuer, --oidc-audience and --oidc-roles, or none.")
+        is_restricted = (
+            settings.oidc_private_issuer or settings.oidc_required_claims.keys() - _UNSELECTIVE_CLAIMS
+        )
+        if EVERYONE in settings.oidc_roles and not is_restricted:
+            raise SetupError(
+                f"--oidc-roles gives `{EVERYONE}` a role, which anyone who can sign in at the issuer "
+                "would get. Give --oidc-required-claims with a claim that only your own people have, such as "
+                "{hd: example.com}, or --oidc-private-issuer if nobody else can sign in there."
+            )
         if settings.no_auth and (settings.auth or settings.oidc_issuer):
             raise SetupError("--no-auth contradicts --auth and --oidc-issuer. Leave one of them out.")
         return settings
@@ -205,6 +251,11 @@ class Settings(BaseSettings):
         """Only a cluster has Secrets to copy: a folder of manifests does not."""
         has_source = self.kubeconfig or "KUBERNETES_SERVICE_HOST" in os.environ
         return bool(has_source) and not (self.templates or self.no_sync)
+
+    @property
+    def may_sync(self) -> bool:
+        """Whether any process of the installation may: a worker can have a --kubeconfig that we lack."""
+        return self.syncs or bool(self.redis_url and not self.no_sync)
 
     @property
     def effective_database_url(self) -> str:
@@ -235,6 +286,13 @@ def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
+def claim_text(value: object) -> str:
+    """Providers differ in whether they send `true` and numbers as text. An absent claim is empty."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, str | int) else ""
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -253,12 +311,17 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             document = tomllib.load(file) if path.suffix == ".toml" else yaml.safe_load(file) or {}
+    except yaml.MarkedYAMLError as error:  # Its text quotes the line, which may hold a password.
+        mark = error.problem_mark
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise SetupError(f"Cannot read --config {path}: it is not valid YAML{where}.") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise SetupError(f"Cannot read --config {path}: {error}") from None
     if not isinstance(document, dict):
         raise SetupError(f"--config {path} must be a mapping of settings to values.")
     values = {str(key).replace("-", "_"): value for key, value in document.items()}
-    for name in values.keys() - Settings.model_fields.keys():
+    for key in values.keys() - Settings.model_fields.keys():
+        name = re.split(r"[:=\s]", key)[0]  # Without a space after its colon, a key swallows its value.
         raise SetupError(
             f"--config {path}: there is no setting '{name}'.{suggest(name, Settings.model_fields)}"
         )

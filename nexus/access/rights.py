@@ -71,6 +71,15 @@ class Caller(msgspec.Struct, frozen=True):
         return not all(grant.is_limited for grant in self.grants_as(role))
 
     @property
+    def reads_all_runs(self) -> bool:
+        return not self.attempt and self.holds_everywhere(Role.VIEWER)
+
+    def reads_all_of(self, queue: str) -> bool:
+        return not self.attempt and any(
+            not grant.algorithms and (not grant.queues or queue in grant.queues) for grant in self.grants
+        )
+
+    @property
     def title(self) -> str | None:
         """As the history has it."""
         return f"run {self.attempt.run_id}" if self.attempt else self.name

@@ -50,8 +50,11 @@ class Wait(Struct, frozen=True):
         return f"Waiting: {'; '.join([*of_queue, *self.clauses()])}."
 
 
-def wait_of(run_seq: int, lane: Lane, demand: Demand, situation: Situation) -> Wait:
-    in_tier, *others = (_wait_as(run_seq, lane, each, situation) for each in demand.forms)
+def wait_of(
+    run_seq: int, lane: Lane, demand: Demand, situation: Situation, *, tells_counts: bool = True
+) -> Wait:
+    """Without `tells_counts` it does not say how many other runs there are, nor how much they use."""
+    in_tier, *others = (_wait_as(run_seq, lane, each, situation, tells_counts) for each in demand.forms)
     if not others or in_tier.is_over:
         return in_tier
     (ordinary,) = others
@@ -71,7 +74,7 @@ def _both(in_tier: str | None, ordinary: str | None, subject: str) -> str | None
     return f"{in_tier}, and for a fallback {ordinary.removeprefix(subject).lstrip(': ')}"
 
 
-def _wait_as(run_seq: int, lane: Lane, demand: Demand, situation: Situation) -> Wait:
+def _wait_as(run_seq: int, lane: Lane, demand: Demand, situation: Situation, tells_counts: bool) -> Wait:
     allotment = Allotment(situation.shards, situation.engine)
     serving = [load for load in situation.shards if load.serves(lane)]
     candidates = {load.terms.name for load in allotment.candidates(lane, demand)}
@@ -82,7 +85,7 @@ def _wait_as(run_seq: int, lane: Lane, demand: Demand, situation: Situation) -> 
         else f"shard {load.terms.name} {load.closure(lane.needs)}"
         for load in serving
     }
-    of_queue, queue_will_pass = _queue_obstacle(run_seq, lane, demand, situation)
+    of_queue, queue_will_pass = _queue_obstacle(run_seq, lane, demand, situation, tells_counts)
     homes = [
         load
         for load in serving
@@ -101,11 +104,13 @@ def _wait_as(run_seq: int, lane: Lane, demand: Demand, situation: Situation) -> 
     elif candidates and not homes:
         otherwise = "no node there would fit it even if all other runs ended"
     else:
-        otherwise = _deadlock(homes) if is_deadlock else None
+        otherwise = _deadlock(homes, tells_counts) if is_deadlock else None
     return Wait(of_queue, obstacles, otherwise, queue_will_pass and bool(homes) and not is_deadlock)
 
 
-def reason_on_shard(attempt: Attempt, depth: int, spec: TemplateSpec, load: ShardLoad | None) -> str:
+def reason_on_shard(
+    attempt: Attempt, depth: int, spec: TemplateSpec, load: ShardLoad | None, *, tells_counts: bool = True
+) -> str:
     dispatch = spec.dispatch
     if attempt.verdict_due_at is not None:
         return (
@@ -133,12 +138,12 @@ def reason_on_shard(attempt: Attempt, depth: int, spec: TemplateSpec, load: Shar
         activity = f"Its pod has ended{tie}. The next is waiting for room"
     reason = f"{activity} on shard {attempt.shard}" + (f": {attempt.note}" if attempt.note else ".")
     if depth and attempt.trouble in LACK_OF_ROOM and load.has_only_lenders:
-        return f"{reason.rstrip('. ')}; {_deadlock([load])}."
+        return f"{reason.rstrip('. ')}; {_deadlock([load], tells_counts)}."
     return reason
 
 
 def _queue_obstacle(
-    run_seq: int, lane: Lane, demand: Demand, situation: Situation
+    run_seq: int, lane: Lane, demand: Demand, situation: Situation, tells_counts: bool
 ) -> tuple[str | None, bool]:
     """With whether it passes by itself."""
     queue = situation.queues.get(lane.queue)
@@ -153,6 +158,8 @@ def _queue_obstacle(
         limit, used = queue.limits[name], queue.used[name]
         if name == PODS:
             return f"is at its maxRunning of {limit:,}", True
+        if not tells_counts:
+            return f"has too little left of its quota of {in_words(name, limit)}", True
         if used >= limit:
             return f"is at its quota of {in_words(name, limit)}", True
         left, asked = in_words(name, limit - used), in_words(name, demand.requests[name])
@@ -202,12 +209,10 @@ def _misfit(demand: Demand, appraisal: Appraisal) -> str:
     return f"{total} fit ({', '.join(parts)}{', and others' * (len(counts) > MAX_REASONS_PER_SHARD)})"
 
 
-def _deadlock(shards: list[ShardLoad]) -> str:
-    parents, names = (
-        sum(len(load.lenders) for load in shards),
-        " and ".join(load.terms.name for load in shards),
-    )
+def _deadlock(shards: list[ShardLoad], tells_counts: bool) -> str:
+    names = " and ".join(load.terms.name for load in shards)
+    count = f" ({sum(len(load.lenders) for load in shards)})" if tells_counts else ""
     return (
-        f"deadlock: all runs on shard {names} ({parents}) are parents with unfinished children, and hold the "
+        f"deadlock: all runs on shard {names}{count} are parents with unfinished children, and hold the "
         "room that this child needs. Cancel a parent or add nodes, and give parents a queue with a maxRunning"
     )

@@ -87,8 +87,8 @@ class RunPage(Struct, rename="camel"):
     next_cursor: str | None
 
 
-def summaries_of(services: Services, found: Sequence[Run]) -> list[RunSummary]:
-    reasons = zip(found, services.explainer.reasons(found), strict=True)
+def summaries_of(services: Services, found: Sequence[Run], reader: Caller) -> list[RunSummary]:
+    reasons = zip(found, services.explainer.reasons(found, reader), strict=True)
     return [RunSummary(**_fields(services.context, run, reason)) for run, reason in reasons]
 
 
@@ -96,7 +96,7 @@ def detail_of(services: Services, run: Run, reader: Caller) -> RunDetail:
     context = services.context
     events = context.database.read(history.of_run, run.id)
     return RunDetail(
-        **_fields(context, run, *services.explainer.reasons([run])),
+        **_fields(context, run, *services.explainer.reasons([run], reader)),
         parameters=Raw(context.database.read(runs.payload, run).body or b"null"),
         payload_uri=payload_link(context, run),
         history=[HistoryEntry(timestamp(event.at), event.stage, event.message) for event in events],

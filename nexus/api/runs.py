@@ -58,7 +58,7 @@ def list_runs(
         runs.newest, matching, limit + 1, int(cursor) if cursor else None, caller_of(request)
     )
     next_cursor = str(found[limit - 1].seq) if len(found) > limit else None
-    return json_response(RunPage(summaries_of(services, found[:limit]), next_cursor))
+    return json_response(RunPage(summaries_of(services, found[:limit], caller_of(request)), next_cursor))
 
 
 @router.get(RUNS_PATH + "/{run_id}", **documented(RunDetail))
@@ -92,7 +92,7 @@ def explain_run(request: Request, run_id: str) -> Response:
     """What a waiting run waits for, or how a placed one came by its shard."""
     services = services_of(request)
     run = services.run_to_read(request, run_id)
-    return json_response(why_of(run, services.explainer.why(run)))
+    return json_response(why_of(run, services.explainer.why(run, caller_of(request))))
 
 
 @router.post(RUNS_PATH + "/{run_id}/priority", **documented(RunDetail, body=PriorityChange))

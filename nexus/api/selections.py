@@ -129,7 +129,9 @@ def _finished(request: Request, ids: Sequence[str]) -> list[RunSummary]:
     if unknown := [run_id for run_id in ids if run_id not in has_finished]:
         raise NotFound(f"There is no run {unknown[0]} that you may read.")
     found = database.read(runs.get_many, [run_id for run_id in ids if has_finished[run_id]][:PAGE])
-    return summaries_of(services, sorted(found.values(), key=lambda run: run.finished_at or 0))
+    return summaries_of(
+        services, sorted(found.values(), key=lambda run: run.finished_at or 0), caller_of(request)
+    )
 
 
 def _cancel(request: Request, body: CancelSelection) -> Handled:

@@ -11,6 +11,7 @@ from nexus.api.openapi import PROBLEMS, documented, text
 from nexus.api.policy import caller_of, open_to_all, operates_fleet, reads_everything, reads_runs, reads_setup
 from nexus.api.responses import json_response, manifest_response
 from nexus.api.services import services_of
+from nexus.api.variables import spec_for
 from nexus.catalog.manifests import ManifestProblem
 from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.store.migrate import installation_id
@@ -75,10 +76,13 @@ def is_ready(request: Request) -> Response:
 @router.get("/api/v1/templates", **documented(Templates))
 @reads_setup
 def list_templates(request: Request) -> Response:
-    """The templates that can run, and what is wrong with any other manifest."""
+    """The templates that can run, and what is wrong with any other manifest.
+
+    The values of variables are `[redacted]`, except for operators.
+    """
     snapshot, caller = services_of(request).catalog.snapshot, caller_of(request)
     items = [
-        Template(name, spec.as_manifest())
+        Template(name, spec_for(caller, name, spec).as_manifest())
         for name, (spec, _) in sorted(snapshot.templates.items())
         if caller.holds(Role.VIEWER, name)
     ]
@@ -100,7 +104,7 @@ def get_template(request: Request, template: str) -> Response:
     shown = (
         {"dispatch": {"parameterSchema": spec.dispatch.parameter_schema}}
         if caller.attempt
-        else spec.as_manifest()
+        else spec_for(caller, template, spec).as_manifest()
     )
     return manifest_response(Template(template, shown))
 

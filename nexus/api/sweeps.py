@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from msgspec import Meta, Struct
 
+from nexus.access.rights import ANYONE
 from nexus.api.filters import Cursor
 from nexus.api.openapi import PROBLEMS, documented
 from nexus.api.policy import caller_of, changes_runs, reads_runs
@@ -213,7 +214,12 @@ def _versions_of(request: Request, algorithm: str) -> dict[str, str | None]:
 
 
 def _summary(request: Request, sweep: Sweep) -> SweepSummary:
-    progress = services_of(request).context.database.read(sweeps.progress, sweep.id, caller_of(request))
+    database, caller = services_of(request).context.database, caller_of(request)
+    progress = database.read(sweeps.progress, sweep.id, caller)
+    # The announced number would tell how many rows there are that the caller may not read.
+    has_hidden_rows = not (caller.reads_all_runs or sweep.owner == caller.title) and (
+        database.read(sweeps.progress, sweep.id, ANYONE).submitted > progress.submitted
+    )
     return SweepSummary(
         id=sweep.id,
         algorithm=sweep.algorithm,
@@ -221,7 +227,7 @@ def _summary(request: Request, sweep: Sweep) -> SweepSummary:
         owner=sweep.owner,
         created_at=timestamp(sweep.created_at),
         max_parallel=sweep.max_parallel,
-        rows=max(sweep.rows or 0, progress.submitted),
+        rows=progress.submitted if has_hidden_rows else max(sweep.rows or 0, progress.submitted),
         submitted=progress.submitted,
         finished=progress.finished,
         reused=progress.reused,

@@ -88,7 +88,7 @@ def get_run_metadata(request: Request, algorithm: str, request_id: str) -> Respo
         run = services.run_to_read(request, request_id, algorithm)
     except NotFound as error:
         raise InvalidRequest(str(error)) from None
-    return manifest_response(v1_views.checkpoint_of(services.context, run))
+    return manifest_response(v1_views.checkpoint_of(services.context, run, caller_of(request)))
 
 
 @router.post(f"/algorithm/v1/metadata/tags/{RUN}", **documented(dict[str, str], body=V1TagChange))
@@ -127,7 +127,8 @@ async def cancel_request(request: Request, algorithm: str, request_id: str) -> R
 def get_buffered_job(request: Request, algorithm: str, request_id: str) -> Response:
     """The run's Job, without credentials, as JSON in a text response."""
     services = services_of(request)
-    job = v1_views.job_of(services.context, services.run_to_read(request, request_id, algorithm))
+    run = services.run_to_read(request, request_id, algorithm)
+    job = v1_views.job_of(services.context, run, caller_of(request))
     return PlainTextResponse(manifest_response(job).body)
 
 

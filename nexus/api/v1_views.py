@@ -4,7 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from nexus.access.rights import Caller
 from nexus.api.requests import ParentRequest
+from nexus.api.variables import spec_for
 from nexus.pipeline.context import Context
 from nexus.pipeline.links import payload_link, result_link
 from nexus.runs.outcomes import as_v1
@@ -60,7 +62,7 @@ def result_of(context: Context, run: Run, *, named: bool = False) -> V1Result:
     return V1Result(run.id, stage, result_link(context, run) or "", cause, run.algorithm if named else "")
 
 
-def checkpoint_of(context: Context, run: Run) -> V1Checkpoint:
+def checkpoint_of(context: Context, run: Run, reader: Caller) -> V1Checkpoint:
     configuration, attempt = context.configuration(run.configuration_id), run.attempt
     stage, cause = as_v1(run)
     return V1Checkpoint(
@@ -75,7 +77,7 @@ def checkpoint_of(context: Context, run: Run) -> V1Checkpoint:
         received_at=timestamp(run.received_at),
         sent_at=timestamp(attempt.launched_at) if attempt and attempt.launched_at else NEVER,
         last_modified=timestamp(run.modified_at),
-        applied_configuration=configuration.spec.as_manifest(),
+        applied_configuration=spec_for(reader, run.algorithm, configuration.spec).as_manifest(),
         content_hash=run.content_hash,
         api_version=run.api_version or "",
         configuration_overrides=configuration.overrides,
@@ -86,9 +88,12 @@ def checkpoint_of(context: Context, run: Run) -> V1Checkpoint:
     )
 
 
-def job_of(context: Context, run: Run) -> Manifest:
+def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
     """The Job that the run has or would get, without its credentials."""
     configuration = context.configuration(run.configuration_id)
+    configuration = configuration.model_copy(
+        update={"spec": spec_for(reader, run.algorithm, configuration.spec)}
+    )
     attempt = run.attempt.id if run.attempt else AttemptId(run.id, 1)
     shard = run.attempt.shard if run.attempt else next(iter(configuration.shards), "")
     seat = run.attempt.seat if run.attempt else Seat()

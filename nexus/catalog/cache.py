@@ -23,7 +23,8 @@ Feed = Callable[[threading.Event], Iterator[list[Entry] | Outage]]
 
 
 class Catalog:
-    def __init__(self, feeds: list[Feed]) -> None:
+    def __init__(self, feeds: list[Feed], *, copies_secrets: bool = False) -> None:
+        self._copies_secrets = copies_secrets
         self.feeds = feeds
         self.has_answered = threading.Event()
         self.before_swap: Callable[[Snapshot], None] = lambda snapshot: None
@@ -49,9 +50,8 @@ class Catalog:
                 elif self._entries.get(feed) != update:
                     self._entries[feed] = update
                     if len(self._entries) == len(self.feeds):
-                        self._publish(
-                            Snapshot(entry for entries in self._entries.values() for entry in entries)
-                        )
+                        entries = (entry for of_feed in self._entries.values() for entry in of_feed)
+                        self._publish(Snapshot(entries, copies_secrets=self._copies_secrets))
 
     def _publish(self, snapshot: Snapshot) -> None:
         reported = set(self._snapshot.problems if self._snapshot else ())

@@ -16,11 +16,13 @@ from nexus.templates.models import (
     TemplateSpec,
     WorkgroupSpec,
 )
-from nexus.templates.overrides import apply_overrides, parse_overrides
+from nexus.templates.needs import SECRET, kind_and_name
+from nexus.templates.overrides import FIELD, apply_overrides, parse_overrides
 
 
 class Snapshot:
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[Entry], *, copies_secrets: bool = False) -> None:
+        self._copies_secrets = copies_secrets
         self.templates: dict[str, tuple[TemplateSpec, str | None]] = {}  # With the folder of its file.
         self.workgroups: dict[str, WorkgroupSpec] = {}
         self.queues: dict[str, QueueSpec] = {}
@@ -90,13 +92,28 @@ class Snapshot:
         if workgroup and workgroup not in self.workgroups:
             why = self._explain(WORKGROUP_KIND, workgroup, self.workgroups)
             raise InvalidRequest(f"No valid workgroup named '{workgroup}' was found for {algorithm}.{why}")
-        return Configuration(
+        configuration = Configuration(
             algorithm=algorithm,
             spec=spec,
             overrides=overrides.as_manifest() if overrides else None,
             workgroup=self.workgroups[workgroup] if workgroup else None,
             folder=folder,
         )
+        if overrides and overrides.workgroup_ref.name and self._copies_secrets:
+            self._require_secrets_to_stay(configuration)
+        return configuration
+
+    def _require_secrets_to_stay(self, configuration: Configuration) -> None:
+        """Sync gives a shard what its waiting runs need, so a caller could send a Secret anywhere."""
+        own = self.templates[configuration.algorithm][0].workgroup_ref
+        if own is None or not any(kind_and_name(item)[0] == SECRET for item in configuration.needs):
+            return
+        allowed = self.workgroups[own.name].shards if own.name in self.workgroups else ()
+        if beyond := [shard for shard in configuration.shards if shard not in allowed]:
+            raise InvalidRequest(
+                f"`{FIELD}.workgroupRef.name` is refused: {configuration.algorithm} uses Secrets, and its "
+                f"own workgroup {own.name} does not include shard {beyond[0]}, to which they would be copied."
+            )
 
     def _explain(self, kind: str, name: str, known: Iterable[str]) -> str:
         if problems := self._problems.get((kind, name)):

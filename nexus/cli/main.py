@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 
 from nexus.cli.output import EXIT_ERROR, note, show_version
 from nexus.errors import NexusError
+from nexus.redaction import without_credentials
 
 _MODULES = {
     "serve": "operate",
@@ -64,7 +65,8 @@ class _Commands(TyperGroup):
             raise
         except (NexusError, OSError, UnicodeEncodeError) as error:
             is_argument = isinstance(error, UnicodeEncodeError) and "surrogates" in error.reason
-            note(f"nexus: {'An argument is not valid UTF-8.' if is_argument else error}")
+            message = "An argument is not valid UTF-8." if is_argument else without_credentials(str(error))
+            note(f"nexus: {message}")
             raise typer.Exit(EXIT_ERROR) from None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from nexus.access.rights import ANYONE, Caller
 from nexus.admission.allotment import Explanation
 from nexus.admission.estimates import ordinal, roughly, seconds_to_start
 from nexus.admission.lanes import Lane, parse_lane
@@ -36,23 +37,29 @@ class Explainer:
         self._observer = observer
         self._lock = threading.Lock()
 
-    def reasons(self, runs: Sequence[Run]) -> list[str | None]:
+    def reasons(self, runs: Sequence[Run], reader: Caller = ANYONE) -> list[str | None]:
         """None for a run that has finished."""
         unreadable = {run.id: UNREADABLE for run in runs if self._is_unreadable(run)}
         rest = [run for run in runs if run.id not in unreadable]
-        waits, others = self._waits(rest), self._on_shards(rest) | self._held(rest) | unreadable
+        waits, others = (
+            self._waits(rest, reader),
+            self._on_shards(rest, reader) | self._held(rest) | unreadable,
+        )
         return [waits[run.id].reason(run.queue) if run.id in waits else others.get(run.id) for run in runs]
 
-    def why(self, run: Run) -> Answer:
+    def why(self, run: Run, reader: Caller = ANYONE) -> Answer:
         database = self._context.database
         if not run.lane or self._is_unreadable(run):
             placement = database.read(waiting.explanation, run.attempt.id) if run.attempt else None
             ending = f"It ended {run.stage}. {run.failure_cause or ''}".rstrip()
-            return Answer(self.reasons([run])[0] or ending, placement=placement)
-        wait, position = self._waits([run])[run.id], database.read(waiting.position, run)
+            return Answer(self.reasons([run], reader)[0] or ending, placement=placement)
+        sees_queue, wait = reader.reads_all_of(run.queue), self._waits([run], reader)[run.id]
+        position = database.read(waiting.position, run, None if sees_queue else reader)
         is_counted = position <= waiting.MAX_POSITION
-        seconds = database.read(_estimate, run.queue, position) if wait.will_pass and is_counted else None
+        has_basis = wait.will_pass and is_counted and sees_queue
+        seconds = database.read(_estimate, run.queue, position) if has_basis else None
         place = ordinal(position) if is_counted else f"Behind more than {waiting.MAX_POSITION:,} runs"
+        place += "" if sees_queue else " among the runs that you may read"
         clauses = [
             f"{place} in queue {run.queue}" + (f", which {wait.queue}" if wait.queue else ""),
             *wait.clauses(),
@@ -68,25 +75,28 @@ class Explainer:
         held = [run for run in runs if run.held_lane]
         return self._context.database.read(holds.reasons, held) if held else {}
 
-    def _waits(self, runs: Sequence[Run]) -> dict[str, Wait]:
+    def _waits(self, runs: Sequence[Run], reader: Caller) -> dict[str, Wait]:
         lanes = {run.id: parse_lane(run.lane) for run in runs if run.lane}
         if not lanes:
             return {}
         by_run, known = {}, dict[tuple[Lane, str, int], Wait]()
         with self._lock:
             situation = self._observer.situation(set(lanes.values()))
-            self._context.database.read(fleet.note_lingering, situation.shards)
+            if reader.reads_all_runs:
+                self._context.database.read(fleet.note_lingering, situation.shards)
             favoured = {*situation.reservations.shards.values(), *situation.reservations.quotas.values()}
             for run in runs:
                 if lane := lanes.get(run.id):
                     kind = lane, run.configuration_id, run.seq if run.seq in favoured else 0
                     if kind not in known:
                         demand = self._context.demand(run.configuration_id, run.queue, None)
-                        known[kind] = wait_of(run.seq, lane, demand, situation)
+                        known[kind] = wait_of(
+                            run.seq, lane, demand, situation, tells_counts=reader.reads_all_runs
+                        )
                     by_run[run.id] = known[kind]
         return by_run
 
-    def _on_shards(self, runs: Sequence[Run]) -> dict[str, str]:
+    def _on_shards(self, runs: Sequence[Run], reader: Caller) -> dict[str, str]:
         context = self._context
         placed = [(run, run.attempt) for run in runs if run.attempt and not (run.lane or run.stage.is_final)]
         loads = context.database.read(fleet.loads) if placed else []
@@ -99,6 +109,7 @@ class Explainer:
                 run.depth,
                 context.configuration(run.configuration_id).spec,
                 by_name.get(attempt.shard),
+                tells_counts=reader.reads_all_runs,
             )
             for run, attempt in placed
         }

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from nexus.access.rights import Caller
 from nexus.admission.capacity import ShardLoad, missing_everywhere
 from nexus.admission.lanes import Lane
 from nexus.pipeline.context import Context
@@ -18,6 +19,9 @@ from nexus.templates.reserved import why_refused
 
 BATCH = 500
 RECHECK_SECONDS = 5
+
+# A reason that is stored can be read by callers who may not know about other runs.
+_ANY_READER = Caller(None, ())
 
 
 def end_overdue(context: Context, explainer: Explainer) -> bool:
@@ -42,7 +46,7 @@ def _end_overdue(context: Context, explainer: Explainer, run_ids: Sequence[str])
         run.id: outcomes.waited_too_long(
             context.configuration(run.configuration_id).spec.dispatch.max_wait_seconds, reason
         )
-        for run, reason in zip(late, explainer.reasons(late), strict=True)
+        for run, reason in zip(late, explainer.reasons(late, _ANY_READER), strict=True)
     }
     context.announce(context.write(overdue.settle, run_ids, endings_by_run, postponed))
 

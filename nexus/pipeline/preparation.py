@@ -8,7 +8,7 @@ import msgspec
 from nexus.access.rights import Caller, Role, bequest_of
 from nexus.access.webhooks import prefix_of
 from nexus.admission.lanes import Lane
-from nexus.admission.queues import never_within_quota
+from nexus.admission.queues import escapes_quota, never_within_quota
 from nexus.catalog.snapshot import Snapshot
 from nexus.errors import Forbidden, InvalidRequest
 from nexus.pipeline.context import Context
@@ -152,6 +152,9 @@ class Preparer:
             raise InvalidRequest(self._snapshot.why_no_queue(queue, self._queues.limits))
         if limits and (never := never_within_quota(queue, limits, configuration)):
             raise InvalidRequest(f"This run of {configuration.algorithm} could never start: {never}.")
+        template, _ = self._snapshot.templates[configuration.algorithm]
+        if limits and (why := escapes_quota(queue, limits, configuration.spec, template)):
+            raise InvalidRequest(f"This run of {configuration.algorithm} is refused: {why}.")
 
     def _check_conditions(self, submission: Submission, now: float) -> None:
         if submission.webhook is not None:

@@ -3,8 +3,7 @@
 import time
 
 from nexus.pipeline.context import AT_ONCE, Context, Pause
-from nexus.placement.amounts import PODS
-from nexus.store import activity, fleet, holds, queues, waiting
+from nexus.store import activity, usage
 from nexus.store.activity import KEPT_SECONDS, STEP_SECONDS, Figures
 from nexus.store.database import Transaction
 
@@ -36,10 +35,7 @@ class Sampler:
 
 
 def _add_depths(tx: Transaction, figures: Figures, step: int) -> None:
-    for queue, backlog in waiting.backlogs(tx).items():
-        figures[step, queue]["waiting"] += backlog.runs
-    for queue, count in holds.counts_by_queue(tx).items():
-        figures[step, queue]["waiting"] += count
-    for queue, load in queues.loads(tx, fleet.loads(tx)).items():
-        if load.used[PODS]:
-            figures[step, queue]["running"] += load.used[PODS]
+    for unplaced in usage.unplaced(tx):
+        figures[step, unplaced.queue, unplaced.algorithm]["waiting"] += unplaced.count
+    for placed in usage.under_quota(tx):
+        figures[step, placed.queue, placed.algorithm]["running"] += placed.count

@@ -150,7 +150,7 @@ def _follow_catalog(catalog: Catalog, queues: QueueBook, process: Process) -> No
 
 def _open_catalog(settings: Settings) -> Catalog:
     if settings.templates:
-        return Catalog(folder_feeds(settings.templates))
+        return Catalog(folder_feeds(settings.templates), copies_secrets=settings.may_sync)
     cluster = Cluster(settings.kubeconfig)
     try:
         cluster.connect()
@@ -158,7 +158,7 @@ def _open_catalog(settings: Settings) -> Catalog:
         raise SetupError(
             f"Give --templates DIR, or --kubeconfig FILE for a cluster that holds them: {error}"
         ) from None
-    return Catalog(cluster_feeds(cluster, settings.namespace))
+    return Catalog(cluster_feeds(cluster, settings.namespace), copies_secrets=settings.may_sync)
 
 
 def _run_http(app: Gate, listener: socket.socket, services: Services) -> None:

@@ -1,19 +1,20 @@
 """What each queue has been doing, in steps of a few seconds. A step without a row was idle."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import sqlalchemy as sa
 from msgspec import Struct
 
+from nexus.access.rights import Grants
 from nexus.runs.stages import Stage
-from nexus.store.database import Transaction
-from nexus.store.schema import activity, runs
+from nexus.store.database import Transaction, unindexed
+from nexus.store.schema import activity, algorithm_activity, runs
 
 STEP_SECONDS = 10
 KEPT_SECONDS = 24 * 3600
 
-Figures = dict[tuple[int, str], Counter[str]]  # By step and queue, then by column.
+Figures = dict[tuple[int, str, str], Counter[str]]  # By step, queue and algorithm, then by column.
 
 _ENDINGS = {Stage.COMPLETED: "completed", Stage.CANCELLED: "cancelled"}
 
@@ -34,26 +35,49 @@ def endings_between(tx: Transaction, start: int, end: int) -> Figures:
     seconds = runs.c.finished_at / sa.literal_column(str(STEP_SECONDS))
     # PostgreSQL's cast would round, and SQLite may be built without `floor`.
     step = sa.cast(sa.func.floor(seconds) if tx.is_postgresql else seconds, sa.BigInteger)
-    query = sa.select(step, runs.c.queue, runs.c.stage, sa.func.count()).group_by(
-        step, runs.c.queue, runs.c.stage
-    )
+    kind = (step, runs.c.queue, unindexed(runs.c.algorithm), runs.c.stage)
+    query = sa.select(*kind, sa.func.count()).group_by(*kind)
     figures: Figures = defaultdict(Counter)
-    for number, queue, stage, count in tx.execute(
+    for number, queue, algorithm, stage, count in tx.execute(
         query.where(runs.c.finished_at >= start, runs.c.finished_at < end)
     ):
-        figures[number * STEP_SECONDS, queue][_ENDINGS.get(stage, "failed")] += count
+        figures[number * STEP_SECONDS, queue, algorithm][_ENDINGS.get(stage, "failed")] += count
     return figures
 
 
-def record(tx: Transaction, figures: Mapping[tuple[int, str], Mapping[str, int]]) -> None:
+def record(tx: Transaction, figures: Figures) -> None:
+    by_queue: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+    for (at, queue, _), columns in figures.items():
+        by_queue[at, queue].update(columns)
     zeros = dict.fromkeys(Point.__struct_fields__, 0)
-    rows = [{"at": at, "queue": queue, **zeros, **columns} for (at, queue), columns in figures.items()]
-    tx.execute(tx.upsert(activity).on_conflict_do_nothing(), rows)
-    tx.execute(activity.delete().where(activity.c.at < int(tx.now) - KEPT_SECONDS))
+    for table, by_key in ((activity, by_queue), (algorithm_activity, figures)):
+        key_names = table.primary_key.columns.keys()
+        rows = [dict(zip(key_names, key, strict=True)) | zeros | columns for key, columns in by_key.items()]
+        tx.execute(tx.upsert(table).on_conflict_do_nothing(), rows)
+        tx.execute(table.delete().where(table.c.at < int(tx.now) - KEPT_SECONDS))
 
 
 def by_step(tx: Transaction, start: int, queues: Collection[str] | None) -> dict[int, Point]:
-    sums = (sa.func.sum(activity.c[name]) for name in Point.__struct_fields__)
-    query = sa.select(activity.c.at, *sums).where(activity.c.at >= start).group_by(activity.c.at)
-    rows = tx.execute(query if queues is None else query.where(activity.c.queue.in_(queues)))
-    return {at: Point(*map(int, figures)) for at, *figures in rows}
+    return _sums(tx, activity, start, sa.true() if queues is None else activity.c.queue.in_(queues))
+
+
+def visible_by_step(tx: Transaction, start: int, grants: Grants) -> dict[int, Point]:
+    if not all(grant.is_limited for grant in grants):
+        return by_step(tx, start, None)
+    if not any(grant.algorithms for grant in grants):
+        return by_step(tx, start, {name for grant in grants for name in grant.queues})
+    table = algorithm_activity
+    covered = (
+        (table.c.algorithm.in_(grant.algorithms) if grant.algorithms else sa.true())
+        & (table.c.queue.in_(grant.queues) if grant.queues else sa.true())
+        for grant in grants
+    )
+    return _sums(tx, table, start, sa.or_(*covered))
+
+
+def _sums(
+    tx: Transaction, table: sa.Table, start: int, condition: sa.ColumnElement[bool]
+) -> dict[int, Point]:
+    sums = (sa.func.sum(table.c[name]) for name in Point.__struct_fields__)
+    query = sa.select(table.c.at, *sums).where(table.c.at >= start, condition).group_by(table.c.at)
+    return {at: Point(*map(int, figures)) for at, *figures in tx.execute(query)}

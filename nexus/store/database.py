@@ -67,6 +67,8 @@ class Database:
             parsed = sa.make_url(url.replace("postgres://", "postgresql://", 1))
         except (sa.exc.ArgumentError, ValueError):
             raise SetupError("--database-url must look like postgresql://USER:PASSWORD@HOST/NAME.") from None
+        if parsed.get_backend_name() != "sqlite" and _has_stray_at_sign(url, parsed):
+            raise SetupError("--database-url has an @ that is not before its host. In a password, write %40.")
         self.description = parsed.set(query={}).render_as_string(hide_password=True)
         self.is_postgresql = parsed.get_backend_name() == "postgresql"
         if self.is_postgresql:
@@ -149,6 +151,14 @@ def end_stalled_transactions(tx: Transaction) -> None:
     """PostgreSQL's own timeouts miss a process that was paused halfway through a batch of statements."""
     if tx.is_postgresql:
         tx.execute(_END_STALLED)
+
+
+def _has_stray_at_sign(url: str, parsed: sa.URL) -> bool:
+    """A password is taken to end at its first @, and the rest of it would show in errors as the host."""
+    if parsed.password is None:
+        return False
+    from_password_on = url.partition("://")[2].partition(":")[2]
+    return from_password_on.count("@") > 1 or "password=" in from_password_on.partition("@")[0]
 
 
 def _measure_clock_offset(tx: Transaction) -> float | None:

@@ -13,7 +13,7 @@ from nexus.access.rights import ANYONE, Caller
 from nexus.placement.amounts import PODS, Amounts
 from nexus.runs.stages import HOLDING_CAPACITY, AttemptState
 from nexus.store import fleet
-from nexus.store.database import Transaction
+from nexus.store.database import Transaction, unindexed
 from nexus.store.runs import is_visible_to
 from nexus.store.schema import attempts, runs
 
@@ -37,7 +37,7 @@ class Placed(Struct, frozen=True):
 
 def unplaced(tx: Transaction, reader: Caller = ANYONE) -> list[Unplaced]:
     """The runs that wait in their queue, or are held out of it."""
-    kind = runs.c["queue", "algorithm"]
+    kind = runs.c.queue, unindexed(runs.c.algorithm)
     query = sa.select(*kind, sa.func.count(), sa.func.min(runs.c.received_at)).group_by(*kind)
     query = query.where(is_visible_to(reader, is_narrowed=True))
     return [
@@ -49,7 +49,7 @@ def unplaced(tx: Transaction, reader: Caller = ANYONE) -> list[Unplaced]:
 
 def placed(tx: Transaction, reader: Caller = ANYONE) -> list[Placed]:
     """The attempts that hold capacity."""
-    kind = (attempts.c.queue, runs.c.algorithm, *attempts.c["shard", "state", "requests"])
+    kind = (attempts.c.queue, unindexed(runs.c.algorithm), *attempts.c["shard", "state", "requests"])
     query = sa.select(*kind, sa.func.count()).join_from(attempts, runs).group_by(*kind)
     query = query.where(attempts.c.state.in_(HOLDING_CAPACITY), is_visible_to(reader, is_narrowed=True))
     return [

@@ -8,6 +8,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
+from nexus.access.rights import Caller
 from nexus.admission.allotment import Assignment, Explanation
 from nexus.admission.lanes import Lane, Waiting, parse_lane
 from nexus.metrics import Step
@@ -17,6 +18,7 @@ from nexus.store import history, milestones
 from nexus.store.attempts import IS_ATTEMPT, key_of
 from nexus.store.database import Transaction
 from nexus.store.placed import PARENT_SHARD
+from nexus.store.runs import is_visible_to
 from nexus.store.schema import attempts, runs
 
 MAX_POSITION = 100_000
@@ -53,9 +55,7 @@ _of_key = (
 _FIRST_PAGES = (
     sa.select(_keys.c.key, _of_key).join_from(_keys, _of_key, sa.true()).order_by(*_of_key.c["rank", "seq"])
 )
-_AHEAD = sa.select(sa.func.count()).select_from(
-    _HEAD.with_only_columns(runs.c.seq).where(_PLACE < _GIVEN_PLACE).subquery()
-)
+_AHEAD = _HEAD.with_only_columns(runs.c.seq).where(_PLACE < _GIVEN_PLACE)
 _LOCK_CONFIGURATIONS = (
     sa.select(runs.c.seq, runs.c.configuration_id)
     .where(runs.c.seq.in_(sa.bindparam("seqs", expanding=True)))
@@ -104,15 +104,17 @@ def next_page(tx: Transaction, lane: Lane, count: int, after: Waiting) -> list[E
     return [Entry(*row) for row in tx.execute(_NEXT_PAGE, place)]
 
 
-def position(tx: Transaction, run: Run) -> int:
-    """In its queue, from 1. The count stops just past `MAX_POSITION`."""
+def position(tx: Transaction, run: Run, reader: Caller | None = None) -> int:
+    """In its queue from 1, or among the runs there that the reader may read. It stops past `MAX_POSITION`."""
+    counted = _AHEAD.where(is_visible_to(reader, is_narrowed=True)) if reader else _AHEAD
+    query = sa.select(sa.func.count()).select_from(counted.subquery())
     ahead = 0
     for lane in lanes(tx):
         if lane.queue == run.queue:
             # Among runs of one priority the deeper go first.
             seq = run.seq if lane.depth == run.depth else sys.maxsize * (lane.depth > run.depth)
             place = {"key": lane.key, "rank": -run.priority, "seq": seq, "count": MAX_POSITION - ahead}
-            ahead += tx.execute(_AHEAD, place).scalar_one()
+            ahead += tx.execute(query, place).scalar_one()
     return ahead + 1
 
 

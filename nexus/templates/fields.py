@@ -80,6 +80,8 @@ def faults_of(error: ValidationError, root: str) -> list[Fault]:
                 reason = "is not a known field"
             case "model_type" | "dict_type":
                 reason = "must be a mapping"
+            case "string_type" if fault["loc"] == ("value",):  # That of a variable, which may be a password.
+                reason = "must be text: put it in quotes"
             case "string_type" if isinstance(fault["input"], bool | int | float):
                 reason = f"must be text, but reads as {fault['input']!r}: put it in quotes"
         faults.append(((root + "".join(steps)).lstrip("."), reason))
