@@ -1,6 +1,7 @@
 """The server's settings. Each is a flag, a `NEXUS_…` variable and a key of the `--config` file."""
 
 import ipaddress
+import math
 import os
 import re
 import tomllib
@@ -113,8 +114,8 @@ class Settings(BaseSettings):
         120, description="How long a missing image, Secret or the like may keep a container from starting."
     )
     report_grace_seconds: Seconds = Field(2, description="How long a Job's verdict waits for a late report.")
-    retention_days: float = Field(
-        30, gt=0, le=1e6, description="How long a finished run and its objects stay."
+    retention_days: float | None = Field(
+        None, gt=0, le=1e6, description="Delete runs this long after they have finished. Default: never."
     )
     webhook_prefixes: Annotated[tuple[str, ...], NoDecode] = Field(
         default_factory=tuple,
@@ -124,7 +125,7 @@ class Settings(BaseSettings):
         None,
         ge=1,
         le=65535,
-        description="Port for /healthz, /readyz and /metrics, open to all. Default: none.",
+        description="Port for /livez, /healthz, /readyz and /metrics, open to all. Default: none.",
     )
     max_body_size: Size = Field(ByteSize(500 << 20), description="Largest submission or result.")
     max_bytes_in_flight: Size = Field(ByteSize(1 << 30), description="Cap on all bodies being received.")
@@ -279,7 +280,7 @@ class Settings(BaseSettings):
 
     @property
     def retention_seconds(self) -> float:
-        return self.retention_days * 86_400
+        return (self.retention_days or math.inf) * 86_400
 
 
 def flag(setting: str) -> str:

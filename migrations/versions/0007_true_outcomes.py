@@ -8,6 +8,11 @@ from alembic import op
 revision = "0007"
 down_revision = "0006"
 
+SUBMITTER = "coalesce(' from ' || submitted_by || coalesce(', through run ' || spawned_by, ''), '')"
+MESSAGE = f"""CASE dry_run WHEN TRUE THEN 'Dry run' || {SUBMITTER} || ': nothing was launched.'
+    ELSE 'Accepted' || {SUBMITTER} || '.' END"""
+INSERT = "INSERT INTO history (transaction_id, run_seq, at, stage, message)"
+
 
 def upgrade() -> None:
     op.add_column("runs", sa.Column("v1_cause", sa.Text()))
@@ -18,6 +23,14 @@ def upgrade() -> None:
     _index_where_set("ix_attempts_reported", "attempts", "reported_at", ["shard", "reported_at"])
     _extend_shards()
     _add_algorithm_activity()
+    _index_where_set("ix_runs_object", "runs", "payload_key", ["payload_key", "payload_size"])
+    _index_where_set("ix_results_object", "results", "key", ["key", "size"])
+    op.create_table(
+        "deleted_objects",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name="pk_deleted_objects"),
+    )
+    _offset_cursors()
     _mend_verdicts()
     _extend_sweeps()
 
@@ -25,6 +38,21 @@ def upgrade() -> None:
 def _index_where_set(name: str, table: str, column: str, columns: list[str]) -> None:
     is_set = sa.text(f"{column} IS NOT NULL")
     op.create_index(name, table, columns, sqlite_where=is_set, postgresql_where=is_set)
+
+
+def _offset_cursors() -> None:
+    op.add_column(
+        "installation", sa.Column("cursor_offset", sa.BigInteger(), nullable=False, server_default="0")
+    )
+    if op.get_bind().dialect.name == "postgresql":
+        op.execute(
+            f"""CREATE OR REPLACE FUNCTION first_history_line() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                {INSERT} SELECT pg_current_xact_id()::text::bigint + (SELECT cursor_offset FROM installation),
+                    seq, received_at, stage, {MESSAGE}
+                FROM accepted;
+                RETURN NULL;
+            END $$"""
+        )
 
 
 def _mend_verdicts() -> None:

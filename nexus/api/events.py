@@ -36,7 +36,7 @@ router = APIRouter(tags=["events"], responses=PROBLEMS)
 async def follow_runs(request: Request, matching: Matching, duration: Duration = MAX_SECONDS) -> Response:
     """Each line that is added to the history of a matching run, from now on. `stage` is that of the line."""
     feed, is_wanted = services_of(request).feed, _test_for(matching, caller_of(request))
-    start = position_of(request) or await feed.head()
+    start = await feed.checked(position_of(request)) or await feed.head()
 
     async def frames() -> AsyncIterator[bytes]:
         yield frame(start)
@@ -50,7 +50,8 @@ async def follow_runs(request: Request, matching: Matching, duration: Duration =
 @reads_runs
 async def follow_run(request: Request, run_id: str, duration: Duration = MAX_SECONDS) -> Response:
     """The run's history from its first line, then an `end` event. 204 if nothing is left after the id."""
-    services, seen = services_of(request), position_of(request) or history.START
+    services = services_of(request)
+    seen = await services.feed.checked(position_of(request)) or history.START
     await asyncio.to_thread(services.run_to_read, request, run_id)
     head = await services.feed.head()
     events = await _history(services, run_id)

@@ -33,6 +33,12 @@ class Feed:
     async def head(self) -> Cursor:
         return await asyncio.to_thread(self._database.read, history.head)
 
+    async def checked(self, cursor: Cursor | None) -> Cursor | None:
+        """None in place of a cursor behind which new events would hide."""
+        if cursor and await asyncio.to_thread(self._database.read, history.is_from_future, cursor):
+            return None
+        return cursor
+
     async def after(
         self, cursor: Cursor, is_wanted: Callable[[Event], bool], seconds: float
     ) -> tuple[list[Event], Cursor]:

@@ -18,8 +18,9 @@ async def _filter(
     sweep: str | None = None,
     queue: str | None = None,
     latest: Annotated[bool, Query(description="Leave out runs that have been retried.")] = False,
+    held: Annotated[bool, Query(description="Only runs that are held since a restore.")] = False,
 ) -> RunFilter:
-    return RunFilter(algorithm, None, tag, parent, sweep, queue, tuple(stage or ()), latest)
+    return RunFilter(algorithm, None, tag, parent, sweep, queue, tuple(stage or ()), latest, held)
 
 
 Matching = Annotated[RunFilter, Depends(_filter)]

@@ -43,6 +43,8 @@ open_to_all = Policy(None)
 signed_address = Policy(None)  # The endpoint checks the proof that is in its address.
 reads_runs = Policy(Role.VIEWER, admits_attempts=True)
 changes_runs = Policy(Role.SUBMITTER, admits_attempts=True)
+deletes_runs = Policy(Role.SUBMITTER)
+releases_runs = Policy(Role.OPERATOR)
 reports = Policy(Role.OPERATOR, admits_attempts=True)
 reads_setup = Policy(Role.VIEWER)
 reads_everything = Policy(Role.VIEWER, admits_limited=False)

@@ -60,6 +60,7 @@ class RunSummary(Struct, rename="camel"):
     retried_by: str | None
     not_before: str | None
     memo_of: Annotated[str | None, Meta(description="The run whose result it reuses.")]
+    held: Annotated[bool, Meta(description="Since a restore, until an operator releases or cancels it.")]
 
 
 class AttemptSummary(Struct, rename="camel"):
@@ -145,4 +146,5 @@ def _fields(context: Context, run: Run, reason: str | None) -> dict[str, Any]:
         "retried_by": run.retried_by,
         "not_before": run.not_before and timestamp(run.not_before),
         "memo_of": run.memo_of,
+        "held": run.restored_at is not None,
     }

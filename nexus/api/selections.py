@@ -1,17 +1,19 @@
-"""Cancelling, retrying and awaiting many runs at once."""
+"""Cancelling, retrying, releasing, deleting and awaiting many runs at once."""
 
 import asyncio
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import Annotated
 
+import structlog
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct, structs
 
 from nexus.api.openapi import PROBLEMS, documented
-from nexus.api.policy import caller_of, changes_runs, reads_runs
+from nexus.api.policy import caller_of, changes_runs, deletes_runs, reads_runs, releases_runs
 from nexus.api.requests import MAX_DEPENDENCIES, Body, CancelRequest, Id, Ids, Name, Tag
 from nexus.api.responses import json_response
 from nexus.api.run_views import Accepted, RunSummary, summaries_of
@@ -20,15 +22,18 @@ from nexus.api.services import services_of
 from nexus.api.submitting import admit, charge_for
 from nexus.errors import Forbidden, InvalidRequest, NexusError, NotFound
 from nexus.pipeline.cancel import cancel_all
-from nexus.pipeline.permissions import require_managing
+from nexus.pipeline.context import Duty
+from nexus.pipeline.deletion import delete_runs
+from nexus.pipeline.permissions import require_managing, require_releasing
 from nexus.pipeline.retry import retry
 from nexus.runs import outcomes
 from nexus.runs.records import Run
 from nexus.runs.stages import FAILURES, UNFINISHED, Stage
-from nexus.store import dependencies, runs
+from nexus.store import dependencies, restored, runs
 from nexus.store.database import Transaction
 from nexus.store.runs import RunFilter
 
+log = structlog.get_logger()
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
 
 PAGE = 1000
@@ -44,29 +49,43 @@ class Selection(Body, forbid_unknown_fields=True):
     queue: Name | None = None
     parent: Id | None = None
     stages: list[Stage] = []
+    held: Annotated[bool, Meta(description="Only runs that are held since a restore.")] = False
     cursor: Annotated[str, Meta(pattern=r"^[0-9]{1,18}-[0-9]{1,18}$")] | None = None
 
-    def as_filter(self, default_stages: tuple[Stage, ...]) -> RunFilter:
+    def as_filter(self, defaults: RunFilter) -> RunFilter:
         given = RunFilter(
-            self.algorithm, None, self.tag, self.parent, self.sweep, self.queue, tuple(self.stages)
+            self.algorithm,
+            None,
+            self.tag,
+            self.parent,
+            self.sweep,
+            self.queue,
+            tuple(self.stages),
+            False,
+            self.held,
         )
         if bool(self.ids) == (given != RunFilter()):
             raise InvalidRequest(
-                "Give either ids, or some of sweep, tag, algorithm, queue, parent and stages."
+                "Give either ids, or some of sweep, tag, algorithm, queue, parent, stages and held."
             )
-        return structs.replace(given, stages=given.stages or default_stages, only_latest=True)
+        return structs.replace(
+            given,
+            stages=given.stages or defaults.stages,
+            only_latest=defaults.only_latest,
+            only_held=given.only_held or defaults.only_held,
+        )
 
 
 class CancelSelection(CancelRequest):
     runs: Selection | None = None
 
 
-class RetrySelection(Body, forbid_unknown_fields=True):
+class PlainSelection(Body, forbid_unknown_fields=True):
     runs: Selection | None = None
 
 
 class Handled(Struct, rename="camel"):
-    done: Annotated[dict[str, str], Meta(description="By run: its retry's id, or its stage after a cancel.")]
+    done: Annotated[dict[str, str], Meta(description="By run: its retry's id, or else its stage.")]
     refused: Annotated[dict[str, str], Meta(description="By run: why.")]
     next_cursor: Annotated[
         str | None, Meta(description="Send the request again with this, until it is null.")
@@ -85,15 +104,31 @@ async def cancel_runs(request: Request) -> Response:
     return json_response(await asyncio.to_thread(_cancel, request, body))
 
 
-@router.post(f"{RUNS_PATH}/retry", **documented(Handled, body=RetrySelection))
+@router.post(f"{RUNS_PATH}/retry", **documented(Handled, body=PlainSelection))
 @changes_runs
 async def retry_runs(request: Request) -> Response:
     """Up to 1,000, oldest first. A filter without `stages` takes those that failed or were cancelled."""
     admit(request)
-    body = await services_of(request).bodies.decode(request, RetrySelection)
+    body = await services_of(request).bodies.decode(request, PlainSelection)
     handled = await asyncio.to_thread(_retry, request, body.runs or Selection())
     charge_for(request, len(handled.done))
     return json_response(handled)
+
+
+@router.post(f"{RUNS_PATH}/release", **documented(Handled, body=PlainSelection))
+@releases_runs
+async def release_runs(request: Request) -> Response:
+    """Lets up to 1,000 runs go on that are held since a restore."""
+    body = await services_of(request).bodies.decode(request, PlainSelection)
+    return json_response(await asyncio.to_thread(_release, request, body.runs or Selection()))
+
+
+@router.post(f"{RUNS_PATH}/delete", **documented(Handled, body=PlainSelection))
+@deletes_runs
+async def delete_finished_runs(request: Request) -> Response:
+    """Deletes up to 1,000 finished runs for good, newest first. One that another run needs is refused."""
+    body = await services_of(request).bodies.decode(request, PlainSelection)
+    return json_response(await asyncio.to_thread(_delete, request, body.runs or Selection()))
 
 
 @router.post(RUNS_PATH + "/{run_id}/retry", **documented(Accepted, 202))
@@ -136,13 +171,8 @@ def _finished(request: Request, ids: Sequence[str]) -> list[RunSummary]:
 
 def _cancel(request: Request, body: CancelSelection) -> Handled:
     context, caller, selection = services_of(request).context, caller_of(request), body.runs or Selection()
-    found, handled = _select(request, selection, UNFINISHED, newest_first=True)
-    for run in found:
-        try:
-            require_managing(context.database, caller, run)
-        except Forbidden as error:
-            handled.refused[run.id] = str(error)
-    allowed = [run.id for run in found if run.id not in handled.refused]
+    found, handled = _select(request, selection, RunFilter(stages=UNFINISHED), newest_first=True)
+    allowed = _permitted(found, partial(require_managing, context.database, caller), handled)
     outcome = outcomes.cancelled(
         body.initiator or caller.title or "anonymous", body.reason or "none given", caller.title
     )
@@ -153,18 +183,49 @@ def _cancel(request: Request, body: CancelSelection) -> Handled:
 
 def _retry(request: Request, selection: Selection) -> Handled:
     services = services_of(request)
-    found, handled = _select(request, selection, (*FAILURES, Stage.CANCELLED), newest_first=False)
+    unsuccessful = RunFilter(stages=(*FAILURES, Stage.CANCELLED), only_latest=True)
+    found, handled = _select(request, selection, unsuccessful, newest_first=False)
     for run_id, answer in retry(services.context, services.intake, caller_of(request), found).items():
         (handled.done if isinstance(answer, str) else handled.refused)[run_id] = str(answer)
     return handled
 
 
+def _release(request: Request, selection: Selection) -> Handled:
+    context, caller = services_of(request).context, caller_of(request)
+    found, handled = _select(request, selection, RunFilter(only_held=True), newest_first=True)
+    allowed = _permitted(found, partial(require_releasing, caller), handled)
+    released = set(context.database.write(restored.release, allowed, caller.title))
+    context.signals.nudge(Duty.RELEASE)
+    handled.done = {run.id: run.stage for run in found if run.id in released}
+    handled.refused |= {run_id: f"Run {run_id} is not held." for run_id in allowed if run_id not in released}
+    return handled
+
+
+def _delete(request: Request, selection: Selection) -> Handled:
+    context, caller = services_of(request).context, caller_of(request)
+    found, handled = _select(request, selection, RunFilter(), newest_first=True)
+    allowed = _permitted(found, partial(require_managing, context.database, caller), handled)
+    handled.refused |= delete_runs(context, allowed)
+    handled.done = {run.id: run.stage for run in found if run.id not in handled.refused}
+    log.info("runs_deleted", count=len(handled.done), by=caller.title)
+    return handled
+
+
+def _permitted(found: Sequence[Run], require: Callable[[Run], None], handled: Handled) -> list[str]:
+    for run in found:
+        try:
+            require(run)
+        except Forbidden as error:
+            handled.refused[run.id] = str(error)
+    return [run.id for run in found if run.id not in handled.refused]
+
+
 def _select(
-    request: Request, selection: Selection, default_stages: tuple[Stage, ...], *, newest_first: bool
+    request: Request, selection: Selection, defaults: RunFilter, *, newest_first: bool
 ) -> tuple[list[Run], Handled]:
     """The cursor is the range still to go through. Runs that arrive meanwhile lie beyond it."""
     database, caller = services_of(request).context.database, caller_of(request)
-    matching = selection.as_filter(default_stages)
+    matching = selection.as_filter(defaults)
     if selection.ids:
         by_id = database.read(runs.get_many, selection.ids)
         unknown = {run_id: f"There is no run {run_id}." for run_id in selection.ids if run_id not in by_id}

@@ -35,6 +35,7 @@ Tag = Annotated[str | None, typer.Option(help="Only runs with this tag.")]
 Parent = Annotated[str | None, typer.Option(help="Only the children of this run.")]
 Sweep = Annotated[str | None, typer.Option(help="Only runs of this sweep. `last` is your latest.")]
 Queue = Annotated[str | None, typer.Option(help="Only runs of this queue.")]
+Held = Annotated[bool, typer.Option("--held", help="Only runs that are held since a restore.")]
 
 
 class _Page(msgspec.Struct, rename="camel"):
@@ -82,6 +83,7 @@ def list_runs(
     parent: Parent = None,
     sweep: Sweep = None,
     queue: Queue = None,
+    held: Held = False,
     limit: Annotated[int, typer.Option(min=1, help="The most runs to show.")] = 50,
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -96,6 +98,7 @@ def list_runs(
         "parent": parent,
         "sweep": sweep and sweep_id_of(server, sweep),
         "queue": queue,
+        "held": held and "true",
     }
     documents: list[msgspec.Raw] = []
     page = _Page([], next_cursor="")

@@ -1,6 +1,7 @@
-"""`nexus cancel` and `retry`, which take runs by id or by filter."""
+"""`nexus cancel`, `retry`, `release` and `delete`, which take runs by id or by filter."""
 
 import getpass
+import sys
 from typing import Annotated, Any
 
 import msgspec
@@ -8,7 +9,7 @@ import typer
 
 from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, Token, Url, read_run, run_path
 from nexus.cli.output import EXIT_ERROR, note, say, say_json
-from nexus.cli.runs import Algorithm, Parent, Queue, Stages, Sweep, Tag
+from nexus.cli.runs import Algorithm, Held, Parent, Queue, Stages, Sweep, Tag
 from nexus.cli.sweeping import sweep_id_of
 from nexus.client import plans
 from nexus.client.models import Handled
@@ -33,6 +34,7 @@ def cancel(
     queue: Queue = None,
     parent: Parent = None,
     stage: Stages = None,
+    held: Held = False,
     reason: Annotated[str | None, typer.Option(help="Kept with the run.")] = None,
     policy: Annotated[
         Propagation, typer.Option(case_sensitive=False, help="Orphan leaves the run's children running.")
@@ -47,7 +49,15 @@ def cancel(
         {"initiator": _user_name(), "reason": reason, "cancellationPolicy": policy.value},
     )
     selection = _selection(
-        server, run_ids, sweep=sweep, tag=tag, algorithm=algorithm, queue=queue, parent=parent, stages=stage
+        server,
+        run_ids,
+        sweep=sweep,
+        tag=tag,
+        algorithm=algorithm,
+        queue=queue,
+        parent=parent,
+        stages=stage,
+        held=held,
     )
     if run_ids and len(run_ids) == 1:
         document = server.call("POST", f"{run_path(run_ids[0])}/cancel", json=body)
@@ -88,13 +98,61 @@ def retry(
     _report(handled, "\n".join(handled.done.values()), as_json)
 
 
+@commands.command()
+def release(
+    run_ids: RunIds = None,
+    sweep: Sweep = None,
+    tag: Tag = None,
+    algorithm: Algorithm = None,
+    queue: Queue = None,
+    parent: Parent = None,
+    stage: Stages = None,
+    held: Annotated[bool, typer.Option("--held", help="All runs that are held.")] = False,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+    as_json: AsJson = False,
+) -> None:
+    """Let runs go on that are held since a restore."""
+    server = Connection(url, token)
+    filters = {"sweep": sweep, "tag": tag, "algorithm": algorithm, "queue": queue, "parent": parent}
+    handled = server.run(
+        plans.handle_all("release", _selection(server, run_ids, **filters, stages=stage, held=held))
+    )
+    _report(handled, f"Runs released: {len(handled.done):,}.", as_json)
+
+
+@commands.command()
+def delete(
+    run_ids: RunIds = None,
+    sweep: Sweep = None,
+    tag: Tag = None,
+    algorithm: Algorithm = None,
+    queue: Queue = None,
+    parent: Parent = None,
+    stage: Stages = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even on a terminal.")] = False,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete finished runs for good, with their parameters, results, logs and history."""
+    server = Connection(url, token)
+    selection = _selection(
+        server, run_ids, sweep=sweep, tag=tag, algorithm=algorithm, queue=queue, parent=parent, stages=stage
+    )
+    if not (run_ids or yes) and sys.stdin.isatty():
+        typer.confirm("Delete every finished run that matches, for good?", abort=True, err=True)
+    handled = server.run(plans.handle_all("delete", selection))
+    _report(handled, f"Runs deleted: {len(handled.done):,}.", as_json)
+
+
 def _selection(server: Connection, run_ids: list[str] | None, **filters: Any) -> dict[str, Any]:
     if "" in filters.values():  # As from a shell variable that is not set. Ignoring it would take more runs.
         raise InvalidRequest("A filter is empty.")
     given = {name: value for name, value in filters.items() if value}
     if bool(run_ids) == bool(given):
         raise InvalidRequest(
-            "Give either ids, or some of --sweep, --tag, --algorithm, --queue, --parent, --stage."
+            "Give either ids, or filters such as --sweep, --tag, --algorithm, --queue, --parent and --stage."
         )
     for run_id in run_ids or ():
         run_path(run_id)

@@ -32,6 +32,14 @@ class AsyncRun:
     async def cancel(self, reason: str | None = None) -> RunInfo:
         return await self._transport.run(plans.cancel(self.id, reason))
 
+    async def release(self) -> None:
+        """Let it go on, if it is held since a restore. This is for operators."""
+        await self._transport.run(plans.handle_whole("release", {"ids": [self.id]}))
+
+    async def delete(self) -> None:
+        """For good. It must have finished, and no other run may need it."""
+        await self._transport.run(plans.handle_whole("delete", {"ids": [self.id]}))
+
     async def retry(self) -> "AsyncRun":
         return AsyncRun(self._transport, await self._transport.run(plans.retry(self.id)))
 
@@ -65,6 +73,10 @@ class AsyncSweep:
 
     async def cancel(self, reason: str | None = None) -> None:
         await self._transport.run(plans.handle_sweep("cancel", self.id, reason=reason))
+
+    async def delete(self) -> None:
+        """All of its finished runs, for good. Raises `Refused` if any run has to stay."""
+        await self._transport.run(plans.handle_whole("delete", {"sweep": self.id}))
 
     async def retry(self) -> list[AsyncRun]:
         fresh, latest = await self._transport.run(plans.retry_sweep(self.id))

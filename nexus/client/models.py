@@ -58,6 +58,7 @@ class RunInfo(msgspec.Struct, frozen=True, rename="camel"):
     row: int | None = None
     retry_of: str | None = None
     retried_by: str | None = None
+    held: bool = False
     memo_of: str | None = None  # The earlier run whose result it reuses.
     history: list[HistoryEntry] = []
 

@@ -216,6 +216,12 @@ def handle_all(action: str, selection: dict[str, Any], **fields: object) -> Plan
             return total
 
 
+def handle_whole(action: str, selection: dict[str, Any]) -> Plan[None]:
+    """Raises `Refused` if any of the runs is refused."""
+    for reason in (yield from handle_all(action, selection)).refused.values():
+        raise Refused(reason)
+
+
 def handle_sweep(action: str, sweep_id: str, **fields: object) -> Plan[dict[str, str]]:
     handled = yield from handle_all(action, {"sweep": sweep_id}, **fields)
     if handled.refused and not handled.done:

@@ -32,6 +32,14 @@ class Run:
     def cancel(self, reason: str | None = None) -> RunInfo:
         return self._transport.run(plans.cancel(self.id, reason))
 
+    def release(self) -> None:
+        """Let it go on, if it is held since a restore. This is for operators."""
+        self._transport.run(plans.handle_whole("release", {"ids": [self.id]}))
+
+    def delete(self) -> None:
+        """For good. It must have finished, and no other run may need it."""
+        self._transport.run(plans.handle_whole("delete", {"ids": [self.id]}))
+
     def retry(self) -> "Run":
         return Run(self._transport, self._transport.run(plans.retry(self.id)))
 
@@ -67,6 +75,10 @@ class Sweep:
 
     def cancel(self, reason: str | None = None) -> None:
         self._transport.run(plans.handle_sweep("cancel", self.id, reason=reason))
+
+    def delete(self) -> None:
+        """All of its finished runs, for good. Raises `Refused` if any run has to stay."""
+        self._transport.run(plans.handle_whole("delete", {"sweep": self.id}))
 
     def retry(self) -> list[Run]:
         """Those that failed or were cancelled. The new runs take their places."""

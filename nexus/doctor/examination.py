@@ -17,6 +17,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     database, records = services.check_database(settings)
     yield database
     if records.tokens is not None:
+        yield from services.check_runs(settings, records)
         yield from services.check_processes(records)
     key_finding, keys = services.check_keys(settings, records.processes)
     yield key_finding

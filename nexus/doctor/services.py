@@ -7,12 +7,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
+from pydantic import ByteSize
+
 from nexus.api.oidc import Provider
 from nexus.credentials import SigningKeys
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.errors import NexusError, SetupError, Unavailable
 from nexus.settings import Settings, is_loopback
-from nexus.store import bindings, fleet, members, migrate, supplies, tokens
+from nexus.store import bindings, fleet, members, migrate, restored, space, supplies, tokens
 from nexus.store.database import Database
 from nexus.store.members import Profile, Role
 from nexus.store.objects import DRAFT_PREFIX, open_object_store
@@ -30,6 +32,8 @@ class Records:
     copies: supplies.ByShard = field(default_factory=dict)
     tokens: int | None = None
     bound: dict[str, bindings.Bound] = field(default_factory=dict)
+    used: space.Space | None = None
+    held_runs: int = 0  # Since a restore.
 
 
 def check_database(settings: Settings) -> tuple[Finding, Records]:
@@ -59,10 +63,23 @@ def check_database(settings: Settings) -> tuple[Finding, Records]:
                 database.read(supplies.of_all),
                 sum(not token.lapse(database.clock()) for token in database.read(tokens.issued)),
                 database.read(bindings.of_all),
+                used=database.read(space.used),
+                held_runs=database.read(restored.count),
             )
             return fine(check, f"{database.description} has this release's schema."), records
     except NexusError as error:
         return failure(check, _with_cause(error), fix), Records()
+
+
+def check_runs(settings: Settings, records: Records) -> Iterator[Finding]:
+    if records.used:
+        database, objects = (ByteSize(size).human_readable(separator=" ") for size in records.used)
+        days = settings.retention_days
+        kept = f"for {days:g} days" if days else "until `nexus delete` removes them"
+        yield fine("space", f"The database takes {database}, and objects {objects}. Runs are kept {kept}.")
+    if records.held_runs:
+        fix = "See `nexus list --held`, and then use `nexus release` or `nexus cancel`."
+        yield warning("restore", f"Runs that are held since a restore: {records.held_runs:,}.", fix)
 
 
 def check_processes(records: Records) -> Iterator[Finding]:

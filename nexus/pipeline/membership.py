@@ -10,7 +10,7 @@ from msgspec import structs
 
 from nexus.errors import SetupError, Unavailable
 from nexus.pipeline.context import Context
-from nexus.store import members
+from nexus.store import history, members
 from nexus.store.database import Transaction, end_stalled_transactions
 from nexus.store.leases import lease_name
 from nexus.store.members import Member, Profile, Role
@@ -40,6 +40,7 @@ class Membership:
         """A process that clashes with ours is waited out if it has died. A live one renews its lease."""
         context = self._context
         context.database.align_clock()
+        self._check_cursors()
         if self._profile.mark:
             context.objects.put(self._profile.mark, [context.holder.encode()])
         # An outage of the database makes all leases lapse, and their holders then have the first right.
@@ -50,6 +51,7 @@ class Membership:
         database = self._context.database
         database.align_clock()
         database.read(end_stalled_transactions)
+        self._check_cursors()
         others = database.read(members.living)
         for other in others:
             # A copy of a data folder has the others' marks, so only they can tell that it is a copy.
@@ -64,6 +66,11 @@ class Membership:
         farewell = structs.replace(self._profile, has_left=True)
         self._context.database.write(members.renew, self._context.holder, farewell, 0)
         self._remove_mark()
+
+    def _check_cursors(self) -> None:
+        if self._context.database.read(history.is_from_other_server):
+            self._context.database.write(history.move_cursors_on)
+            log.info("event_cursors_moved_on", reason="the database has come from another server")
 
     def _await_enrolment(self, heeds_lapsed_until: float) -> None:
         database, first_seen = self._context.database, dict[str, float]()

@@ -31,6 +31,11 @@ def may_manage(database: Database, caller: Caller, run: Run) -> bool:
     return True
 
 
+def require_releasing(caller: Caller, run: Run) -> None:
+    if not caller.holds(Role.OPERATOR, run.algorithm, run.queue):
+        raise Forbidden(f"{caller} may not release run {run.id}.")
+
+
 def require_reporting(caller: Caller, run: Run) -> None:
     if caller.attempt and caller.attempt.run_id != run.id:
         raise Forbidden(f"The token is for run {caller.attempt.run_id}, not {run.id}.")

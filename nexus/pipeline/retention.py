@@ -1,11 +1,13 @@
-"""Retention: delete finished runs, and what belonged to them, once they have been kept long enough."""
+"""Retention: delete finished runs if a period is set for that, and the objects of all deleted runs."""
 
+import math
 import re
 from collections.abc import Iterator
 from itertools import islice
 
 import structlog
 
+from nexus.errors import Unavailable
 from nexus.pipeline.context import Context, Pause
 from nexus.pipeline.membership import MARK_PREFIX
 from nexus.store import expiry, lessons, members, relays
@@ -15,6 +17,7 @@ from nexus.store.objects import DRAFT_PREFIX
 log = structlog.get_logger()
 
 BATCH = 200
+MAX_FAILURES = 5
 BREATH_SECONDS = 0.05  # Lets SQLite's other writers in between batches.
 REST_SECONDS = 60
 SWEEP_SECONDS = 24 * 3600
@@ -31,28 +34,52 @@ class Retention:
         self._next_sweep = 0.0
 
     def step(self) -> Pause:
-        has_more = [self._expire_runs(), self._sweep_objects()]
-        self._context.write(self._forget)
-        has_more.append(self._context.write(expiry.delete_configurations, BATCH) == BATCH)
-        return BREATH_SECONDS if any(has_more) else min(REST_SECONDS, self._context.periods.retention / 2 + 1)
+        context = self._context
+        has_more = [
+            math.isfinite(context.periods.retention) and self._expire_runs(),
+            context.write(expiry.delete_configurations, BATCH) == BATCH,
+        ]
+        context.write(self._forget)
+        # Last, so that an outage of the object store holds up nothing else.
+        has_more += [self._delete_objects(), self._sweep_objects()]
+        return BREATH_SECONDS if any(has_more) else min(REST_SECONDS, context.periods.retention / 2 + 1)
 
     def _forget(self, tx: Transaction) -> None:
         members.forget_those_gone_since(tx, tx.now - SWEEP_SECONDS)
         relays.forget_before(tx, tx.now - REST_SECONDS)
-        # A sweep is stored before its first run.
-        expiry.delete_empty_sweeps(tx, tx.now - max(self._context.periods.retention, MIN_ORPHAN_SECONDS))
         lessons.forget_before(tx, tx.now - self._context.periods.retention)
 
     def _expire_runs(self) -> bool:
-        """The rows go first, so that no run is ever seen without its objects."""
-        context = self._context
+        """True if any went: the runs that they needed may be free to go now."""
+        context, quarantine = self._context, self._context.quarantine
         cutoff = context.database.clock() - context.periods.retention
-        count, keys = context.write(expiry.delete_runs, cutoff, BATCH)
-        if count:
-            log.info("runs_expired", count=count, objects=len(keys))
+        if sweep_ids := context.database.read(expiry.expired_sweeps, cutoff, BATCH):
+            context.write(expiry.delete_expired_sweeps, sweep_ids, cutoff)
+        expired = context.database.read(expiry.expired_runs, cutoff, BATCH + quarantine.size("retention"))
+        gone = quarantine.handle(
+            "retention", expired, str, lambda some: context.write(expiry.delete_runs, some)
+        )
+        if gone:
+            log.info("runs_expired", count=len(gone))
+        return bool(gone or sweep_ids)
+
+    def _delete_objects(self) -> bool:
+        """The rows went first, so that no run is ever seen without its objects."""
+        context, deleted = self._context, []
+        keys, failures = context.database.read(expiry.objects_to_delete, BATCH), []
         for key in keys:
-            context.objects.delete(key)
-        return count > 0  # Their parents may be free to go now.
+            try:
+                context.objects.delete(key)
+                deleted.append(key)
+            except Unavailable as error:  # The store may refuse this one object only.
+                failures.append(error)
+                if len(failures) == MAX_FAILURES:
+                    break
+        if deleted:
+            context.write(expiry.forget_objects, deleted)
+        elif failures:
+            raise failures[0]
+        return len(keys) == BATCH
 
     def _sweep_objects(self) -> bool:
         """Finds what a crash or an outage left behind: objects that no run refers to."""
@@ -61,13 +88,14 @@ class Retention:
             return False
         listing, self._objects = self._objects or context.objects.list(), None  # An error starts it afresh.
         page = list(islice(listing, BATCH))
+        old = [key for key, written_at in page if written_at < now - SWEEP_SECONDS]
+        # Without a period these stay: they may belong to a later state of a database that was restored.
         cutoff = now - max(context.periods.retention, MIN_ORPHAN_SECONDS)
-        old = [key for key, written_at in page if written_at < cutoff]
-        run_of = {key: match[1] for key in old if (match := _RUN_OBJECT.fullmatch(key))}
+        run_of = {key: match[1] for key, at in page if at < cutoff and (match := _RUN_OBJECT.fullmatch(key))}
         in_use = context.database.read(expiry.object_keys, list(run_of.values())) if run_of else set()
         in_use.update(member.profile.mark or "" for member in context.database.read(members.known))
-        for key in old:
-            if (key in run_of or key.startswith((DRAFT_PREFIX, MARK_PREFIX))) and key not in in_use:
+        for key in (*run_of, *(key for key in old if key.startswith((DRAFT_PREFIX, MARK_PREFIX)))):
+            if key not in in_use:
                 context.objects.delete(key)
         if len(page) == BATCH:
             self._objects = listing

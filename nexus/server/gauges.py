@@ -15,7 +15,7 @@ from nexus.errors import Unavailable
 from nexus.placement.amounts import CPU, PODS
 from nexus.placement.tiers import tier_uses
 from nexus.runs.stages import HOLDING_CAPACITY
-from nexus.store import fleet, members, nodes, queues, supplies, waiting
+from nexus.store import fleet, members, nodes, queues, space, supplies, waiting
 from nexus.store.database import Database, Transaction
 from nexus.store.members import Role
 from nexus.syncing.supplies import State
@@ -84,6 +84,12 @@ def _installation_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
     yield from _queue_gauges(tx)
     yield from _fleet_gauges(tx)
     yield from _node_gauges(tx)
+    yield _gauge(
+        "nexus_stored_bytes",
+        "The size of the database, and of the large payloads and results in the object store.",
+        ["store"],
+        {(store,): size for store, size in space.used(tx)._asdict().items()},
+    )
 
 
 def _queue_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:

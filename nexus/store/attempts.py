@@ -128,6 +128,12 @@ def stop(tx: Transaction, which: Collection[AttemptId]) -> None:
     )
 
 
+def withdraw(tx: Transaction, which: Collection[AttemptId]) -> None:
+    """Their runs go on without them."""
+    times = dict.fromkeys(("due_at", "kept_until", "ended_at"), tx.now)
+    change(tx, CHANGE_LIVE, which, state=AttemptState.WITHDRAWN, claimed_by=None, **times)
+
+
 def change(tx: Transaction, statement: sa.Update, which: Collection[AttemptId], **values: Any) -> None:
     if which:
         tx.execute(statement, [key_of(attempt) | values for attempt in which])

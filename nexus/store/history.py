@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from nexus.runs.records import Event
 from nexus.runs.stages import Stage
 from nexus.store.database import Transaction, in_chunks
-from nexus.store.schema import history, runs
+from nexus.store.schema import history, installation, runs
 
 Cursor = tuple[int, int]
 START: Cursor = (0, 0)
@@ -20,12 +20,23 @@ _EVENTS = sa.select(
     *runs.c["algorithm", "queue", "tag", "sweep_id", "parent_id"],
     *history.c["transaction_id", "id"],
 ).join_from(history, runs, history.c.run_seq == runs.c.seq)
-_OLDEST_OPEN = sa.literal_column("pg_snapshot_xmin(pg_current_snapshot())::text::bigint", sa.BigInteger)
+
+
+def _position(transaction_id: str) -> sa.ColumnElement[int]:
+    offset = sa.select(installation.c.cursor_offset).scalar_subquery()
+    return sa.literal_column(f"{transaction_id}::text::bigint", sa.BigInteger) + offset
+
+
+_OLDEST_OPEN = _position("pg_snapshot_xmin(pg_current_snapshot())")
+_AFTER_LAST_COMMIT = _position("pg_snapshot_xmax(pg_current_snapshot())")
+_IS_AHEAD = sa.select(sa.func.max(history.c.transaction_id) >= _AFTER_LAST_COMMIT).where(
+    history.c.transaction_id.is_not(None)
+)
 _earlier = history.alias("earlier")
 # A transaction gets its id before it waits for the run's lock, so the one that it waited for may have a
 # higher one. Taking that keeps the run's events in order. The `+ 0` keeps the planner off the cursors' index.
 _TRANSACTION_ID = sa.func.greatest(
-    sa.literal_column("pg_current_xact_id()::text::bigint", sa.BigInteger),
+    _position("pg_current_xact_id()"),
     sa.select(sa.func.max(_earlier.c.transaction_id + sa.literal_column("0")))
     .where(_earlier.c.run_seq == runs.c.seq)
     .scalar_subquery(),
@@ -75,6 +86,36 @@ def head(tx: Transaction) -> Cursor:
     if tx.is_postgresql:
         return tx.execute(sa.select(_OLDEST_OPEN)).scalar_one(), 0
     return 0, tx.execute(sa.select(sa.func.max(history.c.id))).scalar() or 0
+
+
+def is_from_future(tx: Transaction, cursor: Cursor) -> bool:
+    """Whether a reader got this cursor before the database was restored to an earlier time."""
+    if tx.is_postgresql:
+        return bool(cursor[0] > tx.execute(sa.select(_AFTER_LAST_COMMIT)).scalar_one())
+    return cursor > head(tx)
+
+
+def is_from_other_server(tx: Transaction) -> bool:
+    """Whether stored events lie ahead of this server's transaction ids, as after `pg_restore`."""
+    return tx.is_postgresql and bool(tx.execute(_IS_AHEAD).scalar())
+
+
+def move_cursors_on(tx: Transaction) -> None:
+    """Give new events cursors beyond any that this database, or a later state of it, has handed out.
+
+    They go on from the time in microseconds, which grows faster than any database commits.
+    """
+    now = int(tx.now * 1e6)
+    if not tx.is_postgresql:
+        tx.execute(
+            sa.text("UPDATE sqlite_sequence SET seq = max(seq, :now) WHERE name = 'history'"), {"now": now}
+        )
+        return
+    # A line that is being written with the old offset would otherwise land behind the readers.
+    tx.execute(sa.text("LOCK TABLE history IN SHARE ROW EXCLUSIVE MODE"))
+    stored = sa.select(sa.func.max(history.c.transaction_id) + 1).where(history.c.transaction_id.is_not(None))
+    step = max(now, tx.execute(stored).scalar() or 0) - head(tx)[0]
+    tx.execute(installation.update().values(cursor_offset=installation.c.cursor_offset + max(step, 0)))
 
 
 def _event(row: sa.Row[*tuple[Any, ...]]) -> Event:

@@ -6,7 +6,7 @@ import msgspec
 import sqlalchemy as sa
 
 from nexus.store.database import Transaction
-from nexus.store.schema import installation, members
+from nexus.store.schema import installation, leases, members
 
 
 class Role(StrEnum):
@@ -63,6 +63,12 @@ def renew(tx: Transaction, name: str, profile: Profile, seconds: float) -> bool:
     """False if the member has lapsed, and must enrol again."""
     renewal = members.update().where(members.c.name == name, members.c.expires_at > tx.now)
     return tx.execute(renewal.values(_row(tx, profile, seconds))).rowcount == 1
+
+
+def forget_all(tx: Transaction) -> None:
+    """With their leases. Those in a backup look alive for as long as they would have been."""
+    tx.execute(members.delete())
+    tx.execute(leases.update().values(expires_at=0))
 
 
 def forget_those_gone_since(tx: Transaction, moment: float) -> None:

@@ -34,6 +34,7 @@ def recall(tx: Transaction, memo_by_run: Mapping[str, Memo]) -> dict[str, Earlie
         .where(runs.c.finished_at >= min(since for _, since in asking.values()))
         .where(runs.c.has_stored_result | runs.c.result_uri.is_not(None))
         .order_by(runs.c.memo_key, runs.c.finished_at)
+        .with_for_update(read=True, key_share=True)  # So that it is not deleted before this run refers to it.
     )
     latest = {
         key: Earlier(*fields)

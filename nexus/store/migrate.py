@@ -17,19 +17,19 @@ from nexus.store.schema import installation
 _ADVISORY_LOCK = int.from_bytes(b"nexus")
 
 
-def upgrade(database: Database) -> tuple[str | None, str | None]:
+def upgrade(database: Database, revision: str = "head") -> tuple[str | None, str | None]:
     """Return the revisions before and after. It is all or nothing, and safe to run twice at once."""
     config = _alembic_config()
-    with _connected(database) as connection:
-        _lock(connection)
+    with connected(database) as connection:
+        lock(connection)
         before = _revision(database, connection)
         config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)
     return before, ScriptDirectory.from_config(config).get_current_head()
 
 
 def revision_of(database: Database) -> str | None:
-    with _connected(database) as connection:
+    with connected(database) as connection:
         return _revision(database, connection)
 
 
@@ -65,7 +65,7 @@ def _revision(database: Database, connection: sa.Connection) -> str | None:
 
 
 @contextmanager
-def _connected(database: Database) -> Iterator[sa.Connection]:
+def connected(database: Database) -> Iterator[sa.Connection]:
     try:
         with database.writer.begin() as connection:
             yield connection
@@ -73,15 +73,19 @@ def _connected(database: Database) -> Iterator[sa.Connection]:
         raise SetupError(f"Cannot use the database {database.description}: {describe_error(error)}") from None
 
 
-def _lock(connection: sa.Connection) -> None:
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
-        return
-    # An index over many rows takes its time. The connection is then closed, not reused without limits.
+def lift_time_limits(connection: sa.Connection) -> None:
+    """For work on whole tables of PostgreSQL. The connection is then closed, not reused without limits."""
     driver: Any = connection.connection.driver_connection
     driver.answer_seconds = None
     connection.detach()
     connection.exec_driver_sql("SET statement_timeout = 0; SET idle_in_transaction_session_timeout = '60s'")
+
+
+def lock(connection: sa.Connection) -> None:
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        return
+    lift_time_limits(connection)
     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
     # A change that waits for a table's lock blocks every query behind it.
     connection.exec_driver_sql("SET lock_timeout = '10s'")

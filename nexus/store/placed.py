@@ -99,16 +99,7 @@ def withdraw(tx: Transaction, withdrawals: Sequence[Withdrawal]) -> list[Withdra
         for attempt in _read(tx, attempts.c.run_seq.in_(chunk))
     }
     done = [each for each in withdrawals if each.attempt in current]
-    attempt_queries.change(
-        tx,
-        attempt_queries.CHANGE_LIVE,
-        [each.attempt.id for each in done],
-        state=AttemptState.WITHDRAWN,
-        claimed_by=None,
-        due_at=tx.now,
-        kept_until=tx.now,
-        ended_at=tx.now,
-    )
+    attempt_queries.withdraw(tx, [each.attempt.id for each in done])
     for each in done:
         left = (
             {"retries_left": each.allowance.retries, "seconds_left": each.allowance.seconds}

@@ -46,6 +46,7 @@ class RunFilter(Struct, frozen=True):
     queue: str | None = None
     stages: tuple[Stage, ...] = ()  # Any of these.
     only_latest: bool = False  # Leaves out those that have been retried.
+    only_held: bool = False  # Since a restore of the database.
 
 
 def get(tx: Transaction, run_id: str) -> Run | None:
@@ -179,6 +180,8 @@ def _search(
             query = query.where((unindexed(runs.c[name]) if is_broad else runs.c[name]) == wanted)
     if matching.queue not in (None, DEFAULT_QUEUE):
         query = query.where(sa.text(f"runs.{IS_IN_NAMED_QUEUE}"))
+    if matching.only_held:
+        query = query.where(runs.c.restored_at.is_not(None))
     if matching.only_latest:
         query = query.where(runs.c.retried_by.is_(None))
     stages = {matching.stage} if matching.stage else set(matching.stages)

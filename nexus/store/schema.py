@@ -82,7 +82,12 @@ def _index_where_set(name: str, first: str, *rest: str, unique: bool = False) ->
 IS_IN_NAMED_QUEUE = "queue <> 'default'"
 
 
-installation = Table("installation", metadata, Column("id", Text, primary_key=True))
+installation = Table(
+    "installation",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("cursor_offset", BigInteger, nullable=False, server_default="0"),  # See `history.move_cursors_on`.
+)
 
 configurations = Table(
     "configurations",
@@ -178,6 +183,7 @@ runs = Table(
     _index_where_set("ix_runs_memo", "memo_key", "finished_at"),
     _index_where_set("ix_runs_memo_of", "memo_of"),
     _index_where_set("ix_runs_restored", "restored_at"),
+    _index_where_set("ix_runs_object", "payload_key", "payload_size"),
     _index_where("ix_runs_queue", IS_IN_NAMED_QUEUE, "queue", "seq"),
     Index("ix_runs_algorithm", "algorithm", "seq"),
     Index("ix_runs_stage", "stage", "seq"),
@@ -284,7 +290,11 @@ results = Table(
     Column("size", BigInteger, nullable=False),
     Column("key", Text),
     Column("body", LargeBinary),
+    _index_where_set("ix_results_object", "key", "size"),
 )
+
+# The keys of deleted runs' objects, until the object store has deleted them too.
+deleted_objects = Table("deleted_objects", metadata, Column("key", Text, primary_key=True))
 
 attempts = Table(
     "attempts",

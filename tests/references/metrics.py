@@ -9,6 +9,7 @@ from nexus.server.gauges import InstallationGauges, ProcessGauges
 from nexus.store.database import Database
 from nexus.store.members import Role
 from nexus.store.migrate import upgrade
+from nexus.workers.health import health_of
 from tests.references.markdown import code, table
 
 
@@ -30,7 +31,7 @@ def listed(*collectors):
 
 
 def blocks():
-    worker = ProcessGauges(Role.WORKER, lambda: SimpleNamespace(stalled=[], hears_nudges=True))
+    worker = ProcessGauges(Role.WORKER, lambda: health_of([], True, {}))
     bare_node = SimpleNamespace(sign_of_koordinator=lambda: None, nodes=Mirror("nodes"), pods=Mirror("pods"))
     yield "# Metrics"
     yield "[Monitoring](../monitoring.md#metrics) says where they are served."

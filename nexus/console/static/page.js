@@ -55,6 +55,12 @@ export class Page {
     return h(`button.${kind}`, { type: "button", onclick }, label);
   }
 
+  /** Resolves once this page has closed, so that nothing asks again for what it showed. */
+  leaveFor(address) {
+    location.hash = address;
+    return new Promise((resolve) => (this.signal.aborted ? resolve() : this.signal.addEventListener("abort", () => resolve())));
+  }
+
   async #repeat(refresh, isPaused) {
     // A slow answer means a busy server, which is then asked less often.
     for (let took = 0, isStale = false; ; ) {

@@ -1,4 +1,4 @@
-import { download, events, get, post, send } from "./api.js";
+import { download, events, get, post, postAll, send } from "./api.js";
 import { h } from "./dom.js";
 import { badge, between, block, card, empty, facts, heading, moment, pretty, runLink, runsAddress, shortId, stageBadge, table } from "./parts.js";
 
@@ -41,12 +41,23 @@ async function draw(page, id, known) {
 
 function actions(page, run) {
   if (!run.mayChange) return null;
+  const handle = async (action) => {
+    const { refusals } = await postAll(action, { ids: [run.id] });
+    if (refusals.length) throw new Error(refusals[0]);
+  };
   if (!run.finished) {
     const cancel = (reason) => post(`runs/${run.id}/cancel`, { reason }).then(() => null);
-    return page.action("Cancel run", cancel, { question: "Cancel this run and its descendants?", field: "Reason (optional)", kind: "danger" });
+    return [
+      run.held && page.holds("operator", run.algorithm) && page.action("Release", () => handle("release"), { kind: "primary" }),
+      page.action("Cancel run", cancel, { question: "Cancel this run and its descendants?", field: "Reason (optional)", kind: "danger" }),
+    ];
   }
   const retry = async () => void (location.hash = `#/runs/${(await post(`runs/${run.id}/retry`)).id}`);
-  return run.retriedBy ? h("a.choice", { href: `#/runs/${run.retriedBy}` }, "See its retry") : page.action("Retry", retry, { kind: "primary" });
+  const remove = () => handle("delete").then(() => page.leaveFor("#/runs"));
+  return [
+    run.retriedBy ? h("a.choice", { href: `#/runs/${run.retriedBy}` }, "See its retry") : page.action("Retry", retry, { kind: "primary" }),
+    page.action("Delete", remove, { question: `Delete run ${shortId(run.id)} for good, with its result and its log?`, kind: "danger" }),
+  ];
 }
 
 function failure({ cause, details }, gist) {

@@ -72,6 +72,8 @@ function actions(page, sweep) {
       page.action(`Retry ${plural(unsuccessful, "row")}`, handle("retry", "Retried"), { question: "Run the failed and cancelled rows again?", kind: "primary" }),
     mayChange && unfinished > 0 &&
       page.action("Cancel sweep", handle("cancel", "Cancelled"), { question: `Cancel ${plural(unfinished, "unfinished row")}?`, field: "Reason (optional)", kind: "danger" }),
+    mayChange && unfinished === 0 && sweep.submitted > 0 &&
+      page.action("Delete", () => handle("delete", "Deleted")().then(() => page.leaveFor("#/sweeps")), { question: `Delete ${nameOf(sweep)} for good, with all of its results?`, kind: "danger" }),
   ];
 }
 

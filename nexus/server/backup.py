@@ -1,0 +1,170 @@
+"""A backup is a folder with a copy of the database, the objects that it refers to, and the signing keys."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from nexus import __version__
+from nexus.admission.lanes import Lane
+from nexus.credentials import SigningKeys
+from nexus.disk import sync_folder, sync_to_disk
+from nexus.errors import SetupError
+from nexus.pipeline.membership import BEAT_SECONDS
+from nexus.runs.records import Run, timestamp
+from nexus.settings import Settings
+from nexus.store import copying, history, members, migrate, restored, runs, tokens
+from nexus.store.database import Database, Transaction
+from nexus.store.objects import FolderStore, open_object_store
+from nexus.templates.configuration import Configuration
+
+SUMMARY, DATABASE, OBJECTS, KEYS = "backup.json", "database.sqlite", "objects", "signing-keys"
+
+
+class Summary(msgspec.Struct, rename="camel"):
+    """It is written last, so a folder without it is not a whole backup."""
+
+    release: str
+    made_at: str
+    runs: int
+    objects: int
+    missing_objects: list[str]  # Those that runs refer to, and that the object store did not have.
+    has_keys: bool
+
+
+class Restored(msgspec.Struct):
+    held_runs: int
+    tokens: list[str]  # The names of those that work.
+    needs_keys: bool = False  # Whether the backup's signing key is not among those in use.
+
+
+def back_up(settings: Settings, folder: Path) -> Summary:
+    """The installation may be running."""
+    _require_database(settings)
+    if folder.exists() and any(folder.iterdir()):
+        raise SetupError(f"{folder} is not empty. Give each backup a folder of its own.")
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    made_at = timestamp(time.time())
+    with closing(Database(settings.effective_database_url)) as database:
+        copying.dump(database, folder / DATABASE)
+    # An object is written before the row that refers to it, and never changes.
+    store = open_object_store(settings.object_store_url, settings.data / OBJECTS)
+    copies, count, missing = FolderStore(folder / OBJECTS), 0, []
+    with copying.open_file(folder / DATABASE) as copy:
+        run_count = copy.read(copying.count_runs)
+        for key in copying.object_keys(copy):
+            if store.has(key):
+                copies.put(key, store.get(key))
+                count += 1
+            else:
+                missing.append(key)
+    with (folder / DATABASE).open("rb") as file:
+        sync_to_disk(file.fileno())
+    if has_keys := settings.signing_keys_file.exists():
+        _write(folder / KEYS, settings.signing_keys_file.read_bytes())
+    summary = Summary(__version__, made_at, run_count, count, missing, has_keys)
+    _write(folder / SUMMARY, msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+    return summary
+
+
+def read_summary(folder: Path) -> Summary:
+    try:
+        return msgspec.json.decode((folder / SUMMARY).read_bytes(), type=Summary)
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        raise SetupError(f"{folder} is not a whole backup: it has no readable {SUMMARY}.") from None
+
+
+def restore(settings: Settings, folder: Path, *, replaces: bool) -> Restored:
+    """The database changes in one transaction, after all else is in place."""
+    summary = read_summary(folder)
+    settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _unused(settings) as database, tempfile.TemporaryDirectory(dir=settings.data) as scratch:
+        if not replaces and (count := database.read(copying.count_runs)):
+            raise SetupError(f"{database.description} holds {count:,} runs. Give --replace to discard them.")
+        upgraded = Path(shutil.copyfile(folder / DATABASE, Path(scratch, DATABASE)))
+        with copying.open_file(upgraded) as copy:
+            migrate.upgrade(copy)
+            _restore_objects(settings, folder, set(copying.object_keys(copy)) - set(summary.missing_objects))
+        needs_keys = summary.has_keys and not _restore_keys(settings, folder / KEYS)
+        copying.load(database, upgraded, _hold)
+        return _outcome(database, needs_keys)
+
+
+def hold_in_place(settings: Settings) -> Restored:
+    """For a database that was put back by other means, such as `pg_restore` or a snapshot of its volume."""
+    _require_database(settings)
+    with _unused(settings) as database:
+        copying.change_whole(database, _hold)
+        return _outcome(database, needs_keys=False)
+
+
+def _require_database(settings: Settings) -> None:
+    if not settings.database_url and not (settings.data / "nexus.db").exists():
+        raise SetupError(
+            f"There is no database in {settings.data}. Give the server's --data or --database-url."
+        )
+
+
+@contextmanager
+def _unused(settings: Settings) -> Iterator[Database]:
+    """At this release's schema. A process that was killed a moment ago no longer renews its row."""
+    with closing(Database(settings.effective_database_url)) as database:
+        database.align_clock()
+        if migrate.revision_of(database) and (before := database.read(members.living)):
+            time.sleep(2 * BEAT_SECONDS)
+            for member in database.read(members.living):
+                if member not in before:
+                    raise SetupError(
+                        f"{member.name} is using {database.description}. Stop all of Nexus first."
+                    )
+        migrate.upgrade(database)
+        yield database
+
+
+def _restore_objects(settings: Settings, folder: Path, keys: set[str]) -> None:
+    store = open_object_store(settings.object_store_url, settings.data / OBJECTS)
+    if lacking := sorted(key for key in keys if not (folder / OBJECTS / key).is_file()):
+        raise SetupError(f"{folder} is not a whole backup: {OBJECTS}/{lacking[0]} is missing.")
+    for key in keys:
+        if not store.has(key):
+            store.put(key, FolderStore(folder / OBJECTS).get(key))
+
+
+def _restore_keys(settings: Settings, saved: Path) -> bool:
+    """Keys that are there already are left alone. False if they would refuse what the backup's signed."""
+    if not settings.signing_keys_file.exists():
+        _write(settings.signing_keys_file, saved.read_bytes())
+    return SigningKeys.from_file(saved).current_id in SigningKeys.from_file(settings.signing_keys_file).ids
+
+
+def _hold(tx: Transaction) -> None:
+    @cache
+    def configuration(configuration_id: str) -> Configuration:
+        return Configuration.from_document(runs.configuration_document(tx, configuration_id))
+
+    def lane_of(run: Run) -> str:
+        return Lane.of(run.queue, configuration(run.configuration_id), run.depth).key
+
+    members.forget_all(tx)
+    history.move_cursors_on(tx)
+    restored.hold_unfinished(tx, lane_of)
+
+
+def _outcome(database: Database, needs_keys: bool) -> Restored:
+    working = {token.name for token in database.read(tokens.issued) if not token.lapse(database.clock())}
+    return Restored(database.read(restored.count), sorted(working), needs_keys)
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.touch(mode=0o600)
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        sync_to_disk(file.fileno())
+    sync_folder(path.parent)

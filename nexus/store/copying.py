@@ -1,0 +1,106 @@
+"""Copying a whole database to an SQLite file, and back. The file is the same for either kind of database."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from nexus.errors import SetupError
+from nexus.store import migrate
+from nexus.store.database import Database, Transaction
+from nexus.store.schema import history, results, runs, tokens
+
+ROWS_AT_ONCE = 500
+
+
+def open_file(path: Path) -> closing[Database]:
+    return closing(Database(sa.URL.create("sqlite", database=str(path)).render_as_string()))
+
+
+def dump(database: Database, path: Path) -> None:
+    """Write one consistent state of it, at whatever schema it has, while others go on using it."""
+    if not (revision := migrate.revision_of(database)):
+        raise SetupError(f"{database.description} has no tables, so there is nothing to back up.")
+    with migrate.connected(database) as source:
+        if not database.is_postgresql:
+            source.exec_driver_sql("VACUUM INTO ?", (str(path),))
+            return
+        source.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        migrate.lift_time_limits(source)
+        with open_file(path) as copy:
+            migrate.upgrade(copy, revision)
+            with migrate.connected(copy) as target:
+                migrate.lock(target)
+                _copy_tables(source, target, _tables_of(target))
+
+
+def load(database: Database, path: Path, prepare: Callable[[Transaction], None]) -> None:
+    """Replace all that the database holds, and then call `prepare`, in one transaction.
+
+    Both are at this release's schema. A token that is revoked in the database stays revoked.
+    """
+    with open_file(path) as copy, migrate.connected(copy) as source, migrate.connected(database) as target:
+        migrate.lock(target)
+        revoked = target.execute(tokens.select().where(tokens.c.revoked_at.is_not(None))).all()
+        tables = _tables_of(source)
+        _copy_tables(source, target, tables)
+        for token in revoked:
+            target.execute(tokens.update().where(tokens.c.id == token.id).values(revoked_at=token.revoked_at))
+        if database.is_postgresql:
+            _advance_sequences(target, tables)
+        prepare(Transaction(target, database.clock()))
+
+
+def change_whole(database: Database, change: Callable[[Transaction], None]) -> None:
+    """One transaction, without the usual limits on its time."""
+    with migrate.connected(database) as connection:
+        migrate.lock(connection)
+        change(Transaction(connection, database.clock()))
+
+
+def object_keys(database: Database) -> Iterator[str]:
+    """Of all the objects that its runs refer to."""
+    with migrate.connected(database) as connection:
+        for key in (runs.c.payload_key, results.c.key):
+            yield from connection.execute(sa.select(key).where(key.is_not(None))).scalars()
+
+
+def count_runs(tx: Transaction) -> int:
+    return tx.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one()
+
+
+def _tables_of(connection: sa.Connection) -> list[sa.Table]:
+    """Those of the SQLite side, since a PostgreSQL database may hold others' tables too."""
+    found = sa.MetaData()
+    found.reflect(connection)
+    # The history comes last, because a trigger adds to it for each run that is copied.
+    return sorted(found.sorted_tables, key=lambda table: table.name == history.name)
+
+
+def _copy_tables(source: sa.Connection, target: sa.Connection, tables: list[sa.Table]) -> None:
+    for table in reversed(tables):
+        target.execute(table.delete())
+    for table in tables:
+        query = table.select()
+        if table.name == history.name:
+            target.execute(table.delete())
+            # Only PostgreSQL orders events by their transactions.
+            order = (
+                sa.func.coalesce(table.c.transaction_id, 0) if target.dialect.name == "postgresql" else None
+            )
+            others = (column for column in table.c if column.name != "transaction_id")
+            query = sa.select(*others, *([] if order is None else [order.label("transaction_id")]))
+        with source.execute(query, execution_options={"yield_per": ROWS_AT_ONCE}) as rows:
+            for some in rows.mappings().partitions(ROWS_AT_ONCE):
+                target.execute(table.insert(), some)
+
+
+def _advance_sequences(connection: sa.Connection, tables: list[sa.Table]) -> None:
+    for table in tables:
+        for column in table.primary_key:
+            name = connection.execute(
+                sa.select(sa.func.pg_get_serial_sequence(table.name, column.name))
+            ).scalar()
+            if name and (last := connection.execute(sa.select(sa.func.max(column))).scalar()):
+                connection.execute(sa.select(sa.func.setval(name, last)))
