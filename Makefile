@@ -51,6 +51,8 @@ pins: $(VENV)/.dev
 	$(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade --extra dev pyproject.toml -o constraints.txt
 	echo nexus-client-sdk==1.8.5 | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \
 		--python-version 3.11 - -o tests/sdk/requirements.txt
+	echo nexus-client-sdk==1.2.14 | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \
+		--python-version 3.11 - -o tests/sdk/older-requirements.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Nexus needs Python 3.11 or later: set PYTHON=...")'

@@ -35,9 +35,10 @@ class Feed:
 
     async def checked(self, cursor: Cursor | None) -> Cursor | None:
         """None in place of a cursor behind which new events would hide."""
-        if cursor and await asyncio.to_thread(self._database.read, history.is_from_future, cursor):
+        if cursor is None:
             return None
-        return cursor
+        is_from_future = await asyncio.to_thread(self._database.read, history.is_from_future, cursor)
+        return None if is_from_future else cursor
 
     async def after(
         self, cursor: Cursor, is_wanted: Callable[[Event], bool], seconds: float

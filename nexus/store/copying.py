@@ -67,7 +67,7 @@ def object_keys(database: Database) -> Iterator[str]:
 
 
 def count_runs(tx: Transaction) -> int:
-    return tx.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one()
+    return int(tx.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one())
 
 
 def _tables_of(connection: sa.Connection) -> list[sa.Table]:
@@ -93,7 +93,7 @@ def _copy_tables(source: sa.Connection, target: sa.Connection, tables: list[sa.T
             query = sa.select(*others, *([] if order is None else [order.label("transaction_id")]))
         with source.execute(query, execution_options={"yield_per": ROWS_AT_ONCE}) as rows:
             for some in rows.mappings().partitions(ROWS_AT_ONCE):
-                target.execute(table.insert(), some)
+                target.execute(table.insert(), list(map(dict, some)))
 
 
 def _advance_sequences(connection: sa.Connection, tables: list[sa.Table]) -> None:

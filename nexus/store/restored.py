@@ -44,4 +44,4 @@ def release(tx: Transaction, run_ids: Sequence[str], by: str | None) -> list[str
 
 
 def count(tx: Transaction) -> int:
-    return tx.execute(sa.select(sa.func.count()).where(_IS_HELD)).scalar_one()
+    return int(tx.execute(sa.select(sa.func.count()).where(_IS_HELD)).scalar_one())

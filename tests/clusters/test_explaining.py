@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from nexus.runs.outcomes import FATAL_ERROR, LAUNCH_FAILED, LIMIT_EXCEEDED, START_FAILED
+from nexus.runs.outcomes import LAUNCH_FAILED, LIMIT_EXCEEDED, START_FAILED
 from tests.clusters.conftest import FETCH, RETURN
 from tests.support.manifests import IMAGE, STOPS_WHEN_ASKED, template
 from tests.support.processes import eventually
@@ -59,13 +59,27 @@ def test_each_way_for_a_container_to_end_is_named_with_its_particulars(start_fle
     exceeded = "DEADLINE_EXCEEDED", LIMIT_EXCEEDED
     container = f"Container {runs['greedy']['id']}"
     assert_ending(
-        runs["greedy"], *exceeded, "out-of-memory", container, "code 137", "limit is 24Mi", "eating"
+        runs["greedy"],
+        "FAILED",
+        "It ran out of memory.",
+        "out-of-memory",
+        container,
+        "code 137",
+        "limit is 24Mi",
+        "eating",
     )
-    assert_ending(runs["killed"], *exceeded, "retries-used-up", "code 137", "maximumRetries is 0")
+    assert_ending(
+        runs["killed"],
+        "FAILED",
+        "The algorithm exited with code 137.",
+        "retries-used-up",
+        "code 137",
+        "maximumRetries is 0",
+    )
     assert "memory" not in runs["killed"]["cause"] + runs["killed"]["details"]
     assert_ending(runs["transient"], *exceeded, "transient-exit", "code 75", "deadlineSeconds is 1")
     assert_ending(runs["vast"], *exceeded, "unschedulable", "Insufficient cpu")
-    assert_ending(runs["fatal"], "FAILED", f"{FATAL_ERROR}: {FATAL_ERROR}.", "fatal-exit", "code 3")
+    assert_ending(runs["fatal"], "FAILED", "The algorithm exited with code 3.", "fatal-exit", "code 3")
     assert_ending(runs["overdue"], *exceeded, "deadline", "deadlineSeconds is 1", "still going")
 
 
@@ -183,14 +197,7 @@ def test_an_eviction_while_nobody_watches_spends_no_retry_and_a_cancel_still_end
 
     def evict_and_await_the_next_pod():
         (name,) = running_pods()
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-        cluster.kubectl(
-            "create",
-            "--raw",
-            f"/api/v1/namespaces/nexus/pods/{name}/eviction",
-            "-f-",
-            stdin=json.dumps(eviction),
-        )
+        cluster.evict(name)
         return lambda: eventually(lambda: running_pods() not in ([], [name]), 60)
 
     def running_pods():
@@ -211,10 +218,15 @@ def test_an_eviction_while_nobody_watches_spends_no_retry_and_a_cancel_still_end
 
 
 @contextmanager
-def sidecar_injected(cluster):
-    command = "['sh', '-c', 'trap \"exit 0\" TERM; sleep 600 & wait']"
-    sidecar = f"Object.spec.containers{{name: 'mesh', image: 'localhost/busybox:local', command: {command}}}"
-    patch = {"expression": f"[JSONPatch{{op: 'add', path: '/spec/containers/0', value: {sidecar}}}]"}
+def sidecar_injected(cluster, script='trap "exit 0" TERM; sleep 600 & wait', *, is_native=False):
+    fields = f"name: 'mesh', image: 'localhost/busybox:local', command: ['sh', '-c', '{script}']"
+    path, sidecar = "/spec/containers/0", f"Object.spec.containers{{{fields}}}"
+    if is_native:
+        path, sidecar = (
+            "/spec/initContainers",
+            f"[Object.spec.initContainers{{{fields}, restartPolicy: 'Always'}}]",
+        )
+    patch = {"expression": f"[JSONPatch{{op: 'add', path: '{path}', value: {sidecar}}}]"}
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
     common = {"apiVersion": "admissionregistration.k8s.io/v1beta1", "metadata": {"name": "mesh"}}
     spec = {
@@ -246,10 +258,24 @@ def test_an_injected_sidecar_keeps_no_run_from_ending(start_fleet, cluster):
         runs = endings(server, "quiet", "echo", "fatal", "unlucky")
 
     assert (runs["quiet"]["stage"], runs["echo"]["stage"]) == ("COMPLETED", "COMPLETED")
-    assert_ending(runs["fatal"], "FAILED", FATAL_ERROR, "fatal-exit", "code 3")
-    assert_ending(runs["unlucky"], "DEADLINE_EXCEEDED", LIMIT_EXCEEDED, "retries-used-up", "code 4")
+    assert_ending(runs["fatal"], "FAILED", "The algorithm exited", "fatal-exit", "code 3")
+    assert_ending(runs["unlucky"], "FAILED", "The algorithm exited", "retries-used-up", "code 4")
     eventually(lambda: not cluster.pods() and "mesh" not in cluster.node.running_containers())
     assert server.logs(runs["quiet"]["id"]) == "done\n"
+
+
+def test_the_code_with_which_a_native_sidecar_is_stopped_matches_no_rule(start_fleet, cluster):
+    cluster.apply(
+        eastern("not-fatal", "exit 1", fatal=[137, 143]),
+        eastern("not-transient", "exit 1", transient=[137, 143]),
+    )
+    server = start_fleet()
+
+    with sidecar_injected(cluster, 'trap "exit 143" TERM; sleep 600 & wait', is_native=True):
+        runs = endings(server, "not-fatal", "not-transient")
+
+    for run in runs.values():
+        assert_ending(run, "FAILED", "The algorithm exited with code 1.", "retries-used-up")
 
 
 def test_an_eviction_that_ends_a_run_is_named(start_fleet, cluster):
@@ -260,4 +286,4 @@ def test_an_eviction_that_ends_a_run_is_named(start_fleet, cluster):
 
     run = endings(start_fleet(), "untidy")["untidy"]
 
-    assert_ending(run, "DEADLINE_EXCEEDED", LIMIT_EXCEEDED, "eviction", "ephemeral", "1Mi")
+    assert_ending(run, "FAILED", "Its pod was evicted.", "eviction", "ephemeral", "1Mi")

@@ -37,8 +37,22 @@ def server(request, tmp_path_factory):
         args=["--sas-uri=%s", "--request-id=%s"],
         runtimeEnvironment={"environmentVariables": [{"name": k, "value": v} for k, v in variables.items()]},
     )
-    templates = write_manifests(write_templates(folder / "templates"), average)
-    shutil.copy(HERE / "algorithm.py", templates)
+    variables = NO_TELEMETRY | {
+        "NEXUS__RECEIVER_URL": "http://127.0.0.1:1",
+        "NEXUS__STORAGE_CLIENT_CLASS": "adapta.storage.blob.local_storage_client.LocalStorageClient",
+        "NEXUS__ALGORITHM_OUTPUT_PATH": f"file://{folder}/results",
+        "NEXUS__METRICS_PROVIDER_CLASS": "adapta.metrics.providers.void_provider.VoidMetricsProvider",
+        "NEXUS__METRICS_PROVIDER_CONFIGURATION": '{"init_args": {}}',
+    }
+    older = template(
+        "older",
+        command=f"{sdk_python('older-requirements.txt')} older_algorithm.py",
+        args=["--sas-uri=%s", "--request-id=%s"],
+        runtimeEnvironment={"environmentVariables": [{"name": k, "value": v} for k, v in variables.items()]},
+    )
+    templates = write_manifests(write_templates(folder / "templates"), average, older)
+    for name in ("algorithm.py", "older_algorithm.py"):
+        shutil.copy(HERE / name, templates)
     with Server(
         folder, "--templates", templates, "--local-slots", 20, "--max-body-size", "1MB", request.param
     ) as server:
@@ -145,3 +159,11 @@ def test_an_algorithm_built_on_the_sdk_runs_to_a_result_or_to_its_error(server):
     assert good["stage"] == "COMPLETED", good
     assert json.loads(Path(good["resultUri"]).read_text()) == [{"mean": 3}]
     assert (bad["stage"], "ZeroDivisionError" in bad["error"]["cause"]) == ("FAILED", True)
+
+
+def test_an_algorithm_on_an_older_sdk_submits_a_child_and_reports(server):
+    run = server.finished(server.submit("older", {"child": "echo"}))
+
+    assert run["stage"] == "COMPLETED", run
+    ((child,),) = [row.values() for row in json.loads(Path(run["resultUri"]).read_text())]
+    assert (json.loads(server.result(child)), server.get(child)["spawnedBy"]) == ({"n": 1}, run["id"])

@@ -80,9 +80,9 @@ def debian(name, *packages, with_dependencies=False):
     return cached(name, " ".join(packages), unpack)
 
 
-def sdk_python():
+def sdk_python(pins="requirements.txt"):
     """An interpreter that has the official SDK, and nothing of ours."""
-    requirements = Path(__file__).parents[1] / "sdk" / "requirements.txt"
+    requirements = Path(__file__).parents[1] / "sdk" / pins
     python = sys.executable if sys.version_info[:2] == (3, 11) else shutil.which("python3.11")
     if python is None or subprocess.run([python, "-V"], capture_output=True).returncode:
         pytest.skip("the official SDK needs Python 3.11 exactly, and there is none on the PATH")

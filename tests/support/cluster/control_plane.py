@@ -22,7 +22,7 @@ NAMESPACE = "nexus"
 
 
 @contextmanager
-def kubernetes(*, with_node=False, with_crds=True, with_controllers=True, kubelet=None):
+def kubernetes(*, with_node=False, with_crds=True, with_controllers=True, kubelet=None, controller_flags=""):
     """Has our namespace. Without a node, Jobs get pods and those stay unscheduled."""
     if sys.platform != "linux":
         pytest.skip("the Kubernetes servers run only on Linux")
@@ -38,7 +38,7 @@ def kubernetes(*, with_node=False, with_crds=True, with_controllers=True, kubele
             else stack.enter_context(Daemons(folder, env={"PATH": str(programs), "GOGC": "200"}))
         )
         cluster = TestCluster(programs, daemons, node)
-        cluster.start(with_controllers)
+        cluster.start(with_controllers, controller_flags)
         if with_crds:
             cluster.kubectl("apply", "-f", CRDS)
             cluster.kubectl("wait", "--for=condition=Established", "-f", CRDS)
@@ -109,6 +109,11 @@ class TestCluster:
         """One that is short from the outset would race with the start of the pod on a busy node."""
         self.kubectl("patch", "job", job, "--type=merge", "-p", '{"spec": {"activeDeadlineSeconds": 1}}')
 
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{NAMESPACE}/pods/{pod}/eviction"
+        self.kubectl("create", "--raw", path, "-f-", stdin=json.dumps(eviction))
+
     def delete_all_jobs(self):
         self.kubectl("delete", "jobs", "--all", "--wait=false")
         self.kubectl("delete", "pods", "--all", "--force", "--wait=false")
@@ -128,7 +133,7 @@ class TestCluster:
         path.write_text(json.dumps(document))
         return path
 
-    def start(self, with_controllers):
+    def start(self, with_controllers, controller_flags):
         self._write_credentials()
         self._start_api_server()
         self.kubectl("create", "namespace", NAMESPACE)
@@ -140,7 +145,7 @@ class TestCluster:
         self._start(
             "kube-controller-manager",
             f"{common} --root-ca-file=ca.crt --service-account-private-key-file=sa.key"
-            " --flex-volume-plugin-dir=flex",
+            f" --flex-volume-plugin-dir=flex {controller_flags}",
         )
         account = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/default"
         self._daemons.wait_for("the controllers", lambda: self.get(account))

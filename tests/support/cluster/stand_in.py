@@ -22,8 +22,8 @@ BRIEF_SECONDS = 0.5  # As with a real kubelet, a pod that ends sooner is never s
 
 
 @contextmanager
-def stand_in_node(cluster, folder, resources=None, taints=()):
-    """Commands start in `folder`."""
+def stand_in_node(cluster, folder, resources=None, taints=(), stays=False):
+    """Commands start in `folder`. If it `stays`, its Node is left behind, like that of a machine that dies."""
     name = f"stand-in-{uuid.uuid4().hex[:8]}"
     capacity = {"cpu": "1000", "memory": "1Ti", "pods": "10000"} | (resources or {})
     status = {
@@ -41,7 +41,8 @@ def stand_in_node(cluster, folder, resources=None, taints=()):
             yield name
         finally:
             process.terminate()
-            cluster.kubectl("delete", "node", name)
+            if not stays:
+                cluster.kubectl("delete", "node", name)
 
 
 class Kubelet:
@@ -66,6 +67,7 @@ class Kubelet:
                     if (event := json.loads(line))["type"] != "ERROR":
                         self._follow(event["object"], event["type"] == "DELETED")
         finally:
+            self._api.close()  # A machine that dies does not report on its pods.
             for container in self._containers.values():
                 container.signal(signal.SIGKILL)
 
@@ -145,10 +147,11 @@ class Container(threading.Thread):
         }
         status = {
             "phase": phase,
-            "conditions": [{"type": "Ready", "status": str(is_ready)}],
+            "conditions": [{"type": each, "status": str(is_ready)} for each in ("ContainersReady", "Ready")],
             "containerStatuses": [container | {"ready": is_ready, "state": state}],
         }
-        self._kubelet.call("PATCH", f"{self._path}/status", {"status": status})
+        with suppress(urllib3.exceptions.ClosedPoolError):
+            self._kubelet.call("PATCH", f"{self._path}/status", {"status": status})
 
 
 def _now():
