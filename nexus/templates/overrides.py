@@ -143,7 +143,8 @@ def _raised_requests(
     template: ComputeResources, limits: dict[str, str], requests: dict[str, str], overridden: Collection[str]
 ) -> dict[str, str]:
     """Quotas and placement count requests, so a caller must not keep those small and raise the limits."""
-    raised, limits_before, requests_before = {}, declared_limits(template), declared_requests(template)
+    raised: dict[str, str] = {}
+    limits_before, requests_before = declared_limits(template), declared_requests(template)
     for name in ("cpu", "memory"):
         limit, limit_before = (parse_quantity(each.get(name, "0")) for each in (limits, limits_before))
         if limit_before and not limit:

@@ -49,7 +49,11 @@ def test_a_clusters_errors_quote_neither_a_broken_token_nor_a_password(control_p
         ("--database-url", "postgresql://me:swordfish@hunter2/x@127.0.0.1:1/nexus", "write %40"),
         ("--database-url", "postgresql://me:swordfish@hunter2?x@127.0.0.1:1/nexus", "write %40"),
         ("--database-url", "postgresql://127.0.0.1:1/nexus?password=swordfish@hunter2", "write %40"),
-        ("--database-url", "postgresql://me@corp:swordfish%40hunter2@127.0.0.1:1/nexus", "not available"),
+        (
+            "--database-url",
+            "postgresql://me@corp:swordfish%40hunter2@127.0.0.1:1/nexus",
+            "Connection refused",
+        ),
         ("--redis-url", "redis://:swordfish[hunter2]@127.0.0.1:1", "percent sign"),
         ("--redis-url", "redis://:swordfish@hunter2@127.0.0.1:1", "FAIL  redis"),
         ("--object-store-url", "s3://swordfish:hunter2/x@bucket", "AWS_SECRET_ACCESS_KEY"),

@@ -109,7 +109,8 @@ def test_why_tells_neither_the_place_behind_others_runs_nor_their_use(server):
 
     assert (full["position"], "has 1 CPU left" in full["answer"]) == (3, True)
     assert limited["answer"] == (
-        "1st among the runs that you may read in queue shared, which has too little left of its quota of 8 CPUs."
+        "1st among the runs that you may read in queue shared, "
+        "which has too little left of its quota of 8 CPUs."
     )
     reasons = [
         read(server, "by-algorithm", f"runs/{server.waiting}"),

@@ -79,7 +79,7 @@ def test_no_route_lets_a_caller_near_a_run_beyond_its_limits(server, held, calle
 def test_only_an_operator_without_limits_changes_shards_and_queues(server, held, caller):
     changes = [(method, path) for method, path in CLOSED if "{name}" in path]
 
-    assert (len(changes), statuses(server, changes, held, server.of[caller])) == (5, {403})
+    assert (len(changes), statuses(server, changes, held, server.of[caller])) == (7, {403})
 
 
 def test_an_attempts_token_opens_nothing_but_its_own_family(server, held):

@@ -97,7 +97,7 @@ def test_all_that_a_template_names_is_copied_kept_current_and_repaired(start, ho
     status = home.status("forecast", Ready="AlgorithmReady", Synced="Synced")
     assert status["Ready"]["message"] == 'Algorithm "forecast" ready'
     assert (status["syncedToClusters"], status["syncedSecrets"], status["syncedConfigurations"]) == (
-        ["east", "standalone"],
+        ["east"],
         ["certificate", "keyed", "warehouse"],
         ["lists", "tuning"],
     )
@@ -137,7 +137,7 @@ def test_a_strangers_object_is_left_alone_and_the_run_waits_until_it_is_handed_o
     assert server.result(server.submit("local")) == b"own\n"
     assert (run["stage"], status["syncedToClusters"], status["syncedSecrets"]) == (
         "BUFFERED",
-        ["standalone"],
+        [],
         [],
     )
     assert "ErrResourceExists" in home.kubectl("get", "events")
@@ -165,6 +165,7 @@ def test_a_run_waits_for_its_secret_which_stays_for_as_long_as_the_run_needs_it(
 def test_a_dead_shard_blocks_no_other_and_a_failing_one_is_tried_again(start, home, east, proxies, tmp_path):
     east.cluster.write_kubeconfig(tmp_path / "shards/dead.kubeconfig", port=free_ports(1)[0])
     home.apply(secret("warehouse", PASSWORD="swordfish"), forecast("warehouse"))
+    home.apply(workgroup("east-pool", clusters=["dead", "east"]))
     refusal = Refusal(403, "a policy forbids it")
     proxies["east"].fault = lambda call: refusal if call.method == "POST" and "secrets" in call.path else None
     server = start()
@@ -177,7 +178,7 @@ def test_a_dead_shard_blocks_no_other_and_a_failing_one_is_tried_again(start, ho
     assert server.result(run_id) == b"swordfish\n"
     status = home.status("forecast", Ready="AlgorithmReady", Synced="ShardUnreachable")
     assert (status["syncedToClusters"], "Shard dead" in status["Synced"]["message"]) == (
-        ["east", "standalone"],
+        ["east"],
         True,
     )
 
@@ -266,3 +267,55 @@ def test_a_copy_that_cannot_be_replaced_is_not_said_to_be_on_its_way(start, home
     east.kubectl("patch", "secret/warehouse", "--type=merge", "-p", '{"metadata": {"finalizers": null}}')
 
     assert server.result(run_id) == b"swordfish\n"
+
+
+def test_copies_go_only_where_their_template_may_run_and_no_override_draws_a_secret(start, home, east):
+    tuned = {"mappedEnvironmentVariables": [{"configMapRef": {"name": "tuning"}}]}
+    private = forecast("payroll", name="private")
+    harmless = forecast(name="harmless", script="echo $RATE", **tuned)
+    for each in (private, harmless):
+        each["spec"]["workgroupRef"] = {"name": "home-pool"}
+    home.apply(secret("payroll", PASSWORD="swordfish"), config_map("tuning", RATE="3"))
+    home.apply(workgroup("home-pool", "standalone"), workgroup("also-home", "standalone"), private, harmless)
+    east.apply(secret("payroll", labels=OURS, PASSWORD="swordfish"))  # As an earlier release left it.
+    server = start()
+    assert home.status("private", Synced="Synced")["syncedToClusters"] == ["standalone"]
+
+    def submit(algorithm, pool):
+        body = {"algorithmParameters": {}, "customConfiguration": {"workgroupRef": {"name": pool}}}
+        return server.http.post(f"/algorithm/v1/run/{algorithm}", json=body)
+
+    refusal = submit("private", "east-pool")
+    assert (refusal.status_code, "does not include shard east" in refusal.text) == (400, True)
+    assert submit("private", "also-home").status_code == 202
+    assert server.result(submit("harmless", "east-pool").json()["requestId"]) == b"3\n"
+    assert east.kubectl("get", "secrets,nexusalgorithmtemplates", "-o", "name") == ""
+
+    home.apply(workgroup("home-pool", "east"))
+    eventually(lambda: east.secret("payroll"))
+    home.apply(workgroup("home-pool", "standalone"))
+    eventually(lambda: not east.secret("payroll"))
+
+
+def test_removing_a_shard_takes_back_our_copies_and_nothing_else(start, home, east, tmp_path):
+    """The shard `twin` is the same cluster under another name, so it shares the copies."""
+    east.cluster.write_kubeconfig(tmp_path / "shards/twin.kubeconfig")
+    home.apply(secret("warehouse", PASSWORD="swordfish"), forecast("warehouse", script="sleep 600"))
+    east.apply(secret("theirs", a="1"))
+    server = start()
+    run_id = server.started(server.submit("forecast"))["id"]
+    copy = east.find("secret/warehouse")["metadata"]["uid"]
+
+    refusal = server.cli("shards", "remove", "east")
+    assert (refusal.returncode, "still has runs (1)" in refusal.stderr) == (2, True)
+    assert server.cli("shards", "remove", "twin").returncode == 0
+    assert east.find("secret/warehouse")["metadata"]["uid"] == copy
+    server.cancel(run_id)
+    assert "is removed" in server.cli("shards", "remove", "east").stdout
+
+    kinds = "secrets,nexusalgorithmtemplates,nexusalgorithmworkgroups"
+    assert east.kubectl("get", kinds, "-o", "name").split() == ["secret/theirs"]
+    server.reason_mentions(server.submit("forecast"), "shard east has been removed")
+    assert (server.shards()["east"]["state"], east.secret("warehouse")) == ("removed", None)
+    server.cli("uncordon", "east")
+    eventually(lambda: east.secret("warehouse"))

@@ -24,7 +24,8 @@ EVERYTHING = SCALED | {
         "oidc": {
             "issuer": "https://id.example.test",
             "audience": "nexus",
-            "roles": {"a: b": {"role": "viewer", "algorithms": ["x"]}},
+            "roles": {"a: b": {"role": "viewer", "algorithms": ["x"]}, "*": "viewer"},
+            "requiredClaims": {"hd": "example.test"},
         }
     },
     "placement": {"autoscaled": ["standalone"]},
@@ -60,13 +61,13 @@ def flat(*tables):
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        (None, {"nexus": flat(rights.READ_ORIGINALS, rights.READ_QUEUES, rights.RUN_JOBS)}),
-        ({"mode": "shard"}, {"nexus": flat(rights.RUN_JOBS, rights.WRITE_COPIES)}),
-        ({"mode": "shard", "sync": {"enabled": False}}, {"nexus": flat(rights.RUN_JOBS)}),
+        (None, {"nexus-server": flat(rights.READ_ORIGINALS, rights.READ_QUEUES, rights.RUN_JOBS)}),
+        ({"mode": "shard"}, {"nexus-shard": flat(rights.RUN_JOBS, rights.WRITE_COPIES)}),
+        ({"mode": "shard", "sync": {"enabled": False}}, {"nexus-shard": flat(rights.RUN_JOBS)}),
         (
             SCALED | {"standalone": False},
             {
-                "nexus": flat(rights.READ_TEMPLATES, rights.READ_QUEUES),
+                "nexus-server": flat(rights.READ_TEMPLATES, rights.READ_QUEUES),
                 "nexus-worker": flat(rights.READ_ORIGINALS, rights.READ_QUEUES),
             },
         ),
@@ -81,7 +82,7 @@ def test_each_account_has_exactly_the_rights_that_it_needs(values, expected):
 @pytest.mark.parametrize(
     ("values", "accounts"),
     [
-        ({"mode": "shard"}, ["nexus"]),
+        ({"mode": "shard"}, ["nexus-shard"]),
         (SCALED, ["nexus-worker"]),
         ({"seeNodes": False}, []),
         ({"standalone": False}, []),
@@ -134,6 +135,7 @@ def test_with_every_option_on_a_cluster_accepts_it_and_the_server_its_settings(c
         ({"api": {"autoscaling": {"enabled": True}}}, "needs the scaled install"),
         ({"ingress": {"enabled": True}}, "needs ingress.host"),
         ({"auth": {"oidc": {"issuer": "https://id.example.test"}}}, "auth.oidc.audience"),
+        ({"auth": {"oidc": EVERYTHING["auth"]["oidc"] | {"requiredClaims": {}}}}, "auth.oidc.requiredClaims"),
         ({"replicas": 3}, "'replicas' not allowed"),
         ({"settings": {"max-pendng": 3}}, "max-pendng"),
     ],

@@ -145,7 +145,7 @@ def test_long_names_give_valid_and_distinct_labels():
         ("old-form", {"requests": {"cpu": 1}}, ("2", "512Mi"), ("1", "512Mi")),
         ("new-form", {"cpuLimit": "3"}, ("8", "16Gi"), ("2500m", "12Gi")),
         ("new-form", {"limits": {"cpu": "4", "memory": "2Gi"}}, ("4", "2Gi"), ("2500m", "2Gi")),
-        ("new-form", {"requests": {"cpu": "1", "memory": "1Gi"}}, ("8", "16Gi"), ("1", "1Gi")),
+        ("new-form", {"requests": {"cpu": "3", "memory": "13Gi"}}, ("8", "16Gi"), ("3", "13Gi")),
     ],
 )
 def test_resource_overrides_apply_over_either_form(algorithm, override, limits, requests):
