@@ -1,9 +1,11 @@
-"""Makes what was written to a file outlast a power cut."""
+"""Makes what was written to a file outlast a power cut, and tells when a disk is full."""
 
 import errno
 import fcntl
 import os
 from pathlib import Path
+
+MIN_FREE_BYTES = 1 << 20
 
 # What macOS answers on a file system that cannot flush its drive, such as a network share.
 _UNSUPPORTED = (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL)
@@ -28,3 +30,14 @@ def sync_folder(folder: Path) -> None:
         sync_to_disk(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_full(path: Path) -> bool:
+    """Whether the file system that holds the path has no room for more data, or for another file."""
+    try:
+        disk = os.statvfs(path)
+    except OSError:
+        return False
+    # Some file systems report no sizes at all, or no limit on files.
+    lacks_space = disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < MIN_FREE_BYTES
+    return lacks_space or (disk.f_files > 0 and disk.f_favail == 0)

@@ -17,6 +17,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from nexus.access.rights import Grant, Role
 from nexus.access.webhooks import parse_address
 from nexus.errors import SetupError, suggest
+from nexus.runs.logs import DEFAULT_MAX_BYTES, LogLimit
 from nexus.templates.fields import Name, ShardName, faults_of
 
 DEFAULT_LOCAL_SHARD = "local"
@@ -128,6 +129,10 @@ class Settings(BaseSettings):
         description="Port for /livez, /healthz, /readyz and /metrics, open to all. Default: none.",
     )
     max_body_size: Size = Field(ByteSize(500 << 20), description="Largest submission or result.")
+    max_log_size: Annotated[ByteSize, Field(ge=64 << 10)] = Field(
+        ByteSize(DEFAULT_MAX_BYTES),
+        description="Output kept of each attempt. Of more, the start and the end stay.",
+    )
     max_bytes_in_flight: Size = Field(ByteSize(1 << 30), description="Cap on all bodies being received.")
     max_buffered_runs: Positive = Field(10_000, description="Submissions that may await their commit.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="Least level logged.")
@@ -273,6 +278,10 @@ class Settings(BaseSettings):
         """Workers on one host may share `data`, each with a local shard of its own."""
         is_default = self.local_shard in (None, DEFAULT_LOCAL_SHARD)
         return self.data / (DEFAULT_LOCAL_SHARD if is_default else f"local-{self.local_shard}")
+
+    @property
+    def log_limit(self) -> LogLimit:
+        return LogLimit(int(self.max_log_size))
 
     @property
     def signing_keys_file(self) -> Path:

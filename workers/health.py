@@ -18,17 +18,24 @@ class Health(msgspec.Struct, rename="camel"):
     failing: list[str]  # Their steps keep failing, as when the database is down.
     broken: list[str]  # Those of the failing ones that no outage explains.
     set_aside: dict[str, int]  # How many bad rows each loop is passing over.
+    full_disks: list[str]  # What is kept on them.
     hears_nudges: bool | None  # Only a worker listens for any.
     seconds_since_progress: dict[str, float]
 
 
-def health_of(routines: Sequence[Routine], hears_nudges: bool | None, set_aside: dict[str, int]) -> Health:
+def health_of(
+    routines: Sequence[Routine],
+    hears_nudges: bool | None,
+    set_aside: dict[str, int],
+    full_disks: Sequence[str] = (),
+) -> Health:
     ages = {routine.name: round(time.monotonic() - routine.succeeded_at, 1) for routine in routines}
     return Health(
         stalled=[routine.name for routine in routines if routine.is_stalled],
         failing=[routine.name for routine in routines if routine.is_failing],
         broken=[routine.name for routine in routines if routine.is_broken],
         set_aside=set_aside,
+        full_disks=list(full_disks),
         hears_nudges=hears_nudges,
         seconds_since_progress=ages,
     )
@@ -46,7 +53,7 @@ def serving_health(listener: socket, current: Callable[[], Health]) -> Iterator[
             faults = {
                 "/livez": health.stalled,
                 "/healthz": health.stalled + health.broken,
-                "/readyz": health.stalled + health.failing,
+                "/readyz": health.stalled + health.failing + health.full_disks,
             }.get(self.path)
             if faults is None:
                 return self.send_error(404)

@@ -8,11 +8,11 @@ from typing import Protocol
 
 from nexus.pipeline.binding import Binder
 from nexus.pipeline.clean_up import clean_up
+from nexus.pipeline.collect_logs import LogCollector
 from nexus.pipeline.conclude import conclude
 from nexus.pipeline.context import Context, Duty, Pause
 from nexus.pipeline.late_submission import take_over
 from nexus.pipeline.launch import launch
-from nexus.pipeline.relay import relay
 from nexus.pipeline.release import Releaser
 from nexus.pipeline.retention import Retention
 from nexus.pipeline.sample import Sampler
@@ -61,7 +61,7 @@ class Post:
                 step,
                 host.rest_seconds,
                 partial(host.summon, duty, shard),
-                gap=GATHER_SECONDS if duty is Duty.CLEAN_UP else 0,
+                gap=GATHER_SECONDS if duty in (Duty.CLEAN_UP, Duty.RELAY) else 0,
             )
             for duty, step in steps.items()
         }
@@ -114,8 +114,16 @@ def _shard_steps(
         steps[Duty.SURVEY] = Surveyor(context, shard).step
     if context.origin and shard.shelf:
         steps[Duty.SYNC] = Sync(context, context.origin, shard.terms.name, shard.shelf).step
-    for duty, stage in ((Duty.LAUNCH, launch), (Duty.CLEAN_UP, clean_up), (Duty.RELAY, relay)):
+
+    def threads_for(duty: Duty) -> ThreadPoolExecutor:
         calls = ThreadPoolExecutor(CALLS_PER_DUTY, f"{duty} {shard.terms.name}")
         resources.callback(calls.shutdown, wait=False, cancel_futures=True)
-        steps[duty] = partial(stage, context, shard, calls)
-    return steps
+        return calls
+
+    logs = LogCollector(context, shard, threads_for(Duty.RELAY))
+    resources.callback(logs.close)
+    return steps | {
+        Duty.LAUNCH: partial(launch, context, shard, threads_for(Duty.LAUNCH)),
+        Duty.CLEAN_UP: partial(clean_up, context, shard, threads_for(Duty.CLEAN_UP), logs),
+        Duty.RELAY: logs.step,
+    }

@@ -33,6 +33,7 @@ def upgrade() -> None:
     _offset_cursors()
     _mend_verdicts()
     _extend_sweeps()
+    _add_log_pieces()
 
 
 def _index_where_set(name: str, table: str, column: str, columns: list[str]) -> None:
@@ -104,3 +105,24 @@ def _add_algorithm_activity() -> None:
         ),
         sa.PrimaryKeyConstraint("at", "queue", "algorithm", name="pk_algorithm_activity"),
     )
+
+
+def _add_log_pieces() -> None:
+    op.create_table(
+        "log_pieces",
+        sa.Column("run_seq", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), autoincrement=False),
+        sa.Column("number", sa.Integer(), autoincrement=False),
+        sa.Column("starts_at", sa.BigInteger(), autoincrement=False),
+        sa.Column("ends_at", sa.BigInteger(), nullable=False),
+        sa.Column("bookmark", sa.Text()),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["run_seq"], ["runs.seq"], name="fk_log_pieces_run_seq"),
+        sa.PrimaryKeyConstraint("run_seq", "number", "starts_at", name="pk_log_pieces"),
+    )
+    is_needed = sa.text("needs_log")
+    op.create_index(
+        "ix_attempts_log", "attempts", ["shard"], sqlite_where=is_needed, postgresql_where=is_needed
+    )
+    # These hold copies of output for those who follow it just now, and nothing else would delete them.
+    op.execute("DELETE FROM relayed")
+    op.execute("DELETE FROM relays")

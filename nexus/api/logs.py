@@ -1,4 +1,4 @@
-"""A run's output: the stored tail, or all of it as it comes."""
+"""A run's output: what it has written so far, or all of it as it comes."""
 
 import asyncio
 import time
@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from starlette.responses import StreamingResponse
 
 from nexus.api.openapi import PROBLEMS, streamed
 from nexus.api.policy import reads_runs
-from nexus.api.responses import blob_response
+from nexus.api.responses import INERT
 from nexus.api.runs import RUNS_PATH
 from nexus.api.services import Services, services_of
 from nexus.api.streams import (
@@ -22,17 +23,17 @@ from nexus.api.streams import (
     position_of,
     stream_response,
 )
-from nexus.errors import Conflict, NotFound, TooFast
+from nexus.errors import NexusError, NotFound, TooFast
 from nexus.pipeline.follow import Follower
-from nexus.runs.records import Blob, Run
-from nexus.runs.stages import AttemptState
-from nexus.store import removals
+from nexus.runs.logs import notice
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
 
 MAX_FOLLOWERS = 200  # Each reads the database for itself.
 READ_SECONDS = 0.3
 UNSTARTED_SECONDS = 1
+# How long a plain read waits for the end of the log of a run that has just finished.
+END_SECONDS = 5
 
 
 @router.get(RUNS_PATH + "/{run_id}/logs", **streamed("text/plain", MEDIA_TYPE, parameters=[LAST_EVENT_ID]))
@@ -43,17 +44,39 @@ def get_logs(
     follow: Annotated[bool, Query(description="Stream events, each a JSON string, then `end`.")] = False,
     duration: Duration = MAX_SECONDS,
 ) -> Response:
-    """The last lines of the run's container, which are stored when its Job ends.
+    """What the run has written so far, over all its attempts. A line `[nexus: …]` marks each gap.
 
-    409 until then, and 404 if there are none to be had. With `follow`, they stream from the shard.
+    404 if it never got a shard. With `follow`, the output streams until the run's process has ended.
     """
     services = services_of(request)
     run = services.run_to_read(request, run_id)
     if not follow:
-        return _stored_tail(services, run)
+        if run.memo_of:
+            raise NotFound(f"Run {run.id} has no log: it reuses the result of run {run.memo_of}.")
+        if run.attempt is None:
+            raise NotFound(f"Run {run.id} has no log: no container of it is known to have started.")
+        text = _text_so_far(Follower(services.context, run.id, None, END_SECONDS))
+        return StreamingResponse(text, media_type="text/plain; charset=utf-8", headers=INERT)
     if len(services.log_followers) >= MAX_FOLLOWERS:
         raise TooFast(f"This server is streaming {MAX_FOLLOWERS} logs already.", retry_after=5)
-    return stream_response(_frames(services, Follower(services.context, run, position_of(request)), duration))
+    follower = Follower(services.context, run.id, position_of(request))
+    return stream_response(_frames(services, follower, duration))
+
+
+async def _text_so_far(follower: Follower) -> AsyncIterator[str]:
+    # A run is finished by its report, a moment before its process exits.
+    give_up = time.monotonic() + END_SECONDS
+    while not follower.is_done:
+        try:
+            pieces = await asyncio.to_thread(follower.read)
+        except NexusError as error:  # It is too late for a status.
+            yield "\n" + notice(f"The rest of the log could not be served. {error}")
+            return
+        for _, text in pieces:
+            yield text
+        if follower.is_up_to_date and not (follower.has_finished and time.monotonic() < give_up):
+            return
+        await asyncio.sleep(0 if pieces or follower.is_done else READ_SECONDS / 3)
 
 
 async def _frames(services: Services, follower: Follower, duration: float) -> AsyncIterator[bytes]:
@@ -72,24 +95,3 @@ async def _frames(services: Services, follower: Follower, duration: float) -> As
             await asyncio.sleep(0 if pieces else UNSTARTED_SECONDS if follower.is_idle else READ_SECONDS)
     finally:
         services.log_followers.discard(follower)
-
-
-def _stored_tail(services: Services, run: Run) -> Response:
-    attempt = run.attempt
-    tail = services.context.database.read(removals.stored_log, attempt.id) if attempt else None
-    if tail is not None:
-        body = tail.encode()
-        return blob_response(
-            Blob(len(body), body, content_type="text/plain; charset=utf-8"), services.context.objects
-        )
-    if run.memo_of:
-        raise NotFound(f"Run {run.id} has no log: it reuses the result of run {run.memo_of}.")
-    if attempt is None or attempt.started_at is None:
-        raise NotFound(f"Run {run.id} has no log: no container of it is known to have started.")
-    if attempt.state is AttemptState.REMOVED:
-        raise NotFound(
-            f"The log of run {run.id} could not be read from shard {attempt.shard} before its Job went."
-        )
-    raise Conflict(
-        f"The log of run {run.id} is not stored yet. That is done when its Job ends. Try `nexus logs -f`."
-    )

@@ -30,6 +30,7 @@ class LoopHealth(Protocol):
     stalled: list[str]
     broken: list[str]
     set_aside: dict[str, int]
+    full_disks: list[str]
 
 
 @dataclass(frozen=True)

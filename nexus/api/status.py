@@ -66,8 +66,10 @@ async def is_healthy(request: Request) -> Response:
 @router.get("/readyz", **documented(Health))
 @open_to_all
 def is_ready(request: Request) -> Response:
-    """503, with the cause, unless the database answers and the templates are loaded."""
+    """503, with the cause, unless the database answers, the templates are loaded and the disk has room."""
     services = services_of(request)
+    if full := services.health().full_disks:
+        raise Unavailable(f"The disk is full. It holds the {', the '.join(full)}.")
     services.context.database.read(installation_id)
     _ = services.catalog.snapshot
     return json_response(Health("ok"))

@@ -27,7 +27,7 @@ from nexus.redaction import without_credentials
 Object = dict[str, Any]
 Query = Mapping[str, str | int]
 
-CONNECTIONS = 40
+CONNECTIONS = 128
 CONNECT_SECONDS = 3
 READ_SECONDS = 10
 PATIENCE_SECONDS = 3
@@ -92,11 +92,17 @@ class Cluster:
 
         return _RETRYING(call_once)
 
-    def download(self, path: str, query: Query, seconds: float) -> bytes:
-        """For what the API server fetches from a node: tried once, and a failure is not held against it."""
+    @contextmanager
+    def download(self, path: str, query: Query, *, waits: bool) -> Iterator[urllib3.HTTPResponse]:
+        """For what the API server fetches from a node: tried once, and a failure is not held against it.
+
+        If it `waits`, the body may pause for any length of time. TCP's keep-alive finds a dead connection.
+        """
         self._await_turn()
-        with self._open("GET", path, query, None, seconds) as response:
-            return response.data
+        with self._open("GET", path, query, None, READ_SECONDS) as response:
+            if waits and (socket := getattr(response.connection, "sock", None)):
+                socket.settimeout(None)
+            yield response
 
     def stream(self, path: str, query: Query, silence_seconds: float) -> Iterator[Object]:
         with self._exchange("GET", path, query, None, silence_seconds) as response:

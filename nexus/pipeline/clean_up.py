@@ -1,12 +1,15 @@
-"""Clean up: store a Job's last log lines, then delete it: at once if it is to stop, or else when due."""
+"""Clean up: delete a Job at once if it is to stop, or else when it is due and its log is stored."""
 
 from concurrent.futures import Executor
 from functools import partial
 
 import structlog
 
+from nexus.pipeline.collect_logs import LogCollector
 from nexus.pipeline.context import AT_ONCE, Context, Duty, Pause
 from nexus.pipeline.marking import mark_finished_jobs
+from nexus.pipeline.quarantine import RETRY_SECONDS
+from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store import removals
@@ -19,32 +22,38 @@ RECHECK_SECONDS = 0.5
 OUTAGE_SECONDS = 10
 
 
-def clean_up(context: Context, shard: Shard, calls: Executor) -> Pause:
+def clean_up(context: Context, shard: Shard, calls: Executor, logs: LogCollector) -> Pause:
     mark_finished_jobs(context, shard, calls)
     batch = int(min(BATCH, shard.calls_per_second))
-    due = context.database.read(removals.due, shard.terms.name, batch)
+    found = context.database.read(removals.due, shard.terms.name, batch + context.quarantine.size("removals"))
+    due = [each for each in found if not context.quarantine.holds("removals", each.attempt.job_name)]
     if not due:
         return None
     attempts = [removal.attempt for removal in due]
-    logs = zip(attempts, calls.map(partial(_read_log, shard), due), strict=True)
-    if tails := {attempt: tail for attempt, tail in logs if tail is not None}:
-        context.write(removals.keep_logs, tails, are_final=True)
-    waits = dict(zip(attempts, calls.map(partial(_remove, shard), due), strict=True))
-    removed = [attempt for attempt, wait in waits.items() if wait is None]
-    context.write(removals.settle, removed, {attempt: wait for attempt, wait in waits.items() if wait})
-    if removed:
+    waits = dict(zip(attempts, calls.map(partial(_try_removal, context, shard, logs), due), strict=True))
+
+    def settle(which: list[AttemptId]) -> None:
+        removed = [attempt for attempt in which if waits[attempt] is None]
+        context.write(removals.settle, removed, {each: wait for each in which if (wait := waits[each])})
+
+    context.quarantine.handle("removals", attempts, lambda attempt: attempt.job_name, settle)
+    if None in waits.values():
         context.signals.nudge(Duty.SCHEDULE)
-    return AT_ONCE if len(due) == batch else RECHECK_SECONDS
+    if any(removal.needs_log and waits[removal.attempt] is None for removal in due):
+        context.signals.nudge(Duty.RELAY, shard.terms.name)
+    return AT_ONCE if len(due) >= batch else RECHECK_SECONDS
 
 
-def _read_log(shard: Shard, removal: Removal) -> str | None:
-    return shard.read_log(removal.attempt, removal.job_uid) if removal.needs_log and removal.job_uid else None
-
-
-def _remove(shard: Shard, removal: Removal) -> float | None:
+def _try_removal(context: Context, shard: Shard, logs: LogCollector, removal: Removal) -> float | None:
     """None once the Job is gone; until then, the seconds to wait before trying again."""
     if removal.stays_for is not None:
         return max(removal.stays_for, RECHECK_SECONDS)
+    with context.quarantine.guard("clean-up", removal.attempt.job_name):
+        return _remove(shard, removal) if logs.lets_go(removal) else RECHECK_SECONDS
+    return RETRY_SECONDS
+
+
+def _remove(shard: Shard, removal: Removal) -> float | None:
     name = removal.attempt.job_name
     try:
         if removal.job_uid:

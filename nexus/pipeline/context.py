@@ -12,6 +12,7 @@ from nexus.kube.shelf import Shelf
 from nexus.pipeline.quarantine import Quarantine
 from nexus.placement import Demand
 from nexus.plugins.policy_file import PolicyFile
+from nexus.runs.logs import LogLimit
 from nexus.store import leases, runs
 from nexus.store.database import Database, Transaction
 from nexus.store.endings import Endings
@@ -44,7 +45,7 @@ class Duty(StrEnum):
     SURVEY = "survey"
     CLEAN_UP = "clean-up"
     SYNC = "sync"
-    RELAY = "relay"
+    RELAY = "relay"  # Collects logs.
 
 
 class Signals(Protocol):
@@ -87,6 +88,7 @@ class Context:
     origin: Origin | None = None  # None if this process copies nothing.
     lease: leases.Lease | None = None
     webhook_prefixes: tuple[str, ...] = ()
+    log_limit: LogLimit = field(default_factory=LogLimit)
     placement: PolicyFile = field(default_factory=PolicyFile)
     known_needs: dict[str, Needs] = field(
         default_factory=dict

@@ -1,85 +1,91 @@
-"""Following a run's output from attempt to attempt: through the relay, and then from the stored tail."""
+"""Reading a run's stored output from attempt to attempt, while more of it may be arriving."""
 
 from nexus.errors import NotFound
-from nexus.pipeline.context import Context, Duty
-from nexus.runs.records import Attempt, Run
+from nexus.pipeline.context import Context
+from nexus.runs.logs import notice
+from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE
-from nexus.store import relays, removals, runs
+from nexus.store import logs, runs
+from nexus.store.logs import Piece
 
-WANTED_SECONDS = 30
-RENEW_SECONDS = 10
-# For an attempt that is over, but whose shard neither relays nor stores the rest.
-PATIENCE_SECONDS = 15
-OVERLAP_CHARACTERS = 200
+# How long to wait for the rest of the log of an attempt that is over, while none of it arrives.
+PATIENCE_SECONDS = 30
+# Schema 0006 stored only the end of a log: 32 KiB at most, and 200 lines of a pod's.
+TAIL_BYTES, TAIL_LINES = 32 << 10, 200
 
-Position = tuple[int, int]  # An attempt's number, and the characters of its output that have been read.
+Position = tuple[int, int]  # An attempt's number, and the bytes of its output that have been read.
 
 
 class Follower:
-    _last_words: str
-    _over_since: float | None
-
-    def __init__(self, context: Context, run: Run, position: Position | None) -> None:
-        self.position = max(position or (run.attempt.id.number if run.attempt else 1, 0), (1, 0))
+    def __init__(
+        self, context: Context, run_id: str, position: Position | None, patience: float = PATIENCE_SECONDS
+    ) -> None:
+        self.position = max(position or (1, 0), (1, 0))
         self.is_done = False
         self.is_idle = False  # No attempt is under way.
-        self._wants_all = position is not None or not run.stage.is_final  # Otherwise the tail will do.
-        self._context = context
-        self._run_id = run.id
-        self._start_attempt()
+        self.is_up_to_date = False  # All that a run which is still going has written so far has been read.
+        self.has_finished = False  # The run has its outcome, although its process may still be writing.
+        self._database = context.database
+        self._run_id = run_id
+        self._patience = patience
+        self._waiting_since: float | None = None
+        self._is_in_line = False
 
     def read(self) -> list[tuple[Position, str]]:
-        database, (number, _) = self._context.database, self.position
-        run = database.read(runs.get, self._run_id)
+        """The next texts, each with the position after it."""
+        run = self._database.read(runs.get, self._run_id)
         if run is None:
             raise NotFound(f"There is no run {self._run_id}.")
-        self.is_idle = run.attempt is None or run.attempt.id.number < number
-        if run.attempt is None or self.is_idle:
-            self.is_done = run.stage.is_final
-            return []
-        is_latest = run.attempt.id.number == number
-        attempt = run.attempt if is_latest else database.read(runs.attempts_of, run)[number - 1]
-        is_stored = attempt.state not in LIVE and database.read(removals.is_log_final, attempt.id)
-        self._wants_all |= not is_stored
-        if attempt.state in LIVE or (attempt.job_uid and self._wants_all):
-            reading = self._read_relay(attempt)
-            if reading.pieces:
-                self.position = number, reading.pieces[-1][0]
-                self._last_words = (self._last_words + "".join(text for _, text in reading.pieces))[
-                    -OVERLAP_CHARACTERS:
-                ]
-                return [((number, ends_at), text) for ends_at, text in reading.pieces]
-            if attempt.state in LIVE:
+        self.has_finished = run.stage.is_final
+        while True:
+            number, offset = self.position
+            attempt = AttemptId(run.id, number)
+            # This is read before the pieces, or the last piece could be stored between the two reads.
+            progress = self._database.read(logs.progress, attempt)
+            self.is_idle = self.is_up_to_date = progress is None
+            if progress is None:
+                self.is_done = self.has_finished
                 return []
-            self._over_since = self._over_since or database.clock()
-            if (
-                not (is_stored and reading.is_drained)
-                and database.clock() < self._over_since + PATIENCE_SECONDS
-            ):
+            pieces = self._database.read(logs.pieces_after, attempt, offset)
+            self.is_up_to_date = progress.state in LIVE and len(pieces) < logs.PIECES_PER_READ
+            if pieces:
+                self._waiting_since = None
+                return [self._advance(piece) for piece in pieces]
+            if progress.state in LIVE:
                 return []
-        rest = self._rest_of(database.read(removals.stored_log, attempt.id) or "")
-        self.position, self.is_done = (number + 1, 0), is_latest and run.stage.is_final
-        self._start_attempt()
-        return [(self.position, rest)] if rest else []
+            if progress.needs_log:
+                self._waiting_since = self._waiting_since or self._database.clock()
+                if self._database.clock() < self._waiting_since + self._patience:
+                    return []
+                rest = self._notice(
+                    f"The end of attempt {number} has not been read from shard {progress.shard} yet."
+                )
+            else:
+                rest = "" if offset else self._stored_tail(progress.last_lines or "")
+            self.position, self._waiting_since = (number + 1, 0), None
+            if rest:
+                return [(self.position, self._passed_on(rest))]
 
-    def _start_attempt(self) -> None:
-        self._last_words = ""
-        self._renew_at = 0.0
-        self._over_since = None
+    def _advance(self, piece: Piece) -> tuple[Position, str]:
+        (number, offset), stored = self.position, piece.text()
+        # An attempt's output starts on a line of its own.
+        text = "\n" if self._is_in_line and not offset else ""
+        if (missing := piece.starts_at - offset) > 0:
+            text = self._notice(f"{missing:,} bytes were left out here, because the log grew too long.")
+        if stored is None:
+            text += self._notice(f"{piece.ends_at - piece.starts_at:,} bytes are damaged in the database.")
+        else:
+            text += stored[max(0, -missing) :].decode(errors="replace")
+        self.position = number, piece.ends_at
+        return self.position, self._passed_on(text)
 
-    def _read_relay(self, attempt: Attempt) -> relays.Reading:
-        context = self._context
-        if context.database.clock() >= self._renew_at:
-            length = context.database.write(relays.want, attempt.id, WANTED_SECONDS)
-            self._renew_at = context.database.clock() + RENEW_SECONDS
-            if length < self.position[1]:  # The relay lapsed while its reader was away, and starts again.
-                self.position = self.position[0], 0
-            context.signals.nudge(Duty.RELAY, attempt.shard)
-        return context.database.read(relays.read, attempt.id, self.position[1])
+    def _stored_tail(self, tail: str) -> str:
+        may_be_cut = len(tail.encode()) >= TAIL_BYTES or len(tail.splitlines()) == TAIL_LINES
+        return self._notice("Only the end of this log was stored.") + tail if may_be_cut else tail
 
-    def _rest_of(self, tail: str) -> str:
-        """What the relay missed: a last line without a break, or the end of a Job that went at once."""
-        if not self.position[1]:
-            return tail
-        _, overlap, rest = tail.rpartition(self._last_words) if self._last_words else ("", "", "")
-        return rest if overlap else ""
+    def _notice(self, sentence: str) -> str:
+        return ("\n" if self._is_in_line else "") + notice(sentence)
+
+    def _passed_on(self, text: str) -> str:
+        self._is_in_line = not text.endswith("\n")
+        return text

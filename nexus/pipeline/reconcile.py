@@ -13,7 +13,7 @@ from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
 from nexus.runs.verdicts import judged, patience
-from nexus.store import attempts, endings, history, launches, milestones, removals, verdicts
+from nexus.store import attempts, endings, history, launches, logs, milestones, verdicts
 from nexus.store.attempts import Recorded
 from nexus.store.database import Transaction
 from nexus.templates.labels import is_outdated, time_label
@@ -54,7 +54,7 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Co
     last_lines = {
         job.attempt: job.setback.last_lines for job in over if job.setback and job.setback.last_lines
     }
-    removals.keep_logs(tx, last_lines, are_final=False)
+    logs.keep_last_lines(tx, last_lines)
     held = [
         _held(job, recorded[job.attempt], tx.now + patience(job, context.periods.report_grace))
         for job in over

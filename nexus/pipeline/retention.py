@@ -10,7 +10,7 @@ import structlog
 from nexus.errors import Unavailable
 from nexus.pipeline.context import Context, Pause
 from nexus.pipeline.membership import MARK_PREFIX
-from nexus.store import expiry, lessons, members, relays
+from nexus.store import expiry, lessons, members
 from nexus.store.database import Transaction
 from nexus.store.objects import DRAFT_PREFIX
 
@@ -46,7 +46,6 @@ class Retention:
 
     def _forget(self, tx: Transaction) -> None:
         members.forget_those_gone_since(tx, tx.now - SWEEP_SECONDS)
-        relays.forget_before(tx, tx.now - REST_SECONDS)
         lessons.forget_before(tx, tx.now - self._context.periods.retention)
 
     def _expire_runs(self) -> bool:

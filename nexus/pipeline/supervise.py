@@ -113,6 +113,8 @@ class Supervisor:
             context.signals.nudge(Duty.SCHEDULE)
         if any(job.ended or job.gone for job in findings.live):
             context.signals.nudge(Duty.CLEAN_UP, self._name)
+        if any(job.started or job.ended or job.gone for job in findings.live):
+            context.signals.nudge(Duty.RELAY, self._name)
         for job in findings.unknown:
             log.warning("unknown_job_left_alone", shard=self._name, job=job.attempt.job_name)
         self._time_graces(batch, findings.live)

@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from nexus.runs.records import AttemptId
 
-MAX_LOG_BYTES = 32 << 10
 KILLED = 137  # The exit code after any SIGKILL, the one for want of memory included.
 
 
@@ -100,7 +99,3 @@ class JobState(Struct, frozen=True):
     @property
     def is_blocked(self) -> bool:
         return not (self.verdict or self.gone) and self.setback is not None and self.setback.kind in BLOCKERS
-
-
-def log_tail(output: bytes) -> str:
-    return output[-MAX_LOG_BYTES:].decode(errors="replace")

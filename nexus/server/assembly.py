@@ -15,6 +15,7 @@ from pathlib import Path
 from prometheus_client import REGISTRY
 
 from nexus.credentials import Credentials, SigningKeys
+from nexus.disk import is_full
 from nexus.errors import SetupError, Unavailable
 from nexus.kube.cluster import Cluster
 from nexus.kube.shelf import Shelf
@@ -90,6 +91,7 @@ class Process(ExitStack):
                 reserve_after=settings.reserve_after_seconds,
                 move_after=settings.move_after_seconds,
             ),
+            log_limit=settings.log_limit,
             placement=self._placement,
             webhook_prefixes=settings.webhook_prefixes,
             origin=self._open_origin() if settings.syncs and self._role is not Role.API else None,
@@ -146,7 +148,14 @@ class Process(ExitStack):
         return [self._heartbeat, *(self._crew.routines if self._crew else ())]
 
     def health(self, hears_nudges: Callable[[], bool | None] = lambda: None) -> Health:
-        return health_of(self.routines(), hears_nudges(), dict(self._context.quarantine.sizes()))
+        set_aside = dict(self._context.quarantine.sizes())
+        return health_of(self.routines(), hears_nudges(), set_aside, self._full_disks())
+
+    def _full_disks(self) -> list[str]:
+        places = {"data folder": self._settings.data, "local shard": self._settings.local_folder}
+        if not self.database.is_postgresql:
+            places["database"] = Path(self.database.writer.url.database or "")
+        return [name for name, path in places.items() if is_full(path)]
 
     def raise_if_evicted(self) -> None:
         if self._eviction:

@@ -72,7 +72,11 @@ class Discovery:
             name, settings.local_slots, is_local=True, takes_every_run=not settings.local_shard
         )
         return LocalShard(
-            terms, settings.local_folder, settings.namespace, self._installation, settings.retention_seconds
+            terms,
+            settings.local_folder,
+            settings.namespace,
+            self._installation,
+            settings.log_limit,
         )
 
     def _cluster_source(self, name: str, kubeconfig: Path | None) -> ShardSource:

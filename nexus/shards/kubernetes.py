@@ -11,10 +11,10 @@ from nexus.kube.cluster import Cluster, ClusterError, Object, Query
 from nexus.kube.mirror import list_all
 from nexus.kube.reserved import ReservedObjects, UsesReserved
 from nexus.kube.shelf import Shelf
-from nexus.runs.jobs import JobState, Trouble, Verdict, log_tail
+from nexus.runs.jobs import JobState, Trouble, Verdict
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
-from nexus.shards import kubernetes_logs
+from nexus.shards.kubernetes_logs import KubernetesLogs
 from nexus.shards.kubernetes_nodes import NodeWatch
 from nexus.shards.kubernetes_pods import (
     JOB_UID_LABEL,
@@ -43,9 +43,6 @@ T = TypeVar("T")
 
 MAX_SELECTED = 50
 IN_DOUBT = (Verdict.INTERRUPTED, Verdict.UNKNOWN)
-LOG_LINES = 200
-LOG_READ_BYTES = 1 << 20
-LOG_SECONDS = 3
 
 
 class KubernetesShard:
@@ -60,6 +57,7 @@ class KubernetesShard:
         self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
         self._core = f"/api/v1/namespaces/{namespace}"
         self._watch = JobWatch(cluster, installation, self._jobs, self._core)
+        self.logs = KubernetesLogs(cluster, f"{self._core}/pods", self._watch.pods_of, self._list_pods)
         self._node_watch = NodeWatch(cluster, installation, self._watch.is_reachable)
 
     def create(self, job: Manifest, folder: str | None) -> str:
@@ -89,32 +87,6 @@ class KubernetesShard:
         if pod and kind is Trouble.IMAGE_PULL and is_pulling(self._list_events(pod.uid)):
             return structs.replace(state, setback=None, message="Its image is being pulled.")
         return state
-
-    def read_log(self, attempt: AttemptId, uid: str) -> str | None:
-        with suppress(ClusterError, ShardUnavailable):
-            pods = self._watch.pods_of(uid) or self._list_pods(uid)
-            if pod := newest_of(pod for pod in pods if pod.started):
-                query: Query = {
-                    "container": attempt.run_id,
-                    "tailLines": LOG_LINES,
-                    "limitBytes": LOG_READ_BYTES,
-                }
-                output = self._cluster.download(f"{self._core}/pods/{pod.name}/log", query, LOG_SECONDS)
-                # The kubelet says this, with status 200, of a container that it has cleaned away.
-                return None if output.startswith(b"unable to retrieve container logs") else log_tail(output)
-        return None
-
-    def read_on(self, attempt: AttemptId, uid: str, bookmark: str | None) -> tuple[str, str | None]:
-        def download(pod: PodState, query: Query) -> bytes:
-            path = f"{self._core}/pods/{pod.name}/log"
-            try:
-                return self._cluster.download(path, {"container": attempt.run_id, **query}, LOG_SECONDS)
-            except ClusterError as error:
-                if error.status in (400, 404):  # The pod, or its container, is gone.
-                    return b""
-                raise _unavailable(error) from None
-
-        return kubernetes_logs.read_on(self._watch.pods_of(uid), bookmark, download)
 
     def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
         # With a lower limit than its failures so far, the Job would kill a pod that is still finishing up.

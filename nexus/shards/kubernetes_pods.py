@@ -52,6 +52,8 @@ class PodState(Struct, frozen=True):
     has_failed: bool = False  # The pod as a whole, which a sidecar's exit code can bring about.
     node: str = ""
     stop_by: float | None = None  # The end of its grace period, while it is deleted and has not stopped.
+    started_at: float | None = None  # Of the algorithm's container, in whole seconds.
+    ended_at: float | None = None
     has_live_sidecar: bool = False
     awaits_volumes: bool = False
     setback: Setback | None = None
@@ -101,6 +103,8 @@ def read_pod(pod: Object) -> PodState:
         has_failed=phase == "Failed",
         node=node,
         stop_by=datetime.fromisoformat(deletion).timestamp() if deletion and is_live else None,
+        started_at=_seconds((ended or own.get("running") or {}).get("startedAt")),
+        ended_at=_seconds(ended.get("finishedAt") if ended else None),
         has_live_sidecar=any("terminated" not in state for state in states.values()),
         awaits_volumes=not (started or _is_true(conditions, "PodReadyToStartContainers")),
         setback=setback,
@@ -167,6 +171,10 @@ def _has_silent_node(conditions: dict[str, Object]) -> bool:
     ready = conditions.get("Ready", {})
     is_unexplained = ready.get("status") == "False" and ready.get("reason") in (None, "NodeNotReady")
     return is_unexplained and _is_true(conditions, "ContainersReady")
+
+
+def _seconds(time: str | None) -> float | None:
+    return datetime.fromisoformat(time).timestamp() if time else None
 
 
 def _time_of(event: Object) -> str:

@@ -9,6 +9,7 @@ from nexus.placement import Node
 from nexus.runs.jobs import JobState
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
+from nexus.shards.logs import Logs
 from nexus.templates.job import Manifest
 
 TICK_SECONDS = 1
@@ -59,7 +60,7 @@ class AnyJob(Struct, frozen=True):
 
 
 class Shard(Protocol):
-    """Any call but the watches and `read_log` may raise `ShardUnavailable`."""
+    """Any call but the watches may raise `ShardUnavailable`."""
 
     @property
     def terms(self) -> ShardTerms: ...
@@ -71,17 +72,14 @@ class Shard(Protocol):
     def shelf(self) -> Shelf | None:
         """Where its copies of Secrets and the like go. None if it can use none."""
 
+    @property
+    def logs(self) -> Logs: ...
+
     def create(self, job: Manifest, folder: str | None) -> str:
         """Return the Job's UID, which is that of an earlier create if one got through."""
 
     def find(self, attempt: AttemptId) -> JobState | None:
         """Ask the shard itself, not a cache."""
-
-    def read_log(self, attempt: AttemptId, uid: str) -> str | None:
-        """The last lines of the Job's newest container, or None if they cannot be had quickly."""
-
-    def read_on(self, attempt: AttemptId, uid: str, bookmark: str | None) -> tuple[str, str | None]:
-        """The Job's next lines, and the bookmark to go on from. It starts at its newest container."""
 
     def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
         """Record on the Job that its run has finished, so that a failure of its process is not retried.

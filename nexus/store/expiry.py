@@ -14,6 +14,7 @@ from nexus.store.schema import (
     deleted_objects,
     dependencies,
     history,
+    log_pieces,
     results,
     runs,
     sweeps,
@@ -80,7 +81,7 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
     keys = [row.payload_key for row in going]
     keys += tx.execute(results.delete().where(results.c.run_seq.in_(seqs)).returning(results.c.key)).scalars()
     insert_new(tx, deleted_objects, ("key",), [(key,) for key in keys if key])
-    for table in (history, attempts):
+    for table in (history, log_pieces, attempts):
         tx.execute(table.delete().where(table.c.run_seq.in_(seqs)))
     tx.execute(dependencies.delete().where(dependencies.c.run_id.in_([row.id for row in going])))
     gone = runs.delete().where(runs.c.seq.in_(seqs)).returning(runs.c.id, runs.c.retried_by)

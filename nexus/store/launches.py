@@ -69,6 +69,7 @@ def record_jobs(tx: Transaction, uids: dict[AttemptId, str]) -> None:
         "claimed_by": None,
         "due_at": None,
         "note": None,
+        "needs_log": True,
     }
     tx.execute(
         _CHANGE_ASSIGNED, [{**key_of(attempt), **created, "job_uid": uid} for attempt, uid in uids.items()]

@@ -1,4 +1,4 @@
-"""An attempt from its Job's end to that Job's removal, and the log that is kept of it."""
+"""An attempt from its Job's end to that Job's removal."""
 
 from collections.abc import Collection, Mapping
 
@@ -11,14 +11,14 @@ from nexus.store.attempts import IS_ATTEMPT, change, is_in, key_of
 from nexus.store.database import Transaction
 from nexus.store.schema import attempts, runs
 
-_CHANGE = attempts.update().where(IS_ATTEMPT)
-_CHANGE_AWAITING_REMOVAL = _CHANGE.where(is_in(AWAITING_REMOVAL))
+_CHANGE_AWAITING_REMOVAL = attempts.update().where(IS_ATTEMPT, is_in(AWAITING_REMOVAL))
 _FINISH = _CHANGE_AWAITING_REMOVAL.values(ended_at=sa.func.coalesce(attempts.c.ended_at, sa.bindparam("now")))
 _child = runs.alias("child")
 _DUE = (
     sa.select(
         runs.c.id,
-        *attempts.c["number", "state", "job_uid", "propagation", "kept_until", "verdict_due_at", "needs_log"],
+        *attempts.c["number", "state", "job_uid", "propagation", "kept_until", "verdict_due_at"],
+        (attempts.c.needs_log & attempts.c.started_at.is_not(None)).label("needs_log"),
         sa.exists().where(_child.c.parent_id == runs.c.id, ~runs.c.refuses_children).label("spares_children"),
     )
     .join_from(attempts, runs)
@@ -39,7 +39,8 @@ class Removal(Struct, frozen=True):
     attempt: AttemptId
     job_uid: str | None
     propagation: Propagation
-    needs_log: bool
+    needs_log: bool  # It has started, and its log is not stored to its end.
+    has_ended: bool
     stays_for: float | None  # Seconds, unless the Job may go now.
 
 
@@ -60,6 +61,7 @@ def due(tx: Transaction, shard: str, limit: int) -> list[Removal]:
                 row.job_uid,
                 Propagation.ORPHAN if row.spares_children else chosen,
                 row.needs_log,
+                row.state == AttemptState.ENDED,
                 max(kept_for, 0) if stays else None,
             )
         )
@@ -71,21 +73,3 @@ def settle(tx: Transaction, removed: Collection[AttemptId], retry_in: Mapping[At
     if retry_in:
         rows = [key_of(attempt) | {"due_at": tx.now + seconds} for attempt, seconds in retry_in.items()]
         tx.execute(_CHANGE_AWAITING_REMOVAL, rows)
-
-
-def keep_logs(tx: Transaction, tails: Mapping[AttemptId, str], *, are_final: bool) -> None:
-    """A provisional one is better than none if the pod goes before its log can be read."""
-    if tails:
-        done = {"needs_log": False} if are_final else {}
-        tx.execute(_CHANGE, [key_of(attempt) | done | {"log_tail": tail} for attempt, tail in tails.items()])
-
-
-def is_log_final(tx: Transaction, attempt: AttemptId) -> bool:
-    """Whether the stored tail is all that there will be."""
-    is_over = attempts.c.state == AttemptState.REMOVED
-    is_stored = is_in(AWAITING_REMOVAL) & (~attempts.c.needs_log | attempts.c.job_uid.is_(None))
-    return bool(tx.execute(sa.select(is_over | is_stored).where(IS_ATTEMPT), key_of(attempt)).scalar())
-
-
-def stored_log(tx: Transaction, attempt: AttemptId) -> str | None:
-    return tx.execute(sa.select(attempts.c.log_tail).where(IS_ATTEMPT), key_of(attempt)).scalar()

@@ -8,7 +8,7 @@ from nexus.runs.jobs import JobState
 from nexus.runs.records import Allowance
 from nexus.runs.stages import LIVE, AttemptState, Stage
 from nexus.store import attempts as attempt_queries
-from nexus.store import history, removals
+from nexus.store import history, logs
 from nexus.store.database import Transaction
 from nexus.store.lessons import Lesson
 from nexus.store.resizing import Change
@@ -45,7 +45,7 @@ def restart(tx: Transaction, restarts: Sequence[Restart]) -> None:
             trouble=job.setback and job.setback.kind,
         )
         if job.setback and job.setback.last_lines:
-            removals.keep_logs(tx, {job.attempt: job.setback.last_lines}, are_final=False)
+            logs.keep_last_lines(tx, {job.attempt: job.setback.last_lines})
         keep_configurations(tx, [change.configuration])
         back = (
             runs.update()

@@ -238,6 +238,7 @@ deliveries = Table(
     Index("ix_deliveries_due", "origin", "due_at"),
 )
 
+# Only the previous release, which may run on during an upgrade, uses these two tables.
 relays = Table(
     "relays",
     metadata,
@@ -319,7 +320,7 @@ attempts = Table(
     Column("verdict_due_at", Double),
     Column("kept_until", Double),  # When its Job is to go.
     Column("needs_log", Boolean, nullable=False, server_default=false()),
-    Column("log_tail", ForeignText),
+    Column("log_tail", ForeignText),  # Its last lines, while the whole log is not in `log_pieces`.
     Column("assigned_at", Double),
     Column("queue", Text, nullable=False, server_default="default"),
     Column("requests", Text),  # What it counts for against its queue's quota.
@@ -330,10 +331,22 @@ attempts = Table(
     Column("trouble_since", Double),
     Column("reported_at", Double),  # Set from its run's report until its Job has been marked as finished.
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
+    _index_where("ix_attempts_log", "needs_log", "shard"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
     Index("ix_attempts_queue", "queue", "assigned_at"),
     _index_where_set("ix_attempts_verdict", "verdict_due_at"),
     _index_where("ix_attempts_reported", "reported_at IS NOT NULL", "shard", "reported_at"),
+)
+
+log_pieces = Table(
+    "log_pieces",
+    metadata,
+    Column("run_seq", Serial, ForeignKey("runs.seq"), primary_key=True, autoincrement=False),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("starts_at", BigInteger, primary_key=True, autoincrement=False),  # In bytes of the whole output.
+    Column("ends_at", BigInteger, nullable=False),
+    Column("bookmark", Text),  # On the last piece: the shard's own note of how far it has read.
+    Column("body", LargeBinary, nullable=False),  # UTF-8, compressed with zlib.
 )
 
 history = Table(

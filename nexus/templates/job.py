@@ -85,7 +85,7 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         imagePullPolicy="IfNotPresent",
         command=spec.command.split(" "),
         args=[_fill_placeholder(argument, run_id, access.payload_url) for argument in spec.args],
-        env=[*spec.runtime_environment.environment_variables, *_variables(configuration, placement, access)],
+        env=[*_own_variables(spec), *_variables(configuration, placement, access)],
         envFrom=spec.runtime_environment.mapped_environment_variables,
         resources=_filled(**resources_of(spec, has_fallen_back=seat.has_fallen_back)),
         volumeMounts=[mount for mount, _ in mounts],
@@ -130,6 +130,13 @@ def _fill_placeholder(argument: str, run_id: str, payload_url: str) -> str:
     if "request-id" in argument:
         return argument.replace("%s", run_id)
     return argument
+
+
+def _own_variables(spec: TemplateSpec) -> list[Manifest]:
+    """Python would otherwise hold back what it prints, and lose it when the process is killed."""
+    own = spec.runtime_environment.environment_variables
+    is_set = any(variable.get("name") == "PYTHONUNBUFFERED" for variable in own)
+    return own if is_set else [*own, {"name": "PYTHONUNBUFFERED", "value": "1"}]
 
 
 def _variables(configuration: Configuration, placement: Placement, access: Access) -> list[Manifest]:

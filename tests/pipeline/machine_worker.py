@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from nexus.pipeline.clean_up import clean_up
+from nexus.pipeline.collect_logs import LogCollector
 from nexus.pipeline.conclude import conclude
 from nexus.pipeline.late_submission import take_over
 from nexus.pipeline.launch import launch
@@ -89,7 +90,7 @@ class Worker:
         return [
             partial(launch, context, shard, InOrder),
             lambda: supervisor.observe(shard.listing()),
-            partial(clean_up, context, shard, InOrder),
+            partial(clean_up, context, shard, InOrder, LogCollector(context, shard, InOrder)),
         ]
 
 

@@ -13,7 +13,7 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.runs.verdicts import STOPPING_SECONDS
 from nexus.shards.protocol import Sighting
-from nexus.store import fleet, removals
+from nexus.store import fleet
 from tests.support.pipeline import PERIODS
 
 GRACE = 2
@@ -70,7 +70,7 @@ def test_without_a_report_the_verdict_stands_and_only_then_does_the_job_go(pipel
     pipeline.clean_up()
 
     assert (pipeline.run(run_id).failure_kind, pipeline.job(run_id)) == ("fatal-exit", None)
-    assert pipeline.database.read(removals.stored_log, AttemptId(run_id, 1)) == "a\ufffdb"
+    assert pipeline.log(run_id) == "a\ufffdb"
     with pytest.raises(Forbidden):
         receive_result(pipeline.context, AttemptId(run_id, 1), io.BytesIO(b"late"), 4, "text/plain")
 

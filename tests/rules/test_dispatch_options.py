@@ -3,8 +3,6 @@ import pytest
 from nexus.access.webhooks import prefix_of
 from nexus.catalog.manifests import read_manifest
 from nexus.errors import InvalidRequest
-from nexus.shards import kubernetes_logs
-from nexus.shards.kubernetes_pods import PodState
 from nexus.templates.schemas import ParameterSchema
 from tests.support.manifests import asking, template
 from tests.support.receiver import receiver
@@ -96,24 +94,3 @@ def test_a_webhook_under_a_prefix_is_allowed(address):
 def test_any_other_is_refused(address):
     with pytest.raises(InvalidRequest):
         prefix_of(address, PREFIXES)
-
-
-def test_a_pods_log_is_read_on_without_repeats_and_then_its_successors():
-    logs, bookmark = {"a": [], "b": []}, None
-    pods = [PodState(name, name, "job", name, started=True) for name in logs]
-
-    def read(pod_count, name, *lines):
-        nonlocal bookmark
-        logs[name] += [f"2027-01-01T00:00:0{line}\n" for line in lines]
-        text, bookmark = kubernetes_logs.read_on(
-            pods[:pod_count],
-            bookmark,
-            lambda pod, query: "".join(
-                each for each in logs[pod.name] if each[:19] >= query["sinceTime"][:19]
-            ).encode(),
-        )
-        return text.split()
-
-    assert read(1, "a", "1.5Z one", "2.1Z two") == ["one", "two"]
-    assert (read(1, "a"), read(1, "a", "2.0Z early", "3.0Z three")) == ([], ["early", "three"])
-    assert (read(2, "a", "3.0Z last"), read(2, "b", "0.0Z next"), read(2, "b")) == (["last"], ["next"], [])

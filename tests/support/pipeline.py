@@ -13,9 +13,11 @@ from nexus.catalog.manifests import read_manifest
 from nexus.credentials import Credentials, SigningKeys
 from nexus.pipeline.buffer import Buffer
 from nexus.pipeline.clean_up import clean_up
+from nexus.pipeline.collect_logs import LogCollector
 from nexus.pipeline.conclude import conclude
 from nexus.pipeline.context import AT_ONCE, Context, Periods
 from nexus.pipeline.explain import Explainer
+from nexus.pipeline.follow import Follower
 from nexus.pipeline.intake import Intake, Submission
 from nexus.pipeline.launch import launch
 from nexus.pipeline.observe import Observer
@@ -81,7 +83,7 @@ class Pipeline:
         self.buffer = Buffer(self.context, capacity=1000)
         self.intake = Intake(self.context, self.catalog, self.queues, self.buffer)
         self._calls = ThreadPoolExecutor(4)
-        self.shards, self._supervisors = {}, {}
+        self.shards, self._supervisors, self.collectors = {}, {}, {}
         self.shard = self.add_shard("local", slots)
         self.supervisor = self._supervisors["local"]
 
@@ -94,6 +96,7 @@ class Pipeline:
         terms = ShardTerms(name, slots, is_local=True, takes_every_run=True)
         shard = self.shards[name] = LocalShard(terms, self.folder / name, "nexus", self.context.installation)
         self._supervisors[name] = Supervisor(self.context, shard)
+        self.collectors[name] = LogCollector(self.context, shard, self._calls)
         self.database.write(leases.take, leases.lease_name(name), "us", math.inf)
         self.database.write(fleet.register, terms, "here")
         self.supervise(name)
@@ -105,6 +108,8 @@ class Pipeline:
 
     def close(self):
         self.buffer.close()
+        for collector in self.collectors.values():
+            collector.close()
         self._calls.shutdown()
         for name, shard in self.shards.items():
             shard.close()
@@ -137,7 +142,20 @@ class Pipeline:
         return conclude(self.context)
 
     def clean_up(self, name="local"):
-        clean_up(self.context, self.shards[name], self._calls)
+        clean_up(self.context, self.shards[name], self._calls, self.collectors[name])
+
+    def log(self, run_id, name="local"):
+        """Collect logs until that of the run, whose Jobs are over, has been read to its end."""
+        follower, texts = Follower(self.context, run_id, None), []
+
+        def is_read():
+            self.collectors[name].step()
+            while pieces := follower.read():
+                texts.extend(text for _, text in pieces)
+            return follower.is_idle
+
+        eventually(is_read)
+        return "".join(texts)
 
     def advance(self, name="local"):
         self.schedule()

@@ -1,8 +1,8 @@
 """Plays the Job controller and the kubelet for local Jobs.
 
-The server starts this file once and writes one order per line to it. Each order is forked into a
-runner of its own, which owns that Job to its end and needs no server. It imports only the
-standard library, so that a fork is cheap.
+The server starts `main` once and writes one order per line to it. Each order is forked into a
+runner of its own, which owns that Job to its end and needs no server. This module, `spool` and
+`tree` import only the standard library, so that a fork is cheap.
 
 A Job exists once its folder has a status file, and its runner lives while the folder's lock is
 held. The order, which has the credentials, never touches the disk.
@@ -17,12 +17,17 @@ import subprocess
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+from nexus.shards.local import tree
+from nexus.shards.local.spool import Spool, later_files
 
 STATUS_FILE = "status.json"
 LOCK_FILE = "lock"
+SPARE_FILE = "spare"  # Holds space for the last status, in case the disk is full by then.
 FINISHED_FILE = "finished"  # The server makes it once the Job's run has finished.
 
 GRACE_SECONDS = 30  # As a pod gets by default.
@@ -30,34 +35,71 @@ GRACE_SECONDS = 30  # As a pod gets by default.
 FIRST_PAUSE_SECONDS = 0.5
 MAX_PAUSE_SECONDS = 10
 COULD_NOT_START = 128
+KILL_SECONDS = 10  # A process of another user, or one that is stuck in the kernel, may outlast SIGKILL.
+RETRY_SECONDS = 0.5  # After a write to a full disk.
+LAST_LINES_BYTES = 4096
+SPARE_BYTES = 32 << 10
+READ_BYTES = 1 << 20
+# Output that has outgrown its first file is read no faster, which slows the process that writes it.
+OVERFLOW_BYTES_PER_SECOND = 32 << 20
 
 
 class Runner:
-    def __init__(self, order: dict[str, Any], output: BinaryIO) -> None:
+    def __init__(self, order: dict[str, Any], spool: Spool, output_lock: int) -> None:
         self._order = order
-        self._output = output
+        self._home = Path(order["home"])
+        self._spool = spool
+        self._output_lock = output_lock
+        self._output: int | None = None  # The pipe from the current process.
+        self._read_at = 0.0
+        self._process: subprocess.Popen[bytes] | None = None
+        self._known: set[int] = set()
+        self._is_published = False
         self._status = {"uid": os.urandom(16).hex(), "labels": order["labels"], "runner": os.getpid()}
         self._deadline = time.monotonic() + (order["deadline_seconds"] or float("inf"))
         self._removed = False
         self._wakeups, wake = os.pipe()
         os.set_blocking(wake, False)
-        signal.set_wakeup_fd(wake)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._note_removal)
 
+    def create(self) -> None:
+        """Raises if the disk has no room for the Job, which then does not exist."""
+        (self._home / SPARE_FILE).write_bytes(b" " * SPARE_BYTES)
+        self._write_status("draft", "w")
+
     def publish(self, **changes: Any) -> None:
+        """A status that cannot be written now is tried again while the runner waits."""
         self._status |= changes
-        draft = Path(self._order["home"], "draft")
-        draft.write_text(json.dumps(self._status))
-        draft.replace(draft.with_name(STATUS_FILE))
-        ring(self._order["bell"], draft.parent.name)
+        self._is_published = False
+        with suppress(OSError):
+            self._write_status("draft", "w")
+        if not self._is_published and self._status.get("ended"):
+            with suppress(OSError):
+                self._write_status(SPARE_FILE, "r+")
+
+    def await_status(self) -> None:
+        self._wait(float("inf"), lambda: self._is_published or not self._home.exists())
+
+    def await_output(self) -> None:
+        """Wait until a full disk has taken the last output, or the server has given that up."""
+        self._wait(float("inf"), lambda: not (self._spool.unwritten and Path(self._order["output"]).exists()))
+
+    def _write_status(self, name: str, mode: str) -> None:
+        last_lines = self._spool.unwritten[-LAST_LINES_BYTES:].decode(errors="replace")
+        with (self._home / name).open(mode) as draft:
+            draft.write(json.dumps(self._status | {"unwritten": last_lines}))
+        (self._home / name).replace(self._home / STATUS_FILE)
+        self._is_published = True
+        ring(self._order["bell"], self._home.name)
 
     def run(self) -> None:
         failures, pause = 0, FIRST_PAUSE_SECONDS
         while not self._removed:
             if time.monotonic() >= self._deadline:
                 return self._publish_deadline(ended=True)
-            if Path(self._order["home"], FINISHED_FILE).exists():
+            if (self._home / FINISHED_FILE).exists():
                 return self.publish(verdict="out-of-retries", ended=True, message="Its run has finished.")
             code = self._run_once()
             if code is None:
@@ -78,44 +120,113 @@ class Runner:
 
     def _run_once(self) -> int | None:
         """The exit code as a container would have it, or None if the process had to be stopped."""
+        if self._spool.is_in_line:
+            self._spool.write(b"\n")
+        self._output, sink = os.pipe()
+        os.set_blocking(self._output, False)
         try:
-            process = subprocess.Popen(
+            process = self._process = subprocess.Popen(
                 self._order["command"],
                 cwd=self._order["folder"],
                 env=self._order["environment"],
-                stdout=self._output,
-                stderr=self._output,
+                stdout=sink,
+                stderr=sink,
                 process_group=0,
+                pass_fds=[self._output_lock],
             )
-        except OSError as error:
-            self._output.write(f"{error}\n".encode())
+        except (OSError, ValueError) as error:
+            self._spool.write(f"{error}\n".encode())
+            self._close_output()
             return COULD_NOT_START
+        finally:
+            os.close(sink)
         try:
             self.publish(group=process.pid, exit_code=None, is_transient=False)
-            self._wait(self._deadline, process)
+            self._wait(self._deadline, lambda: process.returncode is not None)
             # A machine that shuts down signals both of us, and the command may then exit with code 0.
             if process.returncode is not None and not self._removed:
                 return process.returncode if process.returncode >= 0 else 128 - process.returncode
             if not self._removed:
                 self._publish_deadline(ended=False)
-                _signal_group(process.pid, signal.SIGTERM)
-                self._wait(time.monotonic() + GRACE_SECONDS, process)
+                tree.send(self._members(), signal.SIGTERM)
+                self._wait(time.monotonic() + GRACE_SECONDS, self._is_alone)
             return None
         finally:
-            kill_job(os.getpid(), process.pid)  # As in a container, all ends with the main process.
-            process.wait()
+            self._kill_all()  # As in a container, all ends with the main process.
+            self._close_output()
+
+    def _members(self) -> set[int]:
+        self._known = tree.members(os.getpid(), self._known)
+        return self._known
+
+    def _is_alone(self) -> bool:
+        has_children = self._reap()
+        return not (has_children if tree.ADOPTS_ORPHANS else self._members())
+
+    def _kill_all(self) -> None:
+        """This takes several rounds if a process forks between being listed and being killed."""
+        give_up = time.monotonic() + KILL_SECONDS
+        while not self._is_alone() and time.monotonic() < give_up:
+            tree.send(self._members(), signal.SIGKILL)
+            time.sleep(0.002)
+
+    def _reap(self) -> bool:
+        """Collect the children that have ended, adopted ones too. Return whether any is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self._process and self._process.pid == ended[0] and self._process.returncode is None:
+                    self._process.returncode = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def _read_output(self, pipe: int) -> None:
+        try:
+            output = os.read(pipe, READ_BYTES)
+        except BlockingIOError:
+            return
+        if not output:
+            os.close(pipe)
+            self._output = None
+        self._spool.write(output)
+        if self._spool.is_overflowing or self._spool.unwritten:
+            earliest = time.monotonic() - 0.01
+            self._read_at = max(self._read_at, earliest) + len(output) / OVERFLOW_BYTES_PER_SECOND
+
+    def _close_output(self) -> None:
+        if self._output is not None:
+            self._read_output(self._output)  # One read takes all that a pipe can hold.
+        if self._output is not None:
+            os.close(self._output)
+            self._output = None
 
     def _publish_deadline(self, *, ended: bool) -> None:
         message = f"The Job was active for too long (deadlineSeconds is {self._order['deadline_seconds']})."
         self.publish(verdict="out-of-time", ended=ended, message=message)
 
-    def _wait(self, until: float, process: subprocess.Popen[bytes] | None = None) -> None:
-        while not self._removed and (process is None or process.poll() is None):
-            remaining = until - time.monotonic()
-            if remaining <= 0:
+    def _wait(self, until: float, is_done: Callable[[], bool] = lambda: False) -> None:
+        """Copy output and collect children until that time, until `is_done`, or until the Job is removed."""
+        while True:
+            self._reap()
+            now = time.monotonic()
+            if self._removed or is_done() or now >= until:
                 return
-            if select.select([self._wakeups], [], [], min(remaining, 3600))[0]:
-                os.read(self._wakeups, 64)
+            is_owing = self._spool.unwritten or not self._is_published
+            timeout = min(until - now, RETRY_SECONDS if is_owing or self._known else 3600)
+            pipes = [self._wakeups]
+            if self._read_at > now:
+                timeout = min(timeout, self._read_at - now)
+            elif self._output is not None:
+                pipes.append(self._output)
+            ready = select.select(pipes, [], [], timeout)[0]
+            if self._wakeups in ready:
+                os.read(self._wakeups, 4096)
+            if self._output is not None and self._output in ready:
+                self._read_output(self._output)
+            else:
+                self._spool.write()
+            if not self._is_published:
+                self.publish()
 
     def _note_removal(self, *_: object) -> None:
         self._removed = True
@@ -127,43 +238,49 @@ def ring(bell: str | Path, job_name: str) -> None:
         pipe.write(f"{job_name}\n")
 
 
-def kill_job(runner: int, group: int) -> None:
-    """Kill the command's group and, on Linux, any other in the runner's session, such as `timeout` makes."""
-    _signal_group(group, signal.SIGKILL)
-    with suppress(FileNotFoundError):
-        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):  # noqa: PTH208
-            try:
-                if os.getsid(pid) == runner and (other := os.getpgid(pid)) != runner:
-                    _signal_group(other, signal.SIGKILL)
-            except ProcessLookupError:
-                continue
-
-
-def _signal_group(group: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
-        os.killpg(group, number)
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 def _become_runner(order: dict[str, Any], created: int) -> None:
     os.setsid()
-    home = Path(order["home"])
+    tree.adopt_orphans()
+    home, output = Path(order["home"]), Path(order["output"])
     home.mkdir(exist_ok=True)
-    with (home / LOCK_FILE).open("w") as lock, Path(order["output"]).open("ab", buffering=0) as output:
+    with (home / LOCK_FILE).open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The command inherits this second lock, which shows that it lives on if its runner is killed.
-            fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:  # An earlier order for the same Job got here first.
             return
         if (home / STATUS_FILE).exists():
             return
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
-        runner = Runner(order, output)
-        runner.publish()
+        for path in (*later_files(output), output):  # A removed Job of the same name may have left them.
+            path.unlink(missing_ok=True)
+        spool = Spool(output, order["first_file_bytes"], order["later_file_bytes"])
+        # This second lock says that more output may come. The command inherits it, which shows that the
+        # command lives on if its runner is killed.
+        output_lock = os.open(output, os.O_RDONLY)
+        fcntl.flock(output_lock, fcntl.LOCK_EX)
+        runner = Runner(order, spool, output_lock)
+        runner.create()
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for stream in range(3):
+            os.dup2(nowhere, stream)
         os.close(created)
-        runner.run()
+        try:
+            runner.run()
+        except Exception:
+            spool.write(traceback.format_exc().encode())
+        runner.await_status()
+    runner.await_output()
+    fcntl.flock(output_lock, fcntl.LOCK_UN)
 
 
 def main() -> None:
@@ -175,6 +292,8 @@ def main() -> None:
         if os.fork() == 0:
             try:
                 _become_runner(json.loads(line), created)
+            except OSError as error:
+                print(f"A local Job could not be set up: {error}", file=sys.stderr)
             except Exception:
                 traceback.print_exc()
             finally:
@@ -184,7 +303,3 @@ def main() -> None:
         os.close(answer)
         with suppress(BrokenPipeError):
             os.write(1, b"\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 """The server's side of the local shard. All state is in files, so a restart adopts whatever runs."""
 
-import fcntl
 import math
 import os
 import select
@@ -15,14 +14,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import structlog
 
 from nexus.admission.capacity import ShardTerms
+from nexus.disk import is_full
 from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.runs.logs import LogLimit
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
-from nexus.shards.local import runner
+from nexus.shards.local import runner, tree
 from nexus.shards.local.orders import order_for
 from nexus.shards.local.output import Outputs
+from nexus.shards.local.runner import LAST_LINES_BYTES, is_locked
 from nexus.shards.protocol import (
     TICK_SECONDS,
     AnyJob,
@@ -35,9 +38,13 @@ from nexus.shards.protocol import (
 from nexus.templates.job import Manifest
 from nexus.templates.labels import ASSIGNED_AT, attempt_of, is_outdated
 
+log = structlog.get_logger()
+
 RELIST_SECONDS = 5
 STOP_SECONDS = 1
-LAST_LINES_BYTES = 4096
+
+# Python starts without its site packages, which is faster, so it has to be told where this package is.
+_FORKER = f"import sys; sys.path.append(sys.argv[1]); from {runner.__name__} import main; main()"
 
 
 class _Status(msgspec.Struct):
@@ -51,6 +58,7 @@ class _Status(msgspec.Struct):
     exit_code: int | None = None  # Of the last try, unless another has begun.
     is_transient: bool = False
     failures: int = 0
+    unwritten: str = ""  # The end of the output, if the disk was too full to take it.
 
 
 class LocalShard:
@@ -63,14 +71,16 @@ class LocalShard:
         folder: Path,
         namespace: str,
         installation: str,
-        keep_output_seconds: float = math.inf,
+        log_limit: LogLimit = LogLimit(),  # noqa: B008
     ) -> None:
         self.terms = terms
         self._namespace = namespace
         self._installation = installation
         self._jobs, self._bell = folder.absolute() / "jobs", folder.absolute() / "bell"
         self._jobs.mkdir(parents=True, exist_ok=True)
-        self._outputs = Outputs(folder.absolute() / "output", keep_output_seconds)
+        self.logs = Outputs(folder.absolute() / "output", self._jobs)
+        self._file_sizes = {"first_file_bytes": log_limit.size, "later_file_bytes": log_limit.tail}
+        self._unreadable: set[str] = set()
         with suppress(FileExistsError):
             os.mkfifo(self._bell)
         self._closed = False
@@ -81,10 +91,11 @@ class LocalShard:
         name = job["metadata"]["name"]
         if (status := self._status(name)) is None:
             order = order_for(job, Path(folder or Path.cwd()), self._namespace)
-            paths = {"home": self._jobs / name, "output": self._outputs.path(name), "bell": self._bell}
-            self._send(order | {key: str(path) for key, path in paths.items()})
+            paths = {"home": self._jobs / name, "output": self.logs.path(name), "bell": self._bell}
+            self._send(order | self._file_sizes | {key: str(path) for key, path in paths.items()})
             if (status := self._status(name)) is None:
-                raise ShardUnavailable(f"the process could not be set up in {self._jobs}")
+                cause = ": its disk is full" if is_full(self._jobs) else ""
+                raise ShardUnavailable(f"the process could not be set up in {self._jobs}{cause}")
         if attempt_of(status.labels, self._installation) is None:
             raise NameTaken(name)
         if is_outdated(status.labels.get(ASSIGNED_AT), job["metadata"]["labels"].get(ASSIGNED_AT)):
@@ -93,13 +104,6 @@ class LocalShard:
 
     def find(self, attempt: AttemptId) -> JobState | None:
         return self._state(attempt.job_name)
-
-    def read_log(self, attempt: AttemptId, uid: str) -> str | None:
-        return self._outputs.tail(attempt.job_name)
-
-    def read_on(self, attempt: AttemptId, uid: str, bookmark: str | None) -> tuple[str, str | None]:
-        text, position = self._outputs.after(attempt.job_name, int(bookmark) if bookmark else None)
-        return text, str(position)
 
     def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
         if (status := self._status(attempt.job_name)) and status.uid == uid:
@@ -111,28 +115,31 @@ class LocalShard:
         return True
 
     def inventory(self) -> list[AnyJob]:
-        statuses = {home.name: self._status(home.name) for home in self._jobs.iterdir()}
-        return [AnyJob(name, each.uid, each.labels, each.ended) for name, each in statuses.items() if each]
+        jobs = []
+        for home in self._jobs.iterdir():
+            with suppress(OSError):
+                if status := self._status(home.name):
+                    jobs.append(AnyJob(home.name, status.uid, status.labels, status.ended))
+        return jobs
 
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
-        home, output = self._jobs / name, self._outputs.path(name)
+        home, output = self._jobs / name, self.logs.path(name)
         status = self._status(name)
         if status is None or status.uid != uid:
             return True
         # The locks prove that these process ids are still the Job's, and have not been reused.
-        if _is_locked(home / runner.LOCK_FILE):
+        if is_locked(home / runner.LOCK_FILE):
             with suppress(ProcessLookupError):
                 os.kill(status.runner, signal.SIGTERM)
             give_up = time.monotonic() + STOP_SECONDS
-            while _is_locked(home / runner.LOCK_FILE):
+            while is_locked(home / runner.LOCK_FILE):
                 if time.monotonic() > give_up:
                     return False
                 time.sleep(0.005)
-        elif status.group and not status.ended and _is_locked(output):
-            runner.kill_job(status.runner, status.group)
+        elif status.group and not status.ended and is_locked(output):
+            tree.send(tree.members(status.runner), signal.SIGKILL)
         with suppress(FileNotFoundError):
             shutil.rmtree(home)
-        self._outputs.close(name)
         return True
 
     def watch(self) -> Iterator[Sighting]:
@@ -147,12 +154,12 @@ class LocalShard:
                     present = {home.name for home in self._jobs.iterdir()}
                     ended &= present
                     names = present - ended
-                    self._outputs.expire(present)
+                    self._unreadable &= present
                 elif select.select([bell], [], [], TICK_SECONDS)[0]:
-                    names = set(bell.read(1 << 16).decode().split())
+                    names = set(bell.read(1 << 16).decode(errors="replace").split())
                 else:
                     names = set()
-                jobs = [job for job in map(self._state, names) if job]
+                jobs = [job for job in map(self._state_if_readable, names) if job]
                 ended.update(job.attempt.job_name for job in jobs if job.ended)
                 yield Sighting(jobs, is_listing)
 
@@ -172,7 +179,7 @@ class LocalShard:
                 raise ShardUnavailable("the server is stopping")
             try:
                 self._forker = self._forker or subprocess.Popen(
-                    [sys.executable, "-I", "-S", runner.__file__],
+                    [sys.executable, "-I", "-S", "-c", _FORKER, Path(__file__).parents[3]],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     env={"LC_ALL": "C.UTF-8"},
@@ -201,12 +208,23 @@ class LocalShard:
             FileNotFoundError,
             NotADirectoryError,
             msgspec.DecodeError,
+            UnicodeDecodeError,
         ):  # A power cut can leave it empty.
+            return None
+
+    def _state_if_readable(self, name: str) -> JobState | None:
+        """The supervisor asks again for a Job that a listing lacks, and then sets only that Job aside."""
+        try:
+            return self._state(name)
+        except Exception as error:
+            if name not in self._unreadable:
+                self._unreadable.add(name)
+                log.warning("job_unreadable", shard=self.terms.name, job=name, reason=repr(error))
             return None
 
     def _state(self, name: str) -> JobState | None:
         status, abandoned = self._status(name), False
-        if status and not status.ended and not _is_locked(self._jobs / name / runner.LOCK_FILE):
+        if status and not status.ended and not is_locked(self._jobs / name / runner.LOCK_FILE):
             status = self._status(name)  # It may have ended between the two looks.
             abandoned = status is not None and not status.ended
         attempt = attempt_of(status.labels, self._installation) if status else None
@@ -231,15 +249,7 @@ class LocalShard:
             return None
         kind = Trouble.TRANSIENT_EXIT if status.is_transient else Trouble.EXIT
         text = f"The process exited with code {status.exit_code}." if status.exit_code else ""
-        return Setback(kind, text, self._outputs.tail(name, LAST_LINES_BYTES), status.exit_code)
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
+        last_lines = (
+            self.logs.tail(name, LAST_LINES_BYTES - len(status.unwritten.encode())) + status.unwritten
+        )
+        return Setback(kind, text, last_lines, status.exit_code)
