@@ -4,10 +4,11 @@ import logging
 import sys
 from typing import Any
 
+import msgspec
 import structlog
-from structlog.typing import Processor
+from structlog.typing import EventDict, Processor
 
-from nexus.redaction import without_credentials
+from nexus.redaction import in_each_text, without_credentials
 
 
 def configure_logging(level: str, log_format: str = "text") -> None:
@@ -15,17 +16,16 @@ def configure_logging(level: str, log_format: str = "text") -> None:
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso", utc=True),
     ]
-    # The default tracebacks print local variables, and those hold payloads and tokens.
-    renderers: list[Processor] = (
-        [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    renderers: list[Processor] = [
+        # The default tracebacks print local variables, and those hold payloads and tokens.
+        structlog.processors.format_exc_info,
+        _redact,
+        structlog.processors.JSONRenderer()
         if log_format == "json"
-        else [
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
-            )
-        ]
-    )
-    renderers.append(_redact)
+        else structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
+        ),
+    ]
     structlog.configure(
         processors=[*stamps, *renderers],
         wrapper_class=structlog.make_filtering_bound_logger(level),
@@ -43,6 +43,6 @@ def configure_logging(level: str, log_format: str = "text") -> None:
     logging.captureWarnings(True)
 
 
-def _redact(_: object, __: str, line: Any) -> str:
+def _redact(_: object, __: str, fields: EventDict) -> Any:
     """We log no credential ourselves, but a library's error may quote an address or a header."""
-    return without_credentials(line)
+    return in_each_text(msgspec.to_builtins(fields, enc_hook=repr), without_credentials)

@@ -1,6 +1,8 @@
 """Takes credentials out of text that others will read: logs, errors and manifests."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 MASK = "[redacted]"
 
@@ -29,3 +31,12 @@ def without_credentials(text: str) -> str:
     for pattern in (_PASSWORD, _IN_QUERY, _IN_HEADER):
         text = pattern.sub(rf"\1{MASK}", text)
     return text
+
+
+def in_each_text(document: Any, redact: Callable[[str], str]) -> Any:
+    """Redact a document before it is encoded, because in JSON a match could cut an escape in two."""
+    if isinstance(document, dict):
+        return {in_each_text(key, redact): in_each_text(value, redact) for key, value in document.items()}
+    if isinstance(document, list | tuple):
+        return [in_each_text(element, redact) for element in document]
+    return redact(document) if isinstance(document, str) else document

@@ -26,7 +26,7 @@ from nexus.errors import (
     Unauthenticated,
     Unavailable,
 )
-from nexus.redaction import without_tokens
+from nexus.redaction import in_each_text, without_tokens
 from nexus.runs.records import Blob
 from nexus.store.objects import ObjectStore
 
@@ -102,7 +102,7 @@ def json_response(body: object, status: int = 200) -> Response:
 
 def manifest_response(body: object) -> Response:
     """For what holds a template's variables, among which its author may have put a token."""
-    return _JsonResponse(without_tokens(msgspec.json.encode(body).decode()).encode(), 200)
+    return json_response(in_each_text(msgspec.to_builtins(body), without_tokens))
 
 
 def blob_response(blob: Blob, objects: ObjectStore) -> Response:

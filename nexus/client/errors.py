@@ -21,5 +21,7 @@ class RunFailed(NexusError):
         self.info = info
 
     def __str__(self) -> str:
-        words = (self.info.error.cause, self.info.error.details) if self.info.error else ()
+        cause, details = (self.info.error.cause, self.info.error.details) if self.info.error else ("", None)
+        # An exit's cause is the last line of its output, with which the details end.
+        words = (details,) if (details or "").rstrip().endswith(f"\n{cause}") else (cause, details)
         return f"Run {self.info.id} ended {self.info.stage}: " + "\n".join(filter(None, words))

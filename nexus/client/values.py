@@ -90,7 +90,7 @@ def _from_numpy(value: Any) -> Any:
     if not isinstance(value, numpy.ndarray | numpy.generic):
         raise _Unsendable(f"is of the type {type(value).__name__}, which JSON does not have")
     kind = value.dtype.kind
-    if kind in "biu":
+    if kind in "biu" or (kind == "f" and value.itemsize <= 8 and numpy.isfinite(value).all()):
         return value.tolist()
     # For times `tolist` may give integers, and for records it drops the fields' names.
     if isinstance(value, numpy.ndarray) and (kind in "mM" or value.dtype.names):

@@ -61,11 +61,7 @@ class Buffer:
         writer = RunWriter(self._context.database)
         while first := self._queue.get():
             entries = [first, *self._take(MAX_BATCH - 1)]
-            answers: Sequence[str | Exception]
-            try:
-                answers = writer.store([run for run, _ in entries])
-            except Exception as error:
-                answers = [error] * len(entries)
+            answers = writer.store([run for run, _ in entries])
             note_accepted(self._context, [run for run, _ in entries], answers)
             if isinstance(outage := answers[-1], Unavailable):
                 behind = self._take(self._capacity)  # They would each wait out the same outage in turn.

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw, structs
 
 from nexus.access.rights import Caller
+from nexus.errors import NotFound
 from nexus.pipeline.context import Context
 from nexus.pipeline.links import payload_link, result_link
 from nexus.runs.causes import gist_of
@@ -45,16 +46,21 @@ def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[R
         for run in page:
             if run.id not in payloads:  # It has expired meanwhile.
                 continue
-            parameters = _as_json(context, payloads[run.id])
-            # One that has finished since the page was read has a result, but not yet the stage.
-            result = _as_json(context, results.get(run.id)) if run.has_stored_result else None
+            parameters = result = None
+            error = gist_of(run.failure_cause, run.failure_details, run.failure_kind)
+            try:
+                parameters = _as_json(context, payloads[run.id])
+                # One that has finished since the page was read has a result, but not yet the stage.
+                result = _as_json(context, results.get(run.id)) if run.has_stored_result else None
+            except NotFound as loss:
+                error = f"{error} {loss}".strip()
             yield Record(
                 run.sweep_row,
                 run.id,
                 run.stage,
                 parameters or _NULL,
                 result or _NULL,
-                gist_of(run.failure_cause, run.failure_details, run.failure_kind) or None,
+                error or None,
                 None if parameters else payload_link(context, run),
                 None if result else result_link(context, run),
                 run.memo_of,

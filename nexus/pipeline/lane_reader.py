@@ -56,7 +56,8 @@ class LaneReader:
 
     def _usable(self, lane: Lane, page: list[waiting.Entry]) -> Iterator[Waiting]:
         for entry in page:
-            if self._context.is_readable(entry.configuration_id, lane.queue):
+            is_set_aside = self._context.quarantine.holds("schedule", str(entry.seq))
+            if not is_set_aside and self._context.is_readable(entry.configuration_id, lane.queue):
                 demand = self._context.demand(entry.configuration_id, lane.queue, entry.parent_shard)
                 yield Waiting(entry.seq, -entry.rank, entry.received_at, demand, entry.configuration_id)
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import structs
 
 from nexus.access.rights import Caller, inherited
-from nexus.errors import Conflict, Forbidden, InvalidRequest, NexusError
+from nexus.errors import Conflict, Forbidden, InvalidRequest, NexusError, NotFound
 from nexus.pipeline.context import Context
 from nexus.pipeline.intake import Intake
 from nexus.pipeline.permissions import require_managing
@@ -50,7 +50,7 @@ def retry(
             preparer = preparer_for(run.submitted_by, run.bequest)
             preparer.vouch_for(after)
             new = preparer.prepare(run_id, _request_of(context, run, after))
-        except (InvalidRequest, Forbidden) as error:
+        except (InvalidRequest, Forbidden, NotFound) as error:
             answers[run.id] = error
             continue
         successors[run.id] = run_id

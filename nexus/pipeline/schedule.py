@@ -13,17 +13,17 @@ from nexus.admission.allotment import Assignment
 from nexus.admission.decide import Round
 from nexus.admission.lanes import Lane
 from nexus.admission.shares import Turns
-from nexus.admission.situation import Reservations
 from nexus.pipeline.context import AT_ONCE, Context, Duty, Pause
 from nexus.pipeline.explain import Explainer
 from nexus.pipeline.give_up import end_overdue, end_unsupplied
 from nexus.pipeline.lane_reader import LaneReader
 from nexus.pipeline.observe import Observer
-from nexus.pipeline.relocate import Move, Relocator
+from nexus.pipeline.relocate import Relocator
 from nexus.store import placed, queues, waiting
 from nexus.store.database import Transaction
 
 T = TypeVar("T")
+_Decision = tuple[placed.Withdrawal | None, Assignment | None]
 
 MAX_PER_ROUND = 500
 MAX_ROUND_SECONDS = 1  # Slow plugins must not keep what has been decided from being launched.
@@ -68,14 +68,19 @@ class Scheduler:
         assignments, has_more = _a_rounds_worth(this_round.admit(in_order))
         reservations = this_round.close()
         is_reserving_anew = reservations != situation.reservations
-        if moves or assignments or is_reserving_anew:
-            context.write(_record, moves, assignments, reservations if is_reserving_anew else None)
+        decisions: list[_Decision] = [*moves, *((None, each) for each in assignments)]
+        recorded = context.quarantine.handle(
+            "schedule", decisions, _key_of, lambda some: context.write(_record, some)
+        )
+        if is_reserving_anew:
+            context.write(queues.set_reserved, reservations)
         for shard in {each.shard for each in (*assignments, *(onward for _, onward in moves)) if each}:
             context.signals.nudge(Duty.LAUNCH, shard)
         for shard in {withdrawal.attempt.shard for withdrawal, _ in moves}:
             context.signals.nudge(Duty.CLEAN_UP, shard)
         unfinished = [end_unsupplied(context, lane, situation.shards) for lane in lanes if lane.needs]
-        return has_more or bool(moves) or any(unfinished)
+        has_moved = any(withdrawal for withdrawal, _ in recorded)
+        return (has_more and bool(recorded)) or has_moved or any(unfinished)
 
 
 def _a_rounds_worth(decisions: Iterator[T]) -> tuple[list[T], bool]:
@@ -91,19 +96,13 @@ def _a_rounds_worth(decisions: Iterator[T]) -> tuple[list[T], bool]:
     return taken, False
 
 
-def _record(
-    tx: Transaction,
-    moves: Sequence[Move],
-    assignments: Sequence[Assignment],
-    reservations: Reservations | None,
-) -> None:
-    if moves:
-        withdrawn = set(placed.withdraw(tx, [withdrawal for withdrawal, _ in moves]))
-        assignments = [
-            *(onward for withdrawal, onward in moves if onward and withdrawal in withdrawn),
-            *assignments,
-        ]
-    if assignments:
+def _key_of(decision: _Decision) -> str:
+    withdrawal, assignment = decision
+    return str(withdrawal.attempt.run_seq if withdrawal else assignment and assignment.run_seq)
+
+
+def _record(tx: Transaction, decisions: Sequence[_Decision]) -> None:
+    withdrawals = [withdrawal for withdrawal, _ in decisions if withdrawal]
+    done = {None, *(placed.withdraw(tx, withdrawals) if withdrawals else ())}
+    if assignments := [onward for withdrawal, onward in decisions if onward and withdrawal in done]:
         waiting.open_attempts(tx, assignments)
-    if reservations is not None:
-        queues.set_reserved(tx, reservations)

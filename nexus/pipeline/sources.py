@@ -48,11 +48,12 @@ class Sources(msgspec.Struct, frozen=True):
 
 def current_sources(context: Context, configuration: Configuration) -> Sources:
     """As they are now, on the shards where this configuration may run."""
-    allowed = configuration.shards
+    allowed, removed = configuration.shards, context.database.read(fleet.removed)
     shards = [
         shard
         for shard in context.database.read(fleet.statuses)
         if shard.terms.takes_every_run or not allowed or shard.terms.name in allowed
+        if shard.terms.name not in removed
     ]
     files = file_versions(configuration) if any(shard.terms.is_local for shard in shards) else {}
     clusters = [shard for shard in shards if not shard.terms.is_local]

@@ -83,7 +83,7 @@ class Sync:
         needs = list(needs_of_lanes(context, lanes).values())
         for name in names:
             in_use = context.database.read(supplies.configurations_in_use, name)
-            needs += (context.configuration(configuration_id).needs for configuration_id in in_use)
+            needs += (context.configuration(each).needs for each in in_use if context.is_readable(each, ""))
         return {item for each in needs for item in each}
 
     def _unwanted(self, source: View, target: View, wanted: Collection[str]) -> list[str]:

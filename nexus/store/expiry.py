@@ -20,6 +20,7 @@ from nexus.store.schema import (
     sweeps,
 )
 from nexus.store.submissions import USE_PRECISION_SECONDS
+from nexus.store.sweeps import drop_keys_of_finished
 
 MIN_SWEEP_SECONDS = 3600  # A sweep is stored before its first run.
 _CUTOFF = sa.bindparam("cutoff", type_=sa.Double)
@@ -77,6 +78,8 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
     locked = tx.execute(query.order_by(runs.c.seq).with_for_update()).all()
     staying = needed.obstacles(tx, [row.id for row in locked])
     going = [row for row in locked if row.id not in staying]
+    sweep_ids = {row.sweep_id for row in going if row.sweep_id}
+    drop_keys_of_finished(tx, sweep_ids)
     seqs = [row.seq for row in going]
     keys = [row.payload_key for row in going]
     keys += tx.execute(results.delete().where(results.c.run_seq.in_(seqs)).returning(results.c.key)).scalars()
@@ -90,9 +93,7 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
         if row.retry_of and row.retry_of not in successors:
             _pass_on_retry(tx, row.retry_of, successors)
     is_empty = ~sa.exists().where(_IS_ROW)
-    tx.execute(
-        sweeps.delete().where(sweeps.c.id.in_({row.sweep_id for row in going if row.sweep_id}), is_empty)
-    )
+    tx.execute(sweeps.delete().where(sweeps.c.id.in_(sweep_ids), is_empty))
     return staying
 
 

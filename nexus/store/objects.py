@@ -13,7 +13,7 @@ from typing import Protocol
 import structlog
 
 from nexus.disk import sync_folder, sync_to_disk
-from nexus.errors import SetupError, Unavailable
+from nexus.errors import NotFound, SetupError, Unavailable
 from nexus.runs.records import Blob
 
 log = structlog.get_logger()
@@ -50,7 +50,13 @@ def open_object_store(url: str | None, default_folder: Path) -> ObjectStore:
 
 
 def read_whole(objects: ObjectStore, blob: Blob) -> bytes:
-    return b"".join(objects.get(blob.key)) if blob.key else blob.body or b""
+    """Raises `NotFound` if the store answers, and has lost the object."""
+    try:
+        return b"".join(objects.get(blob.key)) if blob.key else blob.body or b""
+    except Unavailable as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            raise NotFound(f"The object store has no {blob.key}.") from None
+        raise
 
 
 def discard(objects: ObjectStore, key: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from nexus.errors import BatchRefused, Conflict, InvalidRequest, NexusError, Unavailable
+from nexus.errors import BatchRefused, Conflict, InvalidRequest, Unavailable
 from nexus.runs.payloads import canonical_digest
 from nexus.runs.records import Blob, Parent
 from nexus.store import deliveries, dependencies, history, memos, sweeps
@@ -89,11 +89,10 @@ class RunWriter:
         self._stored: set[str] = set()
         self._forget_at = 0.0
 
-    def store(self, batch: Sequence[NewRun]) -> Sequence[str | NexusError]:
+    def store(self, batch: Sequence[NewRun]) -> Sequence[str | Exception]:
         """For each run, the id that its caller should get, or why it was not stored.
 
-        A value that the database rejects fails the whole statement, so the batch is then halved
-        until the run with that value stands alone.
+        One bad run fails the whole statement, so the batch is then halved until that run stands alone.
         """
         if time.monotonic() > self._forget_at:
             self._stored, self._forget_at = set(), time.monotonic() + TRUST_SECONDS
@@ -107,11 +106,12 @@ class RunWriter:
             answers = write(store_each, batch, fresh.values())
         except Unavailable as error:
             return [error] * len(batch)
-        except _BAD_VALUE as error:
-            if len(batch) == 1:
+        except Exception as error:
+            if middle := len(batch) // 2:
+                return [*self.store(batch[:middle]), *self.store(batch[middle:])]
+            if isinstance(error, _BAD_VALUE):
                 return [InvalidRequest(f"The database cannot store this run: {describe_error(error)}")]
-            middle = len(batch) // 2
-            return [*self.store(batch[:middle]), *self.store(batch[middle:])]
+            return [error]
         self._stored.update(fresh)
         return answers
 

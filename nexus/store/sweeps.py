@@ -61,6 +61,10 @@ class Progress(Struct, frozen=True):
     def finished(self) -> int:
         return sum(count for stage, count in self.stages.items() if stage.is_final)
 
+    def has_finished(self, sweep: Sweep) -> bool:
+        """Failed and cancelled rows count, or one bad row would keep a nightly sweep from running again."""
+        return self.finished == self.submitted >= (sweep.rows or 1)
+
 
 class FailedRow(Struct, frozen=True):
     row: int
@@ -88,7 +92,7 @@ def start_or_resume(tx: Transaction, wanted: Sweep, start: SweepStart) -> Sweep:
         # The key is taken from the sweep that was judged, and from no other. If two requests find the same
         # finished sweep, the second therefore leaves the first one's new sweep alone, and joins it.
         if (earlier := _first(tx, with_key)) and not _is_resumed(tx, earlier, start):
-            tx.execute(sweeps.update().where(sweeps.c.id == earlier.id).values(resume_key=None))
+            _drop_key(tx, earlier.id)
         row = {name: value for name, value in structs.asdict(wanted).items() if name != "seq"} | {
             "resume_key": start.key,
             "request_digest": start.request_digest,
@@ -107,6 +111,14 @@ def start_or_resume(tx: Transaction, wanted: Sweep, start: SweepStart) -> Sweep:
         _throttle(tx, sweep.id, wanted.max_parallel)
         return structs.replace(sweep, max_parallel=wanted.max_parallel)
     return sweep
+
+
+def drop_keys_of_finished(tx: Transaction, sweep_ids: Collection[str]) -> None:
+    """Call this before deleting their runs, or a finished sweep would look unfinished and be resumed."""
+    with_keys = _SWEEPS.where(sweeps.c.id.in_(sweep_ids), sweeps.c.resume_key.is_not(None))
+    for sweep in [Sweep(*row) for row in tx.execute(with_keys)]:
+        if progress(tx, sweep.id, ANYONE).has_finished(sweep):
+            _drop_key(tx, sweep.id)
 
 
 def newest(tx: Transaction, reader: Caller, limit: int, before_seq: int | None) -> list[Sweep]:
@@ -171,10 +183,8 @@ def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
         raise Conflict(f"This key was used for a different request, which made sweep {earlier.id}.")
     if start.resume is Resume.ALWAYS:
         return True
-    # A row that failed or was cancelled has finished. Otherwise one bad row would keep a nightly
-    # sweep from ever being computed again.
     done = progress(tx, earlier.id, ANYONE)
-    if done.finished == done.submitted >= (earlier.rows or 1):
+    if done.has_finished(earlier):
         return False
     changed = [
         name
@@ -189,6 +199,10 @@ def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
             f"Sweep {earlier.id} of the same rows is unfinished, and {what} has changed since it began."
         )
     return True
+
+
+def _drop_key(tx: Transaction, sweep_id: str) -> None:
+    tx.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(resume_key=None))
 
 
 def _is_row_of(sweep_id: str, reader: Caller) -> sa.ColumnElement[bool]:

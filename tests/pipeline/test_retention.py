@@ -1,18 +1,23 @@
+import dataclasses
 import io
+import math
 import os
 import time
 import uuid
 
+import msgspec
 import pytest
 import sqlalchemy as sa
 
 from nexus.errors import Unavailable
 from nexus.pipeline import retention
 from nexus.pipeline.cancel import cancel
+from nexus.pipeline.intake import Batch, Submission
 from nexus.pipeline.reports import receive_result
 from nexus.pipeline.retention import Retention
-from nexus.runs.records import AttemptId
+from nexus.runs.records import AttemptId, Sweep
 from nexus.runs.stages import Propagation
+from nexus.store import deliveries, schema
 from nexus.store.submissions import TRUST_SECONDS
 from tests.support.pipeline import PERIODS
 
@@ -109,3 +114,67 @@ def test_old_objects_that_a_crash_or_an_outage_left_are_swept_and_others_are_not
     Retention(pipeline.context).step()
 
     assert set(pipeline.objects()) == {f"{waiting}.payload", "notes.txt", being_stored.name}
+
+
+def sweep_of(pipeline, size):
+    sweep = Sweep(0, str(uuid.uuid4()), "sleep", None, size, None, None, pipeline.clock.now)
+    row = {"id": sweep.id, "algorithm": "sleep", "created_at": sweep.created_at}
+    pipeline.database.write(lambda tx: tx.execute(schema.sweeps.insert(), row))
+    return sweep.id, pipeline.intake.submit_all(
+        Batch([Submission("sleep", msgspec.Raw(b"{}"))] * size, sweep)
+    )
+
+
+def test_a_sweep_expires_whole_and_is_never_seen_with_rows_missing(pipeline, monkeypatch):
+    monkeypatch.setattr(retention, "BATCH", 2)
+    _, (*early, late) = sweep_of(pipeline, 5)
+    for run_id in early:
+        stop(pipeline, run_id)
+    expire_after(pipeline, PERIODS.retention + 1)
+    stop(pipeline, late)
+    expire_after(pipeline, PERIODS.retention - 1)
+    assert (count(pipeline, "sweeps"), count(pipeline, "runs")) == (1, 5)
+
+    pipeline.clock.now += 2
+    stage = Retention(pipeline.context)
+    left = [stage.step() and (count(pipeline, "sweeps"), count(pipeline, "runs")) for _ in range(3)]
+
+    assert left == [(0, 3), (0, 1), (0, 0)]
+
+
+def test_what_a_failed_run_came_after_stays_with_it_and_so_does_all_of_that_sweep(pipeline):
+    _, (upstream, sibling) = sweep_of(pipeline, 2)
+    dependent = pipeline.submit(after=(upstream,))
+    for run_id in (upstream, sibling):
+        stop(pipeline, run_id)
+    pipeline.clock.now += PERIODS.retention
+    pipeline.release()
+
+    expire_after(pipeline, 1)
+    assert pipeline.stages(upstream, sibling, dependent) == ["CANCELLED", "CANCELLED", "SCHEDULING_FAILED"]
+    expire_after(pipeline, PERIODS.retention)
+
+    assert pipeline.all_runs() == []
+
+
+def test_a_run_stays_until_its_webhook_has_been_delivered_or_given_up(pipeline):
+    pipeline.context.webhook_prefixes = ("http://127.0.0.1:1/hooks",)
+    run_id = pipeline.submit(dry_run=True, webhook="http://127.0.0.1:1/hooks")
+
+    expire_after(pipeline, 2 * PERIODS.retention)
+    assert count(pipeline, "runs") == 1
+    delivery = deliveries.Delivery(run_id, "", 1)
+    pipeline.database.write(deliveries.settle, [deliveries.Receipt(delivery, None, None)])
+    expire_after(pipeline, 0)
+
+    assert count(pipeline, "runs") == 0
+
+
+def test_without_a_period_no_run_and_no_object_of_a_run_goes(pipeline):
+    pipeline.context.periods = dataclasses.replace(PERIODS, retention=math.inf)
+    pipeline.submit(parameters=LARGE, dry_run=True)
+    (pipeline.folder / f"objects/{uuid.uuid4()}.payload").touch()
+
+    expire_after(pipeline, 1000 * PERIODS.retention)
+
+    assert (count(pipeline, "runs"), count(pipeline, "configurations"), len(pipeline.objects())) == (1, 1, 2)

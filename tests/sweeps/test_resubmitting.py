@@ -56,4 +56,4 @@ def test_a_maps_key_gives_its_finished_sweep_and_is_refused_for_another_request(
 
         assert nexus.map("square", [{"n": 2}], key=tag)[0].id == first[0].id
         with pytest.raises(Refused, match=f"different request, which made sweep {first.id}"):
-            nexus.map("square", [{"n": 2}], key=tag, custom_configuration={"args": ["pass"]})
+            nexus.map("square", [{"n": 2}], key=tag, custom_configuration={"container": {"versionTag": "2"}})

@@ -75,6 +75,15 @@ def test_a_sweep_with_missing_rows_is_unfinished_and_requests_that_race_share_it
     assert len(successors - {sweep}) == len(successors) == 1
 
 
+def test_a_finished_sweep_is_not_resumed_after_some_of_its_rows_were_deleted(server, tag):
+    sweep = start(server, tag)
+    for row in (1, 2):
+        finish_row(server, sweep, row)
+
+    assert server.cli("delete", server.runs(sweep=sweep)[0]["id"]).stdout == "Runs deleted: 1.\n"
+    assert start(server, tag) != sweep
+
+
 def test_last_names_the_sweep_that_was_last_started_or_resumed_in_each_command(server, tag):
     command = ["submit", "square", "--each", "-", "--tag", tag, "--not-before", "1h"]
     sweep = server.cli(*command, input=ROWS).stdout.strip()
