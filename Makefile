@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo serve test check lint format docs chaos bench pins
+.PHONY: demo serve test check lint format docs chaos walk bench pins
 
 ## Run the examples on a throwaway server, show their results and exit.
 demo: $(VENV)/.run
@@ -41,6 +41,10 @@ docs: $(VENV)/.dev
 ## 10,000 runs through two servers, three workers and two clusters, while all of them are being broken.
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+## The random walk over the pipeline's stages, for 500 seeds.
+walk: $(VENV)/.dev
+	$(BIN)/python -m tests.pipeline.walk $(ARGS)
 
 ## All benchmarks, or those in ONLY, with any flags in ARGS.
 bench: $(VENV)/.dev

@@ -1,6 +1,7 @@
 """The bodies that callers send."""
 
 from datetime import datetime
+from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct, field
@@ -10,6 +11,7 @@ from nexus.errors import InvalidRequest
 from nexus.pipeline.intake import Submission
 from nexus.runs.stages import Propagation
 from nexus.templates.fields import MAX_PRIORITY
+from nexus.templates.overrides import parse_overrides
 from nexus.templates.units import parse_duration
 
 MAX_TAG = 512  # At four bytes a character, this still fits an entry of a PostgreSQL index.
@@ -91,10 +93,12 @@ class RunRequest(Body, forbid_unknown_fields=True):
     )
 
     def as_submission(self) -> Submission:
+        if overrides := _overrides(self.custom_configuration):
+            _check_strictly(overrides)
         return Submission(
             self.algorithm,
             self.parameters,
-            overrides=_overrides(self.custom_configuration),
+            overrides=overrides,
             tag=self.tag or None,
             parent_id=self.parent,
             dry_run=self.dry_run,
@@ -151,3 +155,8 @@ def _overrides(document: Raw) -> bytes | None:
         raise InvalidRequest(f"`customConfiguration` is larger than {MAX_OVERRIDES_BYTES:,} bytes.")
     text = bytes(document)
     return None if text in (b"", b"null") else text
+
+
+@lru_cache(maxsize=64)
+def _check_strictly(overrides: bytes) -> None:
+    parse_overrides(overrides, is_strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from fractions import Fraction
 from typing import Any
 
-from pydantic import ConfigDict, ValidationError, model_validator
+from pydantic import ConfigDict, ValidationError, ValidationInfo, model_validator
 
 from nexus.errors import InvalidRequest
 from nexus.templates.fields import Count, ImagePart, Model, Name, Quantity, Seconds, VersionTag, faults_of
@@ -23,16 +23,20 @@ FIELD = "customConfiguration"
 
 
 class _Partial(Model):
-    """As the v1 protocol has it, an empty value means "keep", and any other field is ignored."""
+    """As the v1 protocol has it, an empty value means "keep", and an unknown field is ignored."""
 
     model_config = ConfigDict(extra="ignore")
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_empty(cls, fields: object) -> object:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value not in (None, "")}
-        return fields
+    def _drop_empty(cls, fields: object, info: ValidationInfo) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value not in (None, "")}
+        known = [field.alias for field in cls.model_fields.values()]
+        if unknown := info.context and [name for name in given if name not in known]:
+            raise ValueError(f"`{unknown[0][:64]}` cannot be overridden, only {', '.join(map(str, known))}")
+        return given
 
 
 class _Container(_Partial):
@@ -71,9 +75,10 @@ class Overrides(_Partial):
     runtime_environment: _RuntimeEnvironment = _RuntimeEnvironment()
 
 
-def parse_overrides(document: bytes) -> Overrides:
+def parse_overrides(document: bytes, *, is_strict: bool = False) -> Overrides:
+    """If `is_strict`, a field that cannot be overridden is refused, and not ignored."""
     try:
-        return Overrides.model_validate_json(document)
+        return Overrides.model_validate_json(document, context=is_strict)
     except ValidationError as error:
         faults = (f"`{field}`: {reason}" for field, reason in faults_of(error, FIELD))
         raise InvalidRequest("; ".join(faults) + ".") from None

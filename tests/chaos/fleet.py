@@ -26,7 +26,8 @@ ENDINGS = {
     "report": 'call -X PUT --data-binary "$payload" "$NEXUS_RESULT_URL"',
     "silent": "exit 0",
     "fatal": "exit 3",
-    "linger": "exec sleep 3600",
+    "linger": "trap 'exit 0' TERM; sleep 3600 & wait",  # An eviction must not complete it.
+    "clumsy": 'call -X PUT --data-binary "$payload" "$NEXUS_RESULT_URL"; exit 1',  # It has retries left.
 }
 RELAUNCHED = ("report", "linger")  # The others wait for a shard that is lost.
 GRACE_SECONDS = 12
@@ -50,6 +51,7 @@ class Fleet(ExitStack):
                     name,
                     FETCH + end,
                     fatal=[3],
+                    retries=2 if name == "clumsy" else 0,
                     runtimeEnvironment=environment,
                     computeResources=asking(1, "1Mi"),
                     dispatch={
@@ -90,7 +92,7 @@ class Fleet(ExitStack):
                 "silence a shard": self._silence,
                 "lose a shard until a run is relaunched": self._lose,
             },
-            {"drain a shard": self._drain},
+            {"drain a shard": self._drain, "evict a pod": self._evict},
         ]
 
     def post(self, random, path, body=b"", headers=None):
@@ -111,6 +113,17 @@ class Fleet(ExitStack):
             eventually(lambda: self._ask(moved, seq, number), 300, "the run to be relaunched")
         finally:
             self.proxies[shard].refusing = False
+
+    def _evict(self, _):
+        def evict():
+            for seq, _, shard in self._ask(OLDEST_LINGERER) or ():
+                for (run_id,) in self._ask("SELECT id FROM runs WHERE seq = %s", seq) or ():
+                    with suppress(RuntimeError, IndexError):  # It has just been stopped.
+                        self.clusters[shard].evict(self.clusters[shard].pods(run_id)[-1]["metadata"]["name"])
+                        return True
+            return False
+
+        eventually(evict, 300, "a pod that lingers")
 
     def _drain(self, random):
         shard = random.choice(sorted(self.proxies))

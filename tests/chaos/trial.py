@@ -12,8 +12,9 @@ from tests.chaos.fleet import MAX_RUNNING, RELAUNCHED, Fleet
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
 
-EXPECTED = {"report": "COMPLETED", "silent": "COMPLETED", "fatal": "FAILED", "linger": "CANCELLED"}
-SHARES = {"report": 80, "silent": 8, "fatal": 8, "linger": 4}
+EXPECTED = {"report": "COMPLETED", "clumsy": "COMPLETED", "silent": "COMPLETED"}
+EXPECTED |= {"fatal": "FAILED", "linger": "CANCELLED"}
+SHARES = {"report": 74, "clumsy": 6, "silent": 8, "fatal": 8, "linger": 4}
 QUEUES = ["default", "default", "default", *MAX_RUNNING]
 SUBMITTERS = 4
 BACKLOG = 300  # Submitting keeps this far ahead, so that it goes on for as long as the faults do.
@@ -78,13 +79,13 @@ class Trial:
     def violations(self):
         fleet, server = self.fleet, self.fleet.servers[0]
         stored = {run["id"]: run for run in server.runs()}
-        jobs_served = defaultdict(set)
+        jobs_served, times_served = defaultdict(set), Counter()
         for line in fleet.served.read_text().splitlines():
             run_id, attempt, job_uid = line.split()
+            times_served[run_id] += 1
             jobs_served[run_id, attempt].add(job_uid)
         algorithms = {run_id: self.algorithms[number] for run_id, number in self.accepted.items()}
         ran = {run_id for run_id, _ in jobs_served}
-        attempts_served = Counter(run_id for run_id, _ in jobs_served)
         peaks = dict(fleet.installation.query("SELECT queue, max(live) FROM levels GROUP BY queue"))
         audit = nexus("audit", "--database-url", fleet.postgresql.url(), "--shards", server.folder / "shards")
         return {
@@ -99,15 +100,15 @@ class Trial:
             "results that are not the run's own": [
                 run_id
                 for run_id, number in self.accepted.items()
-                if algorithms[run_id] == "report"
+                if algorithms[run_id] in ("report", "clumsy")
                 and server.http.get(f"/api/v1/runs/{run_id}/result").content != _parameters(number)
             ],
             "attempts with two Jobs that were served": [
                 each for each, uids in jobs_served.items() if len(uids) > 1
             ],
-            "runs that were served twice although they were to wait": [
+            "runs that were served twice although they were to wait, or had finished": [
                 each
-                for each, count in attempts_served.items()
+                for each, count in times_served.items()
                 if count > 1 and algorithms[each] not in RELAUNCHED
             ],
             "queues that passed their limit, or never reached it": [

@@ -4,6 +4,7 @@ from playwright.sync_api import expect
 
 from tests.console.conftest import sign_in
 from tests.support.manifests import template, write_manifests
+from tests.support.nexus import nexus
 from tests.support.processes import eventually
 from tests.support.receiver import receiver
 
@@ -237,3 +238,33 @@ def test_empty_and_broken_states_and_another_sites_form(blank, start_server):
     expect(blank.get_by_role("status")).to_contain_text("cannot be reached")
     server.start()
     expect(blank.get_by_role("status")).to_be_empty()
+
+
+def test_a_run_and_a_sweep_are_deleted_after_a_question(page, server):
+    run_id = server.finished(server.submit("fatal"))["id"]
+    sweep, rows = server.sweep("fatal", [{}, {}])
+    for each in rows:
+        server.finished(each)
+
+    for address, listing in ((f"runs/{run_id}", "runs"), (f"sweeps/{sweep}", "sweeps")):
+        visit(page, server, address)
+        confirm(page, "Delete")
+        expect(page).to_have_url(re.compile(f"#/{listing}$"))
+
+    assert {server.http.get(f"/api/v1/runs/{each}").status_code for each in (run_id, *rows)} == {404}
+
+
+def test_a_run_that_is_held_after_a_restore_is_released_from_its_page(blank, start_server):
+    server = start_server()
+    server.http.post("/api/v1/queues/default/pause").raise_for_status()
+    run_id = server.submit("square", {"n": 2})
+    server.stop()
+    assert "now held: 1" in nexus("restore", "--in-place", "--data", server.data).stdout
+    server.start()
+    server.http.post("/api/v1/queues/default/resume").raise_for_status()
+
+    visit(blank, server, f"runs/{run_id}")
+    expect(blank.locator("main")).to_contain_text("held because the database was restored")
+    button(blank, "Release").click()
+
+    assert server.finished(run_id)["stage"] == "COMPLETED"

@@ -1,7 +1,7 @@
 """A seeded random walk over the real stages, two real local shards and a real database.
 
-Two workers take turns at the leases, while runs are submitted, ended and cancelled, and shards are lost
-and drained.
+Two workers take turns at the leases. Meanwhile runs are submitted, held, ended, evicted, killed for memory,
+cancelled and retried, a receiver of webhooks fails, and shards are lost and drained.
 """
 
 import asyncio
@@ -11,15 +11,20 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 
 import sqlalchemy as sa
+from msgspec import structs
 
+from nexus.access.rights import ANYONE
 from nexus.admission.capacity import Cordon
 from nexus.errors import Forbidden, InvalidRequest
 from nexus.pipeline.cancel import cancel
 from nexus.pipeline.context import Periods
 from nexus.pipeline.membership import LEASE_SECONDS
 from nexus.pipeline.reports import receive_result
+from nexus.pipeline.retry import retry
+from nexus.runs.jobs import KILLED, Setback, Trouble, Verdict
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState, Propagation, Stage
-from nexus.store import attempts, fleet, history, runs
+from nexus.store import attempts, deliveries, fleet, history, runs
+from nexus.templates import memory
 from tests.pipeline.machine_worker import Crash, Worker
 from tests.support.manifests import queue, template
 from tests.support.processes import eventually
@@ -30,15 +35,25 @@ PERIODS = Periods(keep_jobs=10, start_grace=120, report_grace=2, retention=1e9, 
 OBEY = 'read code < "$NEXUS_RUN_ID-$NEXUS_ATTEMPT"; exit $code'
 MANIFESTS = [
     queue("tight", maxRunning=MAX_RUNNING),
-    template("stays", OBEY, fatal=[3]),
+    template("stays", OBEY, fatal=[3], retries=1),
+    template(
+        "grows",
+        OBEY,
+        fatal=[3],
+        computeResources={"limits": {"memory": "100Mi"}},
+        dispatch={"memoryGrowth": {"max": "400Mi"}},
+    ),
     template("relaunches", OBEY, fatal=[3], dispatch={"onLostShard": "relaunch", "lostShardGraceSeconds": 2}),
 ]
 STATES = list(AttemptState)
+EVICTED = "verdict", Verdict.INTERRUPTED
+OUT_OF_MEMORY = "setback", Setback(Trouble.OUT_OF_MEMORY, "killed", "", KILLED)
 
 
 class Machine:
-    def __init__(self, pipeline, seed):
-        self.pipeline = pipeline
+    def __init__(self, pipeline, receiver, seed):
+        self.pipeline, self.receiver = pipeline, receiver
+        pipeline.context.webhook_prefixes = (receiver.prefix,)
         pipeline.context.periods = PERIODS
         pipeline.define(*MANIFESTS)
         pipeline.add_shard("spare", SLOTS)
@@ -49,9 +64,12 @@ class Machine:
         self.accepted = []
         self.jobs_made = {}  # The shard, by attempt.
         self.lost = set()
-        self.served = {}  # The first attempt that got the payload, by run.
+        self.served = {}  # The last attempt that got the payload, by run.
         self.exit_codes, self.results, self.deleted, self.cancelled = {}, {}, set(), set()
+        self.disguises = {}  # By attempt: how a cluster would describe its end, which no local shard does.
+        self.after = {}  # The runs that each run is to start after.
         self.last_seen = {}
+        self.seen = Counter()  # What the walk has brought about.
         self.broken = None
 
     def walk(self, steps):
@@ -71,8 +89,9 @@ class Machine:
 
     def step(self):
         weights = {
-            self.work: 8, self.submit: 3, self.cancel: 0.7, self.fetch: 1, self.report: 2, self.exit: 2,
+            self.work: 10, self.submit: 3.5, self.cancel: 0.7, self.fetch: 1, self.report: 2, self.exit: 2,
             self.delete_job: 0.3, self.pass_time: 2, self.lose_or_regain: 2, self.drain_or_uncordon: 1,
+            self.evict: 0.6, self.run_out_of_memory: 1, self.retry: 0.6, self.break_or_mend_receiver: 0.5,
         }  # fmt: skip
         with self._remembering_failure():
             self.random.choices(list(weights), list(weights.values()))[0]()
@@ -94,15 +113,28 @@ class Machine:
                 self.workers[self.workers.index(worker)] = Worker(self, f"{worker.name}'")
 
     def submit(self):
-        parent = self._some(self.accepted) if self.random.random() < 0.25 else None
-        algorithm, name = (
-            self.random.choice(["stays", "relaunches"]),
-            self.random.choice(["default", "tight"]),
-        )
+        chance, now = self.random.random, self.pipeline.clock.now
+        request = {
+            "parent_id": self._some(self.accepted) if chance() < 0.25 else None,
+            "queue": self.random.choice(["default", "tight"]),
+            "after": (self._some(self.accepted),) if self.accepted and chance() < 0.2 else None,
+            "not_before": now + self.random.choice([2, 30]) if chance() < 0.15 else None,
+            "webhook": f"{self.receiver.prefix}/a" if chance() < 0.3 else None,
+        }
+        algorithm = self.random.choice(["stays", "stays", "relaunches", "relaunches", "grows"])
         with suppress(InvalidRequest):
-            self.accepted.append(
-                asyncio.run(self.pipeline.submitting(algorithm, parent_id=parent, queue=name))
-            )
+            self.accepted.append(asyncio.run(self.pipeline.submitting(algorithm, **request)))
+            self.after[self.accepted[-1]] = request["after"] or ()
+
+    def retry(self):
+        if run_id := self._some(self.accepted, lambda each: self.pipeline.run(each).stage.is_final):
+            before = self.pipeline.run(run_id)
+            new = retry(self.pipeline.context, self.pipeline.intake, ANYONE, [before])[run_id]
+            assert before.retried_by in (None, new), "a run was retried twice"
+            if isinstance(new, str) and not before.retried_by:
+                self.after[new] = tuple(map(self._latest_retry, self.after[run_id]))
+                self.accepted.append(new)
+                self.seen["retries"] += 1
 
     def cancel(self):
         if run_id := self._some(self.accepted):
@@ -113,10 +145,13 @@ class Machine:
         """What the route of the payload does for a process that asks for it."""
         if attempt := self._some(self.jobs_made, self._job):
             is_served = self.pipeline.database.write(attempts.note_sign_of_life, attempt)
-            is_only = not is_served or self.served.setdefault(attempt.run_id, attempt) == attempt
-            assert is_only or self.pipeline.run(attempt.run_id).algorithm == "relaunches", (
-                "a run that was to stay moved"
-            )
+            run, earlier = self.pipeline.run(attempt.run_id), self.served.get(attempt.run_id, attempt)
+            if is_served:
+                assert not run.stage.is_final, "a run that had finished was given its payload"
+                assert earlier == attempt or self._may_be_replaced(run, earlier), (
+                    "a run that was to stay moved"
+                )
+                self.served[attempt.run_id] = attempt
 
     def report(self):
         """From a Job that there is or has been: a report may be slow on its way."""
@@ -137,8 +172,26 @@ class Machine:
                 self.results[attempt] = result
 
     def exit(self):
-        if attempt := self._some(self.jobs_made, lambda each: (job := self._job(each)) and not job.ended):
-            self._end_process(attempt, self.random.choice([0, 3]))
+        if attempt := self._some(self.jobs_made, self._is_running):
+            self._end_process(attempt, self.random.choice([0, 0, 0, 3, 3, 1]))
+
+    def evict(self):
+        """The algorithm answers SIGTERM with exit code 0."""
+        if attempt := self._some(self.jobs_made, self._is_running):
+            self.disguises[attempt] = EVICTED
+            self._end_process(attempt, 0)
+            self.exit_codes[attempt] = None
+
+    def run_out_of_memory(self):
+        def may_grow(attempt):
+            return self._is_running(attempt) and self.pipeline.run(attempt.run_id).algorithm == "grows"
+
+        if attempt := self._some(self.jobs_made, may_grow):
+            self.disguises[attempt] = OUT_OF_MEMORY
+            self._end_process(attempt, KILLED)
+
+    def break_or_mend_receiver(self):
+        self.receiver.statuses[:] = [] if self.receiver.statuses else [500] * 3
 
     def delete_job(self):
         if attempt := self._some(self.jobs_made, self._job):
@@ -163,6 +216,7 @@ class Machine:
     def settle(self):
         """Once faults stop, every run ends, and nothing is left."""
         self.has_faults, self.lost = False, set()
+        self.receiver.statuses.clear()
         for name in self.pipeline.shards:
             self.pipeline.database.write(fleet.set_cordon, name, None)
         for _ in range(3 * len(self.accepted) + 20):
@@ -180,14 +234,20 @@ class Machine:
             is_open = [run.id for run in self.check() if not run.stage.is_final]
             is_open += [row for row in self._attempts() if row.state != AttemptState.REMOVED]
             if not jobs and not is_open:
-                return
+                if not (owed := self.pipeline.database.read(deliveries.next_due)):
+                    return self._check_webhooks()
+                self.pipeline.clock.now = max(self.pipeline.clock.now, *owed.values())
         raise AssertionError(f"runs or Jobs are stuck: {is_open}, {jobs}")
+
+    def as_reported(self, job):
+        disguise = job and job.ended and self.disguises.get(job.attempt)
+        return structs.replace(job, **dict([disguise])) if disguise else job
 
     def pipe_of(self, attempt):
         return self.pipeline.folder / f"{attempt.run_id}-{attempt.number}"
 
     def rows(self, tx):
-        tables = ("runs", "attempts", "history")
+        tables = ("runs", "attempts", "history", "deliveries")
         return [sorted(map(repr, tx.execute(sa.text(f"SELECT * FROM {table}")))) for table in tables]
 
     def check(self):
@@ -249,9 +309,17 @@ class Machine:
         if before.attempt and not before.lane and (run.lane or before.attempt.id != run.attempt.id):
             assert before.is_live(before.attempt.id), "an attempt that had ended was replaced"
             assert not before.stage.is_final, "a run that had finished was moved"
-            assert run.algorithm == "relaunches" or not before.attempt.started_at, (
+            assert self._may_be_replaced(run, before.attempt.id) or not before.attempt.started_at, (
                 "a run that was to stay moved"
             )
+            disguise = self.disguises.get(before.attempt.id)
+            self.seen[{EVICTED: "evictions", OUT_OF_MEMORY: "growths", None: "moves"}[disguise]] += 1
+        if run.attempt and not before.attempt:
+            stages = self.pipeline.stages(*self.after[run.id])
+            is_due = self.pipeline.clock.now >= (run.not_before or 0)
+            assert is_due, "a run that was held got a shard"
+            assert set(stages) <= {Stage.COMPLETED}, "a run that was held got a shard"
+            self.seen["holds"] += bool(stages or run.not_before)
         if before.attempt and before.attempt.id == run.attempt.id:
             assert STATES.index(before.attempt.state) <= STATES.index(run.attempt.state), (
                 "an attempt went back"
@@ -270,10 +338,33 @@ class Machine:
             if run.failure_kind == "job-deleted"
             else self.exit_codes.get(attempt),
             Stage.CANCELLED: run.id in self.cancelled or run.parent,
+            Stage.SCHEDULING_FAILED: any(
+                stage.is_final and stage is not Stage.COMPLETED
+                for stage in self.pipeline.stages(*self.after[run.id])
+            ),
         }
         assert is_earned.get(run.stage), (
             f"nothing that happened to its last attempt explains a run's end: {run}"
         )
+        if run.failure_kind == Trouble.OUT_OF_MEMORY:
+            spec = self.pipeline.context.configuration(run.configuration_id).spec
+            assert not memory.next_size(spec), "a run failed that could have had more memory"
+
+    def _check_webhooks(self):
+        told = {(call.data["id"], call.data["stage"]) for call in self.receiver.calls}
+        assert told == {(run.id, run.stage) for run in self.pipeline.all_runs() if run.webhook}, (
+            "the webhooks are not the runs' ends"
+        )
+        self.seen["webhooks"] += len(told)
+
+    def _may_be_replaced(self, run, attempt):
+        return run.algorithm == "relaunches" or attempt in self.disguises
+
+    def _latest_retry(self, run_id):
+        return self._latest_retry(later) if (later := self.pipeline.run(run_id).retried_by) else run_id
+
+    def _is_running(self, attempt):
+        return (job := self._job(attempt)) and not job.ended
 
     def _attempts(self):
         query = sa.text(
@@ -285,9 +376,16 @@ class Machine:
         return self.jobs_made[attempt].find(attempt)
 
     def _end_process(self, attempt, code):
-        self.exit_codes[attempt] = code
+        """After a code that is retried, this waits for the next process, so that a seed decides all."""
+        self.exit_codes[attempt], before = code, self._job(attempt)
         self.pipe_of(attempt).write_text(f"{code}\n")
-        eventually(lambda: self._job(attempt).ended)
+
+        def has_settled():
+            job = self._job(attempt)
+            return (job.ended or (job.failures > before.failures and not job.setback)) and job
+
+        job = eventually(has_settled)
+        assert job.ended or not before.is_marked_finished, "a run that had finished started again"
 
     def _some(self, candidates, is_fit=bool):
         fit = [each for each in list(candidates)[-5:] if is_fit(each)]

@@ -5,6 +5,7 @@ Before or after any point a worker may crash, lose the reply, or stall while the
 
 import dataclasses
 import os
+import threading
 from contextlib import closing, suppress
 from functools import partial
 
@@ -14,8 +15,10 @@ from nexus.pipeline.conclude import conclude
 from nexus.pipeline.late_submission import take_over
 from nexus.pipeline.launch import launch
 from nexus.pipeline.membership import LEASE_SECONDS
+from nexus.pipeline.release import Releaser
 from nexus.pipeline.schedule import Scheduler
 from nexus.pipeline.supervise import Supervisor
+from nexus.pipeline.webhooks import Courier
 from nexus.runs.stages import AttemptState
 from nexus.shards.protocol import ShardUnavailable, Sighting
 from nexus.store import leases
@@ -83,7 +86,13 @@ class Worker:
     def _take_up(self, lease, name):
         context = self.context.under(lease)
         if name is None:
-            return [Scheduler(context).step, partial(take_over, context), partial(conclude, context)]
+            return [
+                Releaser(context).step,
+                Scheduler(context).step,
+                partial(take_over, context),
+                partial(conclude, context),
+                partial(_send_webhooks, Courier(context)),
+            ]
         shard = FaultyShard(self.machine, name)
         take_over(self.machine.pipeline.context.under(lease), name)
         supervisor = Supervisor(context, shard)
@@ -92,6 +101,14 @@ class Worker:
             lambda: supervisor.observe(shard.listing()),
             partial(clean_up, context, shard, InOrder, LogCollector(context, shard, InOrder)),
         ]
+
+
+def _send_webhooks(courier):
+    """It waits for the answers, so that the seed alone decides in which step they are stored."""
+    courier.step()
+    for thread in threading.enumerate():
+        if thread.name == "webhook":
+            thread.join()
 
 
 class FaultyShard:
@@ -105,7 +122,7 @@ class FaultyShard:
         if self._name in self._machine.lost:
             return Sighting(problem="no answer")
         with closing(self._real.watch()) as watch:
-            jobs = next(watch).jobs
+            jobs = map(self._machine.as_reported, next(watch).jobs)
         order = self._machine.accepted.index
         return Sighting(
             sorted(jobs, key=lambda job: (order(job.attempt.run_id), job.attempt.number)), is_listing=True
@@ -135,7 +152,10 @@ class FaultyShard:
         return self._call(remove)
 
     def find(self, attempt):
-        return self._call(lambda: self._real.find(attempt))
+        return self._call(lambda: self._machine.as_reported(self._real.find(attempt)))
+
+    def mark_finished(self, attempt, uid):
+        return self._call(lambda: self._real.mark_finished(attempt, uid))
 
     def _call(self, call):
         if self._name in self._machine.lost or self._machine.happens(0.04):

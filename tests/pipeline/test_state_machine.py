@@ -1,34 +1,20 @@
-from contextlib import closing
-
 import pytest
 import sqlalchemy as sa
+from msgspec import structs
 
 from nexus.admission.moves import Motive
 from nexus.admission.queues import QueueLoad
-from nexus.pipeline import relocate, reports
-from nexus.store import attempts, endings, leases, schema, verdicts
-from nexus.store.database import Database
-from nexus.store.migrate import upgrade
-from tests.pipeline.machine import SLOTS, Machine
-from tests.support.pipeline import Clock, Pipeline
+from nexus.pipeline import reconcile, relocate, reports
+from nexus.runs.jobs import Verdict
+from nexus.store import attempts, deliveries, endings, leases, schema, submissions, verdicts
+from tests.pipeline.walk import walk, walk_afresh
 
-STEPS = 100
-SEEDS = (0, 2, 3, 4, 6, 7)  # Walks in which runs move.
-
-
-def walk(database, folder, seed):
-    with closing(Pipeline(database, folder, SLOTS)) as pipeline:
-        machine = Machine(pipeline, seed)
-        machine.walk(STEPS)
-        return machine
+SEEDS = range(30)
 
 
 @pytest.mark.parametrize("seed", SEEDS[:2])
 def test_the_invariants_hold_after_every_step(database, tmp_path, seed):
-    machine = walk(database, tmp_path, seed)
-
-    assert len(machine.jobs_made) >= 3, "the walk did too little to show anything"
-    assert any(attempt.number > 1 for attempt in machine.jobs_made), "no run moved"
+    assert +walk(database, tmp_path, seed), "the walk did too little to show anything"
 
 
 def without_first_final_stage_wins(patch):
@@ -61,28 +47,40 @@ def without_asking_the_template(patch):
     patch.setattr(relocate, "motive_to_move", lambda attempt, *_, **__: attempt.may_move and Motive("lost"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("plant", "complaint"),
-    [
-        (without_first_final_stage_wins, "a final stage changed|changed an outcome"),
-        (without_the_lease_fence, "without its lease"),
-        (without_refusing_ended_attempts, "had ended was heard"),
-        (without_hearing_late_reports, "a report lost to a verdict"),
-        (without_storing_verdicts, "deleted before its outcome was stored|a report lost to a verdict"),
-        (without_quotas, "over its limit"),
-        (without_asking_the_template, "was to stay moved"),
-    ],
-)
-def test_a_planted_bug_is_caught(plant, complaint, monkeypatch, tmp_path):
-    def walk_each_seed():
-        for seed in SEEDS:
-            (folder := tmp_path / str(seed)).mkdir()
-            with closing(Database(f"sqlite:///{folder}/nexus.db", Clock())) as database:
-                upgrade(database)
-                walk(database, folder, seed)
+def without_telling_evictions(patch):
+    def as_success(job, *_):
+        return structs.replace(job, verdict=Verdict.SUCCEEDED) if job.verdict is Verdict.INTERRUPTED else job
 
+    patch.setattr(reconcile, "_interpreted", as_success)
+
+
+def without_holding(patch):
+    row = submissions._row
+    patch.setattr(submissions, "_row", lambda run, *rest: row(structs.replace(run, after=()), *rest))
+
+
+def without_owing_webhooks(patch):
+    patch.setattr(deliveries, "add", lambda *_: None)
+
+
+PLANTS = {
+    without_first_final_stage_wins: "a final stage changed|changed an outcome",
+    without_the_lease_fence: "without its lease",
+    without_refusing_ended_attempts: "had ended was heard",
+    without_hearing_late_reports: "a report lost to a verdict",
+    without_storing_verdicts: "deleted before its outcome was stored|a report lost to a verdict",
+    without_quotas: "over its limit",
+    without_asking_the_template: "was to stay moved",
+    without_telling_evictions: "explains a run's end",
+    without_holding: "was held got a shard",
+    without_owing_webhooks: "the webhooks are not",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plant", PLANTS)
+def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
 
-    with pytest.raises(AssertionError, match=complaint):
-        walk_each_seed()
+    with pytest.raises(AssertionError, match=PLANTS[plant]):
+        list(map(walk_afresh, SEEDS))

@@ -1,13 +1,13 @@
 import os
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing
 
 import httpx2
 import pytest
 
 from tests.support import servers
+from tests.support.disks import fill, small_disk
 from tests.support.installation import Installation
 from tests.support.nexus import Server
 from tests.support.processes import eventually
@@ -95,24 +95,6 @@ def test_with_postgresql_frozen_callers_get_503_and_a_key_settles_the_doubt(post
 
             assert server.finished(submit(server).json()["id"])["stage"] == "COMPLETED"
             assert len(server.runs()) == 2
-
-
-@contextmanager
-def small_disk(folder):
-    if os.getuid() != 0:
-        pytest.skip("only root can mount a small file system")
-    folder.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", folder], check=True)
-    try:
-        yield folder
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(path):
-    with suppress(OSError), path.open("wb", buffering=0) as ballast:
-        while ballast.write(bytes(1 << 16)):
-            pass
 
 
 @pytest.mark.slow

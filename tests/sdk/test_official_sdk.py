@@ -164,6 +164,6 @@ def test_an_algorithm_built_on_the_sdk_runs_to_a_result_or_to_its_error(server):
 def test_an_algorithm_on_an_older_sdk_submits_a_child_and_reports(server):
     run = server.finished(server.submit("older", {"child": "echo"}))
 
-    assert run["stage"] == "COMPLETED", run
-    ((child,),) = [row.values() for row in json.loads(Path(run["resultUri"]).read_text())]
-    assert (json.loads(server.result(child)), server.get(child)["spawnedBy"]) == ({"n": 1}, run["id"])
+    assert (run["stage"], Path(run["resultUri"] or "").is_file()) == ("COMPLETED", True), run
+    (child,) = server.runs(parent=run["id"])
+    assert (json.loads(server.result(child["id"])), child["spawnedBy"]) == ({"n": 1}, run["id"])

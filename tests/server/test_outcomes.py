@@ -1,5 +1,12 @@
 """COMPLETED means that the work was done, once; and a failure has its own cause."""
 
+import json
+import re
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
 import pytest
 
 from tests.support.manifests import PUT, template, write_manifests
@@ -16,6 +23,7 @@ MANIFESTS = [
     template("upstream-style", args=["true", "--request-id=%s"]),
     template("excused", args=["true", "--request-id=%s"], dispatch={"requireResult": False}),
     template("demanding", dispatch={"requireResult": True}),
+    template("quoting", args=["true", "loading\nxt.load_dataset.failed"]),
     template("forgetful", dispatch={"memoizeSeconds": 600}),
 ]
 
@@ -41,6 +49,33 @@ def test_a_line_that_looks_like_a_token_once_it_is_encoded_stops_nothing(server)
 
     assert server.finished(odd)["error"]["cause"] == "xt.load_dataset.failed"
     assert server.finished(ordinary)["stage"] == "COMPLETED"
+
+
+def test_such_a_line_is_served_whole_in_a_template_and_logged_whole(server):
+    line = "loading\nxt.load_dataset.failed"
+    logging = (
+        "import structlog, sys; from nexus.logs import configure_logging; configure_logging('info', 'json'); "
+        "structlog.get_logger().info('seen', line=sys.argv[1], cause=OSError('redis://:secret@host'))"
+    )
+
+    logged = json.loads(subprocess.run([sys.executable, "-c", logging, line], capture_output=True).stderr)
+
+    assert (logged["line"], logged["cause"]) == (line, "OSError('redis://:[redacted]@host')")
+    assert server.http.get("/api/v1/templates/quoting").json()["spec"]["args"][1] == line
+
+
+@pytest.mark.slow
+def test_a_loop_that_keeps_failing_shows_in_health_and_metrics(start_server):
+    server = start_server()
+    with closing(sqlite3.connect(server.data / "nexus.db")) as database:
+        database.execute("ALTER TABLE deliveries RENAME TO elsewhere")
+        eventually(lambda: server.http.get("/healthz").status_code == 503, 60)
+
+        assert "webhooks" in server.http.get("/healthz").text
+        assert server.http.get("/livez").is_success
+        assert re.search(r"^nexus_duties_failing [1-9]", server.http.get("/metrics").text, re.MULTILINE)
+        database.execute("ALTER TABLE elsewhere RENAME TO deliveries")
+    eventually(lambda: server.http.get("/healthz").is_success)
 
 
 def test_an_exception_is_failed_with_its_own_text_except_in_the_v1_protocol(server):
@@ -92,3 +127,19 @@ def test_a_finished_run_is_refused_its_parameters(server):
 
     assert server.http.get(variables["NEXUS_PAYLOAD_URL"]).status_code == 403
     server.cancel(run_id)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "field"),
+    [
+        ({"container": {"versiontag": "2"}}, "versiontag"),
+        ({"computeResources": {"limits": {"nvidia.com/gpu": "2"}}}, "nvidia.com/gpu"),
+        ({"args": ["--fast"]}, "args"),
+    ],
+)
+def test_an_override_that_would_be_ignored_is_refused_except_in_the_v1_protocol(server, overrides, field):
+    ours = server.http.post("/api/v1/runs", json={"algorithm": "silent", "customConfiguration": overrides})
+    v1 = {"algorithmParameters": {}, "customConfiguration": overrides}
+
+    assert (ours.status_code, f"`{field}` cannot be overridden" in ours.text) == (400, True)
+    assert server.http.post("/algorithm/v1/run/silent", json=v1).status_code == 202

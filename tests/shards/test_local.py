@@ -49,7 +49,28 @@ def test_nothing_outlives_the_main_process(local):
     eventually(lambda: not is_running(written(local.folder / "pid")))
 
 
-@pytest.mark.parametrize("child", ["sleep 600", "timeout 600 sleep 600"], ids=["same group", "own group"])
+def test_at_the_deadline_a_process_under_a_wrapper_gets_its_grace(local):
+    (local.folder / "inner.sh").write_text("trap 'sleep 1; echo saved > state; exit' TERM; sleep 600 & wait")
+
+    job = local.ended(local.launch("setsid sh inner.sh; true", deadline=1))
+
+    assert (job.verdict, (local.folder / "state").read_text()) == (Verdict.OUT_OF_TIME, "saved\n")
+
+
+def test_a_daemon_whose_parent_has_gone_is_killed_with_its_job(local):
+    attempt = local.launch("(setsid sleep 600 & echo $! > pid); sleep 600")
+    pid = written(local.folder / "pid")
+
+    assert local.shard.remove(attempt.job_name, local.shard.find(attempt).uid, Propagation.BACKGROUND)
+
+    assert not is_running(pid)
+
+
+@pytest.mark.parametrize(
+    "child",
+    ["sleep 600", "timeout 600 sleep 600", "setsid sleep 600"],
+    ids=["same group", "own group", "own session"],
+)
 def test_removal_kills_every_process(local, child):
     attempt = local.launch(f"trap '' TERM; {child} & sleep 0.2; echo $! > pid; wait")
     pid = written(local.folder / "pid")

@@ -23,7 +23,7 @@ BRIEF_SECONDS = 0.5  # As with a real kubelet, a pod that ends sooner is never s
 
 @contextmanager
 def stand_in_node(cluster, folder, resources=None, taints=(), stays=False):
-    """Commands start in `folder`. If it `stays`, its Node is left behind, like that of a machine that dies."""
+    """Commands start in `folder`. If it `stays`, its Node is left behind, as after a machine's death."""
     name = f"stand-in-{uuid.uuid4().hex[:8]}"
     capacity = {"cpu": "1000", "memory": "1Ti", "pods": "10000"} | (resources or {})
     status = {
@@ -96,7 +96,7 @@ class Container(threading.Thread):
         super().__init__(daemon=True)
         self._kubelet = kubelet
         self._path = f"{PODS}/{pod['metadata']['name']}"
-        self._spec = pod["spec"]["containers"][0]
+        self._metadata, self._spec = pod["metadata"], pod["spec"]["containers"][0]
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._is_deleted = False
         variables = _variables(self._spec, pod["metadata"])
@@ -126,6 +126,8 @@ class Container(threading.Thread):
             self._kubelet.call("DELETE", self._path, {"gracePeriodSeconds": 0})
 
     def stop(self, grace):
+        if not self._is_deleted and grace:
+            self._record_event("Killing")
         self._is_deleted = True
         self.signal(signal.SIGTERM)
         killer = threading.Timer(grace, self.signal, [signal.SIGKILL])
@@ -136,6 +138,16 @@ class Container(threading.Thread):
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
+
+    def _record_event(self, reason):
+        pod = {field: self._metadata[field] for field in ("name", "namespace", "uid")}
+        event = {
+            "metadata": {"generateName": f"{pod['name']}."},
+            "involvedObject": pod | {"kind": "Pod", "fieldPath": f"spec.containers{{{self._spec['name']}}}"},
+            "reason": reason,
+            "lastTimestamp": _now(),
+        }
+        self._kubelet.call("POST", f"/api/v1/namespaces/{pod['namespace']}/events", event)
 
     def _report(self, phase, state):
         is_ready = phase == "Running"
