@@ -25,10 +25,25 @@ STALL_SECONDS = 5
 STATEMENT_SECONDS = 6
 MAX_VALUES_PER_LIST = 1000
 
-# Outages, deadlocks and full disks, as opposed to faults of the statement or its values.
-_TRANSIENT = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
+_MAY_BE_OUTAGE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
+# The drivers raise those classes for these too, although waiting would not help. In PostgreSQL they are
+# a value that is too large, and damaged data. In SQLite they are any error of the statement itself.
+_LASTING_SQLSTATES = ("54", "XX001", "XX002")
+_LASTING_SQLITE_ERRORS = ("SQLITE_ERROR",)
+
+
+def is_outage(error: BaseException) -> bool:
+    """True for lost connections, deadlocks and full disks, and False for faults of a statement or a row."""
+    cause = getattr(error, "orig", None)
+    return (
+        isinstance(error, _MAY_BE_OUTAGE)
+        and not (getattr(cause, "sqlstate", None) or "").startswith(_LASTING_SQLSTATES)
+        and getattr(cause, "sqlite_errorname", None) not in _LASTING_SQLITE_ERRORS
+    )
+
+
 _RETRYING = tenacity.Retrying(
-    retry=tenacity.retry_if_exception_type(_TRANSIENT),
+    retry=tenacity.retry_if_exception(is_outage),
     stop=tenacity.stop_before_delay(PATIENCE_SECONDS),
     wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
     reraise=True,
@@ -127,7 +142,9 @@ class Database:
     def _patiently(self, run: Callable[[], T]) -> T:
         try:
             return _RETRYING(run)
-        except _TRANSIENT as error:
+        except sa.exc.SQLAlchemyError as error:
+            if not is_outage(error):
+                raise
             log.warning("database_unavailable", error=describe_error(error))
             raise Unavailable("The database is not available.") from error
 

@@ -39,7 +39,7 @@ def spoil(pipeline, run_id):
     ):
         trigger = f"CREATE TRIGGER spoil_{name} BEFORE {event} ON {table} FOR EACH ROW WHEN ({row} = {seq})"
         if pipeline.database.is_postgresql:
-            body = "LANGUAGE plpgsql AS $$ BEGIN RAISE 'bad'; END $$"
+            body = "LANGUAGE plpgsql AS $$ BEGIN RAISE data_corrupted; END $$"
             function = f"CREATE OR REPLACE FUNCTION fail() RETURNS trigger {body}"
             execute(pipeline, function, f"{trigger} EXECUTE FUNCTION fail()")
         else:

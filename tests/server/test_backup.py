@@ -157,23 +157,23 @@ def test_events_go_on_after_pg_restore_into_a_new_server(start_server, postgresq
         postgresql.execute(
             "DO $$ BEGIN FOR n IN 1..3000 LOOP PERFORM txid_current(); COMMIT; END LOOP; END $$"
         )
-        with start_server("--database-url", url) as server:
-            old, other_old = (server.finished(server.submit("silent"))["id"] for _ in range(2))
-            cursor = list(server.events("events", after="0-0", duration=0))[-1].id
+        server = start_server("--database-url", url)
+        old, other_old = (server.finished(server.submit("silent"))["id"] for _ in range(2))
+        cursor = list(server.events("events", after="0-0", duration=0))[-1].id
+        server.stop()
         run(postgresql.programs / "pg_dump", "--format=custom", "--file", tmp_path / "dump", url)
 
     with servers.postgresql() as other, other.database() as url:
         run(other.programs / "pg_restore", "--dbname", url, tmp_path / "dump")
-        with start_server("--database-url", url) as server:
-            new = server.finished(server.submit("silent"))["id"]
-            server.http.post(f"/algorithm/v1/metadata/tags/silent/requests/{old}", json={"newTag": "kept"})
+        server = start_server("--database-url", url)
+        new = server.finished(server.submit("silent"))["id"]
+        server.http.post(f"/algorithm/v1/metadata/tags/silent/requests/{old}", json={"newTag": "kept"})
 
-            def runs_after(position):
-                return [
-                    json.loads(each.data)["run"]
-                    for each in server.events("events", after=position, duration=0)
-                ]
+        def runs_after(position):
+            events = server.events("events", after=position, duration=0)
+            return [json.loads(each.data)["run"] for each in events]
 
-            eventually(lambda: runs_after(cursor)[-1:] == [old])
-            assert runs_after(cursor) == [new] * len(server.messages(new)) + [old]
-            assert set(runs_after("0-0")) == {old, other_old, new}
+        eventually(lambda: runs_after(cursor)[-1:] == [old])
+        assert runs_after(cursor) == [new] * len(server.messages(new)) + [old]
+        assert set(runs_after("0-0")) == {old, other_old, new}
+        server.stop()
