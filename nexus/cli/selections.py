@@ -140,6 +140,8 @@ def delete(
     selection = _selection(
         server, run_ids, sweep=sweep, tag=tag, algorithm=algorithm, queue=queue, parent=parent, stages=stage
     )
+    if sweep and sweep.lower() == "last":  # A command that is repeated would take one more sweep each time.
+        raise InvalidRequest(f"Name the sweep to delete by its id. The last is {selection['sweep']}.")
     if not (run_ids or yes) and sys.stdin.isatty():
         typer.confirm("Delete every finished run that matches, for good?", abort=True, err=True)
     handled = server.run(plans.handle_all("delete", selection))

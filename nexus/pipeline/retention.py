@@ -32,6 +32,7 @@ class Retention:
         self._context = context
         self._objects: Iterator[tuple[str, float]] | None = None
         self._next_sweep = 0.0
+        self._last_key = ""
 
     def step(self) -> Pause:
         context = self._context
@@ -65,20 +66,20 @@ class Retention:
     def _delete_objects(self) -> bool:
         """The rows went first, so that no run is ever seen without its objects."""
         context, deleted = self._context, []
-        keys, failures = context.database.read(expiry.objects_to_delete, BATCH), []
+        keys, failures = context.database.read(expiry.objects_to_delete, self._last_key, BATCH), 0
         for key in keys:
+            self._last_key = key
             try:
                 context.objects.delete(key)
                 deleted.append(key)
-            except Unavailable as error:  # The store may refuse this one object only.
-                failures.append(error)
-                if len(failures) == MAX_FAILURES:
+            except Unavailable:  # The store may refuse only some, so the next step goes on after them.
+                if (failures := failures + 1) == MAX_FAILURES:
                     break
         if deleted:
             context.write(expiry.forget_objects, deleted)
-        elif failures:
-            raise failures[0]
-        return len(keys) == BATCH
+        if len(keys) < BATCH and failures < MAX_FAILURES:
+            self._last_key = ""
+        return len(keys) == BATCH and bool(deleted)
 
     def _sweep_objects(self) -> bool:
         """Finds what a crash or an outage left behind: objects that no run refers to."""

@@ -1,14 +1,17 @@
 """A backup is a folder with a copy of the database, the objects that it refers to, and the signing keys."""
 
+import fcntl
+import hashlib
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import msgspec
+import structlog
 
 from nexus import __version__
 from nexus.admission.lanes import Lane
@@ -23,6 +26,8 @@ from nexus.store.database import Database, Transaction
 from nexus.store.objects import FolderStore, open_object_store
 from nexus.templates.configuration import Configuration
 
+log = structlog.get_logger()
+
 SUMMARY, DATABASE, OBJECTS, KEYS = "backup.json", "database.sqlite", "objects", "signing-keys"
 
 
@@ -35,6 +40,7 @@ class Summary(msgspec.Struct, rename="camel"):
     objects: int
     missing_objects: list[str]  # Those that runs refer to, and that the object store did not have.
     has_keys: bool
+    checksums: dict[str, str]  # The SHA-256 of each file, by its path in the folder.
 
 
 class Restored(msgspec.Struct):
@@ -68,7 +74,9 @@ def back_up(settings: Settings, folder: Path) -> Summary:
         sync_to_disk(file.fileno())
     if has_keys := settings.signing_keys_file.exists():
         _write(folder / KEYS, settings.signing_keys_file.read_bytes())
-    summary = Summary(__version__, made_at, run_count, count, missing, has_keys)
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    checksums = {str(path.relative_to(folder)): _checksum(path) for path in files}
+    summary = Summary(__version__, made_at, run_count, count, missing, has_keys, checksums)
     _write(folder / SUMMARY, msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
     return summary
 
@@ -83,7 +91,11 @@ def read_summary(folder: Path) -> Summary:
 def restore(settings: Settings, folder: Path, *, replaces: bool) -> Restored:
     """The database changes in one transaction, after all else is in place."""
     summary = read_summary(folder)
+    for name, checksum in summary.checksums.items():
+        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+            raise SetupError(f"{folder} is not a whole backup: {name} is missing or damaged.")
     settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _set_aside_if_damaged(settings, replaces=replaces)
     with _unused(settings) as database, tempfile.TemporaryDirectory(dir=settings.data) as scratch:
         if not replaces and (count := database.read(copying.count_runs)):
             raise SetupError(f"{database.description} holds {count:,} runs. Give --replace to discard them.")
@@ -102,6 +114,30 @@ def hold_in_place(settings: Settings) -> Restored:
     with _unused(settings) as database:
         copying.change_whole(database, _hold)
         return _outcome(database, needs_keys=False)
+
+
+def _set_aside_if_damaged(settings: Settings, *, replaces: bool) -> None:
+    """A damaged SQLite file cannot be overwritten table by table. It is kept under another name."""
+    with closing(Database(settings.effective_database_url)) as database:
+        if not (path := copying.damaged_file(database)):
+            return
+    if not replaces:
+        raise SetupError(f"{path} is damaged. Give --replace to set it aside.")
+    with (settings.data / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"A server is using {settings.data}. Stop all of Nexus first.") from None
+        new_name = f"{path}.damaged-{int(time.time())}"
+        for suffix in ("-wal", "-shm", ""):
+            with suppress(FileNotFoundError):
+                Path(f"{path}{suffix}").rename(f"{new_name}{suffix}")
+    log.warning("damaged_database_set_aside", file=new_name)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _require_database(settings: Settings) -> None:
@@ -129,8 +165,6 @@ def _unused(settings: Settings) -> Iterator[Database]:
 
 def _restore_objects(settings: Settings, folder: Path, keys: set[str]) -> None:
     store = open_object_store(settings.object_store_url, settings.data / OBJECTS)
-    if lacking := sorted(key for key in keys if not (folder / OBJECTS / key).is_file()):
-        raise SetupError(f"{folder} is not a whole backup: {OBJECTS}/{lacking[0]} is missing.")
     for key in keys:
         if not store.has(key):
             store.put(key, FolderStore(folder / OBJECTS).get(key))

@@ -66,6 +66,20 @@ def object_keys(database: Database) -> Iterator[str]:
             yield from connection.execute(sa.select(key).where(key.is_not(None))).scalars()
 
 
+def damaged_file(database: Database) -> Path | None:
+    """The database's file, if it is one of SQLite that fails its own check."""
+    if database.is_postgresql:
+        return None
+    try:
+        with database.writer.connect() as connection:
+            is_whole = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() == "ok"
+    except sa.exc.DatabaseError as error:
+        is_whole = not getattr(error.orig, "sqlite_errorname", "").startswith(
+            ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+        )
+    return None if is_whole else Path(str(database.writer.url.database))
+
+
 def count_runs(tx: Transaction) -> int:
     return int(tx.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one())
 

@@ -20,7 +20,7 @@ from nexus.store.schema import (
     sweeps,
 )
 from nexus.store.submissions import USE_PRECISION_SECONDS
-from nexus.store.sweeps import drop_keys_of_finished
+from nexus.store.sweeps import finished_among, recount_rows
 
 MIN_SWEEP_SECONDS = 3600  # A sweep is stored before its first run.
 _CUTOFF = sa.bindparam("cutoff", type_=sa.Double)
@@ -79,7 +79,7 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
     staying = needed.obstacles(tx, [row.id for row in locked])
     going = [row for row in locked if row.id not in staying]
     sweep_ids = {row.sweep_id for row in going if row.sweep_id}
-    drop_keys_of_finished(tx, sweep_ids)
+    finished_sweeps = finished_among(tx, sweep_ids)
     seqs = [row.seq for row in going]
     keys = [row.payload_key for row in going]
     keys += tx.execute(results.delete().where(results.c.run_seq.in_(seqs)).returning(results.c.key)).scalars()
@@ -92,6 +92,7 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
     for row in going:
         if row.retry_of and row.retry_of not in successors:
             _pass_on_retry(tx, row.retry_of, successors)
+    recount_rows(tx, finished_sweeps)
     is_empty = ~sa.exists().where(_IS_ROW)
     tx.execute(sweeps.delete().where(sweeps.c.id.in_(sweep_ids), is_empty))
     return staying
@@ -113,8 +114,9 @@ def any_has_job(tx: Transaction, run_ids: Sequence[str]) -> bool:
     return tx.execute(query.limit(1)).first() is not None
 
 
-def objects_to_delete(tx: Transaction, limit: int) -> list[str]:
-    return list(tx.execute(sa.select(deleted_objects.c.key).limit(limit)).scalars())
+def objects_to_delete(tx: Transaction, after: str, limit: int) -> list[str]:
+    query = sa.select(key := deleted_objects.c.key).where(key > after).order_by(key)
+    return list(tx.execute(query.limit(limit)).scalars())
 
 
 def forget_objects(tx: Transaction, keys: Sequence[str]) -> None:

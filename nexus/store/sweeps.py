@@ -113,12 +113,15 @@ def start_or_resume(tx: Transaction, wanted: Sweep, start: SweepStart) -> Sweep:
     return sweep
 
 
-def drop_keys_of_finished(tx: Transaction, sweep_ids: Collection[str]) -> None:
-    """Call this before deleting their runs, or a finished sweep would look unfinished and be resumed."""
-    with_keys = _SWEEPS.where(sweeps.c.id.in_(sweep_ids), sweeps.c.resume_key.is_not(None))
-    for sweep in [Sweep(*row) for row in tx.execute(with_keys)]:
-        if progress(tx, sweep.id, ANYONE).has_finished(sweep):
-            _drop_key(tx, sweep.id)
+def recount_rows(tx: Transaction, sweep_ids: Collection[str]) -> None:
+    """For finished sweeps that have lost rows, which would otherwise seem not to have been submitted."""
+    left = sa.select(sa.func.count()).where(runs.c.sweep_id == sweeps.c.id, IS_CURRENT_ROW).scalar_subquery()
+    tx.execute(sweeps.update().where(sweeps.c.id.in_(sweep_ids)).values(rows=left, resume_key=None))
+
+
+def finished_among(tx: Transaction, sweep_ids: Collection[str]) -> list[str]:
+    found = [Sweep(*row) for row in tx.execute(_SWEEPS.where(sweeps.c.id.in_(sweep_ids)))]
+    return [sweep.id for sweep in found if progress(tx, sweep.id, ANYONE).has_finished(sweep)]
 
 
 def newest(tx: Transaction, reader: Caller, limit: int, before_seq: int | None) -> list[Sweep]:

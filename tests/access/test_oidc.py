@@ -100,7 +100,7 @@ def test_a_new_key_is_taken_up_without_a_restart(server, identity):
 def provider():
     with IdentityServer() as identity:
         flags = {"oidc_issuer": identity.issuer, "oidc_audience": AUDIENCE, "oidc_roles": {"*": "viewer"}}
-        provider = oidc.Provider(Settings.load(flags, None))
+        provider = oidc.Provider(Settings.load(flags | {"oidc_private_issuer": True}, None))
         provider.identity = identity
         yield provider
 

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.server.conftest import write_templates
 from tests.support.manifests import template, workgroup, write_manifests
 from tests.support.processes import Daemons, eventually, free_ports
-from tests.support.programs import conda
+from tests.support.programs import conda, run
 
 FILES = Path(__file__).parents[2] / "charts/nexus/files"
 RULES = yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"][0]["rules"]
@@ -135,3 +135,23 @@ def test_the_dashboard_and_the_alerts_work_in_a_real_prometheus(scaled, control_
         eventually(lambda: ["nexus_duty_failures" in query for query in empty_panels()] in ([], [True]))
         worker.stop(signal.SIGTERM)
         eventually(lambda: "NexusNoWorker" in alerts())
+
+
+@pytest.mark.slow
+def test_a_failing_loop_and_a_row_that_is_set_aside_raise_their_alerts(tmp_path):
+    def case(series, alert):
+        fired = {"expr": f'count(ALERTS{{alertname="{alert}",alertstate="firing"}})', "eval_time": "9m"}
+        return {
+            "input_series": [{"series": series, "values": "1x10"}],
+            "promql_expr_test": [fired | {"exp_samples": [{"labels": "{}", "value": 1}]}],
+        }
+
+    cases = [
+        case("nexus_duties_failing", "NexusDutyFailing"),
+        case("nexus_rows_set_aside", "NexusRowsSetAside"),
+    ]
+    (tmp_path / "cases").write_text(json.dumps({"rule_files": [str(FILES / "alerts.yaml")], "tests": cases}))
+
+    assert "SUCCESS" in run(
+        conda("prometheus", "prometheus") / "promtool", "test", "rules", tmp_path / "cases"
+    )

@@ -178,3 +178,18 @@ def test_without_a_period_no_run_and_no_object_of_a_run_goes(pipeline):
     expire_after(pipeline, 1000 * PERIODS.retention)
 
     assert (count(pipeline, "runs"), count(pipeline, "configurations"), len(pipeline.objects())) == (1, 1, 2)
+
+
+def test_objects_that_cannot_be_deleted_hold_up_no_other(pipeline):
+    ids = sorted(pipeline.submit(parameters=LARGE, dry_run=True) for _ in range(retention.MAX_FAILURES + 2))
+    for run_id in ids[:-1]:
+        (path := pipeline.folder / f"objects/{run_id}.payload").unlink()
+        path.mkdir()
+    pipeline.clock.now += PERIODS.retention + 1
+    stage = Retention(pipeline.context)
+    stage._next_sweep = math.inf
+
+    stage.step()
+    stage.step()
+
+    assert sorted(pipeline.objects()) == [f"{run_id}.payload" for run_id in ids[:-1]]

@@ -1,6 +1,7 @@
 """Backing up in the middle of a sweep, and putting the backup back after that has finished."""
 
 import json
+import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -110,7 +111,9 @@ def test_a_backup_of_either_kind_of_database_goes_into_the_other(start_server, p
     assert server.http.get(before["resultUri"]).json() == LARGE, "the signing key came back too"
 
 
-def test_a_backup_that_is_not_whole_is_refused_and_changes_nothing(start_server, tmp_path):
+def test_a_backup_that_is_not_whole_is_refused_and_a_whole_one_replaces_a_damaged_file(
+    start_server, tmp_path
+):
     server = start_server()
     server.finished(server.submit("echo", LARGE))
     succeeding("backup", tmp_path / "backup", "--data", server.data)
@@ -118,13 +121,21 @@ def test_a_backup_that_is_not_whole_is_refused_and_changes_nothing(start_server,
     later = server.finished(server.submit("silent"))["id"]
     server.stop()
 
-    next((tmp_path / "backup/objects").iterdir()).unlink()
-    for folder in ("backup", "templates"):
+    for name, path in (("no-object", "objects/*"), ("cut-short", "database.sqlite")):
+        next(shutil.copytree(tmp_path / "backup", tmp_path / name).glob(path)).write_bytes(b"")
+    for folder in ("no-object", "cut-short", "templates"):
         refusal = nexus("restore", tmp_path / folder, "--replace", "--data", server.data)
         assert (refusal.returncode, "is not a whole backup" in refusal.stderr) == (2, True)
 
     server.start()
     assert server.get(later)["stage"] == "COMPLETED"
+
+    server.stop()
+    os.truncate(server.data / "nexus.db", 8192)
+    assert "is damaged. Give --replace" in nexus("restore", tmp_path / "backup", "--data", server.data).stderr
+    succeeding("restore", tmp_path / "backup", "--replace", "--data", server.data)
+    server.start()
+    assert (len(server.runs()), len(list(server.data.glob("nexus.db.damaged-*[0-9]")))) == (1, 1)
 
 
 @pytest.mark.parametrize("is_told", [False, True])

@@ -35,6 +35,7 @@ def test_a_sweep_that_has_just_finished_goes_with_its_objects_and_frees_its_spac
     )
     assert "objects 390.7 KiB. Runs are kept until `nexus delete`" in str(findings)
 
+    assert f"The last is {sweep}" in server.cli("delete", "--sweep", "last").stderr
     done = server.cli("delete", "--sweep", sweep)
 
     assert (done.returncode, done.stdout) == (0, "Runs deleted: 2.\n")

@@ -44,6 +44,22 @@ def test_a_run_that_has_reported_is_not_started_again_when_its_process_fails(ser
     assert (server.folder / f"templates/{run_id}.starts").read_text() == "\n"
 
 
+@pytest.mark.slow
+def test_nor_is_it_started_again_while_its_worker_is_too_busy_to_mark_its_job(scaled):
+    wait = "until [ -e go ]; do sleep 0.05; done"
+    write_manifests(scaled.templates, template("clumsy", f"{COUNT}; {wait}; {REPORT}; exit 1", retries=3))
+    server, worker = scaled.server(), scaled.worker("--local-shard", "one")
+    run_id = server.started(server.submit("clumsy"))["id"]
+
+    with worker.paused():
+        (scaled.templates / "go").touch()
+        eventually(
+            lambda: '"ended": true' in (worker.data / f"local-one/jobs/{run_id}/status.json").read_text()
+        )
+
+    assert (server.result(run_id), (scaled.templates / f"{run_id}.starts").read_text()) == (b"1\n", "\n")
+
+
 def test_a_line_that_looks_like_a_token_once_it_is_encoded_stops_nothing(server):
     odd, ordinary = server.submit("token-like"), server.submit("silent")
 

@@ -81,7 +81,8 @@ def test_a_finished_sweep_is_not_resumed_after_some_of_its_rows_were_deleted(ser
         finish_row(server, sweep, row)
 
     assert server.cli("delete", server.runs(sweep=sweep)[0]["id"]).stdout == "Runs deleted: 1.\n"
-    assert start(server, tag) != sweep
+    summary = server.http.get(f"/api/v1/sweeps/{sweep}").json()
+    assert (summary["rows"], summary["finished"], start(server, tag) != sweep) == (1, 1, True)
 
 
 def test_last_names_the_sweep_that_was_last_started_or_resumed_in_each_command(server, tag):

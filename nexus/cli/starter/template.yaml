@@ -15,6 +15,7 @@ spec:
   errorHandlingBehaviour:
     fatalExitCodes: [2]
   dispatch:
+    requireResult: true
     parameterSchema:
       type: object
       required: [monthly, years]

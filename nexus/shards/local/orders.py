@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from nexus.templates.job import DEFAULT_BACKOFF_LIMIT, Manifest
 
 _INHERITED = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+_CHECK_URL = "{NEXUS__CLIENT__RECEIVER}/algorithm/v1/check/{NEXUS__ALGORITHM_NAME}/requests/{NEXUS_RUN_ID}"
 
 
 def order_for(job: Manifest, folder: Path, namespace: str) -> dict[str, Any]:
@@ -35,6 +37,7 @@ def order_for(job: Manifest, folder: Path, namespace: str) -> dict[str, Any]:
         "command": command,
         "environment": environment,
         "folder": str(folder),
+        "check_url": _CHECK_URL.format_map(defaultdict(str, variables)),
         "deadline_seconds": spec.get("activeDeadlineSeconds"),
         "retries": spec.get("backoffLimit", DEFAULT_BACKOFF_LIMIT),
         "fatal_codes": codes.get("FailJob", []),

@@ -36,6 +36,7 @@ FIRST_PAUSE_SECONDS = 0.5
 MAX_PAUSE_SECONDS = 10
 COULD_NOT_START = 128
 KILL_SECONDS = 10  # A process of another user, or one that is stuck in the kernel, may outlast SIGKILL.
+CHECK_SECONDS = 10
 RETRY_SECONDS = 0.5  # After a write to a full disk.
 LAST_LINES_BYTES = 4096
 SPARE_BYTES = 32 << 10
@@ -99,7 +100,7 @@ class Runner:
         while not self._removed:
             if time.monotonic() >= self._deadline:
                 return self._publish_deadline(ended=True)
-            if (self._home / FINISHED_FILE).exists():
+            if (self._home / FINISHED_FILE).exists() or (self._process and self._has_reported()):
                 return self.publish(verdict="out-of-retries", ended=True, message="Its run has finished.")
             code = self._run_once()
             if code is None:
@@ -117,6 +118,15 @@ class Runner:
             self._wait(min(time.monotonic() + pause, self._deadline))
             pause = min(pause * 2, MAX_PAUSE_SECONDS)
         return None
+
+    def _has_reported(self) -> bool:
+        """A busy server may not have marked the Job yet, so it is asked before each retry."""
+        import urllib.request  # It is slow to import, and most Jobs are never retried.
+
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with suppress(Exception), opener.open(self._order["check_url"], timeout=CHECK_SECONDS) as answer:
+            return bool(json.load(answer)["is_processed"])
+        return (self._home / FINISHED_FILE).exists()
 
     def _run_once(self) -> int | None:
         """The exit code as a container would have it, or None if the process had to be stopped."""
