@@ -7,7 +7,7 @@ import yaml
 
 from nexus.plugins.loading import load_policy
 from tests import references
-from tests.support.manifests import template, write_manifests
+from tests.support.manifests import asking, template, write_manifests
 from tests.support.nexus import NEXUS, Server, clean_environment, nexus
 from tests.support.programs import run
 
@@ -67,7 +67,7 @@ def test_the_queue_and_the_plugin_work_as_written(tmp_path):
     (tmp_path / "queue.yaml").write_text(examples("queues")[0])
     flags = (
         "--templates",
-        write_manifests(tmp_path, template("a")),
+        write_manifests(tmp_path, template("a", computeResources=asking())),
         "--placement",
         tmp_path / "placement.yaml",
     )

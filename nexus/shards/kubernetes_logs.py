@@ -145,7 +145,8 @@ class JobReader:
         if request.is_removed:
             return pods
         lacks_current = self._place.pod and all(pod.name != self._place.pod for pod in pods)
-        may_lack_last = request.is_over and not any(pod.exit_code == 0 and not pod.is_deleted for pod in pods)
+        has_all = len(pods) >= max(1, request.tries) and all(map(_has_ended, pods))
+        may_lack_last = request.is_over and not has_all
         if not (lacks_current or may_lack_last):
             return pods
         return list({pod.name: pod for pod in (*pods, *self._logs.listed_pods(self._uid))}.values())

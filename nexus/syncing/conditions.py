@@ -127,5 +127,7 @@ def _complaint(stock: ShardStock, lack: Lack | None) -> _Complaint | None:
 
 def _condition(kind: str, reason: str, message: str, complaints: Sequence[_Complaint]) -> Document:
     if complaints:
-        reason, message = complaints[0].reason, ". ".join(each.message.rstrip(".") for each in complaints)
+        # An unreachable shard is already reported elsewhere, so any other fault gives the reason.
+        reason = min(complaints, key=lambda each: each.reason == "ShardUnreachable").reason
+        message = ". ".join(each.message.rstrip(".") for each in complaints)
     return {"type": kind, "status": str(not complaints), "reason": reason, "message": message[:MAX_MESSAGE]}

@@ -157,14 +157,9 @@ def _raised_requests(
         if name not in requests or (name not in overridden and limit == limit_before):
             continue
         least = _least_request(template, name, Fraction(limit), requests_before.get(name, "0"))
-        if parse_quantity(requests[name]) >= parse_quantity(least):
-            continue
-        if name in overridden:
-            raise InvalidRequest(
-                f"`{FIELD}.computeResources.requests.{name}`: {requests[name]} is below {least}, the least "
-                f"that the template allows with this limit. To request less, lower `limits.{name}` too."
-            )
-        raised[name] = least
+        # It is not refused, since upstream's clients send any request, which upstream ignores.
+        if parse_quantity(requests[name]) < parse_quantity(least):
+            raised[name] = least
     return raised
 
 

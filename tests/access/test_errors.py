@@ -38,7 +38,7 @@ def test_a_clusters_errors_quote_neither_a_broken_token_nor_a_password(control_p
             kubeconfig_with(control_plane, tmp_path, user, **fields) as cluster,
             pytest.raises(ClusterError, match=cause) as raised,
         ):
-            cluster.download("/version", {}, 1)
+            cluster.call("GET", "/version")
         assert "hunter2" not in str(raised.value)
 
 

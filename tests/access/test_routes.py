@@ -102,8 +102,8 @@ def test_an_attempts_token_opens_nothing_but_its_own_family(server, held):
 
 def test_no_route_shows_a_reader_a_credential_that_can_write(server, held):
     leaky = server.submit("leaky")
-    assert "[redacted]" in server.logs(leaky)
     assert "[redacted]" in server.finished(leaky)["error"]["details"]
+    assert "[redacted]" in server.logs(leaky)
 
     careless = server.submit("hold")
     own_address = server.variables_of(careless)["NEXUS_RESULT_URL"]

@@ -178,11 +178,11 @@ def test_the_log_and_the_exit_reason_outlast_the_pod(start_fleet, cluster):
     eventually(lambda: "so far" in cluster.kubectl("logs", f"job/{cancelled}"))
     server.cancel(cancelled)
     server.finished(failed)
-    eventually(lambda: len(server.logs(failed).split()) == 200)
+    eventually(lambda: len(server.logs(failed).split()) == 500)
 
     cluster.kubectl("delete", "job", failed, "--cascade=foreground")
 
-    assert server.logs(failed).split() == [str(number) for number in range(301, 501)]
+    assert server.logs(failed).split() == [str(number) for number in range(1, 501)]
     assert "exited with code 3" in server.get(failed)["error"]["details"]
     assert server.cli("logs", cancelled).stdout == "so far\n"
 
@@ -220,13 +220,13 @@ def test_an_eviction_while_nobody_watches_spends_no_retry_and_a_cancel_still_end
 @contextmanager
 def sidecar_injected(cluster, script='trap "exit 0" TERM; sleep 600 & wait', *, is_native=False):
     fields = f"name: 'mesh', image: 'localhost/busybox:local', command: ['sh', '-c', '{script}']"
-    path, sidecar = "/spec/containers/0", f"Object.spec.containers{{{fields}}}"
-    if is_native:
-        path, sidecar = (
-            "/spec/initContainers",
-            f"[Object.spec.initContainers{{{fields}, restartPolicy: 'Always'}}]",
-        )
-    patch = {"expression": f"[JSONPatch{{op: 'add', path: '{path}', value: {sidecar}}}]"}
+    if is_native:  # The API server fails on a list of typed objects in a patch, so the list is added first.
+        sidecar = f"Object.spec.initContainers{{{fields}, restartPolicy: 'Always'}}"
+        additions = {"/spec/initContainers": "[]", "/spec/initContainers/0": sidecar}
+    else:
+        additions = {"/spec/containers/0": f"Object.spec.containers{{{fields}}}"}
+    steps = (f"JSONPatch{{op: 'add', path: '{path}', value: {value}}}" for path, value in additions.items())
+    patch = {"expression": f"[{', '.join(steps)}]"}
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
     common = {"apiVersion": "admissionregistration.k8s.io/v1beta1", "metadata": {"name": "mesh"}}
     spec = {

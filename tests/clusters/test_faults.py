@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster.faults import LOSE_REPLY, Refusal
 from tests.support.cluster.stand_in import stand_in_node
-from tests.support.manifests import IMAGE, template, write_manifests
+from tests.support.manifests import IMAGE, PUT, template, write_manifests
 from tests.support.processes import eventually, free_ports
 
 
@@ -97,7 +97,7 @@ def test_a_missing_right_is_told_apart_from_a_quota(start_west, control_plane, t
 
 def test_a_429_pauses_every_call_to_the_shard_and_the_rate_limit_holds(start_west, faults):
     server = start_west("--shard-calls-per-second", 10)
-    eventually(lambda: len(faults.calls) == 12)  # Six lists and six watches.
+    eventually(lambda: sum("watch=true" in call.path for call in faults.calls) == 6)
     faults.fault = lambda call: Refusal(429, "Too many requests", 5) if len(creates(faults)) == 1 else None
 
     first = server.submit("mark")
@@ -276,7 +276,8 @@ def test_an_old_event_fails_no_run_whose_pod_we_may_not_see(
     start_west, faults, control_plane, node, tmp_path
 ):
     account = IMAGE | {"serviceAccountName": "tardy"}
-    write_manifests(tmp_path / "templates", template("tardy", "sleep 8", container=account))
+    script = f'sleep 8; echo 1 | {PUT} "$NEXUS_RESULT_URL"'
+    write_manifests(tmp_path / "templates", template("tardy", script, container=account))
     faults.fault = lambda call: Refusal(403, "cannot list pods") if "/pods?" in call.path else None
     server = start_west("--start-grace-seconds", 6)
     run_id = server.submit("tardy")

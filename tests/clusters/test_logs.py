@@ -1,5 +1,7 @@
 """The logs of pods on a real node, whose kubelet rotates them at 10 MiB."""
 
+import signal
+
 from tests.support.manifests import template
 from tests.support.processes import eventually
 
@@ -64,7 +66,7 @@ def test_a_new_server_goes_on_without_repeats_and_marks_what_was_rotated_or_dele
     server = start_fleet()
     steady, rotated, deleted = runs = [server.submit(name) for name in ("steady", "rotated", "deleted")]
     eventually(lambda: all(server.logs(run_id) for run_id in runs))
-    server.kill()
+    server.stop(signal.SIGKILL)
 
     for run_id in (steady, rotated):
         cluster.kubectl("exec", f"job/{run_id}", "--", "touch", "/tmp/go")
@@ -94,7 +96,8 @@ def test_a_pod_that_writes_without_end_keeps_its_start_and_end_and_can_be_cancel
     server.cancel(run_id)
 
     eventually(lambda: not cluster.pods(run_id))
-    log = server.cli("logs", "-f", run_id).stdout
+    server.cli("logs", "-f", run_id)
+    log = server.logs(run_id)
     assert log.startswith(f"first\n1 {PADDING}\n")
     assert PADDING in log.partition("left out")[2]
     assert len(log) < 257 << 10

@@ -20,7 +20,7 @@ def browser():
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("console")
     templates = write_manifests(
-        write_templates(folder / "templates"), *TEMPLATES, queue("research", quota={"cpu": "8"})
+        write_templates(folder / "templates"), *TEMPLATES, queue("research", quota={"nvidia.com/gpu": "8"})
     )
     flags = ["--auth", "--templates", templates, "--local-slots", 50, "--report-grace-seconds", 0]
     with Server(folder, *flags) as server:

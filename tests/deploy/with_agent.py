@@ -54,7 +54,8 @@ def installed(cluster, values, folder):
     )
     cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
     cluster.write_kubeconfig(
-        folder / "shards/home.kubeconfig", token=cluster.kubectl("create", "token", "pinning-nexus").strip()
+        folder / "shards/home.kubeconfig",
+        token=cluster.kubectl("create", "token", "pinning-nexus-shard").strip(),
     )
     where = "--templates", write_manifests(folder / "templates", *TEMPLATES), "--shards", folder / "shards"
     with Server(folder, *where, "--report-grace-seconds", 0) as server:

@@ -19,34 +19,33 @@ def requests_with(resources, override):
 
 
 @pytest.mark.parametrize(
-    ("resources", "override", "cause"),
-    [
-        (HALF, {"requests": {"cpu": "1m"}, "limits": {"cpu": "8"}}, "1m is below 4000m"),
-        (HALF, {"requests": {"cpu": "0"}}, "0 is below 1000m"),
-        (HALF, {"requests": {"memory": "1Mi"}}, "1Mi is below 1024Mi"),
-        (HALF, {"limits": {"cpu": "0"}}, "would mean no limit"),
-        ({"cpuLimit": "2"}, {"cpuLimit": "0"}, "would mean no limit"),
-        ({"cpuLimit": "2"}, {"cpuLimit": "8", "requests": {"cpu": "200m"}}, "200m is below 800m"),
-        ({"limits": {"cpu": "2"}, "requests": {"memory": "1Gi"}}, {"requests": {"cpu": "1"}}, "below 2000m"),
-        (UNBOUNDED, {"requests": {"cpu": "1m"}}, "1m is below 1000m"),
-        ({}, {"requests": {"cpu": "1m"}, "limits": {"cpu": "8"}}, "1m is below 800m"),
-    ],
+    ("resources", "override"), [(HALF, {"limits": {"cpu": "0"}}), ({"cpuLimit": "2"}, {"cpuLimit": "0"})]
 )
-def test_a_request_below_the_templates_share_of_its_limit_is_refused(resources, override, cause):
-    with pytest.raises(InvalidRequest, match=cause):
+def test_a_limit_cannot_be_lifted(resources, override):
+    with pytest.raises(InvalidRequest, match="would mean no limit"):
         requests_with(resources, override)
 
 
 @pytest.mark.parametrize(
     ("resources", "override", "expected"),
     [
+        (HALF, {"requests": {"cpu": "1m"}, "limits": {"cpu": "8"}}, {"cpu": "4000m", "memory": "1Gi"}),
+        (HALF, {"requests": {"cpu": "0", "memory": "1Mi"}}, {"cpu": "1000m", "memory": "1024Mi"}),
+        ({"cpuLimit": "2"}, {"cpuLimit": "8", "requests": {"cpu": "200m"}}, {"cpu": "800m"}),
+        (
+            {"limits": {"cpu": "2"}, "requests": {"memory": "1Gi"}},
+            {"requests": {"cpu": "1"}},
+            {"cpu": "2000m", "memory": "1Gi"},
+        ),
+        (UNBOUNDED, {"requests": {"cpu": "1m"}}, {"cpu": "1000m"}),
+        ({}, {"requests": {"cpu": "1m"}, "limits": {"cpu": "8"}}, {"cpu": "800m"}),
         (HALF, {"limits": {"cpu": "8", "memory": "8Gi"}}, {"cpu": "4000m", "memory": "4096Mi"}),
         (HALF, {"limits": {"cpu": "1"}, "requests": {"cpu": "500m"}}, {"cpu": "500m", "memory": "1Gi"}),
         (UNBOUNDED, {"limits": {"cpu": "8"}}, {"cpu": "1"}),
         (UNBOUNDED, {"limits": {"cpu": "100m"}}, {"cpu": "100m"}),
     ],
 )
-def test_a_request_keeps_its_share_of_a_new_limit(resources, override, expected):
+def test_a_request_is_at_least_the_templates_share_of_its_limit(resources, override, expected):
     assert requests_with(resources, override) == expected
 
 

@@ -78,6 +78,7 @@ def test_every_field_of_a_template_reaches_the_job():
     assert [(variable["name"], variable.get("value")) for variable in container.pop("env")] == [
         ("NEXUS__CLIENT__RECEIVER", "https://old.example.test"),
         ("PASSWORD", None),
+        ("PYTHONUNBUFFERED", "1"),
         ("NEXUS__ALGORITHM_NAME", "new-form"),
         ("NEXUS__SHARD_NAME", "east"),
         ("NEXUS__PARENT_REQUEST_ID", "p"),

@@ -98,7 +98,7 @@ def test_get_request_metadata_with_every_template_field_and_override(answers, se
     assert (applied["container"]["versionTag"], applied["workgroupRef"]["name"]) == ("9.9", "other-pool")
     assert (resources["limits"], resources["requests"]) == (
         {"cpu": "3", "memory": "3Gi"},
-        {"cpu": "1", "memory": "1Gi"},
+        {"cpu": "1", "memory": "2304Mi"},  # The template requests three quarters of its limit.
     )
     assert (environment["deadlineSeconds"], environment["maximumRetries"]) == (77, 4)
 

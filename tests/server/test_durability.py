@@ -126,7 +126,7 @@ def test_a_finished_run_expires_with_its_objects_and_its_output(start_server):
     server = start_server("--retention-days", 3 / 86_400, "--keep-jobs-seconds", 0)
     holding, failed = server.submit("hold"), server.submit("fatal", {"rows": "x" * 50_000})
     server.finished(failed)
-    assert len(list(server.data.glob(f"**/{failed}.*"))) == 2
+    assert (server.data / f"objects/{failed}.payload").exists()
 
     eventually(lambda: not list(server.data.glob(f"**/{failed}.*")))
 

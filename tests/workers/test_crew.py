@@ -104,7 +104,10 @@ def test_a_task_that_comes_within_the_gap_is_served_after_it_without_another_sum
 
 
 @pytest.fixture
-def start_crew(pipeline):
+def start_crew(pipeline, monkeypatch):
+    # By the test's clock every member's mark is old, and retention would delete one before its member joins.
+    monkeypatch.setattr(posts.Retention, "step", lambda _: None)
+
     def start(name, sources):
         context = dataclasses.replace(pipeline.context, holder=name)
         membership = Membership(context, Profile(Role.WORKER, ("key",), "nexus"))
