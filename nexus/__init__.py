@@ -1,3 +1,3 @@
 """Nexus takes algorithm runs over REST, stores them durably and launches them as Kubernetes Jobs."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -48,7 +48,9 @@ class Settings(BaseSettings):
     )
     no_auth: bool = Field(False, description="Listen beyond loopback although nobody is authenticated.")
     oidc_issuer: str | None = Field(None, description="Accept the JWTs of this OpenID Connect provider.")
-    oidc_audience: str | None = Field(None, description="What a JWT's `aud` must include.")
+    oidc_audience: str | None = Field(
+        None, description="What a JWT's `aud` must include, or without one its `client_id`."
+    )
     oidc_name_claim: str = Field("sub", description="The claim that names the caller.")
     oidc_roles_claim: str = Field("roles", description="The claim that lists the caller's groups or roles.")
     oidc_roles: Annotated[dict[str, InstanceOf[Grant]], NoDecode] = Field(
@@ -133,7 +135,9 @@ class Settings(BaseSettings):
         ByteSize(DEFAULT_MAX_BYTES),
         description="Output kept of each attempt. Of more, the start and the end stay.",
     )
-    max_bytes_in_flight: Size = Field(ByteSize(1 << 30), description="Cap on all bodies being received.")
+    max_bytes_in_flight: Size = Field(
+        ByteSize(1 << 30), description="Cap on the payloads that all requests hold in memory."
+    )
     max_buffered_runs: Positive = Field(10_000, description="Submissions that may await their commit.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="Least level logged.")
     log_format: Literal["text", "json"] = Field("text", description="How the log is written: text or json.")
@@ -157,7 +161,8 @@ class Settings(BaseSettings):
                 "must look like redis://[:PASSWORD@]HOST[:PORT][/DB], or the same with rediss://. "
                 "In a password, write any of / ? # [ ] with a percent sign, as in %2F"
             )
-        return url
+        # Celery's manual writes CERT_REQUIRED, which the Redis client knows only as `required`.
+        return url and re.sub(r"(?<=[?&]ssl_cert_reqs=)CERT_(\w+)", lambda found: found[1].lower(), url)
 
     @field_validator("object_store_url")
     @classmethod

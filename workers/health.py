@@ -12,6 +12,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from nexus.workers.routine import Routine
 
+HEARTBEAT = "heartbeat"
+
 
 class Health(msgspec.Struct, rename="camel"):
     stalled: list[str]  # Stuck in one step. A restart would help.
@@ -21,6 +23,11 @@ class Health(msgspec.Struct, rename="camel"):
     full_disks: list[str]  # What is kept on them.
     hears_nudges: bool | None  # Only a worker listens for any.
     seconds_since_progress: dict[str, float]
+
+    @property
+    def can_write(self) -> bool:
+        """The heartbeat writes to the database every 2 s."""
+        return HEARTBEAT not in self.failing
 
 
 def health_of(

@@ -1,5 +1,7 @@
 """A post is the duties that go with one lease: the dispatcher's, or one shard's."""
 
+import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -79,7 +81,10 @@ class Post:
         for duty, routine in self.routines.items():
             if duty not in _WATCHES:
                 routine.join(deadline)
-        self._resources.close()
+        # A shard that is stuck in a call may not close, and our caller has all other leases to renew.
+        closing = threading.Thread(target=self._resources.close, name=f"close {self.lease.name}", daemon=True)
+        closing.start()
+        closing.join(max(0, deadline - time.monotonic()))
         for routine in self.routines.values():
             routine.join(deadline)
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import kombu.exceptions
@@ -22,6 +23,7 @@ log = structlog.get_logger()
 
 RETRY_SECONDS = 1
 HOLDERS_SECONDS = 1
+MIN_VERSION = 6  # The first with the protocol that the client speaks by default.
 
 _OUTAGES = (redis.RedisError, kombu.exceptions.KombuError, OSError)
 
@@ -30,8 +32,17 @@ def problem_with(redis_url: str) -> str | None:
     try:
         with _client_of(redis_url) as client:
             client.set("nexus:doctor", 1, ex=1)
+            return _too_old(client)
     except (*_OUTAGES, TypeError, ValueError) as error:
         return str(error)
+
+
+def _too_old(client: redis.Redis) -> str | None:
+    """A Redis that is down, or that does not tell its version, is given the benefit of the doubt."""
+    with suppress(*_OUTAGES):
+        info: Any = client.info("server")
+        if int((version := str(info.get("redis_version", MIN_VERSION))).partition(".")[0]) < MIN_VERSION:
+            return f"Nexus needs Redis {MIN_VERSION} or later, and this is {version}."
     return None
 
 
@@ -56,6 +67,8 @@ class RedisSignals:
             self.app.connection_for_read().close()
         except (TypeError, ValueError, KeyError, redis.RedisError) as error:
             raise SetupError(f"--redis-url is not usable: {error}") from None
+        if problem := _too_old(self._redis):
+            raise SetupError(problem)
         self._database = database
         self._installation = installation
         self._channel = f"nexus:{installation}:finished"

@@ -34,6 +34,9 @@ def upgrade() -> None:
     _mend_verdicts()
     _extend_sweeps()
     _add_log_pieces()
+    op.add_column("installation", sa.Column("oldest_release", sa.Text()))
+    op.add_column("installation", sa.Column("oldest_schema", sa.Text()))
+    op.execute("UPDATE installation SET oldest_release = '0.2.0', oldest_schema = '0007'")
 
 
 def _index_where_set(name: str, table: str, column: str, columns: list[str]) -> None:

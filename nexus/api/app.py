@@ -26,7 +26,7 @@ from nexus.api.gate import Gate
 from nexus.api.own_addresses import OwnAddresses
 from nexus.api.policy import open_to_all, policy_of
 from nexus.api.responses import EXPECTED_ERRORS, error_response, json_response
-from nexus.api.services import Services
+from nexus.api.services import Services, services_of
 
 
 class _Api(FastAPI):
@@ -48,6 +48,7 @@ def create_routes() -> FastAPI:
         title="Nexus",
         version=__version__,
         openapi_url=None,  # It has a route of ours. The stock pages, which load from a CDN, go with it.
+        redirect_slashes=False,  # Its redirect would leave out a path prefix.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, Exception), error_response),
     )
     of_runs = (runs, batches, selections, logs, events, sweeps, results, v1_scheduler, receiver, data)
@@ -57,7 +58,7 @@ def create_routes() -> FastAPI:
     @app.get("/openapi.json", include_in_schema=False)
     @open_to_all
     def describe(request: Request) -> Response:
-        return json_response(app.openapi())
+        return json_response(app.openapi() | {"servers": [{"url": services_of(request).path_prefix or "/"}]})
 
     return app
 

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import re
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,13 +11,15 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from nexus.api.headers import headers_of
-from nexus.errors import InvalidRequest, TooLarge, Unavailable
+from nexus.errors import InvalidRequest, TooLarge
+from nexus.pipeline.budget import MemoryBudget
 from nexus.runs.payloads import TOO_DEEP
 
 T = TypeVar("T", bound=msgspec.Struct)
 
 MAX_CONTROL_BODY = 16 << 20  # Anything but a submission or a result. A report may carry a long traceback.
 STALL_SECONDS = 60
+MIN_PROGRESS_BYTES = 64 << 10
 MORE_TO_COME = "nexus.more_to_come"  # In the scope: whether part of the body has yet to be received.
 
 _LONE_SURROGATE = re.compile(
@@ -25,11 +28,9 @@ _LONE_SURROGATE = re.compile(
 
 
 class Bodies:
-    """Counts the bytes that all requests hold together. Used from one event loop."""
-
-    def __init__(self, max_body: int, max_in_flight: int) -> None:
-        self.max_body = min(max_body, max_in_flight)
-        self.free_bytes = max_in_flight
+    def __init__(self, max_body: int, memory: MemoryBudget) -> None:
+        self.max_body = min(max_body, memory.capacity)
+        self.memory = memory
 
     async def decode(self, request: Request, kind: type[T], when_empty: bytes = b"") -> T:
         with Upload(self, request, MAX_CONTROL_BODY) as upload:
@@ -42,14 +43,14 @@ class Upload:
     def __init__(self, bodies: Bodies, request: Request, limit: int | None = None) -> None:
         self._bodies = bodies
         self._request = request
-        self._limit = limit or bodies.max_body
+        self._limit = min(limit or bodies.max_body, bodies.memory.capacity)
         self.size = 0
 
     def __enter__(self) -> "Upload":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bodies.free_bytes += self.size
+        self._bodies.memory.give_back(self.size)
 
     async def read(self) -> bytearray:
         body = bytearray()
@@ -59,28 +60,30 @@ class Upload:
     async def copy_to(self, write: Callable[[bytes], object]) -> None:
         scope = self._request.scope
         scope[MORE_TO_COME] = True
-        self._check_room(int(headers_of(self._request).get(b"content-length", 0)))
+        self._check_limit(announced := int(headers_of(self._request).get(b"content-length", 0)))
+        self._bodies.memory.require_room(announced)
         message = await self._request.receive()
+        give_up_at, due_size = 0.0, 0
         while True:
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             chunk, scope[MORE_TO_COME] = message.get("body", b""), message.get("more_body")
-            self._check_room(len(chunk))
+            self._check_limit(len(chunk))
+            self._bodies.memory.take(len(chunk))
             self.size += len(chunk)
-            self._bodies.free_bytes -= len(chunk)
             write(chunk)
             if not scope[MORE_TO_COME]:
                 return
+            if self.size >= due_size:  # A byte now and then must not keep what was sent before in memory.
+                give_up_at, due_size = time.monotonic() + STALL_SECONDS, self.size + MIN_PROGRESS_BYTES
             try:
-                message = await asyncio.wait_for(self._request.receive(), STALL_SECONDS)
+                message = await asyncio.wait_for(self._request.receive(), give_up_at - time.monotonic())
             except TimeoutError:
-                raise InvalidRequest(f"No more of the body arrived for {STALL_SECONDS} s.") from None
+                raise InvalidRequest(f"Hardly any more of the body arrived for {STALL_SECONDS} s.") from None
 
-    def _check_room(self, more: int) -> None:
+    def _check_limit(self, more: int) -> None:
         if self.size + more > self._limit:
             raise TooLarge(f"The body is larger than the limit of {self._limit:,} bytes.")
-        if more > self._bodies.free_bytes:
-            raise Unavailable("The server is receiving as much data as it can hold.")
 
 
 def decode(body: bytes | bytearray, kind: type[T]) -> T:

@@ -12,7 +12,8 @@ from nexus.api.filters import Matching
 from nexus.api.openapi import PROBLEMS, streamed
 from nexus.api.policy import caller_of, reads_runs, reads_setup
 from nexus.api.runs import RUNS_PATH
-from nexus.api.services import Services, services_of
+from nexus.api.services import Services, counted_as, services_of
+from nexus.api.slots import LongCall
 from nexus.api.streams import (
     LAST_EVENT_ID,
     MAX_SECONDS,
@@ -28,7 +29,7 @@ from nexus.store import history
 from nexus.store.history import Cursor
 from nexus.store.runs import RunFilter
 
-router = APIRouter(tags=["events"], responses=PROBLEMS)
+router = APIRouter(tags=["events"], responses=PROBLEMS, dependencies=[counted_as(LongCall.WAIT)])
 
 
 @router.get("/api/v1/events", **streamed(MEDIA_TYPE, parameters=[LAST_EVENT_ID]))

@@ -14,7 +14,8 @@ from nexus.admission.queues import QueueLoad
 from nexus.api.openapi import PROBLEMS, documented, streamed
 from nexus.api.policy import reads_everything
 from nexus.api.responses import INERT, json_response
-from nexus.api.services import services_of
+from nexus.api.services import counted_as, services_of
+from nexus.api.slots import LongCall
 from nexus.pipeline.context import Context
 from nexus.placement import Node
 from nexus.placement.amounts import CPU, GPU, MEMORY, PODS, quantities_of
@@ -22,7 +23,7 @@ from nexus.runs.records import timestamp
 from nexus.store import fleet, nodes, queues, runs, stints
 from nexus.store.database import Transaction
 
-router = APIRouter(tags=["export"], responses=PROBLEMS)
+router = APIRouter(tags=["export"], responses=PROBLEMS, dependencies=[counted_as(LongCall.EXPORT)])
 
 COLUMNS = """name submitted started startup duration queue priority algorithm
     cpu memory gpu resources shards constraints parent"""

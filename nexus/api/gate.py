@@ -72,12 +72,16 @@ class Gate:
                     )
                 )
         self._routes["POST"].sort(key=lambda route: route.hot_endpoint is None)
+        self._rewrites = (self._drop_prefix, _move_token_to_header, _drop_last_slash)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.perf_counter()
         scope[SCOPE_KEY] = self._services
-        if (route := self._route_of(scope)) is _NO_ROUTE and _move_token_to_header(scope):
-            route = self._route_of(scope)
+        route = self._route_of(scope)
+        for rewrite in self._rewrites if route is _NO_ROUTE else ():
+            rewrite(scope)
+            if (route := self._route_of(scope)) is not _NO_ROUTE:
+                break
         request = Request(scope, receive)
         try:
             self._check(request)
@@ -110,6 +114,11 @@ class Gate:
         if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
             raise InvalidRequest("The address contains a NUL character.")
 
+    def _drop_prefix(self, scope: Scope) -> None:
+        """Some proxies take the public address's path off a request, and some pass it on."""
+        if scope["path"].startswith(f"{self._services.path_prefix}/"):
+            scope["path"] = scope["path"].removeprefix(self._services.path_prefix)
+
     def _route_of(self, scope: Scope) -> Route:
         for route in self._routes.get(scope["method"], ()):
             if match := route.pattern.match(scope["path"]):
@@ -119,13 +128,16 @@ class Gate:
         return _NO_ROUTE
 
 
-def _move_token_to_header(scope: Scope) -> bool:
+def _drop_last_slash(scope: Scope) -> None:
+    scope["path"] = scope["path"].removesuffix("/")
+
+
+def _move_token_to_header(scope: Scope) -> None:
     """Older versions of the SDK send no header, so their address of the scheduler has the attempt's token."""
     if match := _V1_UNDER_TOKEN.fullmatch(scope["path"]):
         others = [header for header in scope["headers"] if header[0] != b"authorization"]
         scope["headers"] = [*others, (b"authorization", f"Bearer {match[1]}".encode())]
         scope["path"] = f"/{match[2]}"
-    return bool(match)
 
 
 def _counted(app: ASGIApp, route: Route, began: float) -> ASGIApp:

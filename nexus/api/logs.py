@@ -12,7 +12,8 @@ from nexus.api.openapi import PROBLEMS, streamed
 from nexus.api.policy import reads_runs
 from nexus.api.responses import INERT
 from nexus.api.runs import RUNS_PATH
-from nexus.api.services import Services, services_of
+from nexus.api.services import Services, counted_as, services_of
+from nexus.api.slots import LongCall
 from nexus.api.streams import (
     LAST_EVENT_ID,
     MAX_SECONDS,
@@ -23,13 +24,12 @@ from nexus.api.streams import (
     position_of,
     stream_response,
 )
-from nexus.errors import NexusError, NotFound, TooFast
+from nexus.errors import NexusError, NotFound
 from nexus.pipeline.follow import Follower
 from nexus.runs.logs import notice
 
-router = APIRouter(tags=["runs"], responses=PROBLEMS)
+router = APIRouter(tags=["runs"], responses=PROBLEMS, dependencies=[counted_as(LongCall.LOG)])
 
-MAX_FOLLOWERS = 200  # Each reads the database for itself.
 READ_SECONDS = 0.3
 UNSTARTED_SECONDS = 1
 # How long a plain read waits for the end of the log of a run that has just finished.
@@ -57,8 +57,6 @@ def get_logs(
             raise NotFound(f"Run {run.id} has no log: no container of it is known to have started.")
         text = _text_so_far(Follower(services.context, run.id, None, END_SECONDS))
         return StreamingResponse(text, media_type="text/plain; charset=utf-8", headers=INERT)
-    if len(services.log_followers) >= MAX_FOLLOWERS:
-        raise TooFast(f"This server is streaming {MAX_FOLLOWERS} logs already.", retry_after=5)
     follower = Follower(services.context, run.id, position_of(request))
     return stream_response(_frames(services, follower, duration))
 
@@ -81,17 +79,14 @@ async def _text_so_far(follower: Follower) -> AsyncIterator[str]:
 
 async def _frames(services: Services, follower: Follower, duration: float) -> AsyncIterator[bytes]:
     deadline, said_at = time.monotonic() + duration, -float("inf")
-    services.log_followers.add(follower)
-    try:
-        while True:
-            pieces = await asyncio.to_thread(follower.read)
-            if pieces or time.monotonic() > said_at + QUIET_SECONDS:
-                said_at = time.monotonic()
-                yield b"".join(frame(*piece) for piece in pieces) or frame(follower.position)
-            if follower.is_done:
-                yield frame(follower.position, {}, "end")
-            if follower.is_done or services.feed.is_closed or time.monotonic() >= deadline:
-                return
-            await asyncio.sleep(0 if pieces else UNSTARTED_SECONDS if follower.is_idle else READ_SECONDS)
-    finally:
-        services.log_followers.discard(follower)
+    while True:
+        pieces = await asyncio.to_thread(follower.read)
+        if pieces or time.monotonic() > said_at + QUIET_SECONDS:
+            said_at = time.monotonic()
+            for piece in pieces or [(follower.position, None)]:
+                yield frame(*piece)
+        if follower.is_done:
+            yield frame(follower.position, {}, "end")
+        if follower.is_done or services.feed.is_closed or time.monotonic() >= deadline:
+            return
+        await asyncio.sleep(0 if pieces else UNSTARTED_SECONDS if follower.is_idle else READ_SECONDS)

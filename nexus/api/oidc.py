@@ -1,16 +1,17 @@
 """Callers who bring a JWT from an OpenID Connect provider."""
 
+import json
 import math
 import threading
 import time
 from typing import Any
 
-import httpx2
 import jwt
 import structlog
 
 from nexus.access.rights import Caller
 from nexus.errors import Unauthenticated, Unavailable
+from nexus.outgoing import CallFailed, HttpClient
 from nexus.redaction import without_credentials
 from nexus.settings import EVERYONE, Settings, claim_text, is_private_channel
 
@@ -29,6 +30,7 @@ class Provider:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._http = HttpClient(FETCH_SECONDS)
         self._lock = threading.Lock()
         self._seats = threading.Semaphore(MAX_WAITING)
         self._keys: list[jwt.PyJWK] = []
@@ -39,12 +41,15 @@ class Provider:
         settings = self._settings
         try:
             key = self._key(jwt.get_unverified_header(token).get("kid"))
+            # Cognito's access tokens have no `aud`, and name their application in `client_id`.
+            unchecked = jwt.decode(token, options={"verify_signature": False})
+            is_for_client = "aud" not in unchecked and unchecked.get("client_id") == settings.oidc_audience
             claims = jwt.decode(
                 token,
                 key,
                 algorithms=[key.algorithm_name],  # The key's own, whatever the token says.
                 issuer=settings.oidc_issuer,
-                audience=settings.oidc_audience,
+                audience=None if is_for_client else settings.oidc_audience,
                 leeway=LEEWAY_SECONDS,
                 options={"require": ["exp"], "verify_iat": False},
             )
@@ -67,27 +72,23 @@ class Provider:
     def fetch_keys(self) -> list[jwt.PyJWK]:
         issuer = str(self._settings.oidc_issuer)
         try:
-            with httpx2.Client(timeout=FETCH_SECONDS) as client:
-                where = f"{issuer.rstrip('/')}/.well-known/openid-configuration"
-                discovery = client.get(where).raise_for_status().json()
-                if discovery["issuer"] != issuer:
-                    raise ValueError(f"it calls itself {discovery['issuer']}")
-                if not is_private_channel(discovery["jwks_uri"]):
-                    raise ValueError("its jwks_uri is not https")
-                keys = jwt.PyJWKSet.from_dict(client.get(discovery["jwks_uri"]).raise_for_status().json())
-        except (
-            httpx2.HTTPError,
-            jwt.PyJWTError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+            discovery = self._fetch(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+            if discovery["issuer"] != issuer:
+                raise ValueError(f"it calls itself {discovery['issuer']}")
+            if not is_private_channel(discovery["jwks_uri"]):
+                raise ValueError("its jwks_uri is not https")
+            keys = jwt.PyJWKSet.from_dict(self._fetch(discovery["jwks_uri"]))
+        except (CallFailed, jwt.PyJWTError, ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             problem = f"The keys of the identity provider {issuer} cannot be had ({cause})."
             raise Unavailable(without_credentials(problem)) from None
         # A symmetric key that is published lets anyone sign.
         return [key for key in keys.keys if key.public_key_use in (None, "sig") and key.key_type != "oct"]
+
+    def _fetch(self, url: str) -> Any:
+        if (answer := self._http.call("GET", url)).status != 200:
+            raise CallFailed(f"{url} answered {answer.status}")
+        return json.loads(answer.body)
 
     def _groups_in(self, claims: dict[str, Any]) -> list[object]:
         name = self._settings.oidc_roles_claim
@@ -132,11 +133,11 @@ class Provider:
             self._lock.release()
 
 
-def _claim(claims: dict[str, Any], name: str) -> object:
-    """A name may itself hold dots, as an address does. Otherwise they lead into nested claims."""
+def _claim(claims: object, name: str) -> object:
+    """Dots lead into nested claims, and at any level a name may itself hold dots, as an address does."""
+    if not isinstance(claims, dict):
+        return None
     if name in claims:
         return claims[name]
-    value: object = claims
-    for step in name.split("."):
-        value = value.get(step) if isinstance(value, dict) else None
-    return value
+    nested = (_claim(claims.get(name[:at]), name[at + 1 :]) for at, sign in enumerate(name) if sign == ".")
+    return next((value for value in nested if value is not None), None)

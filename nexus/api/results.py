@@ -15,13 +15,14 @@ from nexus.api.filters import Matching
 from nexus.api.openapi import PROBLEMS, streamed
 from nexus.api.policy import caller_of, reads_runs
 from nexus.api.responses import INERT
-from nexus.api.services import services_of
+from nexus.api.services import counted_as, services_of
+from nexus.api.slots import LongCall
 from nexus.api.sweeps import sweep_to_read
 from nexus.errors import InvalidRequest
 from nexus.pipeline.export import Record, records
 from nexus.runs.tables import as_text, cells_of
 
-router = APIRouter(tags=["sweeps"], responses=PROBLEMS)
+router = APIRouter(tags=["sweeps"], responses=PROBLEMS, dependencies=[counted_as(LongCall.EXPORT)])
 
 MEDIA_TYPES = {"jsonl": "application/jsonl", "csv": "text/csv"}
 MAX_COLUMNS = 2000

@@ -1,7 +1,6 @@
 """`/api/v1/runs`."""
 
 import asyncio
-from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -13,7 +12,7 @@ from nexus.api.policy import caller_of, changes_runs, reads_runs
 from nexus.api.requests import CancelRequest, PriorityChange, RunRequest
 from nexus.api.responses import blob_response, json_response
 from nexus.api.run_views import Accepted, RunDetail, RunPage, detail_of, summaries_of
-from nexus.api.services import services_of
+from nexus.api.services import await_end, services_of
 from nexus.api.submitting import IDEMPOTENCY_KEY, accept
 from nexus.api.why_views import Why, why_of
 from nexus.errors import Conflict, NotFound
@@ -37,7 +36,9 @@ async def submit_run(request: Request) -> Response:
     """Answers once the run is stored durably."""
     run_id = await accept(request, RunRequest, RunRequest.as_submission)
     response = json_response(Accepted(run_id), 202)
-    response.raw_headers.append((b"location", f"{RUNS_PATH}/{run_id}".encode()))
+    response.raw_headers.append(
+        (b"location", f"{services_of(request).path_prefix}{RUNS_PATH}/{run_id}".encode())
+    )
     return response
 
 
@@ -67,9 +68,9 @@ async def get_run(request: Request, run_id: str, wait: Wait = 0) -> Response:
     """The run with its attempts and history. With `wait`, as soon as it is finished or the time is up."""
     services = services_of(request)
     if wait:
-        with services.waiters.expecting(run_id) as finished, suppress(TimeoutError):
+        with services.waiters.expecting(run_id) as finished:
             if not (await asyncio.to_thread(services.run_to_read, request, run_id)).stage.is_final:
-                await asyncio.wait_for(finished.wait(), wait)
+                await await_end(request, finished, wait)
     return await asyncio.to_thread(_show, request, run_id)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Annotated
@@ -18,7 +17,7 @@ from nexus.api.requests import MAX_DEPENDENCIES, Body, CancelRequest, Id, Ids, N
 from nexus.api.responses import json_response
 from nexus.api.run_views import Accepted, RunSummary, summaries_of
 from nexus.api.runs import RUNS_PATH, Wait
-from nexus.api.services import services_of
+from nexus.api.services import await_end, services_of
 from nexus.api.submitting import admit, charge_for
 from nexus.errors import Forbidden, InvalidRequest, NexusError, NotFound
 from nexus.pipeline.cancel import cancel_all
@@ -151,9 +150,8 @@ async def await_any(request: Request, wait: Wait = 0) -> Response:
     ids = (await services.bodies.decode(request, Awaited)).ids
     with services.waiters.expecting(*ids) as any_finished:
         if not (found := await asyncio.to_thread(_finished, request, ids)) and wait and ids:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(any_finished.wait(), wait)
-                found = await asyncio.to_thread(_finished, request, ids)
+            await await_end(request, any_finished, wait)
+            found = await asyncio.to_thread(_finished, request, ids) if any_finished.is_set() else []
     return json_response(found)
 
 

@@ -1,21 +1,24 @@
 """What the routes work with."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Protocol
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
 
+from fastapi import Depends
 from starlette.requests import Request
 
 from nexus.access.rates import RateLimit
 from nexus.api.bodies import Bodies
 from nexus.api.feed import Feed
 from nexus.api.policy import caller_of
+from nexus.api.slots import LongCall, Slots
 from nexus.api.waiters import Waiters
 from nexus.catalog.cache import Catalog
 from nexus.errors import NotFound
 from nexus.pipeline.context import Context
 from nexus.pipeline.explain import Explainer
-from nexus.pipeline.follow import Follower
 from nexus.pipeline.intake import Intake
 from nexus.pipeline.permissions import require_managing, require_reading
 from nexus.runs.records import Run
@@ -32,6 +35,9 @@ class LoopHealth(Protocol):
     set_aside: dict[str, int]
     full_disks: list[str]
 
+    @property
+    def can_write(self) -> bool: ...
+
 
 @dataclass(frozen=True)
 class Services:
@@ -43,8 +49,9 @@ class Services:
     waiters: Waiters
     feed: Feed
     health: Callable[[], LoopHealth]
+    slots: Slots
     rate_limit: RateLimit | None = None
-    log_followers: set[Follower] = field(default_factory=set)
+    path_prefix: str = ""  # That of the public address.
 
     def find_run(self, run_id: str, algorithm: str | None = None) -> Run:
         """The v1 protocol names a run by its algorithm as well as its id. Nobody's rights are checked."""
@@ -67,3 +74,29 @@ class Services:
 def services_of(request: Request) -> Services:
     services: Services = request.scope[SCOPE_KEY]
     return services
+
+
+def counted_as(kind: LongCall) -> Any:
+    """A route's dependency. It holds a slot until the last byte of the answer has been sent."""
+
+    async def hold_slot(request: Request) -> AsyncIterator[None]:
+        with services_of(request).slots.hold(kind, caller_of(request).name):
+            yield
+
+    return Depends(hold_slot)
+
+
+async def await_end(request: Request, finished: asyncio.Event, seconds: float) -> None:
+    """Until the event is set, the time is up, or the caller has hung up."""
+
+    async def notice_hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        finished.set()
+
+    with services_of(request).slots.hold(LongCall.WAIT, caller_of(request).name), suppress(TimeoutError):
+        watcher = asyncio.create_task(notice_hang_up())
+        try:
+            await asyncio.wait_for(finished.wait(), seconds)
+        finally:
+            watcher.cancel()

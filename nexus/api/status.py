@@ -66,11 +66,14 @@ async def is_healthy(request: Request) -> Response:
 @router.get("/readyz", **documented(Health))
 @open_to_all
 def is_ready(request: Request) -> Response:
-    """503, with the cause, unless the database answers, the templates are loaded and the disk has room."""
+    """503, with the cause, unless the database takes writes, templates are loaded and disks have room."""
     services = services_of(request)
-    if full := services.health().full_disks:
-        raise Unavailable(f"The disk is full. It holds the {', the '.join(full)}.")
+    health = services.health()
+    if health.full_disks:
+        raise Unavailable(f"The disk is full. It holds the {', the '.join(health.full_disks)}.")
     services.context.database.read(installation_id)
+    if not health.can_write:
+        raise Unavailable("The database answers, but has taken no write for 15 s. The log has its error.")
     _ = services.catalog.snapshot
     return json_response(Health("ok"))
 

@@ -4,11 +4,10 @@ import time
 from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
-import httpx2
-
 from nexus.credentials import Credentials, SigningKeys, result_path
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.doctor.services import Records
+from nexus.outgoing import CallFailed, HttpClient
 from nexus.runs.records import AttemptId
 from nexus.settings import STANDALONE_SHARD, Settings, is_loopback
 
@@ -48,18 +47,17 @@ def _try(url: str, keys: SigningKeys) -> Finding | None:
         "/data/": credentials.link(result_path("doctor", NO_RUN), time.time(), 60),
         "/attempts/": f"{receiver}/algorithm/v1/check/doctor/requests/{NO_RUN}",
     }
+    http = HttpClient(ANSWER_SECONDS, uses_proxy=not is_loopback(urlsplit(url).hostname or ""))
     for prefix, address in addresses.items():
         try:
-            answer = httpx2.get(address, timeout=ANSWER_SECONDS)
-        except httpx2.HTTPError as error:
+            answer = http.call("GET", address)
+        except CallFailed as error:
             fix = "Start the server, or correct --public-url, its DNS name, certificate or firewall."
             return failure(CHECK, f"{url} does not answer from here: {error}", fix)
-        if not (answer.status_code == 404 and f"un {NO_RUN} " in answer.text):
+        if not (answer.status == 404 and f"un {NO_RUN} ".encode() in answer.body):
             fix = (
                 f"It must lead to this installation, and any proxy must let {prefix} through "
                 "without credentials."
             )
-            return failure(
-                CHECK, f"{url} answered {answer.status_code} to a signed request for {prefix}", fix
-            )
+            return failure(CHECK, f"{url} answered {answer.status} to a signed request for {prefix}", fix)
     return None

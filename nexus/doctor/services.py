@@ -66,7 +66,7 @@ def check_database(settings: Settings) -> tuple[Finding, Records]:
                 used=database.read(space.used),
                 held_runs=database.read(restored.count),
             )
-            return fine(check, f"{database.description} has this release's schema."), records
+            return fine(check, f"{database.description} has a schema that this release can use."), records
     except NexusError as error:
         return failure(check, _with_cause(error), fix), Records()
 

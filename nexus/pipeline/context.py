@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from nexus.credentials import Credentials
 from nexus.kube.shelf import Shelf
+from nexus.pipeline.budget import MemoryBudget
 from nexus.pipeline.quarantine import Quarantine
 from nexus.placement import Demand
 from nexus.plugins.policy_file import PolicyFile
@@ -89,6 +90,7 @@ class Context:
     lease: leases.Lease | None = None
     webhook_prefixes: tuple[str, ...] = ()
     log_limit: LogLimit = field(default_factory=LogLimit)
+    memory: MemoryBudget = field(default_factory=MemoryBudget)
     placement: PolicyFile = field(default_factory=PolicyFile)
     known_needs: dict[str, Needs] = field(
         default_factory=dict

@@ -15,6 +15,7 @@ from nexus.pipeline.context import Context
 from nexus.pipeline.memory import taught
 from nexus.pipeline.permissions import require_parenting
 from nexus.pipeline.queue_book import QueueBook
+from nexus.pipeline.schema_check import check_schema
 from nexus.pipeline.sources import Sources, current_sources
 from nexus.runs.payloads import canonical_digest, check_parameters, content_hash
 from nexus.runs.records import AttemptId, Blob, Parent, Run
@@ -99,8 +100,7 @@ class Preparer:
         configuration = self._snapshot.configuration(submission.algorithm, submission.overrides)
         parameters, dispatch = memoryview(submission.parameters), configuration.spec.dispatch
         check_parameters(parameters)
-        if schema := configuration.parameter_schema:
-            schema.check(submission.algorithm, parameters)
+        check_schema(self._context.memory, configuration, parameters)
         parent, elders = self._lineage(submission)
         depth = max(elder.depth for elder in elders) + 1 if elders else 0
         if depth > MAX_DEPTH:

@@ -3,15 +3,14 @@
 import threading
 from collections import Counter
 from functools import cached_property
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from queue import SimpleQueue
 
-import httpx2
 import msgspec
 import structlog
 
 from nexus.access.webhooks import prefix_of
 from nexus.errors import NexusError
+from nexus.outgoing import CallFailed, HttpClient
 from nexus.pipeline.context import Context, Duty, Pause
 from nexus.pipeline.links import result_link
 from nexus.runs.records import Run, timestamp
@@ -61,29 +60,23 @@ class Courier:
         return min(max(0, min(waits.values())), MAX_PAUSE_SECONDS) if waits else None
 
     @cached_property
-    def _http(self) -> httpx2.Client:
-        """It keeps neither connections, which a receiver may have closed, nor cookies."""
-        return httpx2.Client(
-            timeout=ANSWER_SECONDS,
-            follow_redirects=False,
-            limits=httpx2.Limits(max_keepalive_connections=0),
-            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-        )
+    def _http(self) -> HttpClient:
+        return HttpClient(ANSWER_SECONDS)
 
-    def _deliver(self, http: httpx2.Client, delivery: Delivery) -> None:
+    def _deliver(self, http: HttpClient, delivery: Delivery) -> None:
         status = None
         try:
             run = self._context.database.read(runs.get, delivery.run_id)
             status = self._post(http, run) if run else GONE
-            trouble = None if httpx2.codes.is_success(status) else f"it answered {status}"
-        except NexusError as error:
+            trouble = None if 200 <= status < 300 else f"it answered {status}"
+        except (NexusError, CallFailed) as error:
             trouble = str(error).rstrip(".")
         except Exception as error:  # Its text may repeat the address.
-            trouble = f"there was no answer ({type(error).__name__})"
+            trouble = f"it could not be sent ({type(error).__name__})"
         self._receipts.put(_receipt(delivery, trouble, is_refused=status == GONE))
         self._context.signals.nudge(Duty.WEBHOOKS)
 
-    def _post(self, http: httpx2.Client, run: Run) -> int:
+    def _post(self, http: HttpClient, run: Run) -> int:
         context, address = self._context, run.webhook or ""
         prefix = prefix_of(address, context.webhook_prefixes)  # The operator may have withdrawn it since.
         facts = {
@@ -101,8 +94,7 @@ class Courier:
         )
         proof = context.credentials.webhook_headers(prefix, run.id, context.database.clock(), body)
         headers = {"Content-Type": "application/json", "User-Agent": "nexus", **proof}
-        with http.stream("POST", address, content=body, headers=headers) as response:  # Its body is not read.
-            return response.status_code
+        return http.call("POST", address, max_bytes=0, content=body, headers=headers).status
 
 
 def _receipt(delivery: Delivery, trouble: str | None, *, is_refused: bool) -> Receipt:

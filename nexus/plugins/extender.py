@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import urllib3
 
+from nexus.outgoing import HttpClient
 from nexus.placement import Demand, Node, ShardFacts
 from nexus.placement.amounts import PODS, quantities_of
 from nexus.plugins.models import ExtenderSpec
@@ -27,7 +27,8 @@ class Extender:
     def __init__(self, spec: ExtenderSpec) -> None:
         self.timeout = float(parse_duration(spec.http_timeout))
         self._spec = spec
-        self._http = urllib3.PoolManager(retries=False)
+        # Its deadline is later than the guard's, which counts the call as slow.
+        self._http = HttpClient(self.timeout + 1, uses_proxy=False, idle_connections=4)
 
     def filter(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> list[str | None] | None:
         if not self._is_interested(demand, nodes):
@@ -68,18 +69,16 @@ class Extender:
             "Nodes": None if by_name else {"metadata": {}, "items": [_node(node, shard) for node in real]},
             "NodeNames": [node.name for node in real] if by_name else None,
         }
-        with self._http.request(
+        answer = self._http.call(
             "POST",
             f"{self._spec.url_prefix.rstrip('/')}/{verb}",
-            body=msgspec.json.encode(question, enc_hook=dict),
+            MAX_ANSWER_BYTES,
+            content=msgspec.json.encode(question, enc_hook=dict),
             headers={"Content-Type": "application/json"},
-            timeout=self.timeout + 1,  # Later than the guard's, which counts it as slow.
-            redirect=False,
-            preload_content=False,
-        ) as response:
-            if response.status != 200:
-                raise ExtenderError(f"it answered HTTP {response.status}")
-            return msgspec.json.decode(response.read(MAX_ANSWER_BYTES))
+        )
+        if answer.status != 200:
+            raise ExtenderError(f"it answered HTTP {answer.status}")
+        return msgspec.json.decode(answer.body)
 
 
 def go_fields(document: Any) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import msgspec
 import psutil
 import structlog
-import urllib3
 from pydantic import Field, validate_call
 
+from nexus.outgoing import HttpClient
 from nexus.placement import Node, ShardFacts
 from nexus.placement.amounts import CPU, MEMORY, STORAGE
 from nexus.plugins.models import HttpAddress
@@ -23,7 +23,6 @@ HOST_LABEL = "kubernetes.io/hostname"
 CPU_SAMPLE_SECONDS = 10
 FIRST_SAMPLE_SECONDS = 0.2
 CALLS_AT_ONCE = 32
-MAX_ANSWER_BYTES = 1 << 20
 
 Facts = dict[str, Any]
 
@@ -82,7 +81,7 @@ class MetalFlow:
         if url is None:  # As in a file written for pipego, whose address is fixed.
             log.warning("inventory_has_no_address", plugin="MetalFlow", fix="give it `args: {url: http://…}`")
         self._url, self._timeout = url, timeout
-        self._http = urllib3.PoolManager(retries=False, timeout=timeout, maxsize=CALLS_AT_ONCE)
+        self._http = HttpClient(timeout, uses_proxy=False, idle_connections=CALLS_AT_ONCE)
 
     def fetch(self, shard: ShardFacts, nodes: Sequence[Node]) -> list[Facts] | None:
         if not self._url:
@@ -99,12 +98,10 @@ class MetalFlow:
         return [known.get(host, {}) for host in hosts]
 
     def _ask(self, url: str, host: str) -> Facts:
-        with self._http.request(
-            "GET", url, fields={"address": host}, redirect=False, preload_content=False
-        ) as response:
-            if response.status != 200:
-                raise OSError(f"it answered HTTP {response.status}")
-            stock = msgspec.json.decode(response.read(MAX_ANSWER_BYTES), type=_Stock, strict=False)
+        answer = self._http.call("GET", url, params={"address": host})
+        if answer.status != 200:
+            raise OSError(f"it answered HTTP {answer.status}")
+        stock = msgspec.json.decode(answer.body, type=_Stock, strict=False)
         return {
             "allocatable": stock.allocatable_resource.amounts,
             "requested": stock.requested_resource.amounts,

@@ -85,6 +85,14 @@ def dependency_failed(upstream_id: str, upstream: Run | None) -> Outcome:
         fate = "is no longer stored"
     else:
         fate = "was a dry run" if upstream.dry_run else f"ended {upstream.stage}"
+    return _after(upstream_id, fate)
+
+
+def dependency_failed_too(upstream_id: str) -> Outcome:
+    return _after(upstream_id, f"ended {Stage.SCHEDULING_FAILED}")
+
+
+def _after(upstream_id: str, fate: str) -> Outcome:
     summary = f"It was to start after run {upstream_id}, which {fate}."
     # Not the other run's cause, which this one's readers may have no right to.
     return Outcome(Stage.SCHEDULING_FAILED, summary, summary, kind=Trouble.DEPENDENCY)

@@ -19,9 +19,11 @@ from nexus.disk import is_full
 from nexus.errors import SetupError, Unavailable
 from nexus.kube.cluster import Cluster
 from nexus.kube.shelf import Shelf
+from nexus.pipeline.budget import MemoryBudget
 from nexus.pipeline.context import Context, Origin, Periods, Signals
 from nexus.pipeline.membership import BEAT_SECONDS, Membership
 from nexus.plugins.policy_file import PolicyFile
+from nexus.server.connections import raise_file_limit
 from nexus.server.gauges import InstallationGauges, ProcessGauges
 from nexus.settings import Settings
 from nexus.store import migrate
@@ -30,7 +32,7 @@ from nexus.store.leases import lease_name
 from nexus.store.members import Profile, Role
 from nexus.store.objects import open_object_store
 from nexus.workers.crew import Crew
-from nexus.workers.health import Health, health_of, serving_health
+from nexus.workers.health import HEARTBEAT, Health, health_of, serving_health
 from nexus.workers.routine import Routine
 
 STOP_SECONDS = 3
@@ -53,6 +55,7 @@ class Process(ExitStack):
 
     def open(self) -> None:
         settings = self._settings
+        raise_file_limit()
         self._placement = PolicyFile(settings.placement)
         self._placement.require_good()
         if settings.placement:
@@ -92,6 +95,7 @@ class Process(ExitStack):
                 move_after=settings.move_after_seconds,
             ),
             log_limit=settings.log_limit,
+            memory=MemoryBudget(settings.max_bytes_in_flight),
             placement=self._placement,
             webhook_prefixes=settings.webhook_prefixes,
             origin=self._open_origin() if settings.syncs and self._role is not Role.API else None,
@@ -131,7 +135,7 @@ class Process(ExitStack):
                 os.kill(os.getpid(), signal.SIGTERM)
 
         beat()
-        routine = Routine("heartbeat", step, lambda: BEAT_SECONDS)
+        routine = Routine(HEARTBEAT, step, lambda: BEAT_SECONDS)
         self.callback(lambda: routine.join(time.monotonic() + STOP_SECONDS))
         self.callback(routine.stop)
         self._heartbeat = routine.start()

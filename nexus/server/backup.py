@@ -101,6 +101,7 @@ def restore(settings: Settings, folder: Path, *, replaces: bool) -> Restored:
             raise SetupError(f"{database.description} holds {count:,} runs. Give --replace to discard them.")
         upgraded = Path(shutil.copyfile(folder / DATABASE, Path(scratch, DATABASE)))
         with copying.open_file(upgraded) as copy:
+            migrate.require_known(copy)
             migrate.upgrade(copy)
             _restore_objects(settings, folder, set(copying.object_keys(copy)) - set(summary.missing_objects))
         needs_keys = summary.has_keys and not _restore_keys(settings, folder / KEYS)
@@ -151,6 +152,7 @@ def _require_database(settings: Settings) -> None:
 def _unused(settings: Settings) -> Iterator[Database]:
     """At this release's schema. A process that was killed a moment ago no longer renews its row."""
     with closing(Database(settings.effective_database_url)) as database:
+        migrate.require_known(database)
         database.align_clock()
         if migrate.revision_of(database) and (before := database.read(members.living)):
             time.sleep(2 * BEAT_SECONDS)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import structlog
 import uvicorn
@@ -23,6 +24,7 @@ from nexus.api.gate import Gate
 from nexus.api.oidc import Provider
 from nexus.api.own_addresses import OwnAddresses
 from nexus.api.services import Services
+from nexus.api.slots import Slots
 from nexus.api.waiters import Waiters
 from nexus.catalog.cache import Catalog
 from nexus.catalog.feeds import cluster_feeds, folder_feeds
@@ -35,6 +37,7 @@ from nexus.pipeline.intake import Intake
 from nexus.pipeline.observe import Observer
 from nexus.pipeline.queue_book import QueueBook
 from nexus.server.assembly import Process, listen, listening_url
+from nexus.server.connections import Connection, drop_stalled, max_connections
 from nexus.settings import Settings, is_loopback
 from nexus.shards.discovery import Discovery
 from nexus.store import tokens
@@ -48,6 +51,7 @@ log = structlog.get_logger()
 CATALOG_SECONDS = 5
 FEED_STOP_SECONDS = 0.5  # Enough for a folder. A cluster's watch is blocked in a read, and holds nothing.
 BLOCKING_CALLS = 40
+TICKS_PER_SECOND = 10  # Uvicorn's.
 UVICORN_OPTIONS: dict[str, Any] = {
     "lifespan": "off",
     "ws": "none",
@@ -76,7 +80,8 @@ def serve(settings: Settings) -> None:
         queues = QueueBook(context, catalog)
         _follow_catalog(catalog, queues, process)
         buffer = process.enter_context(closing(Buffer(context, settings.max_buffered_runs)))
-        bodies = Bodies(settings.max_body_size, settings.max_bytes_in_flight)
+        bodies = Bodies(settings.max_body_size, context.memory)
+        Connection.limit = max_connections()
         services = Services(
             context,
             catalog,
@@ -86,7 +91,9 @@ def serve(settings: Settings) -> None:
             waiters,
             Feed(process.database),
             process.health,
+            Slots(Connection.limit),
             RateLimit(settings.rate_limit, settings.rate_burst) if settings.rate_limit else None,
+            urlsplit(public_url).path.rstrip("/"),
         )
         app = create_app(services, _guard(settings, context, public_url, port))
         process.show_health()
@@ -168,12 +175,17 @@ def _run_http(app: Gate, listener: socket.socket, services: Services) -> None:
             asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(BLOCKING_CALLS, "request"))
             await super().startup(sockets)
 
+        async def on_tick(self, counter: int) -> bool:
+            if counter % TICKS_PER_SECOND == 0:
+                drop_stalled(self.server_state.connections, services.context.memory.capacity // 4)
+            return await super().on_tick(counter)
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             services.waiters.close()
             services.feed.close()
             await super().shutdown(sockets)
 
-    server = Server(uvicorn.Config(app, **UVICORN_OPTIONS))
+    server = Server(uvicorn.Config(app, http=Connection, **UVICORN_OPTIONS))
     # Uvicorn raises its signal again once it has stopped, which would skip our own shutdown.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)

@@ -20,6 +20,7 @@ def open_file(path: Path) -> closing[Database]:
 
 def dump(database: Database, path: Path) -> None:
     """Write one consistent state of it, at whatever schema it has, while others go on using it."""
+    migrate.require_known(database)
     if not (revision := migrate.revision_of(database)):
         raise SetupError(f"{database.description} has no tables, so there is nothing to back up.")
     with migrate.connected(database) as source:

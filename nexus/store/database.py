@@ -1,11 +1,13 @@
 """Connections and transactions, and the few places where SQLite and PostgreSQL differ."""
 
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
+from urllib.parse import unquote
 
 import sqlalchemy as sa
 import structlog
@@ -24,6 +26,9 @@ PATIENCE_SECONDS = 3
 STALL_SECONDS = 5
 STATEMENT_SECONDS = 6
 MAX_VALUES_PER_LIST = 1000
+MIN_POSTGRESQL, MIN_SQLITE = (13,), (3, 35)
+
+_READ_ONLY = "25006"
 
 _MAY_BE_OUTAGE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
 # The drivers raise those classes for these too, although waiting would not help. In PostgreSQL they are
@@ -77,20 +82,24 @@ class Transaction:
 class Database:
     def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
         self._clock_offset = 0.0
+        self._is_supported = False
         self.clock = clock or (lambda: time.time() + self._clock_offset)
         try:
-            parsed = sa.make_url(url.replace("postgres://", "postgresql://", 1))
+            parsed = _parse(url.replace("postgres://", "postgresql://", 1))
         except (sa.exc.ArgumentError, ValueError):
             raise SetupError("--database-url must look like postgresql://USER:PASSWORD@HOST/NAME.") from None
         if parsed.get_backend_name() != "sqlite" and _has_stray_at_sign(url, parsed):
             raise SetupError("--database-url has an @ that is not before its host. In a password, write %40.")
-        self.description = parsed.set(query={}).render_as_string(hide_password=True)
+        hosts = parsed.host or ",".join(parsed.normalized_query.get("host", ())) or None
+        self.description = unquote(parsed.set(host=hosts, query={}).render_as_string(hide_password=True))
         self.is_postgresql = parsed.get_backend_name() == "postgresql"
         if self.is_postgresql:
             self.writer = _postgresql_engine(parsed)
             self._reader = self._autocommitter = _postgresql_engine(
                 parsed, isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True
             )
+            for engine in (self.writer, self._reader):
+                sa.event.listen(engine, "handle_error", self._leave_standby)
         elif parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
             # SQLite takes one writer at a time. Queueing for one connection beats its sleep-and-retry lock.
             self.writer = self._autocommitter = _sqlite_engine(parsed, connections=1)
@@ -129,9 +138,31 @@ class Database:
         if self.is_postgresql and (offset := self.read(_measure_clock_offset)) is not None:
             self._clock_offset = offset
 
+    def require_supported(self) -> None:
+        """Raises `SetupError` for a server on which some of our statements would fail later."""
+        if self._is_supported:
+            return
+        with self._reader.connect() as first, self._reader.connect() as second:
+            name, oldest = ("PostgreSQL", MIN_POSTGRESQL) if self.is_postgresql else ("SQLite", MIN_SQLITE)
+            if (found := first.dialect.server_version_info or oldest) < oldest:
+                versions = (".".join(map(str, each)) for each in (oldest, found))
+                raise SetupError("Nexus needs {} {} or later, and this is {}.".format(name, *versions))
+            if self.is_postgresql and not _have_own_sessions(first, second):
+                raise SetupError(
+                    f"{self.description} is a pooler in transaction mode, in which time limits and prepared "
+                    "statements would pass between its clients. Use session mode, or connect directly."
+                )
+        self._is_supported = True
+
     def close(self) -> None:
         self._reader.dispose()
         self.writer.dispose()
+
+    def _leave_standby(self, error: sa.engine.ExceptionContext) -> None:
+        """After a switchover the old primary still answers, and only a new connection finds the new one."""
+        if getattr(error.original_exception, "sqlstate", None) == _READ_ONLY:
+            error.is_disconnect = True
+            (self._reader if error.engine is self.writer else self.writer).dispose()
 
     def _without_transaction(
         self, engine: sa.Engine, query: Callable[..., T], *args: Any, **kwargs: Any
@@ -170,6 +201,25 @@ def end_stalled_transactions(tx: Transaction) -> None:
         tx.execute(_END_STALLED)
 
 
+def _parse(url: str) -> sa.URL:
+    """libpq takes several hosts with commas between them, and SQLAlchemy takes them only in the query."""
+    found = re.fullmatch(r"(postgresql[^:]*://(?:.*@)?)([^@/?]*,[^@/?]*)([^@]*)", url)
+    if not found:
+        return sa.make_url(url)
+    each = [sa.make_url(f"postgresql://{host}") for host in found[2].split(",")]
+    hosts, ports = ",".join(one.host or "" for one in each), ",".join(str(one.port or 5432) for one in each)
+    return sa.make_url(found[1] + found[3]).update_query_dict({"host": hosts, "port": ports})
+
+
+def _have_own_sessions(first: sa.Connection, second: sa.Connection) -> bool:
+    """A pooler in transaction mode gives two clients the same server process, or one client several."""
+    ours, theirs = (
+        {connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() for _ in range(2)}
+        for connection in (first, second)
+    )
+    return len(ours) == len(theirs) == 1 and ours != theirs
+
+
 def _has_stray_at_sign(url: str, parsed: sa.URL) -> bool:
     """A password is taken to end at its first @, and the rest of it would show in errors as the host."""
     if parsed.password is None:
@@ -189,6 +239,7 @@ def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
     # Without these, a database that stops answering holds its callers for many minutes.
     limits = {
         "application_name": "nexus",
+        "target_session_attrs": "read-write",
         "connect_timeout": "3",
         "tcp_user_timeout": "10000",
         "keepalives_idle": "5",

@@ -66,6 +66,18 @@ def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, tuple[str, S
     }
 
 
+def downstream_of(tx: Transaction, run_ids: Sequence[str], limit: int) -> list[tuple[str, str]]:
+    """The unfinished runs that wait for these, directly or not, nearest first, with their upstreams."""
+    if not run_ids:
+        return []
+    waiting = sa.select(dependencies.c.run_id, dependencies.c.upstream_id).join_from(
+        dependencies, runs, (runs.c.id == dependencies.c.run_id) & runs.c.finished_at.is_(None)
+    )
+    found = waiting.where(dependencies.c.upstream_id.in_(run_ids)).cte("found", recursive=True)
+    found = found.union(waiting.join(found, dependencies.c.upstream_id == found.c.run_id))
+    return [(run_id, upstream) for run_id, upstream in tx.execute(sa.select(found).limit(limit))]
+
+
 def upstreams_of(tx: Transaction, run_id: str) -> list[str]:
     query = sa.select(dependencies.c.upstream_id).where(dependencies.c.run_id == run_id)
     return list(tx.execute(query.order_by(dependencies.c.position)).scalars())

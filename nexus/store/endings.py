@@ -20,6 +20,7 @@ _FINISH = (
     .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)), runs.c.finished_at.is_(None))
     .returning(*runs.c["id", "has_dependents", "has_slot_of", "webhook", "memory_lesson"])
 )
+_SET_TEXTS = runs.update().where(runs.c.id == sa.bindparam("of_run"))
 _MARK_RESULT = (
     runs.update()
     .where(runs.c.id == sa.bindparam("of_run"))
@@ -42,17 +43,15 @@ def finish(
     tx: Transaction, outcome_by_run: Mapping[str, Outcome], propagation: Propagation = Propagation.BACKGROUND
 ) -> Endings:
     endings = Endings()
-    groups: dict[Outcome, list[str]] = defaultdict(list)
+    groups: dict[tuple[Stage, str | None], dict[str, Outcome]] = defaultdict(dict)
     for run_id, outcome in outcome_by_run.items():
-        groups[outcome].append(run_id)
+        groups[outcome.stage, outcome.kind][run_id] = outcome
     # All get their own outcome before any cascade, which may reach another run of this batch.
-    moved = {
-        outcome: _move(tx, run_ids, outcome, propagation, endings) for outcome, run_ids in groups.items()
-    }
-    for outcome, run_ids in moved.items():
-        if outcome.stage is not Stage.COMPLETED and propagation is not Propagation.ORPHAN:
+    moved = [(stage, _move(tx, alike, propagation, endings)) for (stage, _), alike in groups.items()]
+    for stage, run_ids in moved:
+        if stage is not Stage.COMPLETED and propagation is not Propagation.ORPHAN:
             for run_id in _close_to_children(tx, run_ids):
-                _cancel_descendants(tx, run_id, outcome.stage, propagation, endings)
+                _cancel_descendants(tx, run_id, stage, propagation, endings)
     return endings
 
 
@@ -65,23 +64,27 @@ def finish_with_result(tx: Transaction, run_id: str, result: Blob) -> Endings:
 
 
 def _move(
-    tx: Transaction, run_ids: Sequence[str], outcome: Outcome, propagation: Propagation, endings: Endings
+    tx: Transaction, outcome_by_run: Mapping[str, Outcome], propagation: Propagation, endings: Endings
 ) -> list[str]:
+    """The outcomes have one stage and one kind. Their texts may differ."""
+    if not (run_ids := list(outcome_by_run)):
+        return []
+    outcome = outcome_by_run[run_ids[0]]
     values = {
         "stage": outcome.stage,
         **dict.fromkeys(("lane", "start_by", "held_lane", "review_at", "awaits_slot_of", "restored_at")),
         "finished_at": tx.now,
         "modified_at": tx.now,
-        "result_uri": outcome.result_uri,
-        "failure_cause": outcome.cause,
-        "failure_details": outcome.details,
         "failure_kind": outcome.kind,
-        "v1_cause": outcome.v1_cause,
+        **_texts_of(outcome),
     }
     rows = [row for chunk in in_chunks(run_ids) for row in tx.execute(_FINISH, {"ids": chunk, **values})]
     moved = [row.id for row in rows]
     _follow_up(tx, rows, outcome.stage, endings)
-    history.append(tx, moved, outcome.summary)
+    if others := {run_id: each for run_id in moved if (each := outcome_by_run[run_id]) != outcome}:
+        tx.execute(_SET_TEXTS, [{"of_run": run_id, **_texts_of(each)} for run_id, each in others.items()])
+    history.append(tx, [run_id for run_id in moved if run_id not in others], outcome.summary)
+    history.append_each(tx, {run_id: each.summary for run_id, each in others.items()})
     milestones.finished(tx, moved, outcome)
     endings.run_ids += moved
     # Only a cancel stops the Job: after a report it may still be finishing up.
@@ -97,6 +100,15 @@ def _move(
             )
             endings.shards_to_clean_up.update(tx.execute(stop.returning(attempts.c.shard)).scalars())
     return moved
+
+
+def _texts_of(outcome: Outcome) -> dict[str, str | None]:
+    return {
+        "result_uri": outcome.result_uri,
+        "failure_cause": outcome.cause,
+        "failure_details": outcome.details,
+        "v1_cause": outcome.v1_cause,
+    }
 
 
 def _follow_up(
@@ -136,5 +148,5 @@ def _cancel_descendants(
         children: list[str] = []
         for chunk in in_chunks(parents):
             children += tx.execute(sa.select(runs.c.id).where(runs.c.parent_id.in_(chunk))).scalars()
-        _move(tx, children, outcome, propagation, endings)
+        _move(tx, dict.fromkeys(children, outcome), propagation, endings)
         parents = _close_to_children(tx, children)

@@ -17,6 +17,8 @@ from nexus.store.schema import runs
 # These lines of its history are the only record of when a run joined its queue.
 LET_IN, GIVEN_A_SLOT = "Nothing holds it back any more.", "Its sweep has room for it."
 
+MAX_DOWNSTREAM = 2000
+
 HELD_SINCE_RESTORE = (
     "It is held because the database was restored, and it may have run or been cancelled since the backup. "
     "An operator can let it go on with `nexus release`, or cancel it."
@@ -78,9 +80,13 @@ def review(tx: Transaction, run_ids: Sequence[str]) -> endings.Endings:
         run_id: upstream for run_id, (upstream, standing) in obstacles.items() if standing is Standing.BROKEN
     }
     upstreams = run_queries.get_many(tx, list(set(broken.values())))
-    return endings.finish(
-        tx, {run_id: outcomes.dependency_failed(each, upstreams.get(each)) for run_id, each in broken.items()}
-    )
+    failed = {
+        run_id: outcomes.dependency_failed(each, upstreams.get(each)) for run_id, each in broken.items()
+    }
+    # A whole chain ends in this transaction, where each link would otherwise take one of its own.
+    for run_id, upstream in dependencies.downstream_of(tx, list(broken), MAX_DOWNSTREAM):
+        failed.setdefault(run_id, outcomes.dependency_failed_too(upstream))
+    return endings.finish(tx, failed)
 
 
 def free_slots(tx: Transaction) -> dict[str, int]:

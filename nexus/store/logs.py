@@ -16,7 +16,7 @@ from nexus.store.attempts import IS_ATTEMPT, change, key_of
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import attempts, log_pieces, runs
 
-PIECES_PER_READ = 8
+PIECES_PER_READ = 2  # A reader that has stopped holds these in memory.
 
 _RUN_SEQ = sa.select(runs.c.seq).where(runs.c.id == sa.bindparam("of_run")).scalar_subquery()
 _OF_ATTEMPT = (log_pieces.c.run_seq == _RUN_SEQ) & (log_pieces.c.number == sa.bindparam("of_number"))

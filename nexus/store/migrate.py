@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -22,10 +23,11 @@ def upgrade(database: Database, revision: str = "head") -> tuple[str | None, str
     config = _alembic_config()
     with connected(database) as connection:
         lock(connection)
-        before = _revision(database, connection)
+        if is_newer(before := _revision(database, connection)):
+            return before, before
         config.attributes["connection"] = connection
         command.upgrade(config, revision)
-    return before, ScriptDirectory.from_config(config).get_current_head()
+    return before, _head()
 
 
 def revision_of(database: Database) -> str | None:
@@ -33,16 +35,25 @@ def revision_of(database: Database) -> str | None:
         return _revision(database, connection)
 
 
+def is_newer(revision: str | None) -> bool:
+    """Revisions are numbered in order."""
+    return revision is not None and revision > _head()
+
+
 def require_current(database: Database) -> None:
     """For processes that share a database, where an upgrade has to be one deliberate step."""
-    found = revision_of(database)
-    needed = ScriptDirectory.from_config(_alembic_config()).get_current_head()
-    if found != needed:
+    if ((found := revision_of(database)) or "") < _head():
         state = f"has schema {found}" if found else "has no tables yet"
         raise SetupError(
-            f"{database.description} {state}, and this release needs schema {needed}. "
+            f"{database.description} {state}, and this release needs schema {_head()}. "
             "Run `nexus migrate` with the same --database-url first."
         )
+
+
+def require_known(database: Database) -> None:
+    """For copying whole tables, of which a newer schema may have more."""
+    if is_newer(found := revision_of(database)):
+        raise SetupError(f"{database.description} has schema {found}. Use the release that made it.")
 
 
 def installation_id(tx: Transaction) -> str:
@@ -56,17 +67,30 @@ def _alembic_config() -> Config:
     return config
 
 
+@cache
+def _head() -> str:
+    return str(ScriptDirectory.from_config(_alembic_config()).get_current_head())
+
+
 def _revision(database: Database, connection: sa.Connection) -> str | None:
+    """A newer schema is accepted unless it says that this release is too old for it."""
     revision = MigrationContext.configure(connection).get_current_revision()
-    known = {script.revision for script in ScriptDirectory.from_config(_alembic_config()).walk_revisions()}
-    if revision and revision not in known:
-        raise SetupError(f"{database.description} has schema {revision}, from a newer release of Nexus.")
+    if is_newer(revision):
+        release, schema = connection.execute(
+            sa.select(*installation.c["oldest_release", "oldest_schema"])
+        ).one()
+        if is_newer(schema):
+            raise SetupError(
+                f"{database.description} has schema {revision}, from a newer release of Nexus. "
+                f"The oldest release that can run on it is {release}."
+            )
     return revision
 
 
 @contextmanager
 def connected(database: Database) -> Iterator[sa.Connection]:
     try:
+        database.require_supported()
         with database.writer.begin() as connection:
             yield connection
     except sa.exc.DBAPIError as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
 from typing import Protocol
@@ -52,7 +53,9 @@ def open_object_store(url: str | None, default_folder: Path) -> ObjectStore:
 def read_whole(objects: ObjectStore, blob: Blob) -> bytes:
     """Raises `NotFound` if the store answers, and has lost the object."""
     try:
-        return b"".join(objects.get(blob.key)) if blob.key else blob.body or b""
+        whole = BytesIO(blob.body or b"")  # Unlike `join`, this does not hold all of it twice.
+        whole.writelines(objects.get(blob.key) if blob.key else ())
+        return whole.getvalue()
     except Unavailable as error:
         if isinstance(error.__cause__, FileNotFoundError):
             raise NotFound(f"The object store has no {blob.key}.") from None
@@ -112,13 +115,18 @@ class BucketStore:
         except ImportError:
             raise SetupError("S3 needs a driver: install this package with its `s3` extra.") from None
         self._errors = (BaseError, OSError)
-        try:
-            self._bucket = S3Store.from_url(
+
+        def connect(timeout: str) -> S3Store:
+            return S3Store.from_url(
                 url,
-                # The overall timeout also covers a download, which goes at the pace of our own caller.
-                client_options={"allow_http": True, "timeout": "1h", "read_timeout": "60s"},
+                disable_bulk_delete=True,  # Not every store has that call.
+                client_options={"allow_http": True, "timeout": timeout, "read_timeout": "60s"},
                 retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=5)},
             )
+
+        try:
+            # A timeout covers a whole call, and a download goes at the pace of our own caller.
+            self._bucket, self._downloads = connect("2m"), connect("1h")
         except (BaseError, ValueError) as error:
             raise SetupError(f"--object-store-url: {str(error).splitlines()[0]}") from None
 
@@ -130,7 +138,7 @@ class BucketStore:
 
     def get(self, key: str) -> Iterator[bytes]:
         with _as_unavailable(*self._errors):
-            yield from map(bytes, self._bucket.get(key).stream(CHUNK_BYTES))
+            yield from map(bytes, self._downloads.get(key).stream(CHUNK_BYTES))
 
     def delete(self, key: str) -> None:
         with _as_unavailable(*self._errors):

@@ -87,6 +87,9 @@ installation = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("cursor_offset", BigInteger, nullable=False, server_default="0"),  # See `history.move_cursors_on`.
+    # The oldest release that can run on this schema, and the schema that it came with.
+    Column("oldest_release", Text),
+    Column("oldest_schema", Text),
 )
 
 configurations = Table(

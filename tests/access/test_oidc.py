@@ -64,6 +64,33 @@ def test_groups_become_roles_and_add_up(server, identity):
     assert list_runs(server, server.new_token("ci")).status_code == 200
 
 
+def test_a_token_without_an_audience_must_be_for_our_client(server, identity):
+    tokens = [
+        identity.token(aud=audience, client_id=client, **ADMIN)
+        for audience, client in ((None, AUDIENCE), (None, "other"), (None, None), ("other", AUDIENCE))
+    ]
+
+    assert [list_runs(server, token).status_code for token in tokens] == [200, 401, 401, 401]
+
+
+@pytest.mark.parametrize(
+    ("name", "claims"),
+    [
+        ("https://example.com/roles", {"https://example.com/roles": ["a"]}),
+        (
+            "resource_access.nexus.example.com.roles",
+            {"resource_access": {"nexus.example.com": {"roles": ["a"]}}},
+        ),
+        (
+            "https://example.com/claims.roles",
+            {"https://example": {}, "https://example.com/claims": {"roles": ["a"]}},
+        ),
+    ],
+)
+def test_a_name_at_any_level_of_a_claim_may_hold_dots(name, claims):
+    assert oidc._claim(claims, name) == ["a"]
+
+
 def test_bad_tokens_are_refused_with_the_cause(server, identity):
     claims, kid = identity.claims(**ADMIN), {"kid": "first"}
     head, _, signature = identity.token().split(".")

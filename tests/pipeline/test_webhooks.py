@@ -72,3 +72,13 @@ def test_a_hanging_receiver_holds_up_no_other_and_a_crash_loses_no_call(pipeline
         eventually(lambda: successor.step() is None and not pipeline.database.read(deliveries.next_due))
 
     assert {call.data["id"] for call in hooks.calls} == stuck
+
+
+def test_a_receiver_that_answers_a_byte_at_a_time_is_given_up_at_the_deadline(pipeline, hooks, monkeypatch):
+    monkeypatch.setattr("nexus.pipeline.webhooks.ANSWER_SECONDS", 0.5)
+    hooks.trickles = True
+    run_id = ended(pipeline, hooks)
+
+    try_once(pipeline)
+
+    assert "no whole answer within 0.5 s" in pipeline.history(run_id)[-1]

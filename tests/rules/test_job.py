@@ -38,7 +38,7 @@ def test_every_field_of_a_template_reaches_the_job():
     labels = {
         "science.sneaksanddata.com/algorithm-template-name": "new-form",
         "science.sneaksanddata.com/nexus-component": "algorithm-run",
-        "science.sneaksanddata.com/nexus-version": "0.1.0-python",
+        "science.sneaksanddata.com/nexus-version": "0.2.0-python",
         "nexus.runs/installation": "ours",
         "nexus.runs/run-id": "run",
         "nexus.runs/attempt": "1",

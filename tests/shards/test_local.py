@@ -103,6 +103,18 @@ def test_the_shard_recovers_when_the_process_that_starts_runners_dies(local):
     assert not local.shard.find(running).gone
 
 
+def test_a_launch_that_stalls_is_given_up_and_the_next_works(local, monkeypatch):
+    local.launch("true")
+    local.shard._forker.send_signal(signal.SIGSTOP)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("nexus.shards.local.shard.START_SECONDS", 0.2)
+        with pytest.raises(ShardUnavailable, match="gave no answer"):
+            local.launch("true")
+
+    assert local.ended(local.launch("true")).verdict is Verdict.SUCCEEDED
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [

@@ -36,10 +36,25 @@ def test_two_upgrades_at_once_make_one_installation(database_url, tmp_path):
         assert scalar(database, "SELECT count(*) FROM installation") == 1
 
 
-def test_a_database_from_a_newer_release_is_refused(database):
+def test_a_newer_schema_is_used_unless_it_says_that_this_release_is_too_old(database, database_url, tmp_path):
     scalar(database, "UPDATE alembic_version SET version_num = '9999' RETURNING 1")
 
-    with pytest.raises(SetupError, match="newer release"):
+    require_current(database)
+    assert upgrade(database) == ("9999", "9999")
+    backup = nexus("backup", tmp_path / "backup", "--database-url", database_url)
+    assert "Use the release that made it" in backup.stderr
+
+    scalar(database, "UPDATE installation SET oldest_release = '7.0', oldest_schema = '9998' RETURNING 1")
+    for use in (upgrade, require_current):
+        with pytest.raises(SetupError, match=r"oldest release that can run on it is 7\.0"):
+            use(database)
+
+
+def test_a_server_that_is_too_old_is_refused_with_both_versions(database_url, monkeypatch):
+    for name in ("MIN_SQLITE", "MIN_POSTGRESQL"):
+        monkeypatch.setattr(f"nexus.store.database.{name}", (99, 1))
+
+    with closing(Database(database_url)) as database, pytest.raises(SetupError, match=r"99\.1 or later, and"):
         upgrade(database)
 
 

@@ -1,6 +1,8 @@
 import os
+import threading
 import time
 import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -51,3 +53,24 @@ def test_objects_are_found_and_listed_with_their_age(objects):
 
     assert (objects.has("a.payload"), objects.has("c.payload")) == (True, False)
     assert listed == pytest.approx(dict.fromkeys(["a.payload", "b.payload"], time.time()), abs=600)
+
+
+def test_a_store_without_bulk_deletes_has_its_objects_deleted(monkeypatch, tmp_path):
+    deleted = []
+
+    class Store(BaseHTTPRequestHandler):  # It answers any other method with 501.
+        def do_DELETE(self):
+            deleted.append(self.path)
+            self.send_response(204)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Store) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(name, "test")
+
+        open_object_store("s3://nexus/prefix", tmp_path).delete("key")
+        server.shutdown()
+
+    assert deleted == ["/nexus/prefix/key"]

@@ -4,6 +4,7 @@ import base64
 import hmac
 import json
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -28,6 +29,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.calls.append(Call(self.path, dict(self.headers), body))
+        has_begun = False
+        while self.server.trickles:  # Until the caller hangs up.
+            self.wfile.write(b" " if has_begun else b"HTTP/1.1 200 OK")
+            has_begun = True
+            time.sleep(0.05)
         self.server.answering.wait()
         self.send_response(self.server.statuses.pop(0) if self.server.statuses else 204)
         self.send_header("Location", "/hooks/elsewhere")
@@ -45,6 +51,7 @@ def receiver():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.calls, server.statuses, server.answering = [], [], threading.Event()
         server.answering.set()
+        server.trickles, server.handle_error = False, lambda *_: None
         server.prefix = f"http://127.0.0.1:{server.server_port}/hooks"
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:

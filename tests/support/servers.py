@@ -13,7 +13,7 @@ import psycopg
 from redis import Redis as Client
 
 from tests.support.processes import Daemons, free_ports, is_listening
-from tests.support.programs import conda, find_or_install, run
+from tests.support.programs import conda, debian, find_or_install, run
 
 
 class PostgreSQL:
@@ -48,6 +48,16 @@ class PostgreSQL:
         self.process.send_signal(signal.SIGQUIT)  # Unlike a kill, this also ends its children.
         self.process.wait()
 
+    def stop(self):
+        """Its standbys get all that it has written."""
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait()
+
+    def follow(self, primary):
+        """From its next start it is a standby."""
+        (self.folder / "data/standby.signal").touch()
+        self._command += ["-c", f"primary_conninfo={primary.url()}"]
+
     def url(self, name="postgres"):
         return f"postgresql://nexus@127.0.0.1:{self.port}/{name}"
 
@@ -66,7 +76,7 @@ class PostgreSQL:
 
 
 @contextmanager
-def postgresql(*, durable=False):
+def postgresql(*, durable=False, primary=None):
     debian_folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     initdb = find_or_install("initdb", "postgresql", also_in=debian_folders)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
@@ -75,24 +85,40 @@ def postgresql(*, durable=False):
             nobody = pwd.getpwnam("nobody")
             user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-        run(
-            initdb,
-            "data",
-            "--username=nexus",
-            "--auth=trust",
-            "-EUTF8",
-            "--no-locale",
-            "-N",
-            cwd=folder,
-            **user,
-        )
+        if primary:
+            copy = ["--dbname", primary.url(), "--pgdata=data", "--checkpoint=fast", "--no-sync"]
+            run(initdb.with_name("pg_basebackup"), *copy, cwd=folder, **user)
+        else:
+            options = ["--username=nexus", "--auth=trust", "-EUTF8", "--no-locale", "-N"]
+            run(initdb, "data", *options, cwd=folder, **user)
         with Daemons(folder, **user) as daemons:
             server = PostgreSQL(daemons, initdb.with_name("postgres"), durable)
+            if primary:
+                server.follow(primary)
             try:
                 server.start()
                 yield server
             finally:
                 server.crash()
+
+
+@contextmanager
+def pgbouncer(server, mode):
+    """Yields the address of a pooler before the server's first database."""
+    root = debian("pgbouncer", "pgbouncer", with_dependencies=True)
+    libraries = os.pathsep.join(map(str, root.glob("usr/lib/*-linux-gnu")))
+    (port,) = free_ports(1)
+    with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
+        Path(folder, "ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={server.port} user=nexus\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = any\npool_mode = {mode}\n"
+        )
+        as_user = ["--user", "nobody"] if os.getuid() == 0 else []
+        command = [root / "usr/sbin/pgbouncer", *as_user, "ini"]
+        daemons.start("pgbouncer", *command, env={"LD_LIBRARY_PATH": libraries})
+        daemons.wait_for("PgBouncer", lambda: is_listening(port))
+        yield f"postgresql://nexus@127.0.0.1:{port}/postgres"
 
 
 class Redis:

@@ -156,6 +156,25 @@ def test_a_shard_that_cannot_be_opened_keeps_no_other_lease_from_being_taken(pip
     assert crew.routine(Duty.LAUNCH, "local")
 
 
+def test_a_shard_that_does_not_close_holds_up_no_heartbeat(pipeline, start_crew, monkeypatch):
+    may_close = threading.Event()
+    monkeypatch.setattr("nexus.workers.crew.HANDOVER_SECONDS", 0.1)
+    monkeypatch.setattr(pipeline.shard, "close", may_close.wait)
+    pipeline.database.write(leases.release, [leases.Lease("shard local", 1)])
+    sources = {"local": ShardSource("here", b"", lambda: pipeline.shard)}
+    crew = start_crew("one", sources)
+    sources.clear()
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(crew.beat).result(30)
+        finally:
+            may_close.set()
+
+    assert pipeline.database.read(leases.holders) == {"dispatcher": "one"}
+    monkeypatch.undo()
+
+
 def test_a_shard_with_live_runs_is_not_looked_for_in_another_place(pipeline, start_crew):
     run_id = pipeline.start()
     pipeline.database.write(leases.release, [leases.Lease("shard local", 1)])

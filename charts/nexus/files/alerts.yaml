@@ -12,7 +12,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: Nexus cannot reach its database, and answers 503. Run `nexus doctor`.
+          summary: Nexus cannot reach a database that takes writes, and answers 503. Run `nexus doctor`.
       - alert: NexusNoWorker
         expr: max by (job) (nexus_processes{role=~"worker|embedded"}) == 0
         for: 2m
@@ -71,6 +71,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Nexus answers over 1% of requests with a server error.
+      - alert: NexusNotAccepting
+        expr: |
+          sum by (job) (rate(nexus_http_requests_total{status=~"5..",route=~"POST /(api/v1/runs(/batch)?|algorithm/v1/run/.*)"}[2m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Submissions keep being refused, as when the object store is down or a disk is full. Run `nexus doctor`.
       - alert: NexusRedisDown
         expr: min by (job) (nexus_redis_up) == 0
         for: 10m

@@ -42,6 +42,7 @@ log = structlog.get_logger()
 
 RELIST_SECONDS = 5
 STOP_SECONDS = 1
+START_SECONDS = 10
 
 # Python starts without its site packages, which is faster, so it has to be told where this package is.
 _FORKER = f"import sys; sys.path.append(sys.argv[1]); from {runner.__name__} import main; main()"
@@ -145,6 +146,8 @@ class LocalShard:
     def watch(self) -> Iterator[Sighting]:
         # Open for writing too, so that it does not read as closed between one runner and the next.
         with os.fdopen(os.open(self._bell, os.O_RDWR), "rb", buffering=0) as bell:
+            news = select.poll()  # `select.select` refuses a file whose number is above 1,023.
+            news.register(bell, select.POLLIN)
             ended: set[str] = set()
             next_listing = 0.0
             while not self._closed:
@@ -155,7 +158,7 @@ class LocalShard:
                     ended &= present
                     names = present - ended
                     self._unreadable &= present
-                elif select.select([bell], [], [], TICK_SECONDS)[0]:
+                elif news.poll(TICK_SECONDS * 1000):
                     names = set(bell.read(1 << 16).decode(errors="replace").split())
                 else:
                     names = set()
@@ -189,6 +192,11 @@ class LocalShard:
                 assert self._forker.stdout
                 self._forker.stdin.write(msgspec.json.encode(order) + b"\n")
                 self._forker.stdin.flush()
+                answer = select.poll()
+                answer.register(self._forker.stdout, select.POLLIN)
+                if not answer.poll(START_SECONDS * 1000):
+                    self._forker.kill()
+                    raise TimeoutError(f"the process that starts them gave no answer in {START_SECONDS} s")
                 if not self._forker.stdout.readline():
                     raise BrokenPipeError("the process that starts them has died")
             except OSError as error:

@@ -1,0 +1,45 @@
+"""Limits on how many long calls a server has open, so that they leave room for short ones."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+from nexus.errors import TooFast
+
+MAX_LOGS = 200  # Each reads the database for itself.
+MAX_EXPORTS = 16  # Each holds a page of parameters and results.
+RETRY_SECONDS = 2
+
+
+class LongCall(StrEnum):
+    WAIT = "waits and event streams"
+    LOG = "logs"
+    EXPORT = "exports"
+
+
+class Slots:
+    """Used from one event loop. A caller who has a name gets at most half of each kind."""
+
+    def __init__(self, max_connections: int) -> None:
+        self._limits = {
+            LongCall.WAIT: max_connections * 2 // 3,
+            LongCall.LOG: min(MAX_LOGS, max_connections // 6),
+            LongCall.EXPORT: MAX_EXPORTS,
+        }
+        self._taken: dict[LongCall, Counter[str | None]] = {kind: Counter() for kind in LongCall}
+
+    @contextmanager
+    def hold(self, kind: LongCall, caller: str | None) -> Iterator[None]:
+        taken, limit = self._taken[kind], self._limits[kind]
+        if taken.total() >= limit:
+            raise TooFast(f"This server has {limit:,} {kind} open already.", RETRY_SECONDS)
+        if caller and taken[caller] >= limit / 2:
+            raise TooFast(f"You have {taken[caller]:,} {kind} open already.", RETRY_SECONDS)
+        taken[caller] += 1
+        try:
+            yield
+        finally:
+            taken[caller] -= 1
+            if not taken[caller]:
+                del taken[caller]

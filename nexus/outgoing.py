@@ -1,0 +1,71 @@
+"""HTTP calls to other systems, each with a deadline for the whole call.
+
+A blocking client's timeout holds for each read, so a server that sends a byte now and then could keep a
+call open for ever. Only an asynchronous call can be cancelled, so all of them run on one event loop.
+"""
+
+import asyncio
+import threading
+from functools import cache
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any, NamedTuple
+
+import httpx2
+
+MAX_ANSWER_BYTES = 1 << 20
+
+
+class CallFailed(Exception):
+    """Its text never repeats the address, which may hold a secret."""
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+
+
+class HttpClient:
+    """For any thread. It follows no redirect, and keeps no cookie."""
+
+    def __init__(self, seconds: float, *, uses_proxy: bool = True, idle_connections: int = 0) -> None:
+        self._seconds = seconds
+        self._loop = _loop()
+        self._client = httpx2.AsyncClient(
+            timeout=None,
+            trust_env=uses_proxy,
+            verify=_tls(),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=idle_connections),
+            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+        )
+
+    def call(self, method: str, url: str, max_bytes: int = MAX_ANSWER_BYTES, **request: Any) -> Answer:
+        """With `max_bytes` 0 the answer's body is not read."""
+        call = asyncio.wait_for(self._call(method, url, max_bytes, request), self._seconds)
+        try:
+            return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+        except TimeoutError:
+            raise CallFailed(f"there was no whole answer within {self._seconds:g} s") from None
+        except httpx2.ConnectError as error:
+            raise CallFailed(f"there was no connection ({error})") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise CallFailed(f"there was no answer ({type(error).__name__})") from None
+
+    async def _call(self, method: str, url: str, max_bytes: int, request: dict[str, Any]) -> Answer:
+        body = bytearray()
+        async with self._client.stream(method, url, **request) as response:
+            if max_bytes:
+                async for chunk in response.aiter_bytes():
+                    body += chunk
+                    if len(body) > max_bytes:
+                        raise CallFailed(f"the answer is longer than {max_bytes:,} bytes")
+        return Answer(response.status_code, bytes(body))
+
+
+_tls = cache(httpx2.create_ssl_context)
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="outgoing calls", daemon=True).start()
+    return loop

@@ -1,0 +1,92 @@
+"""Limits on callers' connections, none of which Uvicorn has: their number, their heads and their stalls."""
+
+import asyncio
+import resource
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import structlog
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+log = structlog.get_logger()
+
+MAX_CONNECTIONS = 20_000
+MIN_RESERVED_FILES = 256  # For the database, the shards and the loops.
+MAX_HEAD_BYTES = 256 << 10
+READER_SECONDS = 20  # For which a caller may take none of what it is being sent.
+WRITER_SECONDS = 120  # For which a caller may take to send a request's head, or pause in its body.
+
+_FULL = b"This server has as many connections as it can hold."
+_REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n\r\n" + _FULL
+
+
+def raise_file_limit() -> None:
+    """Many systems start a process with 1,024 files, and let it ask for more. macOS grants only 10,240."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (1 << 16, 10_240):
+        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with suppress(ValueError, OSError):
+            if 0 <= soft < limit:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            return
+
+
+def max_connections() -> int:
+    """A connection may have a second file open, for an upload or a download."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    spare = files - max(MIN_RESERVED_FILES, files // 4)
+    return MAX_CONNECTIONS if files == resource.RLIM_INFINITY else max(32, min(MAX_CONNECTIONS, spare // 2))
+
+
+class Connection(HttpToolsProtocol):
+    limit = MAX_CONNECTIONS
+
+    _head_bytes = 0
+    _unsent = 0
+    _has_news = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._heard_at = self._taken_at = time.monotonic()
+        if len(self.connections) > self.limit:
+            transport.write(_REFUSAL)
+            transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self.cycle and self.cycle.scope is self.scope:  # The head of the latest request is complete.
+            self._head_bytes, self._has_news = 0, True
+        elif self._head_bytes > MAX_HEAD_BYTES:
+            self.send_400_response(f"The address and the headers are longer than {MAX_HEAD_BYTES:,} bytes.")
+        else:
+            self._head_bytes += len(data)
+
+    def stalled_bytes(self, now: float) -> int:
+        """Call this every second. It is 0 unless the caller has taken nothing since the last call."""
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        if before != self._unsent or not before:
+            self._taken_at = now
+        if self._has_news or self.flow.read_paused or self._is_served():
+            self._heard_at, self._has_news = now, False
+        return self._unsent if self._taken_at < now else 0
+
+    def is_overdue(self, now: float) -> bool:
+        return now > self._taken_at + READER_SECONDS or now > self._heard_at + WRITER_SECONDS
+
+    def _is_served(self) -> bool:
+        """Whether the next move is ours, or Uvicorn's own timer for idle connections is running."""
+        is_answering = self.cycle and not (self.cycle.more_body or self.cycle.response_complete)
+        return bool(is_answering or self._unsent or self.timeout_keep_alive_task)
+
+
+def drop_stalled(connections: Iterable[object], max_stalled_bytes: int) -> None:
+    """Readers that have stopped go at once if together they hold more than that."""
+    now, held, dropped = time.monotonic(), 0, 0
+    for each in [each for each in connections if isinstance(each, Connection)]:
+        held += (stalled := each.stalled_bytes(now))
+        if each.is_overdue(now) or (stalled and held > max_stalled_bytes):
+            each.transport.abort()
+            dropped += 1
+    if dropped:
+        log.info("stalled_connections_dropped", count=dropped)
