@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -43,9 +43,9 @@ class BoundCluster(Cluster):
         self._failure: ClusterError | None = None
         self._failure_holds_until = -math.inf
 
-    def stream(self, path: str, query: Query, silence_seconds: float) -> Iterator[Object]:
+    def stream(self, path: str, query: Query, seconds: float) -> Iterator[Object]:
         """A watch that is still open on the right cluster ends too, so that supervision stops."""
-        for event in super().stream(path, query, silence_seconds):
+        for event in super().stream(path, query, seconds):
             if (failure := self._failure) and failure.status == MISDIRECTED:
                 raise ClusterError(str(failure), MISDIRECTED)
             yield event
@@ -126,8 +126,4 @@ class BoundCluster(Cluster):
             raise
 
     def _authority(self) -> str:
-        configuration = self.connect().configuration
-        content = configuration.host.encode()
-        with suppress(OSError):
-            content = Path(configuration.ssl_ca_cert).read_bytes() if configuration.ssl_ca_cert else content
-        return hashlib.blake2b(content, digest_size=16).hexdigest()
+        return hashlib.blake2b(self._connected().authority, digest_size=16).hexdigest()

@@ -1,53 +1,38 @@
 """Calls to one API server, in plain dictionaries.
 
-The official client supplies credentials and connections. Its typed models are bypassed, as they
+The official client reads kubeconfigs. Its typed models are bypassed, as they
 cost ten times as much per watch event and reject fields that a newer cluster may send.
 """
 
 import math
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
 import tenacity
 import urllib3
-from kubernetes import config
-from kubernetes.client.api_client import ApiClient
-from kubernetes.client.configuration import Configuration
-from kubernetes.client.exceptions import ApiException
 
+from nexus.kube.connection import Connection
+from nexus.kube.connection import Kubelet as Kubelet
+from nexus.kube.errors import ClusterError as ClusterError
+from nexus.kube.errors import PluginError
 from nexus.kube.pacing import Pace
-from nexus.redaction import without_credentials
 
 Object = dict[str, Any]
 Query = Mapping[str, str | int]
 
-CONNECTIONS = 128
 CONNECT_SECONDS = 3
-READ_SECONDS = 10
+READ_SECONDS = 10  # For a whole answer, however its bytes are spaced.
+LONG_BODY_SECONDS = 30  # For a page of a list, or a log, once its headers have come.
 PATIENCE_SECONDS = 3
 MAX_RETRY_AFTER_SECONDS = 60
-
-
-class ClusterError(Exception):
-    """Its message is stored and shown to callers, and may quote an address from a kubeconfig."""
-
-    def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
-        super().__init__(without_credentials(message))
-        self.status = status  # None if there was no answer.
-        self.retry_after = retry_after
-
-
-class Kubelet(NamedTuple):
-    """To be called in place of the API server, with the same credentials."""
-
-    url: str
-    is_verified: bool
+MAX_PLUGIN_PAUSE_SECONDS = 10
 
 
 def _may_pass(error: BaseException) -> bool:
@@ -80,7 +65,9 @@ class Cluster:
         self._pace = Pace(calls_per_second)
         self._kubeconfig = kubeconfig
         self._lock = threading.Lock()
-        self._client: Future[ApiClient] | None = None
+        self._connection: Future[Connection] | None = None
+        self._plugin_pause = 0.0
+        self._plugin_due_at = -math.inf
         self.last_token = ""
 
     def call(self, method: str, path: str, query: Query | None = None, body: Object | None = None) -> Object:
@@ -88,6 +75,8 @@ class Cluster:
 
         def call_once() -> Object:
             with self._exchange(method, path, query, body, READ_SECONDS) as response:
+                if "limit" in (query or ()):
+                    _allow(response, LONG_BODY_SECONDS)
                 return msgspec.json.decode(response.data, type=Object)
 
         return _RETRYING(call_once)
@@ -100,73 +89,64 @@ class Cluster:
         """
         self._await_turn()
         with self._open("GET", path, query, None, READ_SECONDS) as response:
-            if waits and (socket := getattr(response.connection, "sock", None)):
-                socket.settimeout(None)
+            _allow(response, None if waits else LONG_BODY_SECONDS)
             yield response
 
-    def stream(self, path: str, query: Query, silence_seconds: float) -> Iterator[Object]:
-        with self._exchange("GET", path, query, None, silence_seconds) as response:
+    def stream(self, path: str, query: Query, seconds: float) -> Iterator[Object]:
+        with self._exchange("GET", path, query, None, seconds) as response:
             for line in response:
                 yield msgspec.json.decode(line, type=Object)
 
-    def connect(self) -> ApiClient:
-        """A kubeconfig's credential plugin may hang, so the file is loaded in a thread that can be left."""
-        with self._lock:
-            if self._client is None or (self._client.done() and self._client.exception()):
-                self._client = Future()
-                threading.Thread(
-                    target=self._load, args=[self._client], name="kubeconfig", daemon=True
-                ).start()
-            client = self._client
-        try:
-            return client.result(READ_SECONDS)
-        except TimeoutError:
-            raise ClusterError(f"the credential plugin of {self._kubeconfig} does not answer") from None
-        except ClusterError as error:
-            raise ClusterError(str(error)) from None
+    def connect(self) -> None:
+        """Raises if the kubeconfig cannot be used. A plugin that fails may work at the next call."""
+        with suppress(PluginError):
+            self._connected()
 
     def close(self) -> None:
         """The next call reads the kubeconfig again."""
         with self._lock:
-            client, self._client = self._client, None
-        if client and client.done() and not client.exception():
-            client.result().close()
+            self._disconnect()
 
-    def _load(self, client: Future[ApiClient]) -> None:
+    def _connected(self) -> Connection:
+        """Callers share one reading of the kubeconfig, in a thread that they can stop waiting for."""
+        with self._lock:
+            if self._connection is None or self._is_to_be_replaced(self._connection):
+                self._disconnect()
+                self._connection = Future()
+                threading.Thread(
+                    target=self._load, args=[self._connection], name="kubeconfig", daemon=True
+                ).start()
+            connection = self._connection
         try:
-            client.set_result(ApiClient(self._load_configuration()))
-        except Exception as error:
-            client.set_exception(error)
+            return connection.result(READ_SECONDS)
+        except TimeoutError:
+            raise PluginError(f"the credential plugin of {self._kubeconfig} does not answer") from None
+        except ClusterError as error:
+            raise type(error)(str(error)) from None
 
-    def _load_configuration(self) -> Configuration:
-        configuration = Configuration(retries=False, connection_pool_maxsize=CONNECTIONS)
-        configuration.keep_alive = True
+    def _is_to_be_replaced(self, connection: Future[Connection]) -> bool:
+        if not connection.done():
+            return False
+        if connection.exception():
+            return time.monotonic() >= self._plugin_due_at
+        return connection.result().is_outdated
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection and connection.done() and not connection.exception():
+            connection.result().pools.clear()
+
+    def _load(self, connection: Future[Connection]) -> None:
         try:
-            if self._kubeconfig:
-                config.load_kube_config(str(self._kubeconfig), None, configuration, persist_config=False)
-            else:
-                config.load_incluster_config(configuration)
-        except config.ConfigException as error:
-            raise ClusterError(
-                f"cannot load {self._kubeconfig or 'in-cluster credentials'}: {error}"
-            ) from None
-        except Exception as error:
-            # A malformed file raises anything, and a YAML error quotes the line, which may hold a token.
-            raise ClusterError(f"{self._kubeconfig} is not a kubeconfig ({type(error).__name__})") from None
-        # Unless it has been set, the client searches the environment for a proxy again at every call.
-        configuration.proxy = configuration.proxy
-        if self._kubelet:
-            configuration.verify_ssl, configuration.tls_server_name = self._kubelet.is_verified, None
-        return configuration
-
-    def _trimmed(self, authorization: str) -> str:
-        """The client keeps the line break that ends a token's file, and the error would quote the token."""
-        scheme, _, token = authorization.partition(" ")
-        self.last_token = token = token.strip()
-        if not (token.isascii() and token.isprintable()):
-            self.close()  # The file may be corrected.
-            raise ClusterError(f"the token of {self._kubeconfig} is more than one line of plain text")
-        return f"{scheme} {token}"
+            loaded = Connection(self._kubeconfig, self._kubelet)
+        except ClusterError as error:
+            if isinstance(error, PluginError):
+                self._plugin_due_at = time.monotonic() + self._plugin_pause
+                self._plugin_pause = min(self._plugin_pause * 2 or 1, MAX_PLUGIN_PAUSE_SECONDS)
+            connection.set_exception(error)
+        else:
+            self._plugin_pause = 0
+            connection.set_result(loaded)
 
     def _await_turn(self) -> None:
         if not self._pace.await_turn(PATIENCE_SECONDS):
@@ -191,33 +171,42 @@ class Cluster:
     def _open(
         self, method: str, path: str, query: Query | None, body: Object | None, read_seconds: float
     ) -> Iterator[urllib3.HTTPResponse]:
-        client = self.connect()
+        connection = self._connected()
         headers = {
             "Accept": "application/json, */*",
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
             "User-Agent": "nexus",
         }
-        client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)
-        if authorization := headers.get("authorization"):
-            headers["authorization"] = self._trimmed(authorization)
-        # The client puts the API server's address back into its configuration whenever it reads its token.
-        host = self._kubelet.url if self._kubelet else client.configuration.host
-        url = host.rstrip("/") + path + (f"?{urlencode(query)}" if query else "")
+        if authorization := connection.authorization():
+            scheme, self.last_token = authorization
+            headers["Authorization"] = f"{scheme} {self.last_token}"
+        host = connection.host
         try:
-            timeout = (CONNECT_SECONDS, read_seconds)
-            response = client.call_api(method, url, headers, body, _request_timeout=timeout).response
+            response = connection.pools.urlopen(
+                method,
+                host + path + (f"?{urlencode(query)}" if query else ""),
+                redirect=False,
+                body=None if body is None else msgspec.json.encode(body),
+                headers=headers,
+                timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=read_seconds),
+                preload_content=False,
+            )
+            assert isinstance(response, urllib3.HTTPResponse)
             with response:
                 if response.status == 401:
-                    self.close()  # The token may have been rotated on disk.
+                    connection.expire()  # The token may have been rotated on disk, or revoked early.
                 if response.status >= 300:
                     raise _refusal(response)
                 yield response
         except urllib3.exceptions.HTTPError as error:
             raise ClusterError(f"no answer from {host}: {error.__context__ or error}") from None
-        except ApiException as error:  # How the client reports a TLS failure.
-            raise ClusterError(" ".join(str(error.reason).split())) from None
         except msgspec.DecodeError:
             raise ClusterError(f"{host} did not answer as an API server does") from None
+
+
+def _allow(response: urllib3.HTTPResponse, seconds: float | None) -> None:
+    if socket := getattr(response.connection, "sock", None):
+        socket.settimeout(seconds)
 
 
 def _refusal(response: urllib3.HTTPResponse) -> ClusterError:

@@ -110,7 +110,7 @@ def _digested(digest: Callable[[Object], T], objects: Iterable[Object]) -> Itera
 
 def _watch(cluster: Cluster, path: str, query: Query, version: str) -> Iterator[Object]:
     watch = {"watch": "true", "resourceVersion": version, "allowWatchBookmarks": "true"}
-    # The server ends each watch by itself, so a longer silence means that the connection is dead.
+    # The server ends each watch by itself, so one that lasts longer means that the connection is dead.
     for event in cluster.stream(path, {**query, **watch, "timeoutSeconds": WATCH_SECONDS}, WATCH_SECONDS + 5):
         if event["type"] == "ERROR":
             raise ClusterError(

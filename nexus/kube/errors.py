@@ -1,0 +1,14 @@
+from nexus.redaction import without_credentials
+
+
+class ClusterError(Exception):
+    """Its message is stored and shown to callers, and may quote an address from a kubeconfig."""
+
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
+        super().__init__(without_credentials(message))
+        self.status = status  # None if there was no answer.
+        self.retry_after = retry_after
+
+
+class PluginError(ClusterError):
+    """A kubeconfig's credential plugin gave no credential this time."""
