@@ -13,6 +13,7 @@ from nexus.pipeline.conclude import conclude
 from nexus.pipeline.context import Context, Duty, Pause
 from nexus.pipeline.late_submission import take_over
 from nexus.pipeline.launch import launch
+from nexus.pipeline.probe import Prober
 from nexus.pipeline.release import Releaser
 from nexus.pipeline.retention import Retention
 from nexus.pipeline.sample import Sampler
@@ -112,6 +113,7 @@ def _shard_steps(
     steps: dict[Duty, Callable[[], Pause]] = {Duty.SUPERVISE: Supervisor(context, shard).step}
     if is_surveyed:
         steps[Duty.SURVEY] = Surveyor(context, shard).step
+        steps[Duty.PROBE] = Prober(context, shard).step
     if context.origin and shard.shelf:
         steps[Duty.SYNC] = Sync(context, context.origin, shard.terms.name, shard.shelf).step
 

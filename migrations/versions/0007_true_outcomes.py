@@ -89,6 +89,7 @@ def _extend_shards() -> None:
     op.add_column("shards", sa.Column("identity", sa.Text()))
     op.add_column("shards", sa.Column("refused_identity", sa.Text()))
     op.add_column("shards", sa.Column("rebinds", sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("shards", sa.Column("refusal", sa.Text()))
     op.add_column("cordons", sa.Column("is_removed", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.add_column("cordons", sa.Column("removal_problem", sa.Text()))
 

@@ -72,6 +72,9 @@ class Allotment:
         """Whether some shard could take it if our other runs ended."""
         return any(load.is_usable_by(lane) and self._homes(demand, load) for load in self._loads)
 
+    def could_hold(self, shard: str, demand: Demand) -> bool:
+        return any(self._engine.fits_once_vacated(each, shard) for each in demand.forms)
+
     def candidates(self, lane: Lane, demand: Demand) -> list[ShardLoad]:
         """One that fails to create Jobs is avoided and not closed, since the fault may lie with one run."""
         usable = [load for load in self._loads if load.is_usable_by(lane)]
@@ -106,7 +109,9 @@ class Allotment:
         shard, node = offer.appraisal.shard, offer.appraisal.best
         assert node
         appraised = {each.shard for each in offer.appraisals}
-        others = [self._left_out(load, lane) for load in self._loads if load.terms.name not in appraised]
+        others = [
+            self._left_out(load, lane, demand) for load in self._loads if load.terms.name not in appraised
+        ]
         explanation = Explanation(self._filters, self._scorers, [*offer.appraisals, *others])
         is_real = offer.appraisal.is_sure and not offer.load.terms.is_local
         is_pinned = is_real and EXCLUSIVE_CPUS in demand.requests
@@ -145,12 +150,14 @@ class Allotment:
         passing = [each for each in self._engine.examine(demand, [shard])[shard] if not each.rejection]
         return tuple(each.name for each in sorted(passing, key=lambda each: -each.total)[:MAX_ALLOWED_NODES])
 
-    def _left_out(self, load: ShardLoad, lane: Lane) -> Appraisal:
-        if not load.serves(lane):
+    def _left_out(self, load: ShardLoad, lane: Lane, demand: Demand) -> Appraisal:
+        if not load.facts.serves(demand.shards):
             return Appraisal(
                 load.terms.name, rejections=((WorkgroupMembership.__name__, NOT_IN_WORKGROUP, 0),)
             )
-        if load.create_error or not load.is_usable_by(lane):
+        if not load.serves(lane):
+            state = "could not start an earlier attempt"
+        elif load.create_error or not load.is_usable_by(lane):
             state = load.closure(lane.needs)
         elif not load.room_for(lane):
             state = f"is at its limit of {load.terms.limit}"

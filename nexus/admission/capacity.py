@@ -53,6 +53,7 @@ class ShardLoad(Struct):
     cordon: Cordon | None = None
     survey: Survey | None = None  # None for a shard without nodes of its own.
     has_only_lenders: bool = False  # Whether every run that holds room there has unfinished children.
+    stalled: Counter[str] = field(default_factory=Counter)  # The part of `held` that may never start.
 
     @property
     def facts(self) -> ShardFacts:
@@ -84,7 +85,9 @@ class ShardLoad(Struct):
     def room_for(self, lane: Lane) -> int:
         # Only a deeper run may borrow. If peers could, all of them would start before any child did.
         borrowable = sum(depth < lane.depth for depth in self.lenders) if self.terms.is_local else 0
-        return max(0, self.terms.limit + borrowable - self.held.total())
+        # Stalled Jobs hold back only their own shape, which would fare no better.
+        given_back = self.stalled.total() - self.stalled[lane.shape]
+        return max(0, self.terms.limit + borrowable + given_back - self.held.total())
 
     def is_crowded_by(self, lane: Lane) -> bool:
         """Pods of one shape may fit no node, and would then keep every other shape out of the cluster."""

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from nexus.admission.capacity import ShardLoad
-from nexus.runs.jobs import LACK_OF_ROOM, Trouble
+from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Trouble
 from nexus.runs.records import Allowance, AttemptId
 from nexus.runs.stages import AttemptState
 from nexus.templates.job import full_allowance
@@ -44,6 +44,11 @@ class Placed(Struct, frozen=True):
             return False  # What its shard last told us is out of date.
         return self.has_note if self.state is AttemptState.ASSIGNED else self.trouble in LACK_OF_ROOM
 
+    @property
+    def is_blocked(self) -> bool:
+        """Whether its shard will not start it. Unless it moves, it fails when the start grace ends."""
+        return self.started_at is None and self.trouble in SHARD_BLOCKERS
+
 
 class Motive(Struct, frozen=True):
     text: str
@@ -81,6 +86,8 @@ def motive_to_move(
         if dispatch.on_lost_shard == "relaunch" and lost_for >= dispatch.lost_shard_grace_seconds:
             return Motive(f"its node on shard {name} has not answered for {lost_for:.0f} s", is_urgent=True)
         return None
+    if attempt.is_blocked:
+        return Motive(f"it cannot start on shard {name} ({attempt.trouble})")
     waited = watch.now - (attempt.assigned_at or watch.began_at)
     # A run that fits nowhere would otherwise go back and forth at a steady pace.
     if not attempt.is_stuck or waited < watch.move_after * 2 ** min(attempt.id.number - 1, MAX_DOUBLINGS):

@@ -32,7 +32,7 @@ router = APIRouter(tags=["shards"], responses=PROBLEMS)
 SHARDS_PATH = "/api/v1/shards"
 MAX_PROBLEMS = 5
 
-State = Literal["ready", "unreachable", "cordoned", "draining", "removing", "removed"]
+State = Literal["ready", "unreachable", "refusing", "cordoned", "draining", "removing", "removed"]
 
 
 class CordonSummary(Struct):
@@ -55,7 +55,7 @@ class ShardSummary(Struct, rename="camel"):
     kind: Literal["kubernetes", "local"]
     state: State
     since: str | None
-    problem: str | None
+    problem: Annotated[str | None, Meta(description="Why it is `unreachable` or `refusing`.")]
     needs_rebind: Annotated[bool, Meta(description="Whether its kubeconfig leads to another cluster now.")]
     same_cluster_as: Annotated[list[str], Meta(description="Other shards that are this very cluster.")]
     removal_problem: Annotated[str | None, Meta(description="Why it is not yet `removed`.")]
@@ -84,8 +84,9 @@ class Shards(Struct, rename="camel"):
 def list_shards(request: Request) -> Response:
     """Each shard's state, runs and capacity, and what is wrong with the placement file or its plugins.
 
-    A `state` is `ready`, `unreachable`, `cordoned`, `draining`, `removing` or `removed`. For a caller
-    with limits, `starting`, `running` and `requested` cover the runs that it may read, and `tiers` is empty.
+    A `state` is `ready`, `unreachable`, `refusing`, `cordoned`, `draining`, `removing` or `removed`.
+    For a caller with limits, `starting`, `running` and `requested` cover the runs that it may read, and
+    `tiers` is empty.
     """
     context, caller = services_of(request).context, caller_of(request)
     summaries = context.database.read(_summaries)
@@ -212,7 +213,7 @@ def _summary(
         kind="local" if status.terms.is_local else "kubernetes",
         state=_state(status, cordon),
         since=timestamp(since) if since else None,
-        problem=status.problem,
+        problem=status.problem or (status.refusal and f"it refuses Jobs: {status.refusal}"),
         needs_rebind=status.is_misdirected,
         same_cluster_as=aliases,
         removal_problem=cordon.removal_problem if cordon else None,
@@ -257,5 +258,5 @@ def _state(status: fleet.ShardStatus, cordon: Cordon | None) -> State:
     if status.problem:
         return "unreachable"
     if cordon is None:
-        return "ready"
+        return "refusing" if status.refusal else "ready"
     return "draining" if cordon.is_draining else "cordoned"

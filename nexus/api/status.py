@@ -1,5 +1,6 @@
 """What the server has loaded, and whether it can work."""
 
+from collections import Counter
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
@@ -14,7 +15,7 @@ from nexus.api.services import services_of
 from nexus.api.variables import spec_for
 from nexus.catalog.manifests import ManifestProblem
 from nexus.errors import Forbidden, NotFound, Unavailable
-from nexus.store.migrate import installation_id
+from nexus.store import fleet
 
 router = APIRouter(tags=["status"], responses=PROBLEMS)
 
@@ -22,6 +23,9 @@ router = APIRouter(tags=["status"], responses=PROBLEMS)
 class Health(Struct, rename="camel", omit_defaults=True):
     status: str
     set_aside: Annotated[dict[str, int], Meta(description="How many bad rows each loop passes over.")] = {}
+    unusable_shards: Annotated[
+        dict[str, int], Meta(description="How many shards are `unreachable`, and how many `refusing`.")
+    ] = {}
 
 
 class Template(Struct):
@@ -66,13 +70,19 @@ async def is_healthy(request: Request) -> Response:
 @router.get("/readyz", **documented(Health))
 @open_to_all
 def is_ready(request: Request) -> Response:
-    """503, with the cause, unless the database answers, the templates are loaded and the disk has room."""
+    """503, with the cause, unless the database answers, the templates are loaded and the disk has room.
+
+    Shards on which nothing can be launched are counted. The server is still ready, since it can accept runs.
+    """
     services = services_of(request)
     if full := services.health().full_disks:
         raise Unavailable(f"The disk is full. It holds the {', the '.join(full)}.")
-    services.context.database.read(installation_id)
+    shards = services.context.database.read(fleet.statuses)
     _ = services.catalog.snapshot
-    return json_response(Health("ok"))
+    states = (
+        "unreachable" if each.problem else "refusing" for each in shards if each.problem or each.refusal
+    )
+    return json_response(Health("ok", unusable_shards=dict(Counter(states))))
 
 
 @router.get("/api/v1/templates", **documented(Templates))

@@ -10,6 +10,7 @@ from nexus.catalog.snapshot import Snapshot
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.kube import rights
 from nexus.kube.cluster import Cluster, ClusterError, Object
+from nexus.kube.dry_run import refusal_of_jobs
 from nexus.kube.mirror import list_all
 from nexus.settings import STANDALONE_SHARD, Settings
 from nexus.syncing.holdings import RESOURCE_KINDS
@@ -17,11 +18,6 @@ from nexus.templates.models import API_VERSION, QUEUE_KIND
 
 MIN_MINOR_VERSION = 27
 APPLY_CRDS = "Run `kubectl apply -f charts/nexus/crds` on that cluster."
-
-_ANY_JOB = {
-    "metadata": {"generateName": "nexus-doctor-"},
-    "spec": {"template": {"spec": {"restartPolicy": "Never", "containers": [{"name": "a", "image": "a"}]}}},
-}
 
 
 def check_templates(settings: Settings, shards: Collection[str]) -> Iterator[Finding]:
@@ -50,7 +46,7 @@ def check_shard(settings: Settings, name: str, cluster: Cluster) -> Iterator[Fin
         lacking = list(
             rights.denied(cluster, namespace, {**rights.RUN_JOBS, **(rights.WRITE_COPIES if copies else {})})
         )
-        findings = [*_check_namespace(check, cluster, namespace)]
+        findings = [*_check_launching(check, cluster, namespace)]
         if unseen := list(rights.denied(cluster, "", rights.SEE_NODES)):
             detail = f"We may not {'; '.join(unseen)} cluster-wide, so runs go there unchecked for fit."
             findings.append(
@@ -76,14 +72,14 @@ def check_shard(settings: Settings, name: str, cluster: Cluster) -> Iterator[Fin
     ]
 
 
-def _check_namespace(check: str, cluster: Cluster, namespace: str) -> Iterator[Finding]:
-    """We may not read namespaces, but a create that is only rehearsed fails without one."""
-    try:
-        cluster.call("POST", f"/apis/batch/v1/namespaces/{namespace}/jobs", {"dryRun": "All"}, _ANY_JOB)
-    except ClusterError as error:
-        if error.status == 404:
-            fix = f"Run `kubectl create namespace {namespace}` there, or correct --namespace."
-            yield failure(check, f"It has no namespace {namespace}.", fix)
+def _check_launching(check: str, cluster: Cluster, namespace: str) -> Iterator[Finding]:
+    error = refusal_of_jobs(cluster, namespace, {})
+    if error and error.status == 404:
+        fix = f"Run `kubectl create namespace {namespace}` there, or correct --namespace."
+        yield failure(check, f"It has no namespace {namespace}.", fix)
+    elif error and ' cannot create resource "jobs"' not in str(error):  # A missing right is named anyway.
+        fix = f"Look at namespace {namespace} there, its ResourceQuotas, and the admission webhooks."
+        yield failure(check, f"It refuses Jobs: {error}", fix)
 
 
 def _check_source(settings: Settings, cluster: Cluster, shards: Collection[str]) -> Iterator[Finding]:

@@ -69,7 +69,11 @@ def _check_other_shards(sources: dict[str, ShardSource], records: Records) -> It
         if not source.connect:
             yield fine(f"shard {name}", "Local processes.")
     for shard in records.shards:
-        if (name := shard.terms.name) in sources:
+        name = shard.terms.name
+        if shard.refusal:
+            fix = "Mend that on its cluster. Its runs wait, or go to other shards."
+            yield failure(f"runs on {name}", f"Its worker cannot launch them: {shard.refusal}", fix)
+        if name in sources:
             continue
         if shard.problem:
             fix = "Start the worker that has it, and run this with that worker's settings."

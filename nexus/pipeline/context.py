@@ -43,6 +43,7 @@ class Duty(StrEnum):
     LAUNCH = "launch"
     SUPERVISE = "supervise"
     SURVEY = "survey"
+    PROBE = "probe"
     CLEAN_UP = "clean-up"
     SYNC = "sync"
     RELAY = "relay"  # Collects logs.

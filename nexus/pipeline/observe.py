@@ -37,7 +37,9 @@ class Observer:
     def situation(self, lanes: Collection[Lane]) -> Situation:
         """It has what runs in those lanes depend on."""
         context = self._context
-        loads, by_queue, reservations = context.database.read(_read, any(lane.depth for lane in lanes))
+        loads, by_queue, reservations = context.database.read(
+            _read, any(lane.depth for lane in lanes), context.periods.move_after
+        )
         note_lacks(context, loads, needs_of_lanes(context, lanes))
         if (policy := context.placement.policy) is not self._engine.policy:
             self._engine = Engine(policy)
@@ -87,8 +89,10 @@ class Observer:
         return view.allocatable if view and view.nodes else {PODS: load.terms.limit}
 
 
-def _read(tx: Transaction, has_children: bool) -> tuple[list[ShardLoad], dict[str, QueueLoad], Reservations]:
-    loads = fleet.loads(tx)
+def _read(
+    tx: Transaction, has_children: bool, patience: float
+) -> tuple[list[ShardLoad], dict[str, QueueLoad], Reservations]:
+    loads = fleet.loads(tx, patience)
     by_queue = queues.loads(tx, loads)
     if has_children:
         queues.note_lenders(tx, loads, by_queue)

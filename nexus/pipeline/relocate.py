@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from functools import partial
 
+from msgspec import structs
+
 from nexus.admission.allotment import Allotment, Assignment
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.lanes import Lane
 from nexus.admission.moves import Motive, Placed, Watch, allowance_after, motive_to_move
 from nexus.admission.situation import Situation
 from nexus.pipeline.context import Context
+from nexus.placement import Demand
+from nexus.runs.jobs import Trouble
 from nexus.store import fleet, placed
 from nexus.store.database import Transaction
 from nexus.store.placed import Withdrawal
@@ -31,15 +35,20 @@ class Relocator:
         return set(self._movers.values())
 
     def look(self) -> None:
-        loads, suspects = self._context.database.read(_suspects)
+        loads, suspects, blocking = self._context.database.read(_suspects)
         now = self._context.database.clock()
-        self._movers = {
-            attempt: self._lane_of(attempt)
-            for attempt in suspects
-            if attempt.shard in loads
-            and self._context.is_readable(attempt.configuration_id, attempt.queue)
-            and self._motive(attempt, loads[attempt.shard], now)
-        }
+        self._movers = {}
+        for attempt in suspects:
+            if (
+                attempt.shard in loads
+                and self._context.is_readable(attempt.configuration_id, attempt.queue)
+                and self._motive(attempt, loads[attempt.shard], now)
+            ):
+                lane = self._lane_of(attempt)
+                if narrowed := _without(lane, blocking[attempt.run_seq], loads):
+                    self._movers[attempt] = narrowed
+                elif not attempt.is_blocked or loads[attempt.shard].cordon or loads[attempt.shard].problem:
+                    self._movers[attempt] = lane
 
     def moves(self, situation: Situation, allotment: Allotment) -> Iterator[Move]:
         loads = {load.terms.name: load for load in situation.shards}
@@ -52,7 +61,9 @@ class Relocator:
             demand = self._context.demand(attempt.configuration_id, attempt.queue, attempt.parent_shard)
             # From a shard that works, it does not go to where its like are pending already.
             offer_for = partial(allotment.offer, lane, may_crowd=bool(load.problem), besides=attempt.shard)
-            may_leave = motive.is_urgent
+            may_leave = motive.is_urgent or (
+                not load.problem and _is_better_off_queued(attempt, lane, demand, allotment)
+            )
             if demand.fallback or EXCLUSIVE_CPUS in demand.requests:
                 # Another seat on the same shard may do, or may use another quota. So a round decides.
                 may_leave |= (attempt.is_stuck and not load.problem) or any(map(offer_for, demand.forms))
@@ -82,8 +93,25 @@ class Relocator:
         return Lane.of(attempt.queue, configuration, attempt.depth)
 
 
-def _suspects(tx: Transaction) -> tuple[dict[str, ShardLoad], list[Placed]]:
+def _without(lane: Lane, blocking: set[str], loads: dict[str, ShardLoad]) -> Lane | None:
+    """The lane for a run that is not to return to those shards. None if it has no other."""
+    if not blocking:
+        return lane
+    others = tuple(name for name in lane.shards or loads if name not in blocking)
+    return structs.replace(lane, shards=others) if others else None
+
+
+def _is_better_off_queued(attempt: Placed, lane: Lane, demand: Demand, allotment: Allotment) -> bool:
+    """Whether it should give up its place even though no other shard has room just now."""
+    if attempt.is_blocked:
+        return any(allotment.has_home(lane, each) for each in demand.forms)
+    # It was sent while the shard's nodes were others, or were not known.
+    return attempt.trouble == Trouble.UNSCHEDULABLE and not allotment.could_hold(attempt.shard, demand)
+
+
+def _suspects(tx: Transaction) -> tuple[dict[str, ShardLoad], list[Placed], dict[int, set[str]]]:
     loads = {load.terms.name: load for load in fleet.loads(tx)}
     lost = [name for name, load in loads.items() if load.problem]
     draining = [name for name, load in loads.items() if load.cordon and load.cordon.is_draining]
-    return loads, placed.in_difficulty(tx, lost, draining)
+    suspects = placed.in_difficulty(tx, lost, draining)
+    return loads, suspects, placed.blocking_shards(tx, [each.run_seq for each in suspects])

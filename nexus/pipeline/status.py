@@ -41,7 +41,10 @@ class StatusWriter:
             return None
         removed = database.read(fleet.removed)
         shards = [shard for shard in database.read(fleet.statuses) if shard.terms.name not in removed]
-        seen = source.revision, [(shard.terms.name, shard.problem, shard.supplied_at) for shard in shards]
+        seen = (
+            source.revision,
+            [(each.terms.name, each.problem, each.refusal, each.supplied_at) for each in shards],
+        )
         if seen == self._last_seen and not self._doubted_since:
             return None
         if self._context.lease:
@@ -53,6 +56,7 @@ class StatusWriter:
                 shard.problem,
                 by_shard[shard.terms.name] if shard.supplied_at else None,
                 shard.terms.is_local,
+                shard.refusal,
             )
             for shard in shards
         ]

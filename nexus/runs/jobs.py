@@ -34,9 +34,10 @@ class Trouble(StrEnum):
 
     # A container may or may not be running.
     NODE_LOST = "node-lost"
-    # A container waits for room.
+    # A container waits for room, or for its cluster to admit pods again.
     QUOTA = "quota"
     UNSCHEDULABLE = "unschedulable"
+    ADMISSION_DOWN = "admission-down"
 
     # A container cannot start until something is put right.
     INVALID_IMAGE = "invalid-image"
@@ -44,6 +45,8 @@ class Trouble(StrEnum):
     MISSING_SECRET = "missing-secret"
     MISSING_CONFIG_MAP = "missing-config-map"
     MISSING_SERVICE_ACCOUNT = "missing-service-account"
+    MISSING_CLAIM = "missing-claim"
+    BEYOND_QUOTA = "beyond-quota"
     POD_REFUSED = "pod-refused"
     CONTAINER_REFUSED = "container-refused"
 
@@ -62,15 +65,17 @@ class Trouble(StrEnum):
     INTERNAL_ERROR = "internal-error"
 
 
-LACK_OF_ROOM = frozenset({Trouble.QUOTA, Trouble.UNSCHEDULABLE})
-BLOCKERS = frozenset(
+LACK_OF_ROOM = frozenset({Trouble.QUOTA, Trouble.UNSCHEDULABLE, Trouble.ADMISSION_DOWN})
+# These lie with one shard, so another may well start the run.
+SHARD_BLOCKERS = frozenset(
+    {Trouble.MISSING_CLAIM, Trouble.BEYOND_QUOTA, Trouble.MISSING_SERVICE_ACCOUNT, Trouble.POD_REFUSED}
+)
+BLOCKERS = SHARD_BLOCKERS | frozenset(
     {
         Trouble.INVALID_IMAGE,
         Trouble.IMAGE_PULL,
         Trouble.MISSING_SECRET,
         Trouble.MISSING_CONFIG_MAP,
-        Trouble.MISSING_SERVICE_ACCOUNT,
-        Trouble.POD_REFUSED,
         Trouble.CONTAINER_REFUSED,
     }
 )

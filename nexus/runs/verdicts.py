@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from nexus.runs.causes import OUTPUT_HEADING, last_line
-from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.runs.jobs import SHARD_BLOCKERS, JobState, Setback, Trouble, Verdict
 from nexus.runs.outcomes import FATAL_ERROR, LAUNCH_FAILED, LIMIT_EXCEEDED, START_FAILED, Outcome
 from nexus.runs.stages import Stage
 
@@ -20,6 +20,9 @@ _EXPLANATIONS = {
     Trouble.NODE_LOST: "Its node stopped answering.",
     Trouble.QUOTA: "It was waiting for quota.",
     Trouble.UNSCHEDULABLE: "It was waiting for a node.",
+    Trouble.ADMISSION_DOWN: "It was waiting for an admission webhook.",
+    Trouble.BEYOND_QUOTA: "It asks for more than the namespace's whole quota.",
+    Trouble.MISSING_CLAIM: "A volume claim is missing.",
     Trouble.INVALID_IMAGE: "The name of its image is not valid.",
     Trouble.IMAGE_PULL: "Its image could not be pulled.",
     Trouble.MISSING_SECRET: "A Secret is missing.",
@@ -87,7 +90,7 @@ def never_supplied(kind: Trouble, details: str) -> Outcome:
 
 
 def _never_started(job: JobState) -> Outcome:
-    has_no_pod = job.setback and job.setback.kind in (Trouble.MISSING_SERVICE_ACCOUNT, Trouble.POD_REFUSED)
+    has_no_pod = job.setback and job.setback.kind in SHARD_BLOCKERS - {Trouble.MISSING_CLAIM}
     cause = LAUNCH_FAILED if has_no_pod else f"{START_FAILED}."
     return _failure(job, Stage.SCHEDULING_FAILED, "Its container cannot start.", cause, Trouble.POD_REFUSED)
 

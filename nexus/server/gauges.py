@@ -149,6 +149,12 @@ def _fleet_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
         {(shard.terms.name,): not shard.problem for shard in shards},
     )
     yield _gauge(
+        "nexus_shard_refusing",
+        "Whether the shard answers, but does not create our Jobs or their pods.",
+        ["shard"],
+        {(shard.terms.name,): bool(shard.refusal) for shard in shards},
+    )
+    yield _gauge(
         "nexus_shard_attempts",
         "Attempts on the shard that have not ended.",
         ["shard", "state"],

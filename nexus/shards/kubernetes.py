@@ -8,6 +8,7 @@ from msgspec import structs
 
 from nexus.admission.capacity import ShardTerms
 from nexus.kube.cluster import Cluster, ClusterError, Object, Query
+from nexus.kube.dry_run import concerns_one_job, refusal_of_jobs
 from nexus.kube.mirror import list_all
 from nexus.kube.reserved import ReservedObjects, UsesReserved
 from nexus.kube.shelf import Shelf
@@ -42,6 +43,7 @@ from nexus.templates.labels import ANY_RUN, ASSIGNED_AT, FINISHED, INSTALLATION,
 T = TypeVar("T")
 
 MAX_SELECTED = 50
+REFUSALS = (401, 403, 404, 500)
 IN_DOUBT = (Verdict.INTERRUPTED, Verdict.UNKNOWN)
 
 
@@ -51,6 +53,7 @@ class KubernetesShard:
         self.calls_per_second = cluster.calls_per_second
         self.shelf = Shelf(cluster, namespace)
         self._cluster = cluster
+        self._namespace = namespace
         self._reserved = ReservedObjects(cluster, namespace)
         self._installation = installation
         self._ours = f"{INSTALLATION}={installation}"
@@ -70,10 +73,14 @@ class KubernetesShard:
         except ClusterError as error:
             if error.status == 409:
                 return self._adopt(job, error)
-            # Any other 403 is about quota or rights, which an operator can put right while the run waits.
-            if error.status in (400, 413, 422) or (error.status == 403 and " denied " in str(error)):
+            if concerns_one_job(error):
                 raise JobRefused(str(error)) from None
             raise _unavailable(error) from None
+
+    def refusal(self) -> str | None:
+        error = refusal_of_jobs(self._cluster, self._namespace, {INSTALLATION: self._installation})
+        # An outage is for the watch to report, which also sees at once when it is over.
+        return str(_unavailable(error)) if error and error.status in REFUSALS else None
 
     def find(self, attempt: AttemptId) -> JobState | None:
         job = self._call_if_present("GET", f"{self._jobs}/{attempt.job_name}")
@@ -216,6 +223,8 @@ class KubernetesShard:
             raise NameTaken(name)
         if is_outdated(found.state.assigned_at, job["metadata"]["labels"].get(ASSIGNED_AT)):
             raise OutdatedJob(found.state.uid)
+        # The watch may have shown it before its attempt was stored, and it may never change again.
+        self._watch.show_again(found.state.uid)
         return found.state.uid
 
     def _call_if_present(
@@ -231,7 +240,7 @@ class KubernetesShard:
 
 
 def _unavailable(error: ClusterError) -> ShardUnavailable:
-    if error.status == 403 and trouble_named_in(str(error)) is Trouble.QUOTA:
+    if error.status == 403 and trouble_named_in(str(error)) in (Trouble.QUOTA, Trouble.BEYOND_QUOTA):
         return ShardUnavailable(f"the namespace's quota is full: {error}")
     if error.status == 403 and " cannot " in str(error):
         return ShardUnavailable(f"the kubeconfig lacks a right: {error}")

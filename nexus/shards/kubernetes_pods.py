@@ -10,6 +10,7 @@ from nexus.kube.cluster import Object
 from nexus.runs.jobs import Setback, Trouble
 from nexus.templates.labels import RUN_ID
 from nexus.templates.tiers import RESOURCES
+from nexus.templates.units import parse_quantity
 
 JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
 MAX_WORDS = 1000
@@ -31,12 +32,17 @@ _ANSWERS = {"FailedCreate": ("SuccessfulCreate",), "FailedMount": ("Pulling", "P
 # Kubernetes tells these apart only in its messages.
 _MESSAGES = {
     Trouble.QUOTA: re.compile(r"exceeded quota|status unknown for quota"),
+    Trouble.ADMISSION_DOWN: re.compile(r"failed calling webhook"),
+    Trouble.MISSING_CLAIM: re.compile(
+        r'persistentvolumeclaim "[^"]*" (not found|is being deleted|bound to non)'
+    ),
     Trouble.MISSING_SERVICE_ACCOUNT: re.compile(r'serviceaccount "[^"]*" not found'),
     Trouble.MISSING_SECRET: re.compile(r"secret \"[^\"]*\" not found|couldn't find key \S+ in Secret"),
     Trouble.MISSING_CONFIG_MAP: re.compile(
         r"configmap \"[^\"]*\" not found|couldn't find key \S+ in ConfigMap"
     ),
 }
+_EXCESS = re.compile(r"exceeded quota: .*, requested: (\S+), used: \S+, limited: (\S+)")
 
 
 class PodState(Struct, frozen=True):
@@ -159,7 +165,20 @@ def was_last_pod_stopped(events: Sequence[Object], job_name: str) -> bool:
 
 
 def trouble_named_in(message: str) -> Trouble | None:
+    if _is_beyond_quota(message):
+        return Trouble.BEYOND_QUOTA
     return next((kind for kind, pattern in _MESSAGES.items() if pattern.search(message)), None)
+
+
+def _is_beyond_quota(message: str) -> bool:
+    """A quota of no pods closes the namespace to every run alike, and is no fault of this one."""
+    if not (excess := _EXCESS.search(message)):
+        return False
+    asked, limits = (dict(re.findall(r"([^,=]+)=([^,]+)", amounts)) for amounts in excess.groups())
+    return any(
+        parse_quantity(asked[name]) > parse_quantity(limits[name])
+        for name in (asked.keys() & limits.keys()) - {"pods", "count/pods"}
+    )
 
 
 def _is_true(conditions: dict[str, Object], name: str) -> bool:
@@ -219,7 +238,9 @@ def _memory_limit(pod: Object, container: str) -> str:
 
 def _obstacle(status: Object, conditions: dict[str, Object], own: Object) -> Setback | None:
     if (scheduled := conditions.get("PodScheduled", {})).get("status") == "False":
-        return Setback(Trouble.UNSCHEDULABLE, _words(scheduled))
+        return Setback(
+            trouble_named_in(scheduled.get("message", "")) or Trouble.UNSCHEDULABLE, _words(scheduled)
+        )
     for state in (*(entry.get("state") or {} for entry in status.get("initContainerStatuses") or ()), own):
         waiting = state.get("waiting", {})
         if kind := _WAITING.get(waiting.get("reason")):

@@ -78,6 +78,9 @@ class Shard(Protocol):
     def create(self, job: Manifest, folder: str | None) -> str:
         """Return the Job's UID, which is that of an earlier create if one got through."""
 
+    def refusal(self) -> str | None:
+        """Why it would create no Job at all just now, although it answers."""
+
     def find(self, attempt: AttemptId) -> JobState | None:
         """Ask the shard itself, not a cache."""
 

@@ -1,5 +1,6 @@
 """The shards as every process sees them: their terms, their health and their load."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.admission.capacity import Cordon, ShardLoad, ShardTerms, Survey
+from nexus.runs.jobs import BLOCKERS, LACK_OF_ROOM, Trouble
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, NOT_STARTED, WITH_LIVE_JOB, AttemptState
 from nexus.store import bindings
 from nexus.store.database import Transaction
@@ -20,6 +22,23 @@ NOT_YET_EMPTIED = "its copies are about to be deleted"
 
 _on_shard = attempts.c.shard == shards.c.name
 
+_IS_NOT_CREATED = (attempts.c.state == AttemptState.ASSIGNED) & attempts.c.note.is_not(None)
+_IS_STALLED = attempts.c.trouble.in_(sorted(BLOCKERS)) | (
+    (attempts.c.trouble.in_(sorted(LACK_OF_ROOM)) | _IS_NOT_CREATED)
+    & (attempts.c.assigned_at <= sa.bindparam("stalled_before"))
+)
+# We may not create pods, even as a dry run, so only runs can show that a shard admits none.
+_REFUSALS = (
+    sa.select(attempts.c.shard, sa.func.max(attempts.c.note).label("note"))
+    .where(attempts.c.state.in_(NOT_STARTED))
+    .where(
+        _IS_NOT_CREATED
+        | (attempts.c.trouble == Trouble.ADMISSION_DOWN)
+        | ((attempts.c.trouble == Trouble.QUOTA) & attempts.c.note.like("%limited: %pods=0%"))
+    )
+    .group_by(attempts.c.shard)
+)
+
 _its_lease = leases.c.name == SHARD_LEASE_PREFIX + shards.c.name
 _LEASED_SHARDS = shards.outerjoin(leases, _its_lease)
 _LOADS = (
@@ -28,6 +47,7 @@ _LOADS = (
         leases.c.expires_at,
         attempts.c.shape,
         sa.func.count(attempts.c.shape).label("held"),
+        sa.func.count(attempts.c.shape).filter(_IS_STALLED).label("stalled"),
         sa.func.max(attempts.c.note).filter(attempts.c.state == AttemptState.ASSIGNED).label("create_error"),
     )
     .join_from(
@@ -59,6 +79,7 @@ class ShardStatus(Struct, frozen=True):
     supplied_at: float | None
     survey: Survey | None
     is_misdirected: bool = False  # Whether its kubeconfig leads to another cluster than it is bound to.
+    refusal: str | None = None  # Why it launches nothing, although it can be reached.
 
 
 def register(
@@ -77,6 +98,7 @@ def register(
         "survey_revision": 0 if is_surveyed else None,
         "blind_spot": None,
         "refused_identity": None,
+        "refusal": None,
         **({"identity": None} if terms.is_local else {}),
     }
     tx.execute(supplies.delete().where(supplies.c.shard == terms.name))
@@ -104,6 +126,10 @@ def set_problem(tx: Transaction, shard: str, problem: str | None) -> None:
     is_news = shards.c.problem.is_(None) if problem else shards.c.problem.is_not(None)
     changed_at = sa.case((is_news, tx.now), else_=shards.c.changed_at)
     tx.execute(shards.update().where(shards.c.name == shard).values(problem=problem, changed_at=changed_at))
+
+
+def set_refusal(tx: Transaction, shard: str, refusal: str | None) -> None:
+    tx.execute(shards.update().where(shards.c.name == shard).values(refusal=refusal))
 
 
 def set_cordon(tx: Transaction, shard: str, cordon: Cordon | None) -> None:
@@ -141,16 +167,23 @@ def statuses(tx: Transaction) -> list[ShardStatus]:
     for shard, state, count in tx.execute(counts):
         by_shard[shard][state] = count
     query = sa.select(shards, leases.c.holder, leases.c.expires_at).select_from(_LEASED_SHARDS)
-    return [_status(tx, row, by_shard[row.name]) for row in tx.execute(query.order_by(shards.c.name))]
+    refusals = {row.shard: row.note for row in tx.execute(_REFUSALS)}
+    return [
+        _status(tx, row, by_shard[row.name], row.refusal or refusals.get(row.name))
+        for row in tx.execute(query.order_by(shards.c.name))
+    ]
 
 
-def loads(tx: Transaction) -> list[ShardLoad]:
+def loads(tx: Transaction, patience: float = math.inf) -> list[ShardLoad]:
+    """An attempt that has found no room for `patience` seconds counts as stalled."""
     by_name: dict[str, ShardLoad] = {}
-    for row in tx.execute(_LOADS).all():
+    for row in tx.execute(_LOADS, {"stalled_before": max(0, tx.now - patience)}).all():
         load = by_name.get(row.name) or by_name.setdefault(row.name, _idle_load(tx, row))
         load.create_error = load.create_error or row.create_error
         if row.held:
             load.held[row.shape] = row.held
+        if row.stalled and not row.is_local:
+            load.stalled[row.shape] = row.stalled
     for name, cordon in cordoned(tx).items():
         if name in by_name:
             by_name[name].cordon = cordon
@@ -163,14 +196,22 @@ def note_lingering(tx: Transaction, shard_loads: Collection[ShardLoad]) -> None:
             load.lingering = list(tx.execute(_LINGERING, {"shard": load.terms.name}).scalars())
 
 
-def _status(tx: Transaction, row: Any, counts: Counter[str]) -> ShardStatus:
+def _status(tx: Transaction, row: Any, counts: Counter[str], refusal: str | None) -> ShardStatus:
     if _is_served(tx, row):
         problem, since, holder = _problem(row), row.changed_at, row.holder
     else:
         problem, since, holder = UNSERVED, row.expires_at, None
     is_misdirected = row.refused_identity is not None
     return ShardStatus(
-        _terms(row), problem, since, holder, counts, row.supplied_at, _survey(row), is_misdirected
+        _terms(row),
+        problem,
+        since,
+        holder,
+        counts,
+        row.supplied_at,
+        _survey(row),
+        is_misdirected,
+        None if problem else refusal,
     )
 
 
@@ -178,6 +219,7 @@ def _idle_load(tx: Transaction, row: Any) -> ShardLoad:
     load = ShardLoad(
         _terms(row),
         _problem(row),
+        row.refusal,
         is_supplied=bool(row.supplied_at),
         since=row.changed_at,
         survey=_survey(row),

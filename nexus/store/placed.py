@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.admission.moves import Placed
-from nexus.runs.jobs import LACK_OF_ROOM, Trouble
+from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Trouble
 from nexus.runs.records import Allowance, AttemptId, Seat
 from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
 from nexus.store import attempts as attempt_queries
@@ -42,7 +42,7 @@ _PLACED = (
     .order_by(runs.c.rank, attempts.c.run_seq)
 )
 _IS_LIVE = attempts.c.state.in_(LIVE)
-_IS_STUCK = attempts.c.trouble.in_([*LACK_OF_ROOM, Trouble.NODE_LOST]) | (
+_IS_STUCK = attempts.c.trouble.in_([*LACK_OF_ROOM, *SHARD_BLOCKERS, Trouble.NODE_LOST]) | (
     (attempts.c.state == AttemptState.ASSIGNED) & attempts.c.note.is_not(None)
 )
 _UNSEATED = (
@@ -85,6 +85,16 @@ def in_difficulty(tx: Transaction, lost: Collection[str], draining: Collection[s
     if draining:
         suspicions.append(attempts.c.state.in_(NOT_STARTED) & attempts.c.shard.in_(draining))
     return _read(tx, _IS_LIVE & sa.or_(*suspicions))
+
+
+def blocking_shards(tx: Transaction, run_seqs: Sequence[int]) -> dict[int, set[str]]:
+    """For each run, the shards on which an attempt of it could not start."""
+    query = sa.select(attempts.c.run_seq, attempts.c.shard).where(attempts.c.trouble.in_(SHARD_BLOCKERS))
+    found: dict[int, set[str]] = {seq: set() for seq in run_seqs}
+    for chunk in in_chunks(run_seqs):
+        for seq, shard in tx.execute(query.where(attempts.c.run_seq.in_(chunk))):
+            found[seq].add(shard)
+    return found
 
 
 def withdraw(tx: Transaction, withdrawals: Sequence[Withdrawal]) -> list[Withdrawal]:

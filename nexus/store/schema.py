@@ -380,6 +380,7 @@ shards = Table(
     Column("identity", Text),  # Of the cluster to which it is bound.
     Column("refused_identity", Text),  # Of another one, to which its kubeconfig leads now.
     Column("rebinds", Integer, nullable=False, server_default="0"),
+    Column("refusal", ForeignText),  # Why it would create no Job when it was last probed.
 )
 
 nodes = Table(

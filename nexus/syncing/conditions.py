@@ -32,6 +32,7 @@ class ShardStock(Struct, frozen=True):
     problem: str | None  # Why it cannot be reached.
     supplies: Mapping[str, Supply] | None  # None if nothing is copied to it.
     is_local: bool
+    refusal: str | None = None  # Why it creates no Jobs.
 
 
 class Subject(Struct, frozen=True):
@@ -103,7 +104,10 @@ def _why_not_ready(
     complaints = []
     for stock in stocks:
         lack = first_lack(subject.needs, supplied[stock.name]) if stock.name in supplied else None
-        if not (complaint := _complaint(stock, lack)):
+        complaint = _complaint(stock, lack)
+        if stock.refusal and not complaint:
+            complaint = _Complaint("ShardRefusing", f"Shard {stock.name} refuses Jobs ({stock.refusal})")
+        if not complaint:
             return []
         complaints.append(complaint)
     return complaints

@@ -73,6 +73,7 @@ class Configuration(Model):
             },
             self.workgroup and [self.workgroup.tolerations, self.workgroup.affinity],
             *["fallback"] * self.spec.dispatch.fallback,
+            *sorted(self.spec.runtime_environment.claims),
         ]
         return hashlib.blake2b(msgspec.json.encode(demand, order="sorted"), digest_size=6).hexdigest()
 

@@ -1,7 +1,7 @@
 """A seeded random walk over the real stages, two real local shards and a real database.
 
 Two workers take turns at the leases. Meanwhile runs are submitted, held, ended, evicted, killed for memory,
-cancelled and retried, a receiver of webhooks fails, and shards are lost and drained.
+cancelled and retried, a receiver of webhooks fails, and shards are lost, drained and unfit for some runs.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ from tests.support.processes import eventually
 
 SLOTS = 3
 MAX_RUNNING = 1
-PERIODS = Periods(keep_jobs=10, start_grace=120, report_grace=2, retention=1e9, move_after=10)
+PERIODS = Periods(keep_jobs=10, start_grace=15, report_grace=2, retention=1e9, move_after=10)
 OBEY = 'read code < "$NEXUS_RUN_ID-$NEXUS_ATTEMPT"; exit $code'
 MANIFESTS = [
     queue("tight", maxRunning=MAX_RUNNING),
@@ -47,6 +47,7 @@ MANIFESTS = [
 ]
 STATES = list(AttemptState)
 EVICTED = "verdict", Verdict.INTERRUPTED
+NO_CLAIM = Setback(Trouble.MISSING_CLAIM, "no such claim")
 OUT_OF_MEMORY = "setback", Setback(Trouble.OUT_OF_MEMORY, "killed", "", KILLED)
 
 
@@ -67,6 +68,7 @@ class Machine:
         self.served = {}  # The last attempt that got the payload, by run.
         self.exit_codes, self.results, self.deleted, self.cancelled = {}, {}, set(), set()
         self.disguises = {}  # By attempt: how a cluster would describe its end, which no local shard does.
+        self.blocked = set()  # Attempts whose pods a cluster would not start.
         self.after = {}  # The runs that each run is to start after.
         self.last_seen = {}
         self.seen = Counter()  # What the walk has brought about.
@@ -141,9 +143,18 @@ class Machine:
             self.cancelled.add(run_id)
             cancel(self.pipeline.context, run_id, "test", "", self.random.choice(list(Propagation)))
 
+    def note_job(self, attempt, shard):
+        """A shard that could not start one attempt of a run cannot start another."""
+        if attempt not in self.jobs_made and (
+            self.happens(0.08)
+            or any(each.run_id == attempt.run_id and self.jobs_made[each] is shard for each in self.blocked)
+        ):
+            self.blocked.add(attempt)
+        self.jobs_made[attempt] = shard
+
     def fetch(self):
         """What the route of the payload does for a process that asks for it."""
-        if attempt := self._some(self.jobs_made, self._job):
+        if attempt := self._some(self._unblocked, self._job):
             is_served = self.pipeline.database.write(attempts.note_sign_of_life, attempt)
             run, earlier = self.pipeline.run(attempt.run_id), self.served.get(attempt.run_id, attempt)
             if is_served:
@@ -155,7 +166,7 @@ class Machine:
 
     def report(self):
         """From a Job that there is or has been: a report may be slow on its way."""
-        if attempt := self._some(self.jobs_made):
+        if attempt := self._some(self._unblocked):
             before, result = self.pipeline.run(attempt.run_id), b"%d" % self.random.randrange(10**9)
             is_current = before.attempt.id == attempt and not before.lane
             try:
@@ -219,7 +230,7 @@ class Machine:
         self.receiver.statuses.clear()
         for name in self.pipeline.shards:
             self.pipeline.database.write(fleet.set_cordon, name, None)
-        for _ in range(3 * len(self.accepted) + 20):
+        for _ in range(3 * len(self.accepted) + 20 + 5 * len(self.blocked)):
             self.pipeline.clock.now += 6
             for worker in self.workers:
                 worker.beat()
@@ -229,7 +240,7 @@ class Machine:
             for job in jobs:
                 run = self.pipeline.run(job.attempt.run_id)
                 # The Job of an attempt that was withdrawn is for the workers to stop.
-                if not job.ended and run.is_live(job.attempt):
+                if not job.ended and run.is_live(job.attempt) and job.attempt not in self.blocked:
                     self._end_process(job.attempt, 0)
             is_open = [run.id for run in self.check() if not run.stage.is_final]
             is_open += [row for row in self._attempts() if row.state != AttemptState.REMOVED]
@@ -240,6 +251,8 @@ class Machine:
         raise AssertionError(f"runs or Jobs are stuck: {is_open}, {jobs}")
 
     def as_reported(self, job):
+        if job and job.attempt in self.blocked and not job.ended:
+            return structs.replace(job, started=False, setback=NO_CLAIM)
         disguise = job and job.ended and self.disguises.get(job.attempt)
         return structs.replace(job, **dict([disguise])) if disguise else job
 
@@ -314,6 +327,7 @@ class Machine:
             )
             disguise = self.disguises.get(before.attempt.id)
             self.seen[{EVICTED: "evictions", OUT_OF_MEMORY: "growths", None: "moves"}[disguise]] += 1
+            self.seen["blocked moves"] += before.attempt.id in self.blocked
         if run.attempt and not before.attempt:
             stages = self.pipeline.stages(*self.after[run.id])
             is_due = self.pipeline.clock.now >= (run.not_before or 0)
@@ -336,9 +350,10 @@ class Machine:
             else self.exit_codes.get(attempt) == 0,
             Stage.FAILED: attempt in self.deleted
             if run.failure_kind == "job-deleted"
-            else self.exit_codes.get(attempt),
+            else self.exit_codes.get(attempt) or attempt in self.blocked,
             Stage.CANCELLED: run.id in self.cancelled or run.parent,
-            Stage.SCHEDULING_FAILED: any(
+            Stage.SCHEDULING_FAILED: attempt in self.blocked
+            or any(
                 stage.is_final and stage is not Stage.COMPLETED
                 for stage in self.pipeline.stages(*self.after[run.id])
             ),
@@ -364,7 +379,11 @@ class Machine:
         return self._latest_retry(later) if (later := self.pipeline.run(run_id).retried_by) else run_id
 
     def _is_running(self, attempt):
-        return (job := self._job(attempt)) and not job.ended
+        return attempt not in self.blocked and (job := self._job(attempt)) and not job.ended
+
+    @property
+    def _unblocked(self):
+        return [attempt for attempt in self.jobs_made if attempt not in self.blocked]
 
     def _attempts(self):
         query = sa.text(

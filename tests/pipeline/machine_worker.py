@@ -136,7 +136,7 @@ class FaultyShard:
             with suppress(FileExistsError):
                 os.mkfifo(self._machine.pipe_of(attempt))
             uid = self._real.create(job, str(pipeline.folder))
-            self._machine.jobs_made[attempt] = self._real
+            self._machine.note_job(attempt, self._real)
             return uid
 
         return self._call(create)

@@ -43,6 +43,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Shard {{ $labels.shard }} is unreachable, and its runs wait. `nexus shards` says why.
+      - alert: NexusShardRefusing
+        expr: max by (job, shard) (nexus_shard_refusing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Shard {{ $labels.shard }} refuses Jobs, and its runs wait. `nexus shards` says why.
       - alert: NexusRunsWaiting
         expr: max by (job, queue) (nexus_queue_oldest_seconds) > 3600
         for: 5m

@@ -4,7 +4,7 @@ import { get, post } from "./api.js";
 import { h } from "./dom.js";
 import { badge, bar, between, count, empty, facts, heading, moment, problems, runsAddress, table } from "./parts.js";
 
-const TONES = { open: "completed", ready: "completed", unreachable: "failed", retired: "cancelled", removed: "cancelled" };
+const TONES = { open: "completed", ready: "completed", unreachable: "failed", refusing: "failed", retired: "cancelled", removed: "cancelled" };
 const MULTIPLES = { m: 1e-3, Ki: 2 ** 10, Mi: 2 ** 20, Gi: 2 ** 30, Ti: 2 ** 40, Pi: 2 ** 50, Ei: 2 ** 60 };
 
 export async function queueList(page) {

@@ -102,6 +102,9 @@ class LocalShard:
             raise OutdatedJob(status.uid)
         return status.uid
 
+    def refusal(self) -> str | None:
+        return None
+
     def find(self, attempt: AttemptId) -> JobState | None:
         return self._state(attempt.job_name)
 

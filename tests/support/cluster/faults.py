@@ -64,7 +64,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         call = Call(self.command, self.path, time.monotonic())
         # A kind that is not installed cannot be watched, so this one is asked for at any time.
-        if not self.path.startswith(TOPOLOGIES_PATH):
+        # So is the dry run by which a shard is probed.
+        if not (self.path.startswith(TOPOLOGIES_PATH) or "dryRun" in self.path):
             self.server.calls.append(call)
         fault = self.server.fault(call)
         with suppress(OSError, http.client.HTTPException):
