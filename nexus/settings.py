@@ -79,6 +79,11 @@ class Settings(BaseSettings):
     signing_keys: FilePath | None = Field(
         None, description="File of keys, one per line; the first signs. Default: made under --data."
     )
+    signing_keys_secret: str | None = Field(
+        None,
+        pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$",
+        description="In a pod: NAMESPACE/NAME of a Secret to copy the keys from. An empty one is filled.",
+    )
     templates: DirectoryPath | None = Field(None, description="Folder of manifests, reloaded on change.")
     kubeconfig: FilePath | None = Field(
         None, description="Cluster that holds the templates. Default: the one that the server runs in."

@@ -17,7 +17,8 @@ from prometheus_client import REGISTRY
 from nexus.credentials import Credentials, SigningKeys
 from nexus.disk import is_full
 from nexus.errors import SetupError, Unavailable
-from nexus.kube.cluster import Cluster
+from nexus.kube.cluster import Cluster, ClusterError
+from nexus.kube.key_secret import shared_keys
 from nexus.kube.shelf import Shelf
 from nexus.pipeline.context import Context, Origin, Periods, Signals
 from nexus.pipeline.membership import BEAT_SECONDS, Membership
@@ -72,6 +73,8 @@ class Process(ExitStack):
         if port := settings.health_port:
             self._health_listener = self.enter_context(listen(settings.host, port, "--health-port"))
         self.installation = self.database.read(migrate.installation_id)
+        if secret := settings.signing_keys_secret:
+            _fetch_keys(secret, settings.signing_keys_file)
         self._keys = SigningKeys.from_file(settings.signing_keys_file)
 
     def context(self, signals: Signals, public_url: Callable[[], str]) -> Context:
@@ -177,17 +180,30 @@ class Process(ExitStack):
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
+    """`::` means every address of whichever IP versions the machine has."""
+    is_dual = host == "::" and socket.has_dualstack_ipv6()
+    address = "0.0.0.0" if host == "::" and not is_dual else host
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        return socket.create_server((address, port), family=family, backlog=2048, dualstack_ipv6=is_dual)
     except OSError as error:
         raise SetupError(f"Cannot listen on --host {host} {flag} {port}: {error.strerror}") from None
 
 
 def listening_url(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = "127.0.0.1" if host in ("0.0.0.0", "::") else host
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _fetch_keys(secret: str, file: Path) -> None:
+    """They go into the file, where `nexus backup` and `nexus doctor` look for them."""
+    try:
+        with closing(Cluster(None)) as cluster:
+            keys = shared_keys(cluster, *secret.split("/"))
+        file.touch(mode=0o600)
+        file.write_bytes(keys)
+    except (ClusterError, OSError) as error:
+        raise SetupError(f"Cannot copy the signing keys from Secret {secret}: {error}") from None
 
 
 def _require_shared_services(settings: Settings, database: Database) -> None:

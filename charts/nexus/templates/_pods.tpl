@@ -44,6 +44,7 @@ metadata:
   labels:
     {{- include "nexus.labels" . | nindent 4 }}
     app.kubernetes.io/component: {{ $component }}
+    {{- with .Values.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
   annotations:
     checksum/settings: {{ print (include "nexus.settings" .) (include "nexus.credentials" .) | sha256sum | quote }}
     {{- with .Values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
@@ -118,7 +119,9 @@ spec:
         - {name: data, mountPath: /var/lib/nexus}
         - {name: tmp, mountPath: /tmp}
         - {name: settings, mountPath: /etc/nexus/settings, readOnly: true}
+        {{- if .Values.signingKeys.existingSecret }}
         - {name: keys, mountPath: /etc/nexus/keys, readOnly: true}
+        {{- end }}
         {{- if $runsPipeline }}
         - {name: shards, mountPath: /etc/nexus/shards, readOnly: true}
         {{- end }}
@@ -132,8 +135,9 @@ spec:
       {{- end }}
     - {name: tmp, emptyDir: {}}
     - {name: settings, configMap: {name: {{ $name }}}}
-    - name: keys
-      secret: {secretName: {{ .Values.signingKeys.existingSecret | default (printf "%s-signing-keys" $name) | quote }}}
+    {{- with .Values.signingKeys.existingSecret }}
+    - {name: keys, secret: {secretName: {{ quote . }}}}
+    {{- end }}
     {{- if $runsPipeline }}
     - name: shards
       secret: {secretName: {{ include "nexus.shardsSecret" . | quote }}, optional: true}

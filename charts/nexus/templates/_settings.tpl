@@ -1,11 +1,16 @@
 {{- define "nexus.settings" -}}
 {{- $settings := dict
-  "host" "0.0.0.0" "port" 8080 "health-port" 9090 "data" "/var/lib/nexus" "log-format" "json"
-  "signing-keys" "/etc/nexus/keys/signing-keys" "placement" "/etc/nexus/settings/placement.yaml"
+  "host" "::" "port" 8080 "health-port" 9090 "data" "/var/lib/nexus" "log-format" "json"
+  "placement" "/etc/nexus/settings/placement.yaml"
   "namespace" (include "nexus.runsNamespace" .)
   "public-url" (include "nexus.publicUrl" .)
   "no-auth" (not .Values.auth.enabled)
   "no-sync" (not .Values.sync.enabled) }}
+{{- if .Values.signingKeys.existingSecret }}
+{{- $_ := set $settings "signing-keys" "/etc/nexus/keys/signing-keys" }}
+{{- else }}
+{{- $_ := set $settings "signing-keys-secret" (printf "%s/%s-signing-keys" .Release.Namespace (include "nexus.name" .)) }}
+{{- end }}
 {{- with .Values.sync.alias }}{{ $_ := set $settings "sync-alias" . }}{{ end }}
 {{- with .Values.objectStore.url }}{{ $_ := set $settings "object-store-url" . }}{{ end }}
 {{- with .Values.auth.oidc }}

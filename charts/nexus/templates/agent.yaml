@@ -65,7 +65,7 @@ spec:
             - --kubelet-root=/host/kubelet
             - --cgroup-root=/host/cgroup
             - {{ printf "--mid=%s" (toJson $agent.mid) | quote }}
-            - --host=0.0.0.0
+            - --host=$(POD_IP)
             - --metrics-port=9090
             - --log-format=json
             {{- if $agent.limitMidPods }}
@@ -73,6 +73,7 @@ spec:
             {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
           ports: [{name: health, containerPort: 9090}]
           readinessProbe: {tcpSocket: {port: health}, periodSeconds: 5}

@@ -1,4 +1,4 @@
-{{- /* A single pod migrates as it starts. A hook runs before the release's own Secret exists, so it brings one. */ -}}
+{{- /* A single pod migrates as it starts. A hook runs before the release's own Secret and accounts exist, so it brings its own. */ -}}
 {{- if include "nexus.isScaled" . }}
 {{- $name := printf "%s-migrate" (include "nexus.name" .) }}
 {{- if not .Values.database.existingSecret }}
@@ -15,6 +15,17 @@ data:
   NEXUS_DATABASE_URL: {{ b64enc .Values.database.url | quote }}
 {{- end }}
 ---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  labels: {{- include "nexus.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/hook-weight: "-1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    {{- with .Values.serviceAccountAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -30,9 +41,12 @@ spec:
       labels:
         {{- include "nexus.labels" . | nindent 8 }}
         app.kubernetes.io/component: migrate
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations: {{ mergeOverwrite (dict) .Values.podAnnotations .Values.migration.podAnnotations | toJson }}
     spec:
       {{- include "nexus.podBasics" . | nindent 6 }}
       restartPolicy: Never
+      serviceAccountName: {{ $name }}
       automountServiceAccountToken: false
       containers:
         - name: migrate

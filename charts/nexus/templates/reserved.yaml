@@ -8,6 +8,7 @@
 {{- range .Values.imagePullSecrets }}{{ $secrets = append $secrets .name }}{{ end }}
 {{- if include "nexus.isControl" . }}
 {{- $accounts = append $accounts (include "nexus.apiAccount" .) }}
+{{- if include "nexus.isScaled" . }}{{ $accounts = append $accounts (printf "%s-migrate" $name) }}{{ end }}
 {{- $configMaps = append $configMaps $name }}
 {{- /* The generated keys and the claim are kept after the release has stopped using them. */}}
 {{- $claims = list $name .Values.persistence.existingClaim }}

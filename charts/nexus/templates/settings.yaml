@@ -27,8 +27,30 @@ metadata:
   name: {{ $keys }}
   labels: {{- include "nexus.labels" . | nindent 4 }}
   annotations: {helm.sh/resource-policy: keep}
-data:
-  # New keys would void the tokens of all running attempts.
-  signing-keys: {{ lookup "v1" "Secret" .Release.Namespace $keys | dig "data" "signing-keys" (randAlphaNum 64 | b64enc) | quote }}
+{{- /* The first pod fills it, so that every rendering is the same. If Helm wrote the key, it would delete one that is left out. */}}
+{{- $live := lookup "v1" "Secret" .Release.Namespace $keys }}
+{{- if not (dig "metadata" "annotations" "nexus.runs/generated" "" $live) }}
+{{- with dig "data" "signing-keys" "" $live }}
+data: {signing-keys: {{ quote . }}}
+{{- end }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $keys }}
+  labels: {{- include "nexus.labels" . | nindent 4 }}
+rules: [{apiGroups: [""], resources: [secrets], resourceNames: [{{ $keys }}], verbs: [get, patch]}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $keys }}
+  labels: {{- include "nexus.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $keys }}}
+subjects:
+  {{- range uniq (list (include "nexus.apiAccount" .) (include "nexus.pipelineAccount" .)) }}
+  - {kind: ServiceAccount, name: {{ . }}, namespace: {{ $.Release.Namespace | quote }}}
+  {{- end }}
 {{- end }}
 {{- end }}
