@@ -52,7 +52,8 @@ bench: $(VENV)/.dev
 
 ## Move the pinned versions up to the newest.
 pins: $(VENV)/.dev
-	$(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade --extra dev pyproject.toml -o constraints.txt
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade --universal \
+		--python-version 3.11 --extra dev pyproject.toml -o constraints.txt
 	echo nexus-client-sdk==1.8.5 | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \
 		--python-version 3.11 - -o tests/sdk/requirements.txt
 	echo nexus-client-sdk==1.2.14 | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \

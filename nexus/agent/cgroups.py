@@ -1,6 +1,7 @@
 """Pods' cgroups, of either version and under either of the kubelet's drivers."""
 
 import errno
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -71,7 +72,7 @@ class Cgroups:
     def limit(self, cgroup: Path, limits: Limits) -> None:
         cpu, memory = self._folder("cpu", cgroup), self._folder("memory", cgroup)
         if self._is_unified:
-            _set(cpu / "cpu.weight", 1 + (limits.shares - 2) * 9999 // 262142)
+            _set(cpu / "cpu.weight", _weight(limits.shares, is_pod=bool(_POD.fullmatch(cgroup.name))))
             _set(cpu / "cpu.max", f"{'max' if limits.quota == UNLIMITED else limits.quota} {PERIOD}")
             _set(memory / "memory.max", "max" if limits.memory == UNLIMITED else limits.memory)
             return
@@ -93,6 +94,18 @@ class Cgroups:
 
     def _folder(self, controller: str, cgroup: Path) -> Path:
         return self._root / cgroup if self._is_unified else self._root / controller / cgroup
+
+
+def _weight(shares: int, *, is_pod: bool) -> int:
+    """A weight counts only beside its siblings', so it is converted as theirs are.
+
+    The kubelet converts a pod's shares along a line. Since runc 1.3.2 and crun 1.23, a container's go along
+    a curve that takes the default of 1,024 to the default of 100.
+    """
+    if is_pod:
+        return 1 + (shares - 2) * 9999 // 262142
+    bits = math.log2(shares)
+    return math.ceil(10 ** ((bits - 1) * (bits + 126) / 612))
 
 
 def _children(folder: Path) -> Iterator[Path]:

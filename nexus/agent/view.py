@@ -61,7 +61,7 @@ def read_pod(pod: Object) -> Pod:
         metadata["name"],
         tier_of_pod(labels, spec.get("priority")),
         labels.get(QOS_LABEL),
-        pod_requests(spec),
+        pod_requests(spec, status=status),
         tuple(
             Container(
                 each["name"],

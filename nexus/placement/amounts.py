@@ -68,12 +68,34 @@ def total(parts: Iterable[Amounts]) -> Counter[str]:
 
 
 def pod_requests(
-    spec: Mapping[str, Any], unstated: Amounts | None = None, side: str = "requests"
+    spec: Mapping[str, Any],
+    unstated: Amounts | None = None,
+    side: str = "requests",
+    status: Mapping[str, Any] | None = None,
 ) -> dict[str, int]:
-    """What a pod holds of its node: the most that its containers ever ask for together, and its overhead."""
+    """What a pod holds of its node: the most that its containers ever ask for together, and its overhead.
 
-    def of(container: Mapping[str, Any]) -> Counter[str]:
-        return Counter({**(unstated or {}), **amounts_of((container.get("resources") or {}).get(side))})
+    While a container is being resized in place, it counts as the largest of what it asks for, has been
+    allotted and has. A resize that can never be met does not count.
+    """
+    status = status or {}
+    statuses = *(status.get("containerStatuses") or ()), *(status.get("initContainerStatuses") or ())
+    in_effect = {each["name"]: each for each in statuses if each.get("resources") is not None}
+    # Kubernetes 1.33 replaced the field by the condition.
+    is_infeasible = status.get("resize") == "Infeasible" or any(
+        (each["type"], each.get("reason")) == ("PodResizePending", "Infeasible")
+        for each in status.get("conditions") or ()
+    )
+
+    def of(container: Mapping[str, Any], *, is_resizable: bool = True) -> Counter[str]:
+        sources = [(container.get("resources") or {}).get(side)]
+        if is_resizable and (actual := in_effect.get(container.get("name"))):
+            allotted = actual.get("allocatedResources") if side == "requests" else None
+            sources = [*(() if is_infeasible else sources), actual["resources"].get(side), allotted]
+        largest: dict[str, int] = {}
+        for amounts in map(amounts_of, sources):
+            largest |= {name: max(amount, largest.get(name, 0)) for name, amount in amounts.items()}
+        return Counter({**(unstated or {}), **largest})
 
     sidecars: Counter[str] = Counter()
     while_starting: Counter[str] = Counter()
@@ -81,7 +103,7 @@ def pod_requests(
         if container.get("restartPolicy") == "Always":
             sidecars += of(container)
         else:
-            while_starting |= sidecars + of(container)
+            while_starting |= sidecars + of(container, is_resizable=False)
     containers = total([sidecars, *map(of, spec.get("containers") or ())]) | while_starting
     as_a_whole = amounts_of((spec.get("resources") or {}).get(side))
     return dict(total([dict(containers) | as_a_whole, amounts_of(spec.get("overhead")), {PODS: 1}]))

@@ -50,10 +50,11 @@ def read_node(node: Object) -> Node:
 
 def read_tenant(pod: Object, installation: str) -> Tenant:
     spec, metadata = pod["spec"], pod["metadata"]
-    requests, padded = pod_requests(spec), pod_requests(spec, UNSTATED)
+    held = partial(pod_requests, spec, status=pod.get("status"))
+    requests, padded = held(), held(UNSTATED)
     padding = {name: more for name in UNSTATED if (more := padded.get(name, 0) - requests.get(name, 0))}
     attempt = attempt_of(metadata.get("labels") or {}, installation)
-    limits = {name: each for name, each in pod_requests(spec, side="limits").items() if name in _OF_TIERS}
+    limits = {name: each for name, each in held(side="limits").items() if name in _OF_TIERS}
     count, by_koordinator = kubelet_pins(pod), pinned_by_koordinator(metadata.get("annotations") or {})
     pins = Pins(kubelet_uid(pod), count, by_koordinator, bool(attempt)) if count or by_koordinator else None
     job = attempt.job_name if attempt else None

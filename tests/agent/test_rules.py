@@ -220,9 +220,10 @@ def test_on_version_2_only_our_own_mid_pods_are_limited_and_a_sidecar_is_spared(
     limiter.step()
 
     limited = {"cpu.weight": "20", "cpu.max": "50000 100000", "memory.max": "2147483648"}
+    of_container = limited | {"cpu.weight": "59"}
     assert {name: list(map(limits_in, each)) for name, each in made.items()} == {
-        "ours": [limited, limited, UNLIMITED],
-        "injected": [UNLIMITED, limited, UNLIMITED],
+        "ours": [limited, of_container, UNLIMITED],
+        "injected": [UNLIMITED, of_container, UNLIMITED],
         "another's": [UNLIMITED] * 3,
         "batch": [UNLIMITED] * 3,
     }
