@@ -11,7 +11,7 @@ demo: $(VENV)/.run
 
 ## Serve the examples until interrupted. Further flags go in ARGS.
 serve: $(VENV)/.run
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/nexus serve --templates examples $(ARGS)
+	$(BIN)/nexus serve --templates examples $(ARGS)
 
 ## Everything. Installs, starts and stops the servers and clusters that the tests need. They mostly wait,
 ## so two run at once. The short chaos trial takes all the CPU there is, and so comes last and alone.

@@ -1,6 +1,5 @@
 """The server's settings. Each is a flag, a `NEXUS_…` variable and a key of the `--config` file."""
 
-import ipaddress
 import math
 import os
 import re
@@ -17,7 +16,9 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from nexus.access.rights import Grant, Role
 from nexus.access.webhooks import parse_address
 from nexus.errors import SetupError, suggest
+from nexus.loopback import is_loopback
 from nexus.runs.logs import DEFAULT_MAX_BYTES, LogLimit
+from nexus.templates.documents import discreet_fault_of, load
 from nexus.templates.fields import Name, ShardName, faults_of
 
 DEFAULT_LOCAL_SHARD = "local"
@@ -179,7 +180,7 @@ class Settings(BaseSettings):
     def _read_claims(cls, given: object) -> dict[str, tuple[str, ...]]:
         try:
             mapping = msgspec.convert(
-                yaml.safe_load(given) if isinstance(given, str) else given, dict[str, _ClaimValues]
+                load(given) if isinstance(given, str) else given, dict[str, _ClaimValues]
             )
         except (yaml.YAMLError, msgspec.ValidationError):
             raise ValueError("must look like {hd: example.com} or {tid: [first, second]}") from None
@@ -209,9 +210,7 @@ class Settings(BaseSettings):
     @classmethod
     def _read_grants(cls, given: object) -> dict[str, Grant]:
         try:
-            mapping = msgspec.convert(
-                yaml.safe_load(given) if isinstance(given, str) else given, dict[str, Any]
-            )
+            mapping = msgspec.convert(load(given) if isinstance(given, str) else given, dict[str, Any])
             return {
                 group: msgspec.convert({"role": grant} if isinstance(grant, str) else grant, Grant)
                 for group, grant in mapping.items()
@@ -308,13 +307,6 @@ def claim_text(value: object) -> str:
     return str(value) if isinstance(value, str | int) else ""
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def is_private_channel(url: str) -> bool:
     parts = urlsplit(url)
     return parts.hostname is not None and (
@@ -324,14 +316,14 @@ def is_private_channel(url: str) -> bool:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            document = tomllib.load(file) if path.suffix == ".toml" else yaml.safe_load(file) or {}
-    except yaml.MarkedYAMLError as error:  # Its text quotes the line, which may hold a password.
-        mark = error.problem_mark
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise SetupError(f"Cannot read --config {path}: it is not valid YAML{where}.") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        content = path.read_bytes()
+        is_toml = path.suffix == ".toml"
+        document = tomllib.loads(content.decode("utf-8-sig")) if is_toml else load(content) or {}
+    except (OSError, tomllib.TOMLDecodeError) as error:
         raise SetupError(f"Cannot read --config {path}: {error}") from None
+    except Exception as error:
+        fault = discreet_fault_of(error)
+        raise SetupError(f"Cannot read --config {path}: {': '.join(filter(None, fault))}.") from None
     if not isinstance(document, dict):
         raise SetupError(f"--config {path} must be a mapping of settings to values.")
     values = {str(key).replace("-", "_"): value for key, value in document.items()}

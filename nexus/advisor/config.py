@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import Field, ValidationError
 
 from nexus.advisor.pipego_plugins import FILTERS, SCORERS, InRange
@@ -16,7 +15,7 @@ from nexus.plugins.guard import Timed
 from nexus.plugins.loading import BadPolicy, build, installed_names, is_importable, load_policy
 from nexus.plugins.models import PluginSpec, Section
 from nexus.plugins.policy_file import PolicyFile
-from nexus.templates.documents import StrictLoader
+from nexus.templates.documents import load
 from nexus.templates.fields import Fault, faults_of
 
 Number = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -60,7 +59,7 @@ class ConfigFile(PolicyFile):
     RETRY_SECONDS = 30  # Each try may load a model.
 
     def _load(self, content: bytes) -> Policy:
-        document = yaml.load(content, StrictLoader)
+        document = load(content)
         if document is None:
             raise BadPolicy(("", "is empty"))
         is_pipegos = isinstance(document, dict) and document.keys() & {"apiVersion", "kind", "spec"}

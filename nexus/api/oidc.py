@@ -11,6 +11,7 @@ import structlog
 
 from nexus.access.rights import Caller
 from nexus.errors import Unauthenticated, Unavailable
+from nexus.loopback import direct_mounts
 from nexus.redaction import without_credentials
 from nexus.settings import EVERYONE, Settings, claim_text, is_private_channel
 
@@ -67,7 +68,7 @@ class Provider:
     def fetch_keys(self) -> list[jwt.PyJWK]:
         issuer = str(self._settings.oidc_issuer)
         try:
-            with httpx2.Client(timeout=FETCH_SECONDS) as client:
+            with httpx2.Client(timeout=FETCH_SECONDS, mounts=direct_mounts(issuer)) as client:
                 where = f"{issuer.rstrip('/')}/.well-known/openid-configuration"
                 discovery = client.get(where).raise_for_status().json()
                 if discovery["issuer"] != issuer:

@@ -2,7 +2,7 @@ from functools import lru_cache
 from urllib.parse import urlsplit
 
 from nexus.errors import Forbidden
-from nexus.settings import is_loopback
+from nexus.loopback import is_loopback
 
 
 class OwnAddresses:

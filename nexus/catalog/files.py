@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from nexus.catalog.manifests import Entry, read_manifest
-from nexus.templates.documents import StrictLoader, fault_of
+from nexus.templates.documents import fault_of, load_all
 from nexus.templates.models import API_GROUP, QUEUE_API_GROUP, QUEUE_KIND
 
 SUFFIXES = (".yaml", ".yml", ".json")
@@ -33,13 +31,13 @@ def read_file(path: Path) -> list[Entry]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-        if path.suffix.lower() == ".json":
-            if not any(group.encode() in content for group in _GROUPS):
-                return []
-            content = content.replace(b"\t", b" ")  # JSON is YAML, except that it may be indented with tabs.
+        # Without its zero bytes, a name in UTF-16 reads as it does in UTF-8.
+        names_us = any(group.encode() in content.replace(b"\0", b"") for group in _GROUPS)
+        if path.suffix.lower() == ".json" and not names_us:
+            return []
         if len(content) > MAX_FILE_BYTES:
             return [Entry.unreadable(source, "", f"is larger than {MAX_FILE_BYTES >> 20} MiB")]
-        documents = list(yaml.load_all(content, StrictLoader))
+        documents = load_all(content)
     except Exception as error:
         return [Entry.unreadable(source, *fault_of(error))]
     folder = str(path.absolute().parent)

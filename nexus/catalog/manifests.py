@@ -64,6 +64,8 @@ class Entry:
 class _Metadata(Model):
     model_config = ConfigDict(extra="ignore")
     name: Name
+    labels: dict[str, str | None] | None = None
+    annotations: dict[str, str | None] | None = None
 
 
 class _Rejected(Exception):
@@ -81,8 +83,8 @@ def read_manifest(
             raise _Rejected(("kind", f"must be {' or '.join(KINDS)}"))
         if manifest.get("apiVersion") != API_VERSIONS[kind]:
             raise _Rejected(("apiVersion", f"must be {API_VERSIONS[kind]}"))
-        # All of a queue's fields are optional, so one that has slipped out of `spec` would lift its limit.
-        if kind == QUEUE_KIND and unknown_fields == "forbid" and (strays := manifest.keys() - _TOP_LEVEL):
+        # An optional field that has slipped out of `spec`, such as a queue's limit, would have no effect.
+        if unknown_fields == "forbid" and (strays := manifest.keys() - _TOP_LEVEL):
             raise _Rejected(
                 *(
                     (key, "is not a known field. Does it belong under `spec`?")

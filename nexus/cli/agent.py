@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-import yaml
 from pydantic import ValidationError
 
-from nexus.templates.documents import StrictLoader, fault_of
+from nexus.templates.documents import fault_of, load
 from nexus.templates.fields import faults_of, refusal
 
 commands = typer.Typer(callback=lambda: None)
@@ -51,7 +50,7 @@ def agent(
     from nexus.logs import configure_logging
 
     try:
-        settings = MidSettings.model_validate(yaml.load(mid, StrictLoader))
+        settings = MidSettings.model_validate(load(mid))
     except ValidationError as error:
         raise refusal("--mid", faults_of(error, "")) from None
     except Exception as error:

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import msgspec
 import typer
-import yaml
 
 from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, Token, Url
 from nexus.cli.moments import moment_of
 from nexus.cli.output import pass_on, say, say_json
 from nexus.client.transport import Call
 from nexus.errors import InvalidRequest
+from nexus.templates.documents import dump
 
 commands = typer.Typer(callback=lambda: None)
 
@@ -34,11 +34,7 @@ def export(
         raise InvalidRequest("--fleet is as it is now, and takes no --since.")
     if fleet:
         document = server.call("GET", "/api/v1/export/fleet")
-        return (
-            say_json(document)
-            if as_json
-            else say(yaml.safe_dump(msgspec.json.decode(document), sort_keys=False).rstrip())
-        )
+        return say_json(document) if as_json else say(dump(msgspec.json.decode(document)).rstrip())
     if as_json:
         raise InvalidRequest("The history comes only as CSV. --json is for --fleet.")
     query = {} if since is None else {"since": moment_of("--since", since, is_past=True).isoformat()}

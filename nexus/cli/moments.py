@@ -1,28 +1,36 @@
 """A moment, as it is given to a flag."""
 
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time, timedelta
 
 from nexus.errors import InvalidRequest
 from nexus.templates.units import parse_duration
 
+_UNITS = ("s", "m", "h", "d")
+_TIME_OF_DAY = re.compile(r"[0-9]{1,2}:[0-9]{2}.*")
 
-def is_span(text: str) -> bool:
-    """Whether it is counted from now, and so gives another moment at each call."""
-    return text.endswith(("s", "m", "h", "d"))
+
+def is_relative(text: str) -> bool:
+    """Whether it is counted from now, and so may give another moment at each call."""
+    return text.endswith(_UNITS) or bool(_TIME_OF_DAY.fullmatch(text))
 
 
 def moment_of(flag: str, text: str, *, is_past: bool = False) -> datetime:
-    """A local time, or a span from now."""
+    """A local time, or a span from now. A time of day is the next such, or with `is_past` the last."""
     sign = -1 if is_past else 1
     try:
         if days := re.fullmatch(r"([0-9]+)d", text):
             return datetime.now(UTC) + sign * timedelta(days=int(days[1]))
-        if is_span(text):
+        if text.endswith(_UNITS):
             return datetime.now(UTC) + sign * timedelta(seconds=parse_duration(text))
+        if _TIME_OF_DAY.fullmatch(text):
+            clock = time.fromisoformat(text if text[2] == ":" else f"0{text}")
+            now = datetime.now(clock.tzinfo)
+            moment = datetime.combine(now.date(), clock)
+            return (moment if (moment < now) == is_past else moment + timedelta(days=sign)).astimezone()
         return datetime.fromisoformat(text).astimezone()
     except (ValueError, OverflowError):
         span = "an age" if is_past else "a delay"
         raise InvalidRequest(
-            f"{flag} takes a time such as 2027-01-31T18:00, or {span} such as 90m, not {text!r}."
+            f"{flag} takes a time such as 02:00 or 2027-01-31T18:00, or {span} such as 90m, not {text!r}."
         ) from None

@@ -19,7 +19,7 @@ from nexus.cli.connection import (
     read_run,
     run_path,
 )
-from nexus.cli.moments import is_span, moment_of
+from nexus.cli.moments import is_relative, moment_of
 from nexus.cli.output import EXIT_CODES, EXIT_INTERRUPTED, harmless_json, note, pass_on, say, say_json
 from nexus.cli.parameters import gather_parameters
 from nexus.cli.row_file import RowFile
@@ -67,7 +67,9 @@ def submit(
     ] = None,
     not_before: Annotated[
         str | None,
-        typer.Option(metavar="WHEN", help="A time such as 2027-01-31T18:00, or a delay such as 90m."),
+        typer.Option(
+            metavar="WHEN", help="A time such as 02:00 or 2027-01-31T18:00, or a delay such as 90m."
+        ),
     ] = None,
     no_memoize: Annotated[
         bool, typer.Option("--no-memoize", help="Run even if there is a result to reuse.")
@@ -123,7 +125,7 @@ def submit(
         "parent": parent,
         "after": after and re.split(r"[\s,]+", " ".join(after).strip()),
         "notBefore": moment_of("--not-before", not_before) if not_before else None,
-        "notBeforeVaries": True if not_before and (is_span(not_before) or is_in_run()) else None,
+        "notBeforeVaries": True if not_before and (is_relative(not_before) or is_in_run()) else None,
         "memoize": False if no_memoize else None,
         "webhook": webhook,
     }

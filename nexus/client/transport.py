@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager, suppress
 from typing import Any, TypeVar
+from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 import msgspec
@@ -13,6 +14,7 @@ import tenacity
 
 from nexus.client.errors import Refused
 from nexus.errors import NexusError, Unavailable
+from nexus.loopback import direct_mounts
 
 T = TypeVar("T")
 
@@ -58,13 +60,17 @@ class _Base:
                 "--token or NEXUS_TOKEN holds more than a token, such as a line of other output."
             )
         try:
-            base = httpx2.URL(self.url)
+            base, direct = httpx2.URL(self.url), direct_mounts(self.url)
         except (httpx2.InvalidURL, ValueError) as error:
             raise NexusError(f"--url or NEXUS_URL is not usable: {error}") from None
+        proxies = getproxies()
+        is_proxied = proxies.keys() & {base.scheme, "all"} and not (direct or proxy_bypass(base.host))
+        self._route = f"{self.url} through the proxy that the environment names" if is_proxied else self.url
         self._options: dict[str, Any] = {
             "base_url": base,
             "headers": {"Authorization": f"Bearer {token}"} if token else {},
             "timeout": TIMEOUT,
+            "mounts": direct,
             "limits": httpx2.Limits(max_connections=None),  # A wait holds one.
         }
 
@@ -82,7 +88,9 @@ class _Base:
         try:
             yield
         except httpx2.TransportError as error:
-            raise Unavailable(f"Cannot reach {self.url} ({error}). Is `nexus serve` running there?") from None
+            raise Unavailable(
+                f"Cannot reach {self._route} ({error}). Is `nexus serve` running there?"
+            ) from None
 
     def _refusal(self, response: httpx2.Response) -> NexusError:
         try:
@@ -90,7 +98,7 @@ class _Base:
         except msgspec.DecodeError:
             is_ours = response.headers.get("content-type", "").startswith("text/plain") and response.text
             problem = _Problem(
-                is_ours or f"{self.url} answered {response.status_code} {response.reason_phrase}."
+                is_ours or f"{self._route} answered {response.status_code} {response.reason_phrase}."
             )
         if response.status_code not in _PASSING:
             return Refused(

@@ -9,8 +9,9 @@ import httpx2
 from nexus.credentials import Credentials, SigningKeys, result_path
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.doctor.services import Records
+from nexus.loopback import direct_mounts, is_loopback
 from nexus.runs.records import AttemptId
-from nexus.settings import STANDALONE_SHARD, Settings, is_loopback
+from nexus.settings import STANDALONE_SHARD, Settings
 
 CHECK = "public url"
 ANSWER_SECONDS = 5
@@ -50,7 +51,8 @@ def _try(url: str, keys: SigningKeys) -> Finding | None:
     }
     for prefix, address in addresses.items():
         try:
-            answer = httpx2.get(address, timeout=ANSWER_SECONDS)
+            with httpx2.Client(timeout=ANSWER_SECONDS, mounts=direct_mounts(url)) as http:
+                answer = http.get(address)
         except httpx2.HTTPError as error:
             fix = "Start the server, or correct --public-url, its DNS name, certificate or firewall."
             return failure(CHECK, f"{url} does not answer from here: {error}", fix)

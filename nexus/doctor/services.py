@@ -13,7 +13,8 @@ from nexus.api.oidc import Provider
 from nexus.credentials import SigningKeys
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.errors import NexusError, SetupError, Unavailable
-from nexus.settings import Settings, is_loopback
+from nexus.loopback import is_loopback
+from nexus.settings import Settings
 from nexus.store import bindings, fleet, members, migrate, restored, space, supplies, tokens
 from nexus.store.database import Database
 from nexus.store.members import Profile, Role

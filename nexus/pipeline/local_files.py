@@ -16,6 +16,7 @@ from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
 
+from nexus.shards.local.orders import default_path
 from nexus.templates.configuration import Configuration
 
 MAX_FOLDER_ENTRIES = 1000
@@ -38,7 +39,7 @@ def file_versions(configuration: Configuration) -> dict[str, str | None]:
     }
     command = [
         _VARIABLE.sub(lambda match: variables.get(match[1], match[0]), argument)
-        for argument in (*configuration.spec.command.split(" "), *configuration.spec.args)
+        for argument in (*configuration.spec.command_words, *configuration.spec.args)
     ]
     words = [word for argument in command for word in _words(argument)]
     entered = dict.fromkeys(folder / target for word, target in pairwise(words) if word == "cd")
@@ -50,7 +51,7 @@ def file_versions(configuration: Configuration) -> dict[str, str | None]:
     roots = {*bases, *(path.parent for path in named if path.suffix == ".py")}
     versions = _with_imports(named, roots, folder)
     found = {str(path).removeprefix(f"{folder}/"): version for path, version in versions.items()}
-    return found | _program(command[0], variables.get("PATH"))
+    return found | _program(command[0], variables.get("PATH", default_path()))
 
 
 def _words(argument: str) -> list[str]:
@@ -103,7 +104,7 @@ def _entries(folder: Path) -> Iterator[Path]:
                 yield from _entries(entry)
 
 
-def _program(name: str, search_path: str | None) -> dict[str, str | None]:
+def _program(name: str, search_path: str) -> dict[str, str | None]:
     """A program on the PATH goes by its size and age, which are the same in each container of an image."""
     if "/" in name or not (found := shutil.which(name, path=search_path)):
         return {}

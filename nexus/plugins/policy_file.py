@@ -4,13 +4,12 @@ import time
 from pathlib import Path
 
 import structlog
-import yaml
 
 from nexus.errors import SetupError
 from nexus.placement.defaults import DEFAULT_POLICY
 from nexus.placement.plugins import Policy
 from nexus.plugins.loading import BadPolicy, load_policy
-from nexus.templates.documents import StrictLoader, fault_of
+from nexus.templates.documents import fault_of, load
 from nexus.templates.fields import Fault
 
 log = structlog.get_logger()
@@ -66,7 +65,7 @@ class PolicyFile:
             self.faults = (fault_of(error),)
 
     def _load(self, content: bytes) -> Policy:
-        document = yaml.load(content, StrictLoader)
+        document = load(content)
         if document is not None:
             return load_policy(document)
         if self.policy is DEFAULT_POLICY:

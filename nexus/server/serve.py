@@ -28,6 +28,7 @@ from nexus.catalog.cache import Catalog
 from nexus.catalog.feeds import cluster_feeds, folder_feeds
 from nexus.errors import SetupError
 from nexus.kube.cluster import Cluster, ClusterError
+from nexus.loopback import is_loopback
 from nexus.pipeline.buffer import Buffer
 from nexus.pipeline.context import Context
 from nexus.pipeline.explain import Explainer
@@ -35,7 +36,7 @@ from nexus.pipeline.intake import Intake
 from nexus.pipeline.observe import Observer
 from nexus.pipeline.queue_book import QueueBook
 from nexus.server.assembly import Process, listen, listening_url
-from nexus.settings import Settings, is_loopback
+from nexus.settings import Settings
 from nexus.shards.discovery import Discovery
 from nexus.store import tokens
 from nexus.store.members import Role

@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 
 import structlog
 
+from nexus.loopback import is_loopback
 from nexus.server.assembly import Process, listening_url
-from nexus.settings import Settings, is_loopback
+from nexus.settings import Settings
 from nexus.shards.discovery import Discovery
 from nexus.store import members
 from nexus.store.database import Database

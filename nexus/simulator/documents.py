@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import yaml
-
 from nexus.errors import InvalidRequest
-from nexus.templates.documents import StrictLoader, fault_of
+from nexus.templates.documents import fault_of, load_all
 from nexus.templates.fields import refusal
 
 MAX_FILE_BYTES = 32 << 20
@@ -17,7 +15,7 @@ def read_documents(path: Path) -> list[object]:
     if len(content) > MAX_FILE_BYTES:
         raise InvalidRequest(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB.")
     try:
-        documents = [each for each in yaml.load_all(content, StrictLoader) if each is not None]
+        documents = load_all(content)
     except Exception as error:
         raise refusal(str(path), [fault_of(error)]) from None
     if not documents:

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from nexus.placement.amounts import CPU, GPU, MEMORY
+from nexus.templates.documents import dump
 
 HOUR = 3600
 DAY = 8 * HOUR
@@ -40,7 +39,7 @@ def write(folder: Path, seed: int) -> tuple[Path, Path]:
         for number, (at, algorithm, *rest) in enumerate(sorted(_runs(random.Random(seed))), start=1):
             table.writerow((f"{algorithm}-{number}", round(at), algorithm, *rest))
     with fleet.open("x") as file:
-        yaml.safe_dump(_FLEET, file, sort_keys=False, default_flow_style=None)
+        file.write(dump(_FLEET, is_compact=True))
     return workload, fleet
 
 

@@ -1,5 +1,6 @@
 """Faults that lie between the fields of a spec, and that a cluster would only report at launch."""
 
+import re
 from collections.abc import Iterator
 
 from nexus.runs.jobs import KILLED
@@ -7,7 +8,7 @@ from nexus.templates.fields import Fault
 from nexus.templates.memory import limit_of
 from nexus.templates.models import QueueSpec, TemplateSpec, WorkgroupSpec
 from nexus.templates.resources import declared_limits, declared_requests, is_resource, requests_above_limits
-from nexus.templates.schemas import ParameterSchema
+from nexus.templates.schemas import ParameterSchema, misread_words
 from nexus.templates.tiers import RECLAIMED, RESOURCES, tier_faults
 from nexus.templates.units import parse_quantity
 
@@ -19,8 +20,11 @@ def template_faults(spec: TemplateSpec) -> Iterator[Fault]:
     for name in requests_above_limits(requests, limits):
         yield f"computeResources.requests.{name}", f"{requests[name]} is above the limit of {limits[name]}"
 
-    if not spec.command.split(" ")[0]:
+    if not spec.command_words[0]:
         yield "command", "must start with a program's name"
+    elif odd := re.search(r"[^\S ]", "".join(spec.command_words)):
+        what = {"\n": "a line break", "\t": "a tab"}.get(odd[0], "a no-break or other special space")
+        yield "command", f"has {what}, but is split only at plain spaces. Put such an argument in `args`"
 
     volume_names = set()
     for path, mount in spec.runtime_environment.mounts_by_path().items():
@@ -39,10 +43,12 @@ def template_faults(spec: TemplateSpec) -> Iterator[Fault]:
 
 def _dispatch_faults(spec: TemplateSpec) -> Iterator[Fault]:
     if spec.dispatch.parameter_schema is not None:
+        misread = list(misread_words(spec.dispatch.parameter_schema, "dispatch.parameterSchema"))
         try:
             ParameterSchema(spec.dispatch.parameter_schema)
         except ValueError as error:
-            yield "dispatch.parameterSchema", str(error)
+            misread.append(("dispatch.parameterSchema", str(error)))
+        yield from misread
     if growth := spec.dispatch.memory_growth:
         if not limit_of(spec):
             yield "dispatch.memoryGrowth", "needs `computeResources.limits.memory` to start from"

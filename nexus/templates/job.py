@@ -83,9 +83,9 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         name=run_id,
         image=spec.container.reference,
         imagePullPolicy="IfNotPresent",
-        command=spec.command.split(" "),
+        command=spec.command_words,
         args=[_fill_placeholder(argument, run_id, access.payload_url) for argument in spec.args],
-        env=[*_own_variables(spec), *_variables(configuration, placement, access)],
+        env=_environment(spec, _variables(configuration, placement, access)),
         envFrom=spec.runtime_environment.mapped_environment_variables,
         resources=_filled(**resources_of(spec, has_fallen_back=seat.has_fallen_back)),
         volumeMounts=[mount for mount, _ in mounts],
@@ -130,6 +130,12 @@ def _fill_placeholder(argument: str, run_id: str, payload_url: str) -> str:
     if "request-id" in argument:
         return argument.replace("%s", run_id)
     return argument
+
+
+def _environment(spec: TemplateSpec, ours: list[Manifest]) -> list[Manifest]:
+    """Ours come first, since `$(NAME)` sees only earlier variables. A later namesake would replace one."""
+    taken = {variable["name"] for variable in ours}
+    return [*ours, *(each for each in _own_variables(spec) if each.get("name") not in taken)]
 
 
 def _own_variables(spec: TemplateSpec) -> list[Manifest]:

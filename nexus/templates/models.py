@@ -139,6 +139,11 @@ class TemplateSpec(Model):
     dispatch: Dispatch = Dispatch()
 
     @property
+    def command_words(self) -> list[str]:
+        """YAML's `command: >` ends with a line break, which is no part of the last word."""
+        return self.command.rstrip("\n").split(" ")
+
+    @property
     def requires_result(self) -> bool:
         """Upstream's SDK, which takes a `request-id`, exits with code 0 even if its report fails."""
         if self.dispatch.require_result is not None:

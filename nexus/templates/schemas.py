@@ -1,6 +1,6 @@
 """Holding parameters to their template's JSON Schema."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -8,10 +8,15 @@ import jsonschema_rs
 import msgspec
 
 from nexus.errors import InvalidRequest, TooLarge
+from nexus.templates.fields import Fault
 
 MAX_CHECKED_BYTES = 32 << 20  # A check needs them as objects, which take many times their size.
 MAX_FAULTS = 5
 MAX_WORDS = 300
+
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_VALUES = ("enum", "const", "default", "examples")
+_BOOLEANS = "YAML reads y, yes and on as true, and n, no and off as false"
 
 
 class ParameterSchema:
@@ -39,6 +44,37 @@ class ParameterSchema:
         except ValueError as error:  # Such as a number beyond any float.
             faults = [str(error)]
         raise InvalidRequest(f"The parameters do not fit the schema of {algorithm}: {'; '.join(faults)}.")
+
+
+def misread_words(schema: object, path: str) -> Iterator[Fault]:
+    """Where YAML seems to have made a boolean of a word, as of Norway's `no`.
+
+    A cluster holds only the boolean, so this goes by the values and not by how they were written.
+    """
+    if isinstance(schema, list):
+        for index, each in enumerate(schema):
+            yield from misread_words(each, f"{path}[{index}]")
+    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+        here, values = f"{path}.{keyword}", value if isinstance(value, list) else [value]
+        has_boolean = any(isinstance(each, bool) for each in values)
+        if keyword in _BY_NAME and isinstance(value, dict):
+            for name, each in value.items():
+                if keyword == "properties" and name in ("true", "false"):
+                    yield here, f"has one named {name}. {_BOOLEANS}: put the name in quotes"
+                yield from misread_words(each, f"{here}.{name}")
+        elif keyword == "required" and has_boolean and isinstance(value, list):
+            yield here, f"lists a boolean. {_BOOLEANS}: put the name in quotes"
+        elif keyword not in _VALUES:
+            yield from misread_words(value, here)
+        elif has_boolean and isinstance(schema, dict) and _wants_text(schema):
+            remedy = "put the word in quotes or, if a boolean is meant, add boolean to `type`"
+            yield here, f"has a boolean where text is expected. {_BOOLEANS}: {remedy}"
+
+
+def _wants_text(schema: dict[str, Any]) -> bool:
+    if "type" in schema:
+        return "string" in str(schema["type"]) and "boolean" not in str(schema["type"])
+    return isinstance(choices := schema.get("enum"), list) and any(isinstance(each, str) for each in choices)
 
 
 def _fault(error: jsonschema_rs.ValidationError) -> str:

@@ -1,5 +1,8 @@
+import re
+
 import pytest
 import yaml
+from kubernetes.client import V1Affinity, V1EnvFromSource, V1EnvVar, V1Toleration, V1VolumeMount
 
 from nexus.templates.models import QueueSpec, TemplateSpec, WorkgroupSpec
 from tests.support.cluster.control_plane import CRDS, kubernetes
@@ -11,6 +14,7 @@ from tests.support.nexus import Server, nexus
 
 def fields_of(schema, definitions):
     for option in schema.get("anyOf", [schema]):
+        option = option.get("items", option)
         resolved = definitions[option["$ref"].rpartition("/")[2]] if "$ref" in option else option
         for name, child in resolved.get("properties", {}).items():
             yield name
@@ -31,7 +35,29 @@ def test_a_cluster_would_prune_no_field_that_we_read(plural, model):
 
     declared = set(fields_of(version["schema"]["openAPIV3Schema"]["properties"]["spec"], {}))
 
-    assert declared - {"payloadConfiguration.payloadSerialization"} == set(fields_of(ours, ours.get("$defs")))
+    own = {path for path in declared if not re.search(r"(affinity|tolerations|Variables)\.", path)}
+    assert own - {"payloadConfiguration.payloadSerialization"} == set(fields_of(ours, ours.get("$defs")))
+
+
+@pytest.mark.parametrize(
+    ("plural", "path", "model"),
+    [
+        ("nexusalgorithmtemplates", "runtimeEnvironment.environmentVariables", V1EnvVar),
+        ("nexusalgorithmtemplates", "runtimeEnvironment.mappedEnvironmentVariables", V1EnvFromSource),
+        ("nexusalgorithmtemplates", "runtimeEnvironment.storageMounts", V1VolumeMount),
+        ("nexusalgorithmworkgroups", "tolerations", V1Toleration),
+        ("nexusalgorithmworkgroups", "affinity", V1Affinity),
+    ],
+)
+def test_a_cluster_knows_the_same_fields_of_a_pod_as_a_folder(plural, path, model):
+    (version,) = yaml.safe_load((CRDS / f"{plural}.yaml").read_text())["spec"]["versions"]
+    declared, theirs = version["schema"]["openAPIV3Schema"], model.model_json_schema()
+    for step in ("spec", *path.split(".")):
+        declared = declared["properties"][step]
+
+    assert set(fields_of(declared.get("additionalProperties", declared), {})) == set(
+        fields_of(theirs, theirs.get("$defs"))
+    )
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,6 @@ def test_every_field_of_a_template_reaches_the_job():
         ],
     }
     assert [(variable["name"], variable.get("value")) for variable in container.pop("env")] == [
-        ("NEXUS__CLIENT__RECEIVER", "https://old.example.test"),
-        ("PASSWORD", None),
         ("NEXUS__ALGORITHM_NAME", "new-form"),
         ("NEXUS__SHARD_NAME", "east"),
         ("NEXUS__PARENT_REQUEST_ID", "p"),
@@ -93,6 +91,7 @@ def test_every_field_of_a_template_reaches_the_job():
         ("NEXUS__CLIENT__SCHEDULER_ACCESS_TOKEN", "secret"),
         ("NEXUS__RECEIVER_URL", "http://receiver"),
         ("NEXUS__SCHEDULER_URL", "http://receiver"),
+        ("PASSWORD", None),
     ]
     mounted = [mount["mountPath"] for mount in container.pop("volumeMounts")]
     assert mounted == ["/var/run/datadog", "/etc/lists", "/etc/tls", "/work-area", "/models"]

@@ -6,6 +6,7 @@ from nexus.catalog.files import manifest_files, read_file
 from nexus.catalog.manifests import read_manifest
 from nexus.catalog.snapshot import Snapshot
 from nexus.errors import InvalidRequest
+from nexus.templates import documents
 from tests.support.manifests import UPSTREAM_STYLE, template, write_manifests
 
 GOOD = """\
@@ -16,6 +17,7 @@ spec:
   container: {registry: r, image: i, versionTag: "1"}
   command: run
 """
+WITH_SCHEMA = GOOD + "  dispatch: {parameterSchema: %s}\n"
 
 
 def load(folder):
@@ -39,7 +41,17 @@ def test_old_and_new_forms_load_unchanged():
         (GOOD + "  command: other\n", "line 7", "given twice"),
         (GOOD + "  args: [\n", "line 8", "expected"),
         (GOOD + '  args: ["\\0"]\n', "spec.args[0]", "NUL"),
-        (GOOD + '  args: ["\\ud800"]\n', "spec.args[0]", "surrogate"),
+        (GOOD + '  args: ["\\ud800"]\n', "line 7", "invalid Unicode"),
+        (GOOD.replace("  command", "\u00a0\u00a0command"), "line 6", "no-break"),
+        (GOOD.replace("kind: ", "kind:\u00a0"), "line 2", "no-break"),
+        (GOOD.replace("  command", "\tcommand"), "line 6", "indented with a tab"),
+        (GOOD.replace("run", "run\u00a0it"), "spec.command", "no-break"),
+        (GOOD.replace("run", "|\n    run\n    it"), "spec.command", "line break"),
+        (GOOD + "  <<: {command: other}\n", "line 7", "must come before 'command'"),
+        (GOOD + "dispatch: {}\n", "dispatch", "belong under `spec`"),
+        (WITH_SCHEMA % "{enum: [dk, no, se]}", "spec.dispatch.parameterSchema.enum", "in quotes"),
+        (WITH_SCHEMA % "{type: string, default: off}", "spec.dispatch.parameterSchema.default", "in quotes"),
+        (WITH_SCHEMA % "{properties: {x: {}, y: {}}}", "spec.dispatch.parameterSchema.properties", "quotes"),
         (
             GOOD + "  computeResources: {limits: {memory: 4GB}}\n",
             "spec.computeResources.limits.memory",
@@ -93,6 +105,7 @@ def test_a_broken_manifest_is_reported_and_the_others_work(tmp_path, text, field
         ("a.yaml", GOOD.encode("utf-16")),
         ("deep/er/A.YML", f"---\n# title\n---\n{GOOD}\n  args:\n---\nkind: ConfigMap\n".encode()),
         ("a.yaml", GOOD.replace('"1"', "2026-01-31").encode()),
+        ("a.json", json.dumps(template("sample", "echo \U0001f600")).encode("utf-16")),
         ("a.json", json.dumps({"kind": "List", "items": [template("sample")]}, indent="\t").encode()),
     ],
 )
@@ -106,6 +119,29 @@ def test_files_load_as_people_save_them(tmp_path, name, content):
     snapshot = load(tmp_path)
 
     assert (list(snapshot.templates), snapshot.problems) == (["sample"], [])
+
+
+def test_values_are_those_that_kubectl_gives(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        GOOD.replace("run", ">\n    run it")
+        + "  args: [--sep, =, 12:30]\t# a comment\n"
+        + "  dispatch:\n    memoizeSeconds: 2.592e+06\n"
+        + "    parameterSchema:\n      type: [number, boolean, string]\n"
+        + "      enum: [1e-3, 0o17, 'no', no]\n      minimum: 1e-6"
+    )
+
+    spec = load(tmp_path).configuration("sample", None).spec
+
+    assert (spec.command_words, spec.args) == (["run", "it"], ["--sep", "=", "12:30"])
+    assert spec.dispatch.memoize_seconds == 2_592_000
+    assert spec.dispatch.parameter_schema["enum"] == [0.001, 15, "no", False]
+    assert spec.dispatch.parameter_schema["minimum"] == 0.000001
+
+
+def test_yaml_that_we_write_reads_back_the_same():
+    document = {"y": ["n", "1e3", "0o17", "12:30", "=", "", 1e-06, 7, True, None]}
+
+    assert documents.load(documents.dump(document)) == document
 
 
 def test_differing_namesakes_are_refused_with_both_files_named(tmp_path):

@@ -1,6 +1,8 @@
 import json
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +29,14 @@ def test_a_process_starts_in_its_folder_without_the_servers_variables(local, mon
     names = {line.partition("=")[0] for line in written(local.folder / "seen").splitlines()}
     assert {"PATH", "LC_TIME", "NEXUS_RUN_ID"} <= names
     assert "AWS_SECRET_ACCESS_KEY" not in names
+
+
+def test_the_servers_own_python_comes_first(local, monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+
+    local.ended(local.launch("command -v python3 > seen"))
+
+    assert Path(written(local.folder / "seen")).parent == Path(sys.executable).parent
 
 
 def test_output_is_captured_over_retries_and_outlasts_the_job(local):

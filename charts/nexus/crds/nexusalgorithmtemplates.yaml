@@ -46,7 +46,7 @@ spec:
                       description: The pod's service account.
                       type: string
                 command:
-                  description: Split on single spaces. There is no quoting and no shell.
+                  description: Split on single spaces, without a final line break. There is no quoting and no shell.
                   type: string
                   x-kubernetes-validations:
                     - rule: self != '' && !self.startsWith(' ')
@@ -70,7 +70,8 @@ spec:
                       description: The container's limits.
                       type: object
                       additionalProperties: &quantity
-                        x-kubernetes-int-or-string: true
+                        # Only a field without a type takes both 0.5 and 500m.
+                        x-kubernetes-preserve-unknown-fields: true
                         pattern: &amount '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
                     requests:
                       description: Its requests. Without them, the limits, with the CPU multiplied by defaultResourceQuota.
@@ -82,15 +83,15 @@ spec:
                       additionalProperties: *quantity
                     cpuLimit:
                       description: The older form of limits.cpu, used only without limits.
-                      x-kubernetes-int-or-string: true
+                      x-kubernetes-preserve-unknown-fields: true
                       pattern: *amount
                     memoryLimit:
                       description: The older form of limits.memory, likewise.
-                      x-kubernetes-int-or-string: true
+                      x-kubernetes-preserve-unknown-fields: true
                       pattern: *amount
                     defaultResourceQuota:
                       description: Without requests, the share of the CPU limit to request. At most 1, and 0.1 if unset.
-                      type: string
+                      x-kubernetes-preserve-unknown-fields: true
                 runtimeEnvironment:
                   type: object
                   properties:
@@ -109,13 +110,33 @@ spec:
                       type: array
                       items:
                         type: object
-                        x-kubernetes-preserve-unknown-fields: true
                         required: [name]
-                        properties: {name: {type: string}, value: {type: string}}
+                        properties:
+                          name: &text {type: string}
+                          value: *text
+                          valueFrom:
+                            type: object
+                            properties:
+                              configMapKeyRef: &key
+                                type: object
+                                properties: {name: *text, key: *text, optional: &flag {type: boolean}}
+                              secretKeyRef: *key
+                              fieldRef: {type: object, properties: {apiVersion: *text, fieldPath: *text}}
+                              fileKeyRef:
+                                type: object
+                                properties: {volumeName: *text, path: *text, key: *text, optional: *flag}
+                              resourceFieldRef:
+                                type: object
+                                properties: {containerName: *text, resource: *text, divisor: *quantity}
                     mappedEnvironmentVariables:
                       description: The container's envFrom.
                       type: array
-                      items: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                      items:
+                        type: object
+                        properties:
+                          prefix: *text
+                          configMapRef: &source {type: object, properties: {name: *text, optional: *flag}}
+                          secretRef: *source
                     annotations:
                       description: Put on the Job and its pods.
                       type: object
@@ -125,9 +146,16 @@ spec:
                       type: object
                       additionalProperties: &mount
                         type: object
-                        x-kubernetes-preserve-unknown-fields: true
                         required: [name, mountPath]
-                        properties: {name: {type: string}, mountPath: {type: string}}
+                        properties:
+                          name: *text
+                          mountPath: *text
+                          bindMountOptions: {type: array, items: *text}
+                          mountPropagation: *text
+                          readOnly: *flag
+                          recursiveReadOnly: *text
+                          subPath: *text
+                          subPathExpr: *text
                     secretFileMounts:
                       description: Maps a Secret's name to a volume mount.
                       type: object
@@ -217,7 +245,7 @@ spec:
                       properties:
                         max:
                           description: The most memory that it is given.
-                          x-kubernetes-int-or-string: true
+                          x-kubernetes-preserve-unknown-fields: true
                         factor:
                           description: How much it grows each time.
                           type: number

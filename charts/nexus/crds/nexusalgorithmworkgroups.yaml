@@ -32,7 +32,7 @@ spec:
             spec:
               type: object
               x-kubernetes-validations:
-                - rule: has(self.cluster) != has(self.clusters)
+                - rule: has(self.cluster) != (has(self.clusters) && size(self.clusters) > 0)
                   message: give either cluster or clusters
               properties:
                 cluster:
@@ -42,7 +42,6 @@ spec:
                 clusters:
                   description: In place of cluster, up to 32 shards. A run goes to the one that suits it best.
                   type: array
-                  minItems: 1
                   maxItems: 32
                   items: {type: string, minLength: 1}
                 description:
@@ -55,11 +54,60 @@ spec:
                 tolerations:
                   description: Copied to the pod.
                   type: array
-                  items: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                  items:
+                    type: object
+                    properties:
+                      key: &text {type: string}
+                      operator: *text
+                      value: *text
+                      effect: *text
+                      tolerationSeconds: &whole {type: integer}
                 affinity:
                   description: Copied to the pod.
                   type: object
-                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    nodeAffinity:
+                      type: object
+                      properties:
+                        requiredDuringSchedulingIgnoredDuringExecution:
+                          type: object
+                          properties:
+                            nodeSelectorTerms:
+                              type: array
+                              items: &nodes
+                                type: object
+                                properties:
+                                  matchExpressions: &requirements
+                                    type: array
+                                    items:
+                                      type: object
+                                      properties: {key: *text, operator: *text, values: &texts {type: array, items: *text}}
+                                  matchFields: *requirements
+                        preferredDuringSchedulingIgnoredDuringExecution:
+                          type: array
+                          items: {type: object, properties: {weight: *whole, preference: *nodes}}
+                    podAffinity: &amongPods
+                      type: object
+                      properties:
+                        requiredDuringSchedulingIgnoredDuringExecution:
+                          type: array
+                          items: &pods
+                            type: object
+                            properties:
+                              labelSelector: &selector
+                                type: object
+                                properties:
+                                  matchExpressions: *requirements
+                                  matchLabels: {type: object, additionalProperties: *text}
+                              namespaceSelector: *selector
+                              namespaces: *texts
+                              matchLabelKeys: *texts
+                              mismatchLabelKeys: *texts
+                              topologyKey: *text
+                        preferredDuringSchedulingIgnoredDuringExecution:
+                          type: array
+                          items: {type: object, properties: {weight: *whole, podAffinityTerm: *pods}}
+                    podAntiAffinity: *amongPods
             status:
               type: object
               properties:

@@ -3,14 +3,16 @@
 import os
 import re
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nexus.loopback import LOOPBACK_HOSTS
 from nexus.shards.protocol import JobRefused
 from nexus.templates.job import DEFAULT_BACKOFF_LIMIT, Manifest
 
-_INHERITED = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
+_INHERITED = re.compile(r"HOME|LANG|LANGUAGE|LC_\w+")
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
 
@@ -20,11 +22,10 @@ def order_for(job: Manifest, folder: Path, namespace: str) -> dict[str, Any]:
     variables = _variables(
         container, {"metadata.name": job["metadata"]["name"], "metadata.namespace": namespace}
     )
-    environment = {
-        name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)
-    } | variables
+    inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    environment = inherited | {"PATH": default_path()} | variables | _proxy_exceptions(variables)
     command = [_expand(word, variables) for word in (*container["command"], *container.get("args", ()))]
-    _check_runnable(command[0], folder, environment.get("PATH", os.defpath))
+    _check_runnable(command[0], folder, environment["PATH"])
     codes = {
         rule["action"]: rule["onExitCodes"]["values"]
         for rule in spec["podFailurePolicy"]["rules"]
@@ -40,6 +41,21 @@ def order_for(job: Manifest, folder: Path, namespace: str) -> dict[str, Any]:
         "fatal_codes": codes.get("FailJob", []),
         "transient_codes": codes.get("Ignore", []),
     }
+
+
+def default_path() -> str:
+    """The server's own Python comes first, even if its environment was not activated."""
+    own = str(Path(sys.executable).parent)
+    return os.pathsep.join(dict.fromkeys([own, *os.get_exec_path()]))
+
+
+def _proxy_exceptions(variables: Mapping[str, str]) -> dict[str, str]:
+    """A template may name a proxy to reach the internet, and that proxy cannot reach the server."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in variables):
+        return {}
+    given = variables.get("no_proxy") or variables.get("NO_PROXY")
+    hosts = given if given == "*" else ",".join(filter(None, (given, *LOOPBACK_HOSTS)))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 def _variables(container: Manifest, pod_fields: dict[str, str]) -> dict[str, str]:
