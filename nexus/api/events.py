@@ -13,6 +13,7 @@ from nexus.api.openapi import PROBLEMS, streamed
 from nexus.api.policy import caller_of, reads_runs, reads_setup
 from nexus.api.runs import RUNS_PATH
 from nexus.api.services import Services, services_of
+from nexus.api.short_ids import RunId
 from nexus.api.streams import (
     LAST_EVENT_ID,
     MAX_SECONDS,
@@ -48,7 +49,7 @@ async def follow_runs(request: Request, matching: Matching, duration: Duration =
 
 @router.get(RUNS_PATH + "/{run_id}/events", **streamed(MEDIA_TYPE, parameters=[LAST_EVENT_ID]))
 @reads_runs
-async def follow_run(request: Request, run_id: str, duration: Duration = MAX_SECONDS) -> Response:
+async def follow_run(request: Request, run_id: RunId, duration: Duration = MAX_SECONDS) -> Response:
     """The run's history from its first line, then an `end` event. 204 if nothing is left after the id."""
     services = services_of(request)
     seen = await services.feed.checked(position_of(request)) or history.START

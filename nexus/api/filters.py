@@ -1,16 +1,20 @@
 """The query that picks runs, wherever a route takes one."""
 
+import asyncio
 from typing import Annotated
 
-from fastapi import Depends, Query
+from fastapi import Depends, Query, Request
 
+from nexus.api.short_ids import with_full_ids
 from nexus.runs.stages import Stage
 from nexus.store.runs import RunFilter
+from nexus.store.short_ids import is_short
 
 Cursor = Annotated[str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `nextCursor`.")]
 
 
 async def _filter(
+    request: Request,
     algorithm: str | None = None,
     stage: Annotated[list[Stage] | None, Query(description="May be repeated.")] = None,
     tag: str | None = None,
@@ -20,7 +24,10 @@ async def _filter(
     latest: Annotated[bool, Query(description="Leave out runs that have been retried.")] = False,
     held: Annotated[bool, Query(description="Only runs that are held since a restore.")] = False,
 ) -> RunFilter:
-    return RunFilter(algorithm, None, tag, parent, sweep, queue, tuple(stage or ()), latest, held)
+    matching = RunFilter(algorithm, None, tag, parent, sweep, queue, tuple(stage or ()), latest, held)
+    if is_short(parent) or is_short(sweep):
+        return await asyncio.to_thread(with_full_ids, request, matching)
+    return matching
 
 
 Matching = Annotated[RunFilter, Depends(_filter)]

@@ -13,6 +13,7 @@ from nexus.api.policy import reads_runs
 from nexus.api.responses import INERT
 from nexus.api.runs import RUNS_PATH
 from nexus.api.services import Services, services_of
+from nexus.api.short_ids import RunId
 from nexus.api.streams import (
     LAST_EVENT_ID,
     MAX_SECONDS,
@@ -40,7 +41,7 @@ END_SECONDS = 5
 @reads_runs
 def get_logs(
     request: Request,
-    run_id: str,
+    run_id: RunId,
     follow: Annotated[bool, Query(description="Stream events, each a JSON string, then `end`.")] = False,
     duration: Duration = MAX_SECONDS,
 ) -> Response:

@@ -3,6 +3,8 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from tempfile import TemporaryFile
 from typing import Literal
@@ -19,11 +21,16 @@ from nexus.api.services import services_of
 from nexus.api.sweeps import sweep_to_read
 from nexus.errors import InvalidRequest
 from nexus.pipeline.export import Record, records
-from nexus.runs.tables import as_text, cells_of
+from nexus.runs.tables import as_text, cells_of, text_of_cell
+from nexus.tables import xlsx
 
 router = APIRouter(tags=["sweeps"], responses=PROBLEMS)
 
-MEDIA_TYPES = {"jsonl": "application/jsonl", "csv": "text/csv"}
+MEDIA_TYPES = {
+    "jsonl": "application/jsonl",
+    "csv": "text/csv",
+    "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+}
 MAX_COLUMNS = 2000
 CHUNK_BYTES = 64 << 10
 
@@ -33,7 +40,7 @@ _ORDER = ("row", "id", "stage", "parameters", "payloadUri", "result", "resultUri
 @router.get("/api/v1/results", **streamed(*MEDIA_TYPES.values()))
 @reads_runs
 def export_results(
-    request: Request, matching: Matching, format: Literal["jsonl", "csv"] = "jsonl"
+    request: Request, matching: Matching, format: Literal["jsonl", "csv", "xlsx"] = "jsonl"
 ) -> Response:
     """Of a sweep by row, or of a tag or a parent by arrival. A run that has been retried is left out."""
     if matching.sweep_id:
@@ -41,18 +48,39 @@ def export_results(
     elif not (matching.tag or matching.parent_id):
         raise InvalidRequest("Give a `sweep`, a `tag` or a `parent` whose results to export.")
     found = records(services_of(request).context, matching, caller_of(request))
-    chunks = _in_chunks(
-        _as_csv(found) if format == "csv" else (msgspec.json.encode(each) + b"\n" for each in found)
-    )
+    chunks = _in_chunks({"jsonl": _as_json_lines, "csv": _as_csv, "xlsx": _as_xlsx}[format](found))
     # The first is made now, while a failure can still become an error status.
     return StreamingResponse(chain([next(chunks)], chunks), media_type=MEDIA_TYPES[format], headers=INERT)
 
 
+def _as_json_lines(found: Iterable[Record]) -> Iterator[bytes]:
+    return (msgspec.json.encode(each) + b"\n" for each in found)
+
+
 def _as_csv(found: Iterable[Record]) -> Iterator[bytes]:
-    """The columns are known only after the last record, so the rows wait on disk."""
+    with _table(found) as (header, rows):
+        yield _line(header)
+        for cells in rows:
+            yield _line(as_text(text_of_cell(cell or "")) for cell in cells)
+
+
+def _as_xlsx(found: Iterable[Record]) -> Iterator[bytes]:
+    with _table(found, xlsx.MAX_ROWS) as (header, rows), TemporaryFile() as file:
+        xlsx.write_workbook(file, header, rows)
+        file.seek(0)
+        yield from iter(partial(file.read, CHUNK_BYTES), b"")
+
+
+@contextmanager
+def _table(
+    found: Iterable[Record], max_rows: int | None = None
+) -> Iterator[tuple[list[str], Iterator[list[str | None]]]]:
+    """The header, and rows of JSON. The rows wait on disk until all columns are known."""
     columns = dict.fromkeys(("id", "stage", "error"))
     with TemporaryFile() as rows:
-        for record in found:
+        for count, record in enumerate(found):
+            if count == max_rows:
+                raise InvalidRequest(f"A sheet has room for {max_rows:,} runs. Export them as CSV.")
             cells = _cells(record)
             columns |= dict.fromkeys(cells)
             if len(columns) > MAX_COLUMNS:
@@ -62,17 +90,16 @@ def _as_csv(found: Iterable[Record]) -> Iterator[bytes]:
             rows.write(msgspec.json.encode(cells) + b"\n")
         header = sorted(columns, key=lambda name: _ORDER.index(name.partition(".")[0]))
         rows.seek(0)
-        yield _line(header)
-        for cells in map(msgspec.json.decode, rows):
-            yield _line(cells.get(name, "") for name in header)
+        yield header, (list(map(cells.get, header)) for cells in map(msgspec.json.decode, rows))
 
 
 def _cells(record: Record) -> dict[str, str]:
     own = {"row": record.row, "id": record.id, "stage": record.stage, "error": record.error}
     links = {"payloadUri": record.payload_uri, "resultUri": record.result_uri, "memoOf": record.memo_of}
+    parameters = bytes(record.parameters)
     return {
-        **{name: as_text(str(value)) for name, value in (own | links).items() if value},
-        **dict(cells_of("parameters", bytes(record.parameters))),
+        **{name: msgspec.json.encode(value).decode() for name, value in (own | links).items() if value},
+        **dict(cells_of("parameters", parameters) if parameters != b"{}" else ()),
         **dict(cells_of("result", bytes(record.result))),
     }
 

@@ -14,6 +14,7 @@ from nexus.api.requests import CancelRequest, PriorityChange, RunRequest
 from nexus.api.responses import blob_response, json_response
 from nexus.api.run_views import Accepted, RunDetail, RunPage, detail_of, summaries_of
 from nexus.api.services import services_of
+from nexus.api.short_ids import RunId
 from nexus.api.submitting import IDEMPOTENCY_KEY, accept
 from nexus.api.why_views import Why, why_of
 from nexus.errors import Conflict, NotFound
@@ -63,7 +64,7 @@ def list_runs(
 
 @router.get(RUNS_PATH + "/{run_id}", **documented(RunDetail))
 @reads_runs
-async def get_run(request: Request, run_id: str, wait: Wait = 0) -> Response:
+async def get_run(request: Request, run_id: RunId, wait: Wait = 0) -> Response:
     """The run with its attempts and history. With `wait`, as soon as it is finished or the time is up."""
     services = services_of(request)
     if wait:
@@ -75,7 +76,7 @@ async def get_run(request: Request, run_id: str, wait: Wait = 0) -> Response:
 
 @router.post(RUNS_PATH + "/{run_id}/cancel", **documented(RunDetail, body=CancelRequest, body_required=False))
 @changes_runs
-async def cancel_run(request: Request, run_id: str) -> Response:
+async def cancel_run(request: Request, run_id: RunId) -> Response:
     """Returns the run as it then stands. One that had finished keeps its stage."""
     services = services_of(request)
     body = await services.bodies.decode(request, CancelRequest, when_empty=b"{}")
@@ -88,7 +89,7 @@ async def cancel_run(request: Request, run_id: str) -> Response:
 
 @router.get(RUNS_PATH + "/{run_id}/why", **documented(Why))
 @reads_runs
-def explain_run(request: Request, run_id: str) -> Response:
+def explain_run(request: Request, run_id: RunId) -> Response:
     """What a waiting run waits for, or how a placed one came by its shard."""
     services = services_of(request)
     run = services.run_to_read(request, run_id)
@@ -97,7 +98,7 @@ def explain_run(request: Request, run_id: str) -> Response:
 
 @router.post(RUNS_PATH + "/{run_id}/priority", **documented(RunDetail, body=PriorityChange))
 @changes_runs
-async def reprioritise_run(request: Request, run_id: str) -> Response:
+async def reprioritise_run(request: Request, run_id: RunId) -> Response:
     """409 unless the run still waits in its queue."""
     services = services_of(request)
     body = await services.bodies.decode(request, PriorityChange)
@@ -110,7 +111,7 @@ async def reprioritise_run(request: Request, run_id: str) -> Response:
 
 @router.get(RUNS_PATH + "/{run_id}/result", **documented(bytes))
 @reads_runs
-def get_result(request: Request, run_id: str) -> Response:
+def get_result(request: Request, run_id: RunId) -> Response:
     """The stored result. 204 if there is none, and 409 unless the run is `COMPLETED`.
 
     If the algorithm reported an HTTP address, 303 to that; if another address, 404 naming it.

@@ -19,6 +19,7 @@ from nexus.api.responses import json_response
 from nexus.api.run_views import Accepted, RunSummary, summaries_of
 from nexus.api.runs import RUNS_PATH, Wait
 from nexus.api.services import services_of
+from nexus.api.short_ids import RunId, full_run_ids, with_full_ids
 from nexus.api.submitting import admit, charge_for
 from nexus.errors import Forbidden, InvalidRequest, NexusError, NotFound
 from nexus.pipeline.cancel import cancel_all
@@ -133,7 +134,7 @@ async def delete_finished_runs(request: Request) -> Response:
 
 @router.post(RUNS_PATH + "/{run_id}/retry", **documented(Accepted, 202))
 @changes_runs
-async def retry_run(request: Request, run_id: str) -> Response:
+async def retry_run(request: Request, run_id: RunId) -> Response:
     """A new run with the same request. Asking again gives the same one. 409 unless it has finished."""
     services, caller = services_of(request), admit(request)
     run = await asyncio.to_thread(services.run_to_change, request, run_id)
@@ -148,7 +149,7 @@ async def retry_run(request: Request, run_id: str) -> Response:
 async def await_any(request: Request, wait: Wait = 0) -> Response:
     """Up to 1,000 of these runs that have finished. With `wait`, as soon as one has."""
     services = services_of(request)
-    ids = (await services.bodies.decode(request, Awaited)).ids
+    ids = await asyncio.to_thread(full_run_ids, request, (await services.bodies.decode(request, Awaited)).ids)
     with services.waiters.expecting(*ids) as any_finished:
         if not (found := await asyncio.to_thread(_finished, request, ids)) and wait and ids:
             with suppress(TimeoutError):
@@ -225,10 +226,10 @@ def _select(
 ) -> tuple[list[Run], Handled]:
     """The cursor is the range still to go through. Runs that arrive meanwhile lie beyond it."""
     database, caller = services_of(request).context.database, caller_of(request)
-    matching = selection.as_filter(defaults)
-    if selection.ids:
-        by_id = database.read(runs.get_many, selection.ids)
-        unknown = {run_id: f"There is no run {run_id}." for run_id in selection.ids if run_id not in by_id}
+    matching = with_full_ids(request, selection.as_filter(defaults))
+    if ids := full_run_ids(request, selection.ids):
+        by_id = database.read(runs.get_many, ids)
+        unknown = {run_id: f"There is no run {run_id}." for run_id in ids if run_id not in by_id}
         if not newest_first and database.read(_how_many_fit, list(by_id.values())) < len(by_id):
             raise InvalidRequest(f"Together they come after more than {MAX_DEPENDENCIES:,} runs. Send fewer.")
         return list(by_id.values()), Handled({}, unknown, None)

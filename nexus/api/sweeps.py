@@ -25,6 +25,7 @@ from nexus.runs.failure_groups import shared_causes
 from nexus.runs.records import Sweep, timestamp
 from nexus.runs.stages import Stage
 from nexus.store import sweeps
+from nexus.store.short_ids import full_sweep_id
 from nexus.store.sweeps import TEMPLATE, Resume, SweepStart
 
 router = APIRouter(tags=["sweeps"], responses=PROBLEMS)
@@ -181,6 +182,7 @@ def group_failures(request: Request, sweep: str) -> Response:
 
 def sweep_to_read(request: Request, sweep_id: str) -> Sweep:
     database = services_of(request).context.database
+    sweep_id = database.read(full_sweep_id, sweep_id, caller_of(request))
     sweep = database.read(sweeps.get, sweep_id)
     if sweep is None:
         raise NotFound(f"There is no sweep {sweep_id[:64]}. `nexus sweeps` shows the ids.")

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ from datetime import datetime
 
 import msgspec
 import typer
+from rich.cells import cell_len, chop_cells
 
 from nexus import __version__
+from nexus.runs.terminal import REACH_LINES, Screen
 
 EXIT_CODES = {"COMPLETED": 0, "FAILED": 1, "SCHEDULING_FAILED": 3, "DEADLINE_EXCEEDED": 4, "CANCELLED": 5}
 EXIT_INTERRUPTED = 130
@@ -51,6 +54,25 @@ def pass_on(chunks: Iterable[bytes], tame: Callable[[str], str] = harmless) -> N
     for text in codecs.iterdecode(chunks, "utf-8", errors="replace"):
         print(tame(text.replace("\r\n", "\n")), end="")
     print(end="" if text.endswith("\n") else "\n")
+
+
+def say_log(pieces: Iterable[str], *, is_live: bool) -> None:
+    """A line is printed when it is final. Until then a terminal shows it, so that a progress bar moves."""
+    screen, draft = Screen(), ""
+    try:
+        for piece in pieces:
+            final = screen.feed(piece, 0 if is_live else REACH_LINES)
+            print(_erasure(draft), final, sep="", end="")
+            if is_live and sys.stdout.isatty():
+                width = shutil.get_terminal_size().columns - 1  # A line that wraps could not be erased.
+                draft = chop_cells(screen.current_line.expandtabs()[:width] or " ", width)[0].rstrip()
+            print(draft, end="", flush=True)
+    finally:
+        print(_erasure(draft), screen.rest(), sep="", end="")
+
+
+def _erasure(draft: str) -> str:
+    return draft and f"\r{' ' * cell_len(draft)}\r"
 
 
 def local_time(text: str) -> str:

@@ -13,8 +13,8 @@ from msgspec import Raw
 from nexus.cli.output import note
 from nexus.errors import InvalidRequest
 from nexus.tables.cells import Columns
-from nexus.tables.layout import BadLine, Hints
-from nexus.tables.opening import name_of, opened
+from nexus.tables.lines import BadLine, Hints, Sheet
+from nexus.tables.opening import name_of, opened_rows
 from nexus.tables.table import Table
 
 _OBJECT = msgspec.json.Decoder(dict[str, Raw])
@@ -53,7 +53,10 @@ class RowFile(ExitStack):
         return (parameters for _, parameters in self.numbered())
 
     def _read(self, columns: Columns, hints: Hints) -> Iterator[tuple[int, dict[str, Raw]]]:
-        with opened(self._path) as file:
+        with opened_rows(self._path, columns, hints, note) as file:
+            if isinstance(file, Sheet):
+                yield from Table(file, columns, hints, note).rows()
+                return
             opening = "" if self._path.suffix.lower() in (".csv", ".tsv") else file.read(4096).lstrip()[:1]
             file.seek(0)
             if opening == "[":

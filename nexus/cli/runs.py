@@ -1,5 +1,6 @@
 """`nexus get`, `list`, `logs` and `priority`."""
 
+import codecs
 from typing import Annotated
 
 import msgspec
@@ -17,11 +18,12 @@ from nexus.cli.connection import (
     read_run,
     run_path,
 )
-from nexus.cli.output import harmless, local_time, note, say, say_json, say_table
+from nexus.cli.output import local_time, note, say, say_json, say_log, say_table
 from nexus.cli.sweeping import sweep_id_of
 from nexus.client import plans
 from nexus.client.transport import Call
 from nexus.runs.stages import Stage
+from nexus.runs.terminal import as_shown
 
 commands = typer.Typer()
 
@@ -65,8 +67,8 @@ def get(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
         "Reuses": run.memo_of and f"the result of run {run.memo_of}",
         "Submitter": run.submitted_by,
         "Result": run.result_uri,
-        "Error": run.error.cause if run.error else None,
-        "Details": run.error.details if run.error else None,
+        "Error": as_shown(run.error.cause) if run.error else None,
+        "Details": as_shown(run.error.details or "") if run.error else None,
         "History": "\n".join(f"{local_time(entry.at)}  {entry.message}" for entry in run.history),
     }
     for label, value in fields.items():
@@ -130,17 +132,17 @@ def logs(
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
-    """Print the last lines that a run wrote, which are stored when its Job ends; or follow them."""
+    """Print what a run has written, as a terminal would leave it."""
     server = Connection(url, token)
     if not follow:
-        print(harmless(server.send(Call("GET", f"{run_path(run_id)}/logs")).text), end="")
+        chunks = server.download(Call("GET", f"{run_path(run_id)}/logs"))
+        say_log(codecs.iterdecode(chunks, "utf-8", errors="replace"), is_live=False)
         return
     run = server.run(plans.info(run_id))
     if run.stage is Stage.BUFFERED:
         note(f"It has not started. {run.reason}")
     server.patience = OUTAGE_SECONDS
-    for text in server.events(plans.logs_call(run_id)):
-        print(harmless(text), end="", flush=True)
+    say_log(server.events(plans.logs_call(run.id)), is_live=True)
 
 
 @commands.command(context_settings={"ignore_unknown_options": True})  # Or -5 would be taken for an option.

@@ -17,7 +17,7 @@ from msgspec import structs
 from nexus.cli.connection import AsJson
 from nexus.cli.output import note, progress_bar, say, say_json, say_table
 from nexus.cli.stories import tell
-from nexus.cli.table_options import Decimal, HeaderLine, Separator, hints_of
+from nexus.cli.table_options import Decimal, Encoding, HeaderLine, Separator, SheetName, hints_of
 from nexus.errors import InvalidRequest, SetupError, suggest
 from nexus.simulator import sample, traces
 from nexus.simulator.comparison import rows_of, write_runs
@@ -68,6 +68,8 @@ def replay(
     seed: Seed = 1,
     separator: Separator = None,
     header_line: HeaderLine = None,
+    encoding: Encoding = None,
+    sheet: SheetName = None,
     decimal: Decimal = None,
     as_json: AsJson = False,
 ) -> None:
@@ -83,7 +85,9 @@ def replay(
     with TemporaryDirectory() as folder:
         made_up_day, made_up_fleet = sample.write(Path(folder), seed)
         fleet = read_fleet(fleet_file or made_up_fleet)
-        runs = read_workload(workload or made_up_day, Reader(hints_of(separator, header_line, decimal), note))
+        runs = read_workload(
+            workload or made_up_day, Reader(hints_of(separator, header_line, decimal, encoding, sheet), note)
+        )
     explained = None if explain is None else _index_of(explain, runs)
     candidates = read_candidates(policies or [DEFAULT, "MostAllocated"])
     typical = typical_of(run.demand for run in runs)
@@ -147,6 +151,8 @@ def packing(
     first_seed: Seed = 1,
     separator: Separator = None,
     header_line: HeaderLine = None,
+    encoding: Encoding = None,
+    sheet: SheetName = None,
     decimal: Decimal = None,
     as_json: AsJson = False,
 ) -> None:
@@ -154,7 +160,7 @@ def packing(
 
     Fractional GPUs exist only in this simulation: Nexus launches runs with whole ones.
     """
-    reader = Reader(hints_of(separator, header_line, decimal), note)
+    reader = Reader(hints_of(separator, header_line, decimal, encoding, sheet), note)
     experiment = Experiment(traces.read_nodes(nodes, reader), traces.read_pods(pods, reader))
     candidates = read_candidates(policies or ["fgd"])
     if misfits := experiment.misfits():

@@ -24,11 +24,12 @@ from nexus.cli.output import EXIT_CODES, EXIT_INTERRUPTED, harmless_json, note, 
 from nexus.cli.parameters import gather_parameters
 from nexus.cli.row_file import RowFile
 from nexus.cli.sweeping import await_sweep, check_rows, submit_rows
-from nexus.cli.table_options import Decimal, HeaderLine, Separator, hints_of
+from nexus.cli.table_options import Dates, Decimal, Encoding, HeaderLine, Separator, SheetName, hints_of
 from nexus.client import Refused, RunInfo, plans
 from nexus.client.keys import digest_of, is_in_run, key_for
 from nexus.client.transport import Call
 from nexus.errors import InvalidRequest
+from nexus.runs.terminal import as_shown
 from nexus.tables.cells import Columns
 
 commands = typer.Typer()
@@ -67,9 +68,7 @@ def submit(
     ] = None,
     not_before: Annotated[
         str | None,
-        typer.Option(
-            metavar="WHEN", help="A time such as 02:00 or 2027-01-31T18:00, or a delay such as 90m."
-        ),
+        typer.Option(metavar="WHEN", help="A time, as 02:00 or 2027-01-31T18:00, or a delay, as 90m."),
     ] = None,
     no_memoize: Annotated[
         bool, typer.Option("--no-memoize", help="Run even if there is a result to reuse.")
@@ -86,7 +85,7 @@ def submit(
     ] = None,
     each: Annotated[
         Path | None,
-        typer.Option(help="One run per row of this CSV or JSON Lines file.", rich_help_panel=SWEEPS),
+        typer.Option(help="One run per row of a workbook, CSV or JSON Lines file.", rich_help_panel=SWEEPS),
     ] = None,
     max_parallel: Annotated[
         int | None, typer.Option(min=1, help="The most rows to run at once.", rich_help_panel=SWEEPS)
@@ -108,6 +107,9 @@ def submit(
     decimal: Decimal = None,
     separator: Separator = None,
     header_line: HeaderLine = None,
+    encoding: Encoding = None,
+    sheet: SheetName = None,
+    dates: Dates = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
     as_json: AsJson = False,
@@ -137,7 +139,7 @@ def submit(
         *map(str.strip, after or ()),
     ):  # As from a variable that is not set.
         raise InvalidRequest("--after, --not-before, --parent or --webhook is empty.")
-    hints = hints_of(separator, header_line, decimal)
+    hints = hints_of(separator, header_line, decimal, encoding, sheet, dates)
     if not each and (max_parallel or new or resume or any(hints)):
         raise InvalidRequest("Those flags are for a sweep: give --each FILE.")
     if new and resume:
@@ -225,7 +227,7 @@ def _await(server: Connection, run_id: str) -> bytes:
 
 def _print_outcome(server: Connection, run: RunInfo) -> None:
     if run.error:
-        note("\n".join(filter(None, (f"{run.stage}: {run.error.cause}", run.error.details))))
+        note(as_shown("\n".join(filter(None, (f"{run.stage}: {run.error.cause}", run.error.details)))))
     elif run.result_stored:
         pass_on(server.download(Call("GET", f"{run_path(run.id)}/result")))
     elif run.result_uri:

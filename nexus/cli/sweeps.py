@@ -1,5 +1,6 @@
 """`nexus sweeps` and `results`."""
 
+import sys
 from enum import StrEnum
 from typing import Annotated
 
@@ -19,6 +20,7 @@ commands = typer.Typer()
 class Format(StrEnum):
     JSONL = "jsonl"
     CSV = "csv"
+    XLSX = "xlsx"
 
 
 class _Page(msgspec.Struct):
@@ -66,7 +68,7 @@ def results(
     ] = None,
     tag: Annotated[str | None, typer.Option(help="The runs with this tag, oldest first.")] = None,
     output_format: Annotated[
-        Format, typer.Option("--format", case_sensitive=False, help="JSON Lines (jsonl) or csv.")
+        Format, typer.Option("--format", case_sensitive=False, help="JSON Lines (jsonl), csv or xlsx.")
     ] = Format.JSONL,
     wait: Annotated[
         bool, typer.Option("--wait", help="First wait for the sweep; exit 1 unless all completed.")
@@ -80,6 +82,8 @@ def results(
     chosen = Format.JSONL.value if as_json else output_format.value
     if bool(sweep) == bool(tag):
         raise InvalidRequest("Give either --sweep or --tag.")
+    if chosen == Format.XLSX and sys.stdout.isatty():
+        raise InvalidRequest("A workbook cannot be shown on a terminal. Add `> results.xlsx`.")
     if not sweep:
         if wait:
             raise InvalidRequest("--wait is for a sweep, since a tag can always get more runs.")

@@ -1,14 +1,16 @@
-"""The flags that settle what a CSV file leaves in doubt."""
+"""The flags that settle what a file of rows leaves in doubt."""
 
+import io
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from nexus.errors import InvalidRequest
-from nexus.tables.layout import Hints
+from nexus.tables import spellings
+from nexus.tables.lines import Hints
 
-_PANEL = "If it cannot be told from a CSV file"
+_PANEL = "If it cannot be told from the file"
 
 
 class DecimalMark(StrEnum):
@@ -16,6 +18,16 @@ class DecimalMark(StrEnum):
     COMMA = "comma"
 
 
+class DateOrder(StrEnum):
+    DAY_FIRST = spellings.DAY_FIRST
+    MONTH_FIRST = spellings.MONTH_FIRST
+
+
+Dates = Annotated[DateOrder | None, typer.Option(help="How it means 01/02/2027.", rich_help_panel=_PANEL)]
+Encoding = Annotated[
+    str | None, typer.Option(help="Its encoding, such as windows-1252.", rich_help_panel=_PANEL)
+]
+SheetName = Annotated[str | None, typer.Option(help="The workbook's sheet to read.", rich_help_panel=_PANEL)]
 Decimal = Annotated[DecimalMark | None, typer.Option(help="Its decimal mark.", rich_help_panel=_PANEL)]
 Separator = Annotated[
     str | None, typer.Option(help="Its separator, such as ';' or tab.", rich_help_panel=_PANEL)
@@ -25,9 +37,22 @@ HeaderLine = Annotated[
 ]
 
 
-def hints_of(separator: str | None, header_line: int | None, decimal: DecimalMark | None) -> Hints:
+def hints_of(
+    separator: str | None,
+    header_line: int | None,
+    decimal: DecimalMark | None,
+    encoding: str | None,
+    sheet: str | None,
+    dates: DateOrder | None = None,
+) -> Hints:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+    except LookupError:
+        raise InvalidRequest(f"--encoding takes a name such as windows-1252, not {encoding!r}.") from None
     if separator in ("tab", r"\t"):
         separator = "\t"
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
         raise InvalidRequest(f"--separator takes one character, or `tab`, not {separator!r}.")
-    return Hints(separator, header_line, decimal and ".,"[decimal is DecimalMark.COMMA])
+    return Hints(
+        separator, header_line, decimal and ".,"[decimal is DecimalMark.COMMA], encoding, sheet, dates
+    )

@@ -138,6 +138,6 @@ async def _as_completed(
     pending, deadline = {run.id: run for run in runs}, plans.deadline_in(timeout)
     while pending:
         for ended in await transport.run(plans.next_finished(pending, deadline)):
-            run = pending.pop(ended.id)
+            run = pending.pop(plans.name_among(pending, ended.id))
             run._ended = ended
             yield run

@@ -6,7 +6,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from nexus.client.models import Handled, RunInfo, RunOptions, RunPage, SweepInfo
 from nexus.client.transport import Call, Plan
 from nexus.client.values import plain, rows_of
 from nexus.errors import NexusError
+from nexus.runs.results import json_of, text_of
 from nexus.runs.stages import Stage
 
 T = TypeVar("T")
@@ -59,14 +60,12 @@ def read(response: httpx2.Response, kind: type[T]) -> T:
 
 def value_of(response: httpx2.Response) -> Any:
     """JSON as its value, other text as a string, and anything else as bytes."""
-    if response.headers.get("content-type") == BYTES_TYPE:
+    content_type = response.headers.get("content-type", "")
+    if content_type == BYTES_TYPE or (text := text_of(response.content, content_type)) is None:
         return response.content
+    document = json_of(text, content_type)
     try:
-        text = response.content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return response.content
-    try:
-        return text if response.headers.get("content-type", "").startswith("text/") else json.loads(text)
+        return text if document is None else json.loads(document)
     except ValueError:
         return text
 
@@ -193,6 +192,11 @@ def next_finished(run_ids: Iterable[str], deadline: float) -> Plan[list[RunInfo]
             return found
         if time.monotonic() >= deadline:
             raise TimeoutError("Some of the runs have not finished, and go on.")
+
+
+def name_among(names: Collection[str], run_id: str) -> str:
+    """A caller may have named the run by the start of its id."""
+    return run_id if run_id in names else next(filter(run_id.startswith, names))
 
 
 def cancel(run_id: str, reason: str | None) -> Plan[RunInfo]:

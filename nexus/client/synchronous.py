@@ -143,6 +143,6 @@ def _as_completed(transport: Transport, runs: Iterable[Run], timeout: float | No
     pending, deadline = {run.id: run for run in runs}, plans.deadline_in(timeout)
     while pending:
         for ended in transport.run(plans.next_finished(pending, deadline)):
-            run = pending.pop(ended.id)
+            run = pending.pop(plans.name_among(pending, ended.id))
             run._ended = ended
             yield run

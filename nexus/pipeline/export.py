@@ -1,6 +1,5 @@
 """Export: one record for each run, with its parameters and its result."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ from nexus.pipeline.context import Context
 from nexus.pipeline.links import payload_link, result_link
 from nexus.runs.causes import gist_of
 from nexus.runs.records import Blob, Run
+from nexus.runs.results import json_of, text_of, with_constants_quoted
 from nexus.store import runs
 from nexus.store.objects import read_whole
 from nexus.store.runs import RunFilter
@@ -84,13 +84,9 @@ def _as_json(context: Context, blob: Blob | None) -> Raw | None:
     """On one line. Other text becomes a string, and so does anything that says it is plain text."""
     if blob is None or blob.size > MAX_VALUE_BYTES:
         return None
-    try:
-        text = read_whole(context.objects, blob).decode("utf-8-sig")
-    except UnicodeDecodeError:
+    if (text := text_of(read_whole(context.objects, blob), blob.content_type)) is None:
         return None
-    if not blob.content_type.startswith("text/"):
+    if document := json_of(text, blob.content_type):
         with suppress(msgspec.DecodeError, RecursionError):
-            return Raw(msgspec.json.format(text.encode(), indent=-1))
-        with suppress(ValueError, RecursionError):  # Python writes NaN, which JSON does not have.
-            return Raw(msgspec.json.encode(json.loads(text, parse_float=Raw, parse_constant=lambda _: None)))
+            return Raw(msgspec.json.format(with_constants_quoted(document).encode(), indent=-1))
     return Raw(msgspec.json.encode(text))

@@ -21,6 +21,7 @@ from nexus.runs.records import AttemptId, Blob, Parent, Run
 from nexus.store import lessons, runs
 from nexus.store.memos import Memo
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES
+from nexus.store.short_ids import full_run_id, is_short
 from nexus.store.submissions import Idempotency, NewRun
 from nexus.templates.configuration import Configuration
 from nexus.templates.models import DEFAULT_QUEUE
@@ -72,6 +73,7 @@ class Preparer:
         self._spawner = spawner
         self._lineages: dict[tuple[str | None, str | None, bool], tuple[Parent | None, list[Run]]] = {}
         self._sizes: dict[tuple[str, str], tuple[Configuration, str] | None] = {}
+        self._full_ids: dict[str, str] = {}
         self._readable: set[str] = set()
         self._sources: dict[str, Sources] = {}
 
@@ -96,6 +98,8 @@ class Preparer:
     ) -> NewRun:
         """Large parameters are put in the object store, if `keep`."""
         caller, now = self._caller, self._context.database.clock()
+        if submission.after or submission.parent_id:
+            submission = self._with_full_ids(submission)
         configuration = self._snapshot.configuration(submission.algorithm, submission.overrides)
         parameters, dispatch = memoryview(submission.parameters), configuration.spec.dispatch
         check_parameters(parameters)
@@ -144,6 +148,18 @@ class Preparer:
             webhook=submission.webhook,
             remark=remark,
             payload=self._keep(run_id, parameters) if keep else Blob(len(parameters)),
+        )
+
+    def _with_full_ids(self, submission: Submission) -> Submission:
+        def full(name: str) -> str:
+            if name not in self._full_ids and is_short(name):
+                self._full_ids[name] = self._context.database.read(full_run_id, name, self._caller)
+            return self._full_ids.get(name, name)
+
+        return msgspec.structs.replace(
+            submission,
+            parent_id=submission.parent_id and full(submission.parent_id),
+            after=submission.after and tuple(dict.fromkeys(map(full, submission.after))),
         )
 
     def _check_fit(self, configuration: Configuration, queue: str) -> None:

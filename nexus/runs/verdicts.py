@@ -6,6 +6,7 @@ from nexus.runs.causes import OUTPUT_HEADING, last_line
 from nexus.runs.jobs import SHARD_BLOCKERS, JobState, Setback, Trouble, Verdict
 from nexus.runs.outcomes import FATAL_ERROR, LAUNCH_FAILED, LIMIT_EXCEEDED, START_FAILED, Outcome
 from nexus.runs.stages import Stage
+from nexus.runs.terminal import as_shown
 
 # A pod past its deadline has 30 s to stop, and may report in that time.
 STOPPING_SECONDS = 40
@@ -113,6 +114,6 @@ def _failure(job: JobState, stage: Stage, summary: str, cause: str, kind: Troubl
     setback = job.setback or Setback(kind, "")
     if explanation := _EXPLANATIONS.get(setback.kind) if job.setback else None:
         kind, summary, cause = setback.kind, f"{summary} {explanation}", f"{cause} {explanation}"
-    output = setback.last_lines.rstrip()
+    output = as_shown(setback.last_lines).rstrip()
     details = (job.message, setback.text, output and OUTPUT_HEADING + output)
     return Outcome(stage, summary, cause, "\n".join(filter(None, details)) or None, kind=kind)

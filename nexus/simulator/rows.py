@@ -1,4 +1,4 @@
-"""A CSV file as checked rows."""
+"""A CSV file or a workbook as checked rows."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -12,8 +12,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from nexus.errors import InvalidRequest
 from nexus.tables.cells import Columns
-from nexus.tables.layout import BadLine, Hints, Note
-from nexus.tables.opening import name_of, opened
+from nexus.tables.lines import BadLine, Hints, Note
+from nexus.tables.opening import name_of, opened_rows
 from nexus.tables.table import Table
 from nexus.templates.fields import faults_of
 
@@ -40,7 +40,7 @@ class Reader:
         schema = model.model_json_schema()
         schema["properties"] |= {name: {} for name in unused}
         columns = Columns(schema)
-        with opened(path) as file:
+        with opened_rows(path, columns, self.hints, self.note) as file:
             table = Table(file, columns, self.hints, self.note)
             line, names = table.header
             if missing := [name for name in schema["required"] if name not in names]:

@@ -10,7 +10,7 @@ from nexus.placement.amounts import CPU, GPU, MEMORY
 from nexus.placement.constraints import NodeAffinity
 from nexus.placement.gpus import GPU_MILLI, MODEL_LABEL, WHOLE, with_idle_gpus
 from nexus.simulator.rows import Reader, Row
-from nexus.tables.layout import BadLine
+from nexus.tables.lines import BadLine
 
 MAX_GPUS_ON_NODE = 256
 

@@ -15,7 +15,7 @@ from nexus.placement.constraints import NodeAffinity, Toleration
 from nexus.simulator.fleet import Quantities
 from nexus.simulator.rows import Reader, Row
 from nexus.tables.cells import OR_TEXT
-from nexus.tables.layout import BadLine
+from nexus.tables.lines import BadLine
 from nexus.templates.fields import Priority, Quantity
 from nexus.templates.models import DEFAULT_QUEUE
 from nexus.templates.units import parse_duration

@@ -122,14 +122,14 @@ def drop_keys_of_finished(tx: Transaction, sweep_ids: Collection[str]) -> None:
 
 
 def newest(tx: Transaction, reader: Caller, limit: int, before_seq: int | None) -> list[Sweep]:
-    query = _SWEEPS.where(_is_visible_to(reader)).order_by(sweeps.c.seq.desc()).limit(limit)
+    query = _SWEEPS.where(is_readable_by(reader)).order_by(sweeps.c.seq.desc()).limit(limit)
     return [
         Sweep(*row) for row in tx.execute(query.where(sweeps.c.seq < before_seq) if before_seq else query)
     ]
 
 
 def is_visible(tx: Transaction, sweep_id: str, reader: Caller) -> bool:
-    return _first(tx, _SWEEPS.where(sweeps.c.id == sweep_id, _is_visible_to(reader))) is not None
+    return _first(tx, _SWEEPS.where(sweeps.c.id == sweep_id, is_readable_by(reader))) is not None
 
 
 def throttled_among(tx: Transaction, sweep_ids: Collection[str], *, lock: bool = True) -> dict[str, int]:
@@ -209,7 +209,7 @@ def _is_row_of(sweep_id: str, reader: Caller) -> sa.ColumnElement[bool]:
     return sa.and_(runs.c.sweep_id == sweep_id, IS_CURRENT_ROW, is_visible_to(reader, is_narrowed=True))
 
 
-def _is_visible_to(reader: Caller) -> sa.ColumnElement[bool]:
+def is_readable_by(reader: Caller) -> sa.ColumnElement[bool]:
     if not reader.attempt and reader.holds_everywhere(Role.VIEWER):
         return sa.true()
     has_visible_run = sa.exists().where(

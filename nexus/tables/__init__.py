@@ -1,1 +1,1 @@
-"""Reading CSV files as people save them."""
+"""Reading CSV files and workbooks as people save them, and writing workbooks."""

@@ -1,21 +1,26 @@
 """From text, as in a cell or a `-p` flag, to the JSON value that the template's schema asks for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 from msgspec import Raw
+
+from nexus.tables.spellings import DAY_FIRST, MONTH_FIRST, TRUTHS, date_readings
 
 MAX_REFERENCES = 100
 MAX_DIGITS = 400
 OR_TEXT = "text otherwise"  # A type of our own: what is none of the other types stays text, as `4Gi` does.
 
-_TRUTHS = dict.fromkeys(("true", "yes", "y", "1"), b"true") | dict.fromkeys(
-    ("false", "no", "n", "0"), b"false"
-)
+MAX_EXACT = 10**15  # A spreadsheet keeps 15 digits.
+
+# Beside its types, what a schema says of how to read a cell.
+DATE, DATE_TIME, UP_TO_ONE, UP_TO_HUNDRED = "#date", "#date-time", "#fraction", "#percent"
+
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _GROUPERS = " '\u00a0\u202f\u2019"
 _NUMBERS = {
@@ -26,6 +31,18 @@ _NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
+
+
+class Number(str):
+    """A workbook's cell that holds a number, written as in JSON."""
+
+
+class Percentage(Number):
+    """It holds 0.95 and shows 95%."""
+
+
+class Boolean(str):
+    """A workbook's cell that holds `true` or `false`."""
 
 
 class Columns:
@@ -54,6 +71,9 @@ class Columns:
         heading = heading.strip()
         return heading if heading in self.types else self._by_loose_name.get(_loosely(heading), heading)
 
+    def known_among(self, headings: Iterable[str]) -> int:
+        return len(set(map(self.name_for, headings)) & self.types.keys())
+
     def types_of(self, name: str) -> set[str]:
         """JSON's types. A string that the schema spells out, as in an enum, is here as `=TEXT`."""
         matched = (types for pattern, types in self._types_by_pattern.items() if pattern.search(name))
@@ -61,6 +81,7 @@ class Columns:
 
     def _types_of(self, schema: object) -> set[str]:
         types: set[str] = set()
+        remarks: set[str] = set()
         for part in self._parts(schema):
             named = part.get("type", ())
             values = [part["const"]] if "const" in part else part.get("enum", ())
@@ -69,7 +90,11 @@ class Columns:
                 f"={each}" if isinstance(each, str) else _TYPE_NAMES.get(type(each), "null")
                 for each in values
             )
-        return types
+            if part.get("format") in ("date", "date-time"):
+                remarks.add(f"#{part['format']}")
+            if isinstance(most := part.get("maximum", part.get("exclusiveMaximum")), int | float):
+                remarks.update([UP_TO_ONE] if most <= 1 else [UP_TO_HUNDRED] if most == 100 else [])
+        return types and types | remarks
 
     def _parts(self, schema: object) -> Iterator[dict[str, Any]]:
         """It, and what it refers to or combines."""
@@ -78,34 +103,48 @@ class Columns:
             if pending and isinstance(part := pending.pop(), dict):
                 yield part
                 pending += [each for keyword in ("allOf", "anyOf", "oneOf") for each in part.get(keyword, ())]
-                if str(part.get("$ref")).startswith("#/"):
-                    target: Any = self._root
-                    for step in part["$ref"].split("/")[1:]:
-                        target = target.get(step) if isinstance(target, dict) else None
-                    pending.append(target)
+                if str(part.get("$ref")).startswith("#"):
+                    pending.append(self._target(unquote(part["$ref"][1:])))
+
+    def _target(self, name: str) -> object:
+        """`name` is a JSON Pointer or an anchor."""
+        if name and not name.startswith("/"):
+            return next(_anchored(self._root, name), None)
+        target: Any = self._root
+        for step in name.split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(index): each for index, each in enumerate(target)}
+            target = (
+                target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            )
+        return target
+
+
+def _anchored(part: object, name: str) -> Iterator[object]:
+    if isinstance(part, dict) and (part.get("$anchor") == name or part.get("$id") == f"#{name}"):
+        yield part
+    for each in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+        yield from _anchored(each, name)
 
 
 def is_text(types: set[str]) -> bool:
     return not types or "string" in types
 
 
-def typed(text: str, types: set[str], decimal_mark: str | None) -> Raw:
+def typed(text: str, types: set[str], decimal_mark: str | None, date_order: str | None = None) -> Raw:
     """Text stays text wherever it may. Raises `ValueError`, with words that follow the value."""
+    if isinstance(text, Number) and (number := _stored_number(text, types)):
+        return Raw(number.encode())
+    if isinstance(text, Boolean) and (not types or "boolean" in types):
+        return Raw(text.encode())
     if is_text(types) or f"={text}" in types:
-        return Raw(msgspec.json.encode(text))
+        return Raw(msgspec.json.encode(_as_formatted(text, types, date_order)))
     if f"={(text := text.strip())}" in types:
         return Raw(msgspec.json.encode(text))
-    if types & {"integer", "number"} and (found := readings(text, is_whole="number" not in types)):
-        if decimal_mark in found:
-            return Raw(found[decimal_mark].encode())
-        if len(set(found.values())) > 1:
-            raise ValueError(
-                f"may be {found['.']} or {found[',']}. Say which with --decimal point or --decimal comma"
-            )
-        if decimal_mark is None:
-            return Raw(found.popitem()[1].encode())
-    if "boolean" in types and text.lower() in _TRUTHS:
-        return Raw(_TRUTHS[text.lower()])
+    if types & {"integer", "number"} and (number := _written_number(text, types, decimal_mark)):
+        return Raw(number.encode())
+    if "boolean" in types and text.lower() in TRUTHS:
+        return Raw(TRUTHS[text.lower()])
     if "null" in types and text.lower() in ("null", ""):
         return Raw(b"null")
     if types & {"array", "object"} and text.startswith(("[", "{")):
@@ -118,16 +157,69 @@ def typed(text: str, types: set[str], decimal_mark: str | None) -> Raw:
     words = {"integer": "a whole number", "number": "a number", "boolean": "true or false", "null": "empty"}
     wanted = (
         repr(name[1:]) if name[0] == "=" else words.get(name, f"a JSON {name}")
-        for name in sorted(types - {OR_TEXT})
+        for name in sorted(types - {OR_TEXT, DATE, DATE_TIME, UP_TO_ONE, UP_TO_HUNDRED})
     )
     raise ValueError("is not " + " or ".join(wanted))
+
+
+def _stored_number(cell: Number, types: set[str]) -> str | None:
+    """None if the schema wants no number, or not this one."""
+    if not types:
+        return cell
+    if "number" not in types and abs(float(cell)) >= MAX_EXACT:
+        raise ValueError(
+            "has more digits than a spreadsheet keeps. Format the cell as text, and type it again"
+        )
+    if isinstance(cell, Percentage) and _counts_percent(types):
+        cell = Number(f"{Decimal(cell).scaleb(2):f}")
+    if "number" in types:
+        return cell
+    return readings(cell, is_whole=True).get(".") if "integer" in types else None
+
+
+def _written_number(text: str, types: set[str], decimal_mark: str | None) -> str | None:
+    found = readings(text.removesuffix("%"), is_whole="number" not in types)
+    if decimal_mark not in found and len(set(found.values())) > 1:
+        raise ValueError(
+            f"may be {found['.']} or {found[',']}. Say which with --decimal point or --decimal comma"
+        )
+    number = found.get(decimal_mark) if decimal_mark else next(iter(found.values()), None)
+    if not (number and text.endswith("%")) or _counts_percent(types):
+        return number
+    sign, digits, exponent = Decimal(number).as_tuple()
+    fraction = f"{Decimal((sign, digits, int(exponent) - 2)):f}"
+    if UP_TO_ONE not in types:
+        raise ValueError(
+            f"may be {fraction} or {number}. Write one of those, or give the schema a `maximum` of 1 or 100"
+        )
+    return fraction
+
+
+def _counts_percent(types: set[str]) -> bool:
+    """Whether 95% is 95, since the parameter goes up to 100 or cannot be 0.95."""
+    return UP_TO_HUNDRED in types or "number" not in types
+
+
+def _as_formatted(text: str, types: set[str], date_order: str | None) -> str:
+    """A date as the schema's `format` wants it. What is no date is left for the server to refuse."""
+    if DATE_TIME in types:
+        return re.sub(r"^([0-9]{4}-[0-9]{2}-[0-9]{2}) (?=[0-9])", r"\1T", text.strip())
+    found = date_readings(text) if DATE in types else {}
+    if date_order not in found and len(set(found.values())) > 1:
+        raise ValueError(
+            f"may be {found[DAY_FIRST]} or {found[MONTH_FIRST]}. Write one of those or, for a file, "
+            f"give --dates {DAY_FIRST} or --dates {MONTH_FIRST}"
+        )
+    return found.get(date_order or "") or next(iter(found.values()), str(text))
 
 
 def readings(text: str, *, is_whole: bool = False) -> dict[str, str]:
     """As a JSON number, digit for digit, by each decimal mark with which it is one."""
     found = {}
     for mark, pattern in _NUMBERS.items() if len(text) <= MAX_DIGITS else ():
-        if match := pattern.fullmatch(text.strip().replace("\u2212", "-")):
+        if match := (_NUMBERS["."] if isinstance(text, Number) else pattern).fullmatch(
+            text.strip().replace("\u2212", "-")
+        ):
             sign, whole, fraction, exponent = match.groups("")
             digits = re.sub(r"\D", "", whole).lstrip("0") or "0"
             number = sign.strip("+") + digits + (fraction and f".{fraction}") + exponent

@@ -1,14 +1,16 @@
-"""Finding a CSV file's separator and header, and refusing to guess where nothing speaks for a guess."""
+"""Finding a table's header and a CSV file's separator, without a guess that nothing speaks for."""
 
 import csv
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 from nexus.tables.cells import Columns, readings
+from nexus.tables.lines import BadLine, Hints, Line, Note, Sheet
 
 SEPARATORS = ",;\t|"
 SAMPLE_LINES = 50
@@ -16,40 +18,20 @@ MAX_CELL_CHARACTERS = 8 << 20
 
 _FENCE = re.compile(r"```\w*")
 
-Line = tuple[int, list[str]]
-Note = Callable[[str], None]  # Tells the user of a guess.
 
-
-class Hints(NamedTuple):
-    """What the user has said of the file."""
+class Layout(ABC):
+    """The header, and the rows below it."""
 
     separator: str | None = None
-    header_line: int | None = None
-    decimal_mark: str | None = None
 
-
-class BadLine(Exception):
-    def __init__(self, number: int, reason: str) -> None:
-        super().__init__(f"line {number}: {reason}")
-
-
-class Layout:
-    def __init__(self, file: TextIO, columns: Columns, hints: Hints, note: Note) -> None:
+    def __init__(self, columns: Columns, hints: Hints, note: Note) -> None:
         self._note = note
-        csv.field_size_limit(MAX_CELL_CHARACTERS)
-        self._file = file
         self._columns = columns
         self._is_told = hints.header_line is not None
-        declared = re.fullmatch(r'"?sep=(.)"?\s*', file.readline(MAX_CELL_CHARACTERS), re.IGNORECASE)
-        self._skipped = hints.header_line - 1 if hints.header_line else int(bool(declared))
-        self._is_spaced = False
-        self.separator = hints.separator or (declared[1] if declared else max(SEPARATORS, key=self._fitness))
+        self._skipped = hints.header_line - 1 if hints.header_line else 0
         self.header_line, cells = self._find_header()
-        self._skipped = self.header_line + sum(len(re.findall(r"\r\n?|\n", cell)) for cell in cells)
-        self._is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-        self.names = [
-            columns.name_for(cell.strip().strip('"') if self._is_spaced else cell) for cell in cells
-        ]
+        self._skipped = self.header_line
+        self.names = [columns.name_for(cell) for cell in self._headings(cells)]
         for name, count in Counter(filter(None, self.names)).items():
             if count > 1:
                 raise BadLine(self.header_line, f"two columns are named {name[:50]!r}")
@@ -57,7 +39,7 @@ class Layout:
     def body(self) -> Iterator[Line]:
         """The rows that are not empty, each with the number of the line where it starts."""
         width = max((index + 1 for index, name in enumerate(self.names) if name), default=0)
-        for number, cells in self._lines(self.separator):
+        for number, cells in self._lines():
             if len(cells) > 1 and list(map(self._columns.name_for, cells)) == self.names:
                 continue  # The header again, where files were joined.
             if len(cells) < width or any(map(str.strip, cells[len(self.names) :])):
@@ -68,7 +50,70 @@ class Layout:
                 )
             yield number, cells
 
-    def _lines(self, separator: str) -> Iterator[Line]:
+    @abstractmethod
+    def place(self, line: int, column: int) -> str: ...
+
+    @abstractmethod
+    def _lines(self) -> Iterator[Line]:
+        """Those after the skipped ones that are not empty."""
+
+    def _headings(self, cells: list[str]) -> list[str]:
+        return cells
+
+    def _find_header(self) -> Line:
+        sample = _sample(self._lines()) or list(islice(self._lines(), 1))
+        if not sample:
+            raise BadLine(self._skipped + 1, "the file is empty" + " from here on" * self._is_told)
+        if self._is_told:
+            return sample[0]
+        known = [self._columns.known_among(cells) for _, cells in sample]
+        index = known.index(max(known)) if any(known) else _header_by_shape(sample)
+        if index:
+            self._note(f"The header is taken to be line {sample[index][0]}, and what is above it a title.")
+        return sample[index]
+
+
+class _SheetLayout(Layout):
+    def __init__(self, sheet: Sheet, columns: Columns, hints: Hints, note: Note) -> None:
+        self._sheet = sheet
+        super().__init__(columns, hints, note)
+
+    def place(self, line: int, column: int) -> str:
+        return self._sheet.place(line, column)
+
+    def _lines(self) -> Iterator[Line]:
+        return (line for line in self._sheet.lines() if line[0] > self._skipped)
+
+
+class _CsvLayout(Layout):
+    separator: str
+
+    def __init__(self, file: TextIO, columns: Columns, hints: Hints, note: Note) -> None:
+        csv.field_size_limit(MAX_CELL_CHARACTERS)
+        self._file = file
+        self._is_spaced = False
+        self._declared = re.fullmatch(r'"?sep=(.)"?\s*', file.readline(MAX_CELL_CHARACTERS), re.IGNORECASE)
+        self._given = hints.separator or (self._declared and self._declared[1])
+        super().__init__(columns, hints, note)
+
+    def place(self, line: int, column: int) -> str:
+        return f"line {line}"
+
+    def _find_header(self) -> Line:
+        if self._declared and not self._is_told:
+            self._skipped = 1
+        self.separator = self._given or max(SEPARATORS, key=self._fitness)
+        return super()._find_header()
+
+    def _headings(self, cells: list[str]) -> list[str]:
+        self._skipped += sum(len(re.findall(r"\r\n?|\n", cell)) for cell in cells)
+        self._is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+        return [cell.strip().strip('"') for cell in cells] if self._is_spaced else cells
+
+    def _lines(self) -> Iterator[Line]:
+        return self._split_at(self.separator)
+
+    def _split_at(self, separator: str) -> Iterator[Line]:
         self._file.seek(0)
         for _ in islice(self._file, self._skipped):
             pass
@@ -82,36 +127,29 @@ class Layout:
         except csv.Error as error:
             raise BadLine(start, f"{error}. Is a double quote missing, or not doubled?") from None
 
-    def _sample(self, separator: str) -> list[Line]:
-        sample: list[Line] = []
-        with suppress(BadLine):  # Reported when the rows are read, if this is the separator.
-            for line in islice(self._lines(separator), SAMPLE_LINES):
-                sample.append(line)
-        return sample
-
     def _fitness(self, separator: str) -> tuple[int, int, int]:
-        sample = self._sample(separator)
+        sample = _sample(self._split_at(separator))
         if self._is_told and not (sample and len(sample[0][1]) > 1):
             return 0, 0, 0
         widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
         width, count = widths.most_common(1)[0] if widths else (1, 0)
         is_table = count > 1 or len(sample) == 1
-        return max((self._known(cells) for _, cells in sample), default=0), count * is_table, width * is_table
+        known = max((self._columns.known_among(cells) for _, cells in sample), default=0)
+        return known, count * is_table, width * is_table
 
-    def _known(self, cells: Iterable[str]) -> int:
-        return len({self._columns.name_for(cell) for cell in cells} & self._columns.types.keys())
 
-    def _find_header(self) -> Line:
-        sample = self._sample(self.separator) or list(islice(self._lines(self.separator), 1))
-        if not sample:
-            raise BadLine(self._skipped + 1, "the file is empty" + " from here on" * self._is_told)
-        if self._is_told:
-            return sample[0]
-        known = [self._known(cells) for _, cells in sample]
-        index = known.index(max(known)) if any(known) else _header_by_shape(sample)
-        if index:
-            self._note(f"The header is taken to be line {sample[index][0]}, and what is above it a title.")
-        return sample[index]
+def layout_of(source: TextIO | Sheet, columns: Columns, hints: Hints, note: Note) -> Layout:
+    if isinstance(source, Sheet):
+        return _SheetLayout(source, columns, hints, note)
+    return _CsvLayout(source, columns, hints, note)
+
+
+def _sample(lines: Iterator[Line]) -> list[Line]:
+    sample: list[Line] = []
+    with suppress(BadLine):  # Reported when the rows are read, if this is the separator.
+        for line in islice(lines, SAMPLE_LINES):
+            sample.append(line)
+    return sample
 
 
 def _header_by_shape(sample: Sequence[Line]) -> int:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TextIO
+from typing import IO, TextIO
 
 from nexus.errors import InvalidRequest
-from nexus.tables.layout import BadLine
+from nexus.tables.cells import Columns
+from nexus.tables.lines import BadCells, BadLine, Hints, Note, Sheet
 
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_ARCHIVE, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 def name_of(path: Path) -> str:
@@ -22,18 +23,55 @@ def name_of(path: Path) -> str:
 
 @contextmanager
 def opened(path: Path) -> Iterator[TextIO]:
-    """A copy, since a pipe cannot be read twice."""
+    with _copied(path) as (copy, start), _decoded(copy, start, path, None, "Save it as UTF-8.") as text:
+        yield text
+
+
+@contextmanager
+def opened_rows(path: Path, columns: Columns, hints: Hints, note: Note) -> Iterator[TextIO | Sheet]:
+    name = name_of(path)
+    with _copied(path) as (copy, start):
+        if start == _OLD_OFFICE:
+            raise InvalidRequest(f"{name} is an .xls workbook, or has a password. Save it as a plain .xlsx.")
+        if start == _ARCHIVE:
+            from nexus.tables.workbook import read_sheet
+
+            yield read_sheet(copy, name, hints.sheet, columns, note)
+            return
+        if hints.sheet is not None:
+            raise InvalidRequest(f"--sheet is for an .xlsx or .ods workbook, which {name} is not.")
+        remedy = "Name its encoding with --encoding. Excel's plain CSV in Western Europe is windows-1252."
+        with _decoded(copy, start, path, hints.encoding, remedy) as text:
+            yield text
+
+
+@contextmanager
+def _copied(path: Path) -> Iterator[tuple[IO[bytes], bytes]]:
+    """A copy, since a pipe cannot be read twice, and its first bytes."""
     with TemporaryFile() as copy, ExitStack() as stack:
         shutil.copyfileobj(
             sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb")), copy
         )
         copy.seek(0)
-        if (start := copy.read(4)) in _WORKBOOKS:
-            raise InvalidRequest(f"{name_of(path)} is a workbook or an archive. Save the sheet as CSV.")
+        start = copy.read(4)
         copy.seek(0)
         try:
-            yield stack.enter_context(io.TextIOWrapper(copy, json.detect_encoding(start), newline=""))
+            yield copy, start
         except BadLine as error:
             raise InvalidRequest(f"{name_of(path)}, {error}.") from None
-        except UnicodeError as error:
-            raise InvalidRequest(f"{name_of(path)} is not UTF-8 ({error}). Save it as UTF-8.") from None
+        except BadCells as error:
+            count = [f"Cells that cannot be read: {error.count:,}."] * (error.count > 1)
+            lines = (f"{name_of(path)}, {fault}." for fault in error.faults)
+            raise InvalidRequest("\n".join([*count, *lines])) from None
+
+
+@contextmanager
+def _decoded(file: IO[bytes], start: bytes, path: Path, given: str | None, remedy: str) -> Iterator[TextIO]:
+    """A byte order mark counts for more than the encoding that was given."""
+    evident = json.detect_encoding(start)
+    encoding = given if given and evident == "utf-8" else evident
+    try:
+        with io.TextIOWrapper(file, encoding, newline="") as text:
+            yield text
+    except UnicodeError as error:
+        raise InvalidRequest(f"{name_of(path)} is not {encoding.upper()} ({error}). {remedy}") from None

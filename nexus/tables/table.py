@@ -1,4 +1,4 @@
-"""A CSV file's rows as typed parameters."""
+"""A table's rows as typed parameters."""
 
 import re
 from collections.abc import Iterator
@@ -8,43 +8,52 @@ from typing import TextIO
 
 from msgspec import Raw
 
-from nexus.tables.cells import Columns, is_text, readings, typed
-from nexus.tables.layout import SAMPLE_LINES, BadLine, Hints, Layout, Line, Note
+from nexus.tables.cells import DATE, Columns, is_text, readings, typed
+from nexus.tables.layout import SAMPLE_LINES, layout_of
+from nexus.tables.lines import MAX_FAULTS_SHOWN, BadCells, BadLine, Hints, Line, Note, Sheet
+from nexus.tables.spellings import date_readings
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Table:
-    def __init__(self, file: TextIO, columns: Columns, hints: Hints, note: Note) -> None:
+    def __init__(self, source: TextIO | Sheet, columns: Columns, hints: Hints, note: Note) -> None:
         self._note = note
-        self._layout = Layout(file, columns, hints, note)
+        self._layout = layout_of(source, columns, hints, note)
         self.header: Line = self._layout.header_line, self._layout.names
         self._columns = columns
         self._types = list(map(columns.types_of, self._layout.names))
         self._decimal_mark = hints.decimal_mark or self._evident_decimal_mark()
+        self._date_order = hints.date_order or self._evident_date_order()
 
     def rows(self) -> Iterator[tuple[int, dict[str, Raw]]]:
         self._look_for_units()
         last: Line | None = None
+        faults, count = list[str](), 0
         for index, last in enumerate(self._layout.body()):
             number, cells = last
             values = {}
             for column, (name, cell) in enumerate(zip(self._layout.names, cells, strict=False)):
-                if name and (value := self._value(number, name, self._types[column], cell)):
-                    values[name] = value
-                # pandas and R number the rows in a first column without a name.
-                elif not name and cell.strip() and (column or cell not in (str(index), str(index + 1))):
-                    raise BadLine(
-                        number,
-                        f"{cell[:50]!r} is in a column that has no name in line {self._layout.header_line}",
-                    )
-            yield number, values
+                try:
+                    if name and (value := self._value(name, self._types[column], cell)):
+                        values[name] = value
+                    # pandas and R number the rows in a first column without a name.
+                    elif not name and cell.strip() and (column or cell not in (str(index), str(index + 1))):
+                        raise ValueError(f"is in a column that has no name in line {self.header[0]}")
+                except ValueError as error:
+                    if (count := count + 1) <= MAX_FAULTS_SHOWN:
+                        label = name and f"`{name}`: "
+                        faults.append(f"{self._layout.place(number, column)}: {label}{cell[:50]!r} {error}")
+            if not faults:
+                yield number, values
+        if faults:
+            raise BadCells(faults, count)
         if last and self._is_sum(last):
             raise BadLine(
                 last[0], "the last row looks like a sum. Delete it or, if it is a scenario, move it up"
             )
 
-    def _value(self, line: int, name: str, types: set[str], cell: str) -> Raw | None:
+    def _value(self, name: str, types: set[str], cell: str) -> Raw | None:
         """None for a cell that gives no parameter."""
         if types and not cell.strip() and not (name in self._columns.required and types & {"string", "null"}):
             return None
@@ -53,10 +62,7 @@ class Table:
         is_by_commas = self._layout.separator == "," and len(self._types) > 1
         if not mark and is_by_commas and ("," not in cell or "number" not in types):
             mark = "."
-        try:
-            return typed(cell, types, mark)
-        except ValueError as error:
-            raise BadLine(line, f"`{name}`: {cell[:50]!r} {error}") from None
+        return typed(cell, types, mark, self._date_order)
 
     def _evident_decimal_mark(self) -> str | None:
         """The one without which some of the file's numbers would be none."""
@@ -67,13 +73,24 @@ class Table:
         ]
         marks: set[str] = set()
         for _, cells in self._layout.body() if numeric else ():
-            for found in (readings(cells[index]) for index in numeric if index < len(cells)):
+            for found in (
+                readings(_without_percent(cells[index])) for index in numeric if index < len(cells)
+            ):
                 marks.update(found if len(found) == 1 else ())
         if len(marks) > 1:
             raise BadLine(
                 self._layout.header_line, "the numbers below have both decimal points and decimal commas"
             )
         return marks.pop() if marks else None
+
+    def _evident_date_order(self) -> str | None:
+        """The one without which some of the file's dates would be none. Dates with dots say nothing."""
+        dated = [index for index, each in enumerate(self._types) if DATE in each]
+        orders: set[str] = set()
+        for _, cells in self._layout.body() if dated else ():
+            for cell in (cells[index] for index in dated if "." not in cells[index]):
+                orders.update(found if len(found := date_readings(cell)) == 1 else ())
+        return orders.pop() if len(orders) == 1 else None
 
     def _look_for_units(self) -> None:
         """Without a schema, nothing else would notice such a row."""
@@ -101,3 +118,7 @@ class Table:
     def _amount(self, cell: str) -> Decimal:
         found = readings(cell)
         return Decimal(found.get(self._decimal_mark or ".") or found.get(",") or 0)
+
+
+def _without_percent(cell: str) -> str:
+    return cell.rstrip().removesuffix("%") if "%" in cell else cell

@@ -22,13 +22,12 @@ from nexus.templates.fields import Fault
 
 _TAG = "tag:yaml.org,2002:"
 _TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
-_DIGITS = "[0-9][0-9_]*"
-_OCTAL = r"[-+]?0[0-7_]*"
+_OCTAL = r"[-+]?0[0-7]*"
 _UNQUOTED = {
     "null": "~|null|Null|NULL|",
     "bool": f"{_TRUE}|n|N|no|No|NO|false|False|FALSE|off|Off|OFF",
-    "int": rf"[-+]?{_DIGITS}|[-+]?0(?:[xX]_*[0-9a-fA-F][0-9a-fA-F_]*|[oO]_*[0-7][0-7_]*|[bB]_*[01][01_]*)",
-    "float": rf"[-+]?(?:\.{_DIGITS}|{_DIGITS}(?:\.[0-9_]*)?)(?:[eE][-+]?{_DIGITS})?"
+    "int": "[-+]?(?:[0-9]+|0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+)",
+    "float": r"[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?"
     r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)",
     "merge": "<<",
 }
@@ -46,7 +45,10 @@ class _Problem(yaml.MarkedYAMLError):
 
 
 class _Types(BaseResolver):
-    pass
+    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: object) -> Any:
+        if value and value[0] in "+-0123456789":
+            value = value.replace("_", "")
+        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 
 class _Loader(Composer, CParser, SafeConstructor, _Types):  # type: ignore[misc]
@@ -61,8 +63,11 @@ class _Loader(Composer, CParser, SafeConstructor, _Types):  # type: ignore[misc]
         event = self.peek_event()
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets an anchor's name be used again.
-        if isinstance(event, yaml.ScalarEvent) and not event.style and _MISPLACED_SPACE.search(event.value):
-            raise _Problem(_ODD_SPACE_FAULT, event.start_mark.line)  # type: ignore[union-attr]
+        if isinstance(event, yaml.ScalarEvent) and event.start_mark and not event.style:
+            if _MISPLACED_SPACE.search(event.value):
+                raise _Problem(_ODD_SPACE_FAULT, event.start_mark.line)
+            if "?" in event.value and isinstance(parent, yaml.CollectionNode) and parent.flow_style:
+                raise _Problem("inside [] or {}, kubectl takes a ? only in quotes", event.start_mark.line)
         return super().compose_node(parent, index)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
@@ -108,7 +113,7 @@ class _Loader(Composer, CParser, SafeConstructor, _Types):  # type: ignore[misc]
         return _number(node.value)
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(yaml.SafeDumper, _Types):
     """Quotes what either kubectl or PyYAML would not read as text."""
 
 

@@ -146,6 +146,26 @@ def test_a_completion_needs_that_runs_own_proof(server):
     assert history(server, other)[-1] == "token:admin reported success."
 
 
+def test_a_short_id_tells_only_of_runs_that_the_caller_may_read(server):
+    runs = [{"algorithm": "silent", "dryRun": True}] * 127 + [{"algorithm": "echo", "dryRun": True}]
+    *others, own = server.http.post("/api/v1/runs/batch", json={"runs": runs}).json()["ids"]
+    sweeps = [
+        server.http.post("/api/v1/sweeps", json={"algorithm": "echo", "id": f"abcdef{end}"}, headers=who)
+        for end, who in (("01", server.of["echoer"]), ("02", {}))
+    ]
+    twin = next(each for each in others if sum(other[:6] == each[:6] for other in others) > 1)
+    stranger = next(each for each in others if each[:6] != own[:6])
+
+    def get(path, caller=None):
+        return server.http.get(f"/api/v1/{path}", headers=server.of.get(caller))
+
+    assert get(f"runs/{own[:8]}", "echoer").json()["id"] == own
+    assert get(f"runs/{stranger[:13]}", "echoer").json()["detail"] == f"There is no run {stranger[:13]}."
+    assert f"{twin[:6]} is ambiguous" in get(f"runs/{twin[:6]}").json()["detail"]
+    assert get("sweeps/abcdef", "echoer").json()["id"] == sweeps[0].json()["id"]
+    assert "ambiguous: it starts the ids of the sweeps abcdef01, abcdef02" in get("sweeps/abcdef").text
+
+
 def test_a_signed_link_needs_no_token_and_cannot_be_altered(server):
     run, other = (server.finished(server.submit("echo", {"n": n})) for n in (1, 2))
 

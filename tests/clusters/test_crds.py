@@ -76,7 +76,7 @@ def test_a_cluster_knows_the_same_fields_of_a_pod_as_a_folder(plural, path, mode
     ],
 )
 def test_the_cluster_refuses_what_we_could_not_run(control_plane, manifest, cause):
-    with pytest.raises(RuntimeError, match=f"is invalid(?s:.*){cause}"):
+    with pytest.raises(RuntimeError, match=f"(is invalid|ValidationError)(?s:.*){cause}"):
         control_plane.apply(manifest)
 
 

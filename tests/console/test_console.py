@@ -1,8 +1,10 @@
 import re
 
 from playwright.sync_api import expect
+from python_calamine import load_workbook
 
 from tests.console.conftest import sign_in
+from tests.rules.test_terminal import SHOWN
 from tests.support.manifests import template, write_manifests
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
@@ -116,6 +118,14 @@ def test_a_run_shows_its_live_log_and_tree_and_is_cancelled_and_retried(page, se
     expect(log).to_contain_text("3000 last")
 
 
+def test_a_log_is_shown_as_a_terminal_would_leave_it(page, server):
+    show = "async (text) => [...text].map((await import('./console/terminal.js')).screen()).at(-1)"
+
+    assert {output: page.evaluate(show, output) for output in SHOWN} == SHOWN
+    visit(page, server, f"runs/{server.submit('talker')[:13]}")
+    expect(page.locator(".log")).to_have_text("one [redacted]")
+
+
 def test_a_sweeps_failures_are_grouped_retried_and_downloaded(page, server, tmp_path):
     sweep, _ = server.sweep(
         "square", [{"n": n, "code": str(tmp_path / "ok")} for n in (3, 4, 13)], name="May"
@@ -136,6 +146,10 @@ def test_a_sweeps_failures_are_grouped_retried_and_downloaded(page, server, tmp_
         download.value.path().read_bytes()
         == server.http.get(f"/api/v1/results?sweep={sweep}&format=csv").content
     )
+    with page.expect_download() as download:
+        button(page, "Excel").click()
+    with download.value.path().open("rb") as file:
+        assert [row[0] for row in load_workbook(file).get_sheet_by_index(0).to_python()] == ["row", 1, 2, 3]
     visit(page, server, "?minutes=10")
     expect(page.get_by_role("img", name="Completed, Failed, Cancelled since")).to_be_visible()
 

@@ -9,8 +9,8 @@ from tests.support.processes import eventually
 
 LONG = 12345678901234567891
 PROPERTIES = {
-    "rate": {"type": "number"},
-    "count": {"type": "integer"},
+    "rate": {"$ref": "#/$defs/per~1year"},
+    "count": {"$ref": "#whole"},
     "seed": {"type": "integer", "default": LONG},
     "stream": {"enum": [1, LONG], "default": LONG},
     "greeting": {"type": "string", "default": "one\ntwo"},
@@ -34,7 +34,8 @@ REFUSED = [
 
 @pytest.fixture
 def submit(page, server):
-    schema = {"parameterSchema": {"properties": PROPERTIES}}
+    definitions = {"per/year": {"type": "number"}, "other": {"$anchor": "whole", "type": "integer"}}
+    schema = {"parameterSchema": {"properties": PROPERTIES, "$defs": definitions}}
     write_manifests(server.folder / "templates", template("typed", dispatch=schema))
     eventually(lambda: "typed" in server.template_names())
 

@@ -92,6 +92,7 @@ def test_every_field_of_a_template_reaches_the_job():
         ("NEXUS__RECEIVER_URL", "http://receiver"),
         ("NEXUS__SCHEDULER_URL", "http://receiver"),
         ("PASSWORD", None),
+        ("PYTHONUNBUFFERED", "1"),
     ]
     mounted = [mount["mountPath"] for mount in container.pop("volumeMounts")]
     assert mounted == ["/var/run/datadog", "/etc/lists", "/etc/tls", "/work-area", "/models"]

@@ -5,7 +5,7 @@ import pytest
 from nexus.cli.row_file import RowFile
 from nexus.errors import InvalidRequest
 from nexus.tables.cells import Columns
-from nexus.tables.layout import Hints
+from nexus.tables.lines import Hints
 
 SCHEMA = {
     "$defs": {"amount": {"type": "number"}},
@@ -82,8 +82,10 @@ def test_the_decimal_mark_comes_from_the_other_numbers_or_from_the_user(read):
         ("code\n", "has no rows"),
         ("", "empty"),
         ('{"a": 1}\n[2]', "line 2: each line must be one JSON object"),
-        ("code\nø".encode("cp1252"), "Save it as UTF-8"),
-        (b"PK\x03\x04", "Save the sheet as CSV"),
+        ("code\nø".encode("cp1252"), "Name its encoding with --encoding"),
+        (b"PK\x03\x04", "is not a readable .xlsx or .ods workbook"),
+        (b"\xd0\xcf\x11\xe0", "is an .xls workbook, or has a password"),
+        ("weight_kg\n95%", "may be 0.95 or 95"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(read, content, cause):
@@ -115,3 +117,49 @@ def test_enums_and_patterns_type_cells_too(read):
     schema = {"properties": {"k": {"enum": [1, "auto"]}}, "patternProperties": {"^w_": {"type": "number"}}}
 
     assert read("k,w_a\n1,2\nauto,3", schema) == [{"k": 1, "w_a": 2}, {"k": "auto", "w_a": 3}]
+
+
+def test_every_bad_cell_is_named(read):
+    with pytest.raises(InvalidRequest) as refusal:
+        read("units,urgent\nmany,true\n1,maybe\n")
+
+    assert str(refusal.value).splitlines() == [
+        "Cells that cannot be read: 2.",
+        "rows.txt, line 2: `units`: 'many' is not a whole number.",
+        "rows.txt, line 3: `urgent`: 'maybe' is not true or false.",
+    ]
+
+
+def test_a_german_excels_plain_csv_is_read(read):
+    properties = {
+        "city": {"type": "string"},
+        "share": {"type": "number", "maximum": 1},
+        "level": {"type": "number", "maximum": 100},
+        "day": {"type": "string", "format": "date"},
+        "open": {"type": "boolean"},
+    }
+    content = (
+        "city;share;level;day;open\r\n"
+    content += "Århus;95%;2,5 %;31.01.2027;WAHR\r\n5%;0,5%;7;01.02.2027;FALSCH\r\n"
+    )
+
+    assert read(content.encode("cp1252"), {"properties": properties}, encoding="windows-1252") == [
+        {"city": "Århus", "share": 0.95, "level": 2.5, "day": "2027-01-31", "open": True},
+        {"city": "5%", "share": 0.005, "level": 7, "day": "2027-02-01", "open": False},
+    ]
+
+
+def test_the_order_of_a_date_comes_from_the_other_dates_or_from_the_user(read):
+    schema = {"properties": {"day": {"type": "string", "format": "date"}}}
+
+    assert read("day\n01/02/2027\n1/31/2027", schema) == [{"day": "2027-01-02"}, {"day": "2027-01-31"}]
+    assert read("day\n01/02/2027", schema, date_order="day-first") == [{"day": "2027-02-01"}]
+    with pytest.raises(InvalidRequest, match=r"may be 2027-02-01 or 2027-01-02.*--dates"):
+        read("day\n01/02/2027", schema)
+
+
+@pytest.mark.parametrize("reference", ["#/$defs/a~1b%20c/anyOf/0", "#whole"])
+def test_any_local_reference_types_a_cell(read, reference):
+    definitions = {"a/b c": {"anyOf": [{"$anchor": "whole", "type": "integer"}]}}
+
+    assert read("k\n7", {"$defs": definitions, "properties": {"k": {"$ref": reference}}}) == [{"k": 7}]

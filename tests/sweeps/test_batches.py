@@ -120,7 +120,13 @@ def test_a_batch_counts_in_full_against_the_rate_limit(start_server):
 @pytest.mark.parametrize(
     ("body", "content_type", "exported"),
     [
-        (b'{"a": NaN,\n "b": 1.10}', "application/json", '"result":{"a":null,"b":1.10}}'),
+        (b'{"a": NaN,\n "b": 1.10}', "application/json", '"result":{"a":"NaN","b":1.10}}'),
+        (f'["a NaN", -Infinity, {2**70}]', "", f'"result":["a NaN","-Infinity",{2**70}]}}'),
+        ('{"å": 1}'.encode("utf-16"), "application/json", '"result":{"å":1}}'),
+        ('{"å": 1}'.encode("utf-8-sig"), "text/json", '"result":{"å":1}}'),
+        ("å".encode("latin-1"), "text/plain; charset=ISO-8859-1", '"result":"å"}'),
+        (b'{"a": 1}\r\n{"a": 2}\r\n', "", '"result":[{"a":1},{"a":2}]}'),
+        (b'{"a": 1}\n', "application/x-ndjson", '"result":[{"a":1}]}'),
         (b"007", "", '"result":"007"}'),
         (b"7", "text/plain", '"result":"7"}'),
         (b"\xff", "", '"result":null,"resultUri":"http'),

@@ -84,7 +84,7 @@ def test_a_log_is_followed_as_it_is_written_resumed_without_repeats_and_then_ser
     (server.folder / f"templates/{run_id}.go").touch()
 
     assert "".join(event.json() for event in rest if event.event != "end") == f"{SEQUENCE}last"
-    assert server.cli("logs", "-f", run_id).stdout == f"one \\x1b[2J [redacted]\n{SEQUENCE}last"
+    assert server.cli("logs", "-f", run_id).stdout == f"one  [redacted]\n{SEQUENCE}last"
 
 
 def test_a_follower_who_was_there_first_gets_all_of_a_run_that_is_over_in_a_moment(server):

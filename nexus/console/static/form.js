@@ -23,8 +23,18 @@ export function parameterFields(schema) {
 function resolved(property, root) {
   const options = (property.anyOf ?? property.oneOf ?? []).filter((each) => each.type !== "null");
   const own = { ...(options.length === 1 && options[0]), ...property };
-  const target = own.$ref?.startsWith("#/") && own.$ref.split("/").slice(1).reduce((part, step) => part?.[step], root);
-  return { ...target, ...own };
+  return { ...(own.$ref?.startsWith("#") && target(decodeURIComponent(own.$ref.slice(1)), root)), ...own };
+}
+
+/** `name` is a JSON Pointer or an anchor. */
+function target(name, root) {
+  if (!name.startsWith("/")) return anchored(name, root);
+  return name.split("/").slice(1).reduce((part, step) => part?.[step.replaceAll("~1", "/").replaceAll("~0", "~")], root);
+}
+
+function anchored(name, part) {
+  if (part?.$anchor === name || part?.$id === `#${name}`) return part;
+  return Object.values(typeof part === "object" ? (part ?? {}) : {}).map((each) => anchored(name, each)).find(Boolean);
 }
 
 function field(name, schema, required) {

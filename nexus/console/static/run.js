@@ -1,9 +1,9 @@
 import { download, events, get, post, postAll, send } from "./api.js";
 import { h } from "./dom.js";
 import { badge, between, block, card, empty, facts, heading, moment, pretty, runLink, runsAddress, shortId, stageBadge, table } from "./parts.js";
+import { screen } from "./terminal.js";
 
 const MAX_SHOWN_BYTES = 200_000;
-const MAX_LOG_CHARACTERS = 500_000;
 const MAX_RELATIVES = 25;
 const MAX_GENERATIONS = 8;
 
@@ -60,7 +60,8 @@ function actions(page, run) {
   ];
 }
 
-function failure({ cause, details }, gist) {
+function failure(error, gist) {
+  const [cause, details] = [error.cause, error.details].map((text) => text && screen()(text));
   return h("section.card.trouble", h("h2", gist), gist !== cause && h("p.muted", cause), details && block(details, "Details"));
 }
 
@@ -158,13 +159,15 @@ function tree(run, ancestors, children) {
 
 async function followLog(page, id, log, status) {
   const text = log.appendChild(new Text());
+  const shown = screen();
   log.classList.add("log");
   log.hidden = true;
   try {
     for await (const piece of events(`runs/${id}/logs?follow=true`, page.signal)) {
       const isAtEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
-      text.appendData(piece.replaceAll(/\x1b\[[0-9;]*m/g, ""));
-      text.deleteData(0, Math.max(0, text.length - MAX_LOG_CHARACTERS));
+      const next = shown(piece);
+      if (next.startsWith(text.data)) text.appendData(next.slice(text.length)); // This keeps a selection.
+      else text.data = next;
       [log.hidden, status.textContent] = [false, "Live."];
       if (isAtEnd) log.scrollTop = log.scrollHeight;
     }

@@ -49,7 +49,7 @@ async function draw(page, id) {
       "section.card",
       h("p", h("strong", `${count(sweep.finished)} of ${plural(sweep.rows, "row")} finished`), unsent > 0 && `; ${count(unsent)} not submitted. Repeat the command to send them.`),
       progress(sweep),
-      facts({ Id: h("code", id), Algorithm: sweep.algorithm, Owner: sweep.owner, Started: moment(sweep.createdAt), "At once, at most": sweep.maxParallel, "Reused results": sweep.reused ? count(sweep.reused) : null }),
+      facts({ Id: h("code", sweep.id), Algorithm: sweep.algorithm, Owner: sweep.owner, Started: moment(sweep.createdAt), "At once, at most": sweep.maxParallel, "Reused results": sweep.reused ? count(sweep.reused) : null }),
     ),
     tiles(figures),
     card("Failures by cause", failures.length ? failureTable(failures) : empty("No row has failed")),
@@ -67,6 +67,7 @@ function actions(page, sweep) {
   const [unsuccessful, unfinished] = [amountOf(sweep, "failed") + amountOf(sweep, "cancelled"), sweep.submitted - sweep.finished];
   return [
     save("Download CSV", "csv"),
+    save("Excel", "xlsx"),
     save("JSON Lines", "jsonl"),
     mayChange && unsuccessful > 0 &&
       page.action(`Retry ${plural(unsuccessful, "row")}`, handle("retry", "Retried"), { question: "Run the failed and cancelled rows again?", kind: "primary" }),

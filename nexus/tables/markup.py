@@ -1,0 +1,130 @@
+"""What a workbook's XML says, and calamine does not pass on.
+
+calamine gives an empty string for an error such as #DIV/0!, and for a formula that was never computed.
+It does not tell a percentage from a number. It also allocates a sheet's whole rectangle at once, so
+that has to be measured before it reads the sheet.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from xml.etree.ElementTree import Element, fromstring, iterparse
+from zipfile import ZipFile
+
+from xlsxwriter.utility import xl_cell_to_rowcol
+
+MAX_CELLS = 10_000_000
+
+Place = tuple[int, int]  # A row and a column, from 0.
+
+_PERCENT_FORMATS = {"9", "10"}  # Those that are built in.
+_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')
+_NOT_COMPUTED = "is a formula without a stored value. Open the workbook in a spreadsheet and save it"
+
+
+class TooManyCells(Exception):
+    pass
+
+
+@dataclass
+class Markup:
+    """Of one sheet."""
+
+    height: int = 0
+    width: int = 0
+    faults: dict[Place, str] = field(default_factory=dict)
+    percentages: set[Place] = field(default_factory=set)
+    merged_down: dict[Place, int] = field(default_factory=dict)  # With the rows that each spans.
+
+    def reach(self, height: int, width: int) -> None:
+        self.height, self.width = max(self.height, height), max(self.width, width)
+        if self.height * self.width > MAX_CELLS:
+            raise TooManyCells
+
+
+def of_xlsx(archive: ZipFile, sheet: str) -> Markup:
+    markup, percent_styles, row = Markup(), _percent_styles(archive), -1
+    for element in _elements(archive, _part_of(archive, sheet), "row", "mergeCell"):
+        if _name(element.tag) == "mergeCell":
+            first, *_, last = map(xl_cell_to_rowcol, element.attrib["ref"].split(":") * 2)
+            markup.merged_down[first] = last[0] - first[0] + 1
+            continue
+        row, column = int(element.get("r", row + 2)) - 1, -1
+        for cell in element:
+            column = xl_cell_to_rowcol(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
+            if not (parts := {_name(part.tag): part.text for part in cell}):
+                continue
+            markup.reach(row + 1, column + 1)
+            if cell.get("t") == "e":
+                markup.faults[row, column] = f"is the error {parts.get('v')}"
+            elif "f" in parts and not parts.get("v") and cell.get("t", "n") == "n":
+                markup.faults[row, column] = _NOT_COMPUTED
+            elif cell.get("s") in percent_styles:
+                markup.percentages.add((row, column))
+    return markup
+
+
+def of_ods(archive: ZipFile) -> dict[str, Markup]:
+    sheets, markup, row = {}, Markup(), 0
+    for element in _elements(archive, "content.xml", "table-row", "table"):
+        if _name(element.tag) == "table":
+            sheets[_attributes(element)["name"]], markup, row = markup, Markup(), 0
+            continue
+        rows, column = range(row, row + int(_attributes(element).get("number-rows-repeated", 1))), 0
+        for cell in element:
+            said = _attributes(cell)
+            columns = range(column, column + int(said.get("number-columns-repeated", 1)))
+            # LibreOffice gives an error two attributes named `value-type`, in different namespaces.
+            kinds = {value for name, value in cell.items() if _name(name) == "value-type"}
+            if kinds or "formula" in said:
+                markup.reach(rows.stop, columns.stop)
+                places = ((each, other) for each in rows for other in columns)
+                if "error" in kinds:
+                    markup.faults[row, column] = f"is the error {''.join(cell.itertext()).strip()}"
+                elif not kinds and not len(cell):
+                    markup.faults[row, column] = _NOT_COMPUTED
+                elif "percentage" in kinds:
+                    markup.percentages.update(places)
+                if "number-rows-spanned" in said:
+                    markup.merged_down[row, column] = int(said["number-rows-spanned"])
+            column = columns.stop
+        row = rows.stop
+    return sheets
+
+
+def _elements(archive: ZipFile, part: str, *names: str) -> Iterator[Element]:
+    with archive.open(part) as file:
+        for _, element in iterparse(file):
+            if _name(element.tag) in names:
+                yield element
+                element.clear()
+
+
+def _part_of(archive: ZipFile, sheet: str) -> str:
+    links = fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    targets = {link.attrib["Id"]: link.attrib["Target"] for link in links}
+    sheets = map(_attributes, fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/*"))
+    target = {each["name"]: targets[each["id"]] for each in sheets}[sheet]
+    return posixpath.normpath(posixpath.join("/xl", target)).lstrip("/")
+
+
+def _percent_styles(archive: ZipFile) -> set[str]:
+    if "xl/styles.xml" not in archive.namelist():
+        return set()
+    styles = fromstring(archive.read("xl/styles.xml"))
+    formats = _PERCENT_FORMATS | {
+        each.get("numFmtId")
+        for each in styles.iterfind("{*}numFmts/*")
+        if "%" in _LITERALS.sub("", each.get("formatCode", ""))
+    }
+    used = enumerate(styles.iterfind("{*}cellXfs/*"))
+    return {str(index) for index, style in used if style.get("numFmtId") in formats}
+
+
+def _attributes(element: Element) -> dict[str, str]:
+    return {_name(name): value for name, value in element.items()}
+
+
+def _name(qualified: str) -> str:
+    return qualified.rpartition("}")[2]
