@@ -39,7 +39,8 @@ def _completed(
     tx: Transaction, kind: str, start: str, column: sa.ColumnElement[str], may_read: sa.ColumnElement[bool]
 ) -> str:
     # The bounds are whole ids, because some of PostgreSQL's collations pass over hyphens.
-    is_near = column.between(*(start + end[len(start) :] for end in _ENDS))
+    lowest, highest = (start + end[len(start) :] for end in _ENDS)
+    is_near = column.between(lowest, highest)
     query = sa.select(column).where(is_near, column.startswith(start), may_read).order_by(column)
     found = tx.execute(query.limit(MAX_SHOWN + 1)).scalars().all()
     if len(found) > 1:

@@ -45,10 +45,10 @@ class _Problem(yaml.MarkedYAMLError):
 
 
 class _Types(BaseResolver):
-    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: object) -> Any:
-        if value and value[0] in "+-0123456789":
+    def resolve(self, kind: type[yaml.Node], value: Any, implicit: object) -> Any:
+        if isinstance(value, str) and re.match("[-+0-9]", value):
             value = value.replace("_", "")
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return super().resolve(kind, value, implicit)
 
 
 class _Loader(Composer, CParser, SafeConstructor, _Types):  # type: ignore[misc]
@@ -59,9 +59,9 @@ class _Loader(Composer, CParser, SafeConstructor, _Types):  # type: ignore[misc]
         for base in (Composer, SafeConstructor, _Types):
             base.__init__(self)
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         event = self.peek_event()
-        if not isinstance(event, yaml.AliasEvent):
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent) and event.anchor:
             self.anchors.pop(event.anchor, None)  # YAML lets an anchor's name be used again.
         if isinstance(event, yaml.ScalarEvent) and event.start_mark and not event.style:
             if _MISPLACED_SPACE.search(event.value):
@@ -119,7 +119,7 @@ class _Dumper(yaml.SafeDumper, _Types):
 
 for _name, _pattern in _UNQUOTED.items():
     for _resolver in (_Types, _Dumper):
-        _resolver.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)  # type: ignore[no-untyped-call]
+        _resolver.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)
 _Loader.add_constructor(f"{_TAG}bool", _Loader.boolean)  # type: ignore[type-var]
 _Loader.add_constructor(f"{_TAG}int", _Loader.integer)  # type: ignore[type-var]
 _Loader.add_constructor(f"{_TAG}float", _Loader.number)  # type: ignore[type-var]

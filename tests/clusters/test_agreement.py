@@ -27,8 +27,7 @@ QUEUE = "apiVersion: nexus.runs/v1\nkind: Queue\nmetadata: {name: NAME}\nspec:\n
 SHAPES = [
     *[TEMPLATE + "  dispatch:\n    parameterSchema:\n      examples:\n      - @\n      - [@, {a: @}]"] * 6,
     TEMPLATE + "  dispatch: {parameterSchema: {properties: {a: {enum: [@, @]}}}}",
-    TEMPLATE
-    + "  dispatch: {parameterSchema: {properties: {a: {enum: [@]}, b: {type: string, examples: [@]}}}}",
+    TEMPLATE + "  dispatch: {parameterSchema: {properties: {a: {type: string, examples: [@]}}}}",
     TEMPLATE + "  dispatch: {memoizeSeconds: @}",
     TEMPLATE + "  dispatch: {fallback: @}",
     TEMPLATE + "  args: [--flag, @]\t# a comment",

@@ -57,7 +57,7 @@ def sent_by(submit, page, server, texts):
 
 def test_a_number_is_read_as_in_a_csv_file_and_keeps_its_digits(submit, page, server):
     for name, text, digits in ACCEPTED:
-        in_a_file = typed(text, {PROPERTIES[name]["type"]}, "," if "," in text else ".")
+        in_a_file = typed(text, {"number" if name == "rate" else "integer"}, "," if "," in text else ".")
 
         assert f'"{name}":{digits},' in sent_by(submit, page, server, {name: text}).text
         assert bytes(in_a_file).decode() == digits

@@ -138,10 +138,8 @@ def test_a_german_excels_plain_csv_is_read(read):
         "day": {"type": "string", "format": "date"},
         "open": {"type": "boolean"},
     }
-    content = (
-        "city;share;level;day;open\r\n"
+    content = "city;share;level;day;open\r\n"
     content += "Århus;95%;2,5 %;31.01.2027;WAHR\r\n5%;0,5%;7;01.02.2027;FALSCH\r\n"
-    )
 
     assert read(content.encode("cp1252"), {"properties": properties}, encoding="windows-1252") == [
         {"city": "Århus", "share": 0.95, "level": 2.5, "day": "2027-01-31", "open": True},

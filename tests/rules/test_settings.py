@@ -34,3 +34,11 @@ def test_a_misspelt_key_names_the_nearest(tmp_path):
 
     with pytest.raises(SetupError, match="Did you mean 'max_pending'"):
         Settings.load({}, tmp_path / "c.yaml")
+
+
+def test_the_file_is_read_as_helm_and_people_write_it(tmp_path):
+    (tmp_path / "c.yaml").write_text("max-body-size: 2.097152e+06\t# from Helm\nmax-pending: 1e3")
+
+    settings = Settings.load({}, tmp_path / "c.yaml")
+
+    assert (settings.max_body_size, settings.max_pending) == (2 << 20, 1000)
