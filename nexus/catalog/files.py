@@ -37,7 +37,7 @@ def read_file(path: Path) -> list[Entry]:
             return []
         if len(content) > MAX_FILE_BYTES:
             return [Entry.unreadable(source, "", f"is larger than {MAX_FILE_BYTES >> 20} MiB")]
-        documents = load_all(content)
+        documents = load_all(content, is_manifest=True)
     except Exception as error:
         return [Entry.unreadable(source, *fault_of(error))]
     folder = str(path.absolute().parent)

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from nexus.errors import InvalidRequest
-from nexus.tables.cells import Columns, is_text, readings, typed
+from nexus.tables.cells import Columns, bare_number, is_text, readings, typed
 
 
 def gather_parameters(file: Path | None, pairs: list[str], columns: Columns) -> msgspec.Raw:
@@ -49,7 +49,7 @@ def _value(key: str, text: str, types: set[str]) -> msgspec.Raw:
     """As the schema has it. If that is silent, or it is in double quotes: JSON if it is JSON, else text."""
     if types and not text.startswith('"'):
         # A file's other numbers tell what the comma in 1,250 means, but a flag has none.
-        found = readings(text.removesuffix("%"), is_whole="number" not in types)
+        found = readings(bare_number(text), is_whole="number" not in types)
         if "," in text and len(set(found.values())) > 1 and not is_text(types) and f"={text}" not in types:
             raise InvalidRequest(
                 f"-p {key}: {text!r} may be {found['.']} or {found[',']}. Write one of those."

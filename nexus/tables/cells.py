@@ -22,6 +22,7 @@ MAX_EXACT = 10**15  # A spreadsheet keeps 15 digits.
 DATE, DATE_TIME, UP_TO_ONE, UP_TO_HUNDRED = "#date", "#date-time", "#fraction", "#percent"
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_FULL_WIDTH = {code + 0xFEE0: code for code in b"+,-.0123456789"}
 _GROUPERS = " '\u00a0\u202f\u2019"
 _NUMBERS = {
     mark: re.compile(
@@ -178,7 +179,7 @@ def _stored_number(cell: Number, types: set[str]) -> str | None:
 
 
 def _written_number(text: str, types: set[str], decimal_mark: str | None) -> str | None:
-    found = readings(text.removesuffix("%"), is_whole="number" not in types)
+    found = readings(bare_number(text), is_whole="number" not in types)
     if decimal_mark not in found and len(set(found.values())) > 1:
         raise ValueError(
             f"may be {found['.']} or {found[',']}. Say which with --decimal point or --decimal comma"
@@ -211,6 +212,15 @@ def _as_formatted(text: str, types: set[str], date_order: str | None) -> str:
             f"give --dates {DAY_FIRST} or --dates {MONTH_FIRST}"
         )
     return found.get(date_order or "") or next(iter(found.values()), str(text))
+
+
+def bare_number(text: str) -> str:
+    """Without a percent sign, with plain digits, and with an accountant's `(5)` or `5-` as `-5`."""
+    if isinstance(text, Number):
+        return text
+    text = text.translate(_FULL_WIDTH).strip().removesuffix("%")
+    negative = re.fullmatch(r"\((.+)\)|(.+)-", text)
+    return f"-{negative[1] or negative[2]}" if negative else text
 
 
 def readings(text: str, *, is_whole: bool = False) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from msgspec import Raw
 
-from nexus.tables.cells import DATE, Columns, is_text, readings, typed
+from nexus.tables.cells import DATE, Columns, bare_number, is_text, readings, typed
 from nexus.tables.layout import SAMPLE_LINES, layout_of
 from nexus.tables.lines import MAX_FAULTS_SHOWN, BadCells, BadLine, Hints, Line, Note, Sheet
 from nexus.tables.spellings import date_readings
@@ -73,9 +73,7 @@ class Table:
         ]
         marks: set[str] = set()
         for _, cells in self._layout.body() if numeric else ():
-            for found in (
-                readings(_without_percent(cells[index])) for index in numeric if index < len(cells)
-            ):
+            for found in (readings(bare_number(cells[index])) for index in numeric if index < len(cells)):
                 marks.update(found if len(found) == 1 else ())
         if len(marks) > 1:
             raise BadLine(
@@ -118,7 +116,3 @@ class Table:
     def _amount(self, cell: str) -> Decimal:
         found = readings(cell)
         return Decimal(found.get(self._decimal_mark or ".") or found.get(",") or 0)
-
-
-def _without_percent(cell: str) -> str:
-    return cell.rstrip().removesuffix("%") if "%" in cell else cell

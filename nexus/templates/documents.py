@@ -10,6 +10,7 @@ import re
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import yaml
@@ -48,13 +49,14 @@ class _Types(BaseResolver):
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: object) -> Any:
         if isinstance(value, str) and re.match("[-+0-9]", value):
             value = value.replace("_", "")
-        return super().resolve(kind, value, implicit)
+        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 
-class _Loader(Composer, CParser, SafeConstructor, _Types):  # type: ignore[misc]
+class _Loader(Composer, CParser, SafeConstructor, _Types):
     """Python's composer comes first, because libyaml's overflows the stack on deep nesting."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, is_manifest: bool) -> None:
+        self._is_manifest = is_manifest
         CParser.__init__(self, text)
         for base in (Composer, SafeConstructor, _Types):
             base.__init__(self)
@@ -98,7 +100,9 @@ class _Loader(Composer, CParser, SafeConstructor, _Types):  # type: ignore[misc]
             vars(node)["merged"] = self.construct_mapping(node)
         return vars(node)["merged"]  # type: ignore[no-any-return]
 
-    def boolean(self, node: yaml.ScalarNode) -> bool:
+    def boolean(self, node: yaml.ScalarNode) -> bool | str:
+        if len(node.value) == 1 and not self._is_manifest:
+            return str(node.value)
         if not re.fullmatch(_UNQUOTED["bool"], node.value):
             raise ValueError(f"{node.value[:64]!r} is not true or false")
         return bool(re.fullmatch(_TRUE, node.value))
@@ -127,15 +131,21 @@ for _name in ("merge", "timestamp"):
     _Loader.add_constructor(_TAG + _name, _Loader.construct_scalar)  # type: ignore[type-var]
 
 
-def load_all(content: bytes | str) -> list[Any]:
-    """The documents that are not empty. Give any error to `fault_of`."""
+def load_all(content: bytes | str, *, is_manifest: bool = False) -> list[Any]:
+    """The documents that are not empty. Give any error to `fault_of`.
+
+    `y` and `n` are booleans only in a manifest, which must mean what it would in a cluster.
+    """
     text = content if isinstance(content, str) else content.decode(json.detect_encoding(content))
     with suppress(json.JSONDecodeError):  # YAML has no surrogate pairs, so kubectl also tries JSON first.
         return [json.loads(text, object_pairs_hook=_unique, parse_float=_number, parse_constant=str)]
+    loader = partial(_Loader, is_manifest=is_manifest)
     try:
-        return [each for each in yaml.load_all(text, _Loader) if each is not None]  # type: ignore[arg-type]
+        return [each for each in yaml.load_all(text, loader) if each is not None]  # type: ignore[arg-type]
     except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
-        last = error.problem_mark.line if error.problem_mark else 0
+        # libyaml puts the end of the text on a line of its own, which the file may not have.
+        last = min(error.problem_mark.line if error.problem_mark else 0, text.count("\n"))
+        error.problem_mark = yaml.Mark("", 0, last, 0, None, 0)
         for number, line in enumerate(text.splitlines()[: last + 1]):
             if not line.lstrip(" ").startswith("#") and _MISPLACED_SPACE.search(line):
                 raise _Problem(_ODD_SPACE_FAULT, number) from None

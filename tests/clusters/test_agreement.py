@@ -6,6 +6,7 @@ import subprocess
 
 from nexus.catalog.files import read_file
 from nexus.catalog.manifests import read_manifest
+from tests.support.manifests import UPSTREAM_STYLE
 
 WORDS = """
     y Y n yes No ON off oN true TRUE tRue null ~ Null dk = << 12:30 1:20:30.5 2027-01-31
@@ -100,3 +101,9 @@ def test_a_folder_and_a_cluster_agree(control_plane, tmp_path):
     ]
     assert not differences, "\n\n".join("\n".join(map(str, each)) for each in differences)
     assert 100 < sum(map(bool, in_folder.values())) < len(texts) - 100
+
+
+def test_a_cluster_takes_upstreams_manifests(control_plane):
+    taken = control_plane.kubectl("apply", "--dry-run=server", "-o", "name", "-f", UPSTREAM_STYLE)
+
+    assert {"new-form", "old-form"} <= {name.partition("/")[2] for name in taken.split()}

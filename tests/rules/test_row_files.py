@@ -161,3 +161,9 @@ def test_any_local_reference_types_a_cell(read, reference):
     definitions = {"a/b c": {"anyOf": [{"$anchor": "whole", "type": "integer"}]}}
 
     assert read("k\n7", {"$defs": definitions, "properties": {"k": {"$ref": reference}}}) == [{"k": 7}]
+
+
+def test_an_accountants_negatives_and_full_width_digits_are_numbers(read):
+    rows = read("weight_kg\n(17.75)\n17.75-\n\uff11\uff12\uff0e\uff15")
+
+    assert [row["weight_kg"] for row in rows] == [-17.75, -17.75, 12.5]

@@ -206,10 +206,10 @@ def test_a_bad_workload_is_refused_by_line(tmp_path, workload, message):
         ("shards: [{name: a}, {name: a}]", "shards: two are named a"),
         ("shards: [{name: a, slots: 1, maxPending: 1}]", r"shards\[0\]: give `slots` for a local shard"),
         (
-            "shards: [{name: a, nodes: [{name: m, allocatable: {gpu: 1}}]}]",
+            "shards: [{name: a, nodes: [{name: n, allocatable: {gpu: 1}}]}]",
             r"nodes\[0\].allocatable: `gpu` is not",
         ),
-        ("shards: [{name: a, nodes: [{name: m, count: 999999, allocatable: {}}]}]", "100,000 nodes"),
+        ("shards: [{name: a, nodes: [{name: n, count: 999999, allocatable: {}}]}]", "100,000 nodes"),
         ("{shards: [{name: a}], queues: {q: {weight: 0}}}", "queues.q.weight"),
         ("shards:\n - name: [", "line 2"),
     ],

@@ -2,6 +2,7 @@
 
 import io
 import socket
+import subprocess
 
 import pytest
 from python_calamine import CalamineWorkbook
@@ -9,7 +10,7 @@ from python_calamine import CalamineWorkbook
 from nexus.client import Client
 from tests.rules.test_workbooks import xlsx
 from tests.support.manifests import template, write_manifests
-from tests.support.nexus import nexus
+from tests.support.nexus import NEXUS, clean_environment, nexus
 from tests.support.processes import eventually
 
 
@@ -23,11 +24,11 @@ def test_a_workbook_goes_in_and_another_comes_out(server, tmp_path):
     (tmp_path / "plan.xlsx").write_bytes(xlsx(May=[["n"], [1]], June=[["N", "Code"], [2**35, "007"]]))
 
     done = server.cli("submit", "square", "--each", tmp_path / "plan.xlsx", "--sheet", "June", "--wait")
-    sweep = server.http.get("/api/v1/sweeps/last").json()["id"]
-    answer = server.http.get("/api/v1/results", params={"sweep": sweep[:8], "format": "xlsx"})
+    command = [NEXUS, "results", "last", "--format", "xlsx"]
+    book = subprocess.check_output(command, env=clean_environment(NEXUS_URL=server.url))
 
     assert done.returncode == 0, done.stderr
-    header, row = CalamineWorkbook.from_filelike(io.BytesIO(answer.content)).get_sheet_by_index(0).to_python()
+    header, row = CalamineWorkbook.from_filelike(io.BytesIO(book)).get_sheet_by_index(0).to_python()
     cells = dict(zip(header, row, strict=True))
     wanted = {"row": 1, "parameters.n": 2**35, "parameters.code": "007", "result.square": str(2**70)}
     assert {name: cells[name] for name in wanted} == wanted
