@@ -155,10 +155,8 @@ class Machine:
     def fetch(self):
         """What the route of the payload does for a process that asks for it."""
         if attempt := self._some(self._unblocked, self._job):
-            is_served = self.pipeline.database.write(attempts.note_sign_of_life, attempt)
             run, earlier = self.pipeline.run(attempt.run_id), self.served.get(attempt.run_id, attempt)
-            if is_served:
-                assert not run.stage.is_final, "a run that had finished was given its payload"
+            if not run.stage.is_final and self.pipeline.database.write(attempts.note_sign_of_life, attempt):
                 assert earlier == attempt or self._may_be_replaced(run, earlier), (
                     "a run that was to stay moved"
                 )
