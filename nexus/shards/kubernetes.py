@@ -43,7 +43,6 @@ from nexus.templates.labels import ANY_RUN, ASSIGNED_AT, FINISHED, INSTALLATION,
 T = TypeVar("T")
 
 MAX_SELECTED = 50
-REFUSALS = (401, 403, 404, 500)
 IN_DOUBT = (Verdict.INTERRUPTED, Verdict.UNKNOWN)
 
 
@@ -79,8 +78,16 @@ class KubernetesShard:
 
     def refusal(self) -> str | None:
         error = refusal_of_jobs(self._cluster, self._namespace, {INSTALLATION: self._installation})
-        # An outage is for the watch to report, which also sees at once when it is over.
-        return str(_unavailable(error)) if error and error.status in REFUSALS else None
+        if error is None or error.status == 429:
+            return None
+        # A webhook that hangs looks like an outage, except that other calls are answered.
+        if error.status in (None, 502, 503, 504):
+            try:
+                self._cluster.call("GET", "/version")
+            except ClusterError:
+                return None  # The watch reports an outage, and sees at once when it is over.
+            return f"it answers, but not to the creation of a Job, as when a webhook hangs ({error})"
+        return str(_unavailable(error))
 
     def find(self, attempt: AttemptId) -> JobState | None:
         job = self._call_if_present("GET", f"{self._jobs}/{attempt.job_name}")

@@ -1,6 +1,7 @@
 """Runs that a shard cannot start, and shards that can start no run."""
 
 import json
+import socket
 import uuid
 from contextlib import ExitStack, closing
 
@@ -122,10 +123,10 @@ def test_a_shard_says_that_it_refuses_jobs_before_any_run_meets_it(start, contro
     assert control_plane.jobs() == []
 
 
-def dead_webhook(control_plane, namespace, resource, stack):
+def dead_webhook(control_plane, namespace, resource, stack, port=None):
     hook = {
         "name": "dead.example.com",
-        "clientConfig": {"url": f"https://127.0.0.1:{free_ports(1)[0]}"},
+        "clientConfig": {"url": f"https://127.0.0.1:{port or free_ports(1)[0]}"},
         "rules": [
             {"apiGroups": ["*"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": [resource]}
         ],
@@ -153,7 +154,7 @@ def test_runs_wait_for_a_webhook_on_pods_that_is_down(start, control_plane, stac
     assert west(server)["state"] == "ready"
 
 
-def test_each_way_in_which_a_cluster_refuses_all_jobs_is_named(control_plane, tmp_path, stack):
+def test_each_way_in_which_a_cluster_refuses_all_jobs_is_named(control_plane, tmp_path, monkeypatch):
     space = Namespace(control_plane, "refusing")
     space.kubectl("create", "serviceaccount", "idle")
     without_rights = space.kubectl("create", "token", "idle").strip()
@@ -170,6 +171,11 @@ def test_each_way_in_which_a_cluster_refuses_all_jobs_is_named(control_plane, tm
     with ExitStack() as inner:
         dead_webhook(control_plane, space.name, "jobs", inner)
         eventually(lambda: "failed calling webhook" in refusal())
+    with ExitStack() as inner:
+        silent = inner.enter_context(socket.create_server(("127.0.0.1", 0)))
+        dead_webhook(control_plane, space.name, "jobs", inner, silent.getsockname()[1])
+        inner.enter_context(monkeypatch.context()).setattr("nexus.kube.cluster.READ_SECONDS", 2)
+        eventually(lambda: "as when a webhook hangs" in refusal())
     space.kubectl("delete", "namespace", space.name, "--wait=false")
     eventually(lambda: "is being terminated" in refusal())
 
