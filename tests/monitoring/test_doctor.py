@@ -108,7 +108,7 @@ def test_each_shard_is_checked_for_its_reach_its_rights_and_its_namespace(contro
         faults,
         shard_dead="cannot be reached",
         shard_stale="Unauthorized",
-        shard_weak="may not create, delete on jobs; deletecollection on pods; get on pods/log",
+        shard_weak="may not create, patch, delete on jobs; deletecollection on pods; get on pods/log",
         templates="list, watch on nexusalgorithmtemplates",
         public_url="is the pod itself",
     )

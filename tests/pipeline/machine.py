@@ -95,7 +95,7 @@ class Machine:
             self.delete_job: 0.3, self.pass_time: 2, self.lose_or_regain: 2, self.drain_or_uncordon: 1,
             self.evict: 0.6, self.run_out_of_memory: 1, self.retry: 0.6, self.break_or_mend_receiver: 0.5,
         }  # fmt: skip
-        with self._remembering_failure():
+        with self.remembering_failure():
             self.random.choices(list(weights), list(weights.values()))[0]()
         self.check()
 
@@ -263,7 +263,7 @@ class Machine:
 
     def check(self):
         assert self.broken is None, self.broken
-        with self._remembering_failure():
+        with self.remembering_failure():
             self._check_limits()
             return self._check_runs()
 
@@ -276,7 +276,7 @@ class Machine:
                 self.step()
 
     @contextmanager
-    def _remembering_failure(self):
+    def remembering_failure(self):
         """A stage in which the worker has stalled may swallow it."""
         try:
             yield

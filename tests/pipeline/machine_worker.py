@@ -146,7 +146,8 @@ class FaultyShard:
             run = self._machine.pipeline.run(name[:36])
             is_needed = run.attempt.job_uid == uid and run.attempt.state is not AttemptState.WITHDRAWN
             if is_needed and self._real.find(run.attempt.id):
-                assert run.stage.is_final or run.lane, "a Job was deleted before its outcome was stored"
+                with self._machine.remembering_failure():
+                    assert run.stage.is_final or run.lane, "a Job was deleted before its outcome was stored"
             return self._real.remove(name, uid, propagation)
 
         return self._call(remove)

@@ -28,7 +28,7 @@ def without_the_lease_fence(patch):
 
 
 def without_refusing_ended_attempts(patch):
-    patch.setattr(reports, "_require_may_report", lambda *_: None)
+    patch.setattr(reports, "_require_may_report", lambda tx, each: attempts.lock(tx, [each.run_id])[each])
 
 
 def without_hearing_late_reports(patch):
