@@ -11,7 +11,7 @@ demo: $(VENV)/.run
 
 ## Serve the examples until interrupted. Further flags go in ARGS.
 serve: $(VENV)/.run
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/nexus serve --templates examples $(ARGS)
+	$(BIN)/nexus serve --templates examples $(ARGS)
 
 ## Everything. Installs, starts and stops the servers and clusters that the tests need. They mostly wait,
 ## so two run at once. The short chaos trial takes all the CPU there is, and so comes last and alone.
@@ -52,7 +52,8 @@ bench: $(VENV)/.dev
 
 ## Move the pinned versions up to the newest.
 pins: $(VENV)/.dev
-	$(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade --extra dev pyproject.toml -o constraints.txt
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade --universal \
+		--python-version 3.11 --extra dev pyproject.toml -o constraints.txt
 	echo nexus-client-sdk==1.8.5 | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \
 		--python-version 3.11 - -o tests/sdk/requirements.txt
 	echo nexus-client-sdk==1.2.14 | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \

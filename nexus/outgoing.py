@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import httpx2
 
+from nexus.loopback import direct_mounts
+
 MAX_ANSWER_BYTES = 1 << 20
 
 
@@ -33,6 +35,7 @@ class HttpClient:
         self._client = httpx2.AsyncClient(
             timeout=None,
             trust_env=uses_proxy,
+            mounts=direct_mounts("http://localhost", "http://127.0.0.1", "http://[::1]"),
             verify=_tls(),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=idle_connections),
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),

@@ -13,6 +13,7 @@ from nexus.api.policy import reads_runs
 from nexus.api.responses import INERT
 from nexus.api.runs import RUNS_PATH
 from nexus.api.services import Services, counted_as, services_of
+from nexus.api.short_ids import RunId
 from nexus.api.slots import LongCall
 from nexus.api.streams import (
     LAST_EVENT_ID,
@@ -40,7 +41,7 @@ END_SECONDS = 5
 @reads_runs
 def get_logs(
     request: Request,
-    run_id: str,
+    run_id: RunId,
     follow: Annotated[bool, Query(description="Stream events, each a JSON string, then `end`.")] = False,
     duration: Duration = MAX_SECONDS,
 ) -> Response:
@@ -83,8 +84,7 @@ async def _frames(services: Services, follower: Follower, duration: float) -> As
         pieces = await asyncio.to_thread(follower.read)
         if pieces or time.monotonic() > said_at + QUIET_SECONDS:
             said_at = time.monotonic()
-            for piece in pieces or [(follower.position, None)]:
-                yield frame(*piece)
+            yield b"".join(frame(*piece) for piece in pieces) or frame(follower.position)
         if follower.is_done:
             yield frame(follower.position, {}, "end")
         if follower.is_done or services.feed.is_closed or time.monotonic() >= deadline:

@@ -7,9 +7,10 @@ from urllib.parse import urlsplit
 from nexus.credentials import Credentials, SigningKeys, result_path
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.doctor.services import Records
+from nexus.loopback import is_loopback
 from nexus.outgoing import CallFailed, HttpClient
 from nexus.runs.records import AttemptId
-from nexus.settings import STANDALONE_SHARD, Settings, is_loopback
+from nexus.settings import STANDALONE_SHARD, Settings
 
 CHECK = "public url"
 ANSWER_SECONDS = 5
@@ -47,7 +48,7 @@ def _try(url: str, keys: SigningKeys) -> Finding | None:
         "/data/": credentials.link(result_path("doctor", NO_RUN), time.time(), 60),
         "/attempts/": f"{receiver}/algorithm/v1/check/doctor/requests/{NO_RUN}",
     }
-    http = HttpClient(ANSWER_SECONDS, uses_proxy=not is_loopback(urlsplit(url).hostname or ""))
+    http = HttpClient(ANSWER_SECONDS)
     for prefix, address in addresses.items():
         try:
             answer = http.call("GET", address)

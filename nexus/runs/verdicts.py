@@ -2,10 +2,11 @@
 
 from msgspec import structs
 
-from nexus.runs.causes import OUTPUT_HEADING, last_line
-from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.runs.causes import OUTPUT_HEADING, error_line
+from nexus.runs.jobs import SHARD_BLOCKERS, JobState, Setback, Trouble, Verdict
 from nexus.runs.outcomes import FATAL_ERROR, LAUNCH_FAILED, LIMIT_EXCEEDED, START_FAILED, Outcome
 from nexus.runs.stages import Stage
+from nexus.runs.terminal import as_shown
 
 # A pod past its deadline has 30 s to stop, and may report in that time.
 STOPPING_SECONDS = 40
@@ -20,6 +21,9 @@ _EXPLANATIONS = {
     Trouble.NODE_LOST: "Its node stopped answering.",
     Trouble.QUOTA: "It was waiting for quota.",
     Trouble.UNSCHEDULABLE: "It was waiting for a node.",
+    Trouble.ADMISSION_DOWN: "It was waiting for an admission webhook.",
+    Trouble.BEYOND_QUOTA: "It asks for more than the namespace's whole quota.",
+    Trouble.MISSING_CLAIM: "A volume claim is missing.",
     Trouble.INVALID_IMAGE: "The name of its image is not valid.",
     Trouble.IMAGE_PULL: "Its image could not be pulled.",
     Trouble.MISSING_SECRET: "A Secret is missing.",
@@ -87,7 +91,7 @@ def never_supplied(kind: Trouble, details: str) -> Outcome:
 
 
 def _never_started(job: JobState) -> Outcome:
-    has_no_pod = job.setback and job.setback.kind in (Trouble.MISSING_SERVICE_ACCOUNT, Trouble.POD_REFUSED)
+    has_no_pod = job.setback and job.setback.kind in SHARD_BLOCKERS - {Trouble.MISSING_CLAIM}
     cause = LAUNCH_FAILED if has_no_pod else f"{START_FAILED}."
     return _failure(job, Stage.SCHEDULING_FAILED, "Its container cannot start.", cause, Trouble.POD_REFUSED)
 
@@ -100,7 +104,7 @@ def _not_restarted(job: JobState) -> Outcome:
 def _exit(job: JobState, summary: str, v1_cause: str, kind: Trouble) -> Outcome:
     """Its cause is what ended the container or, failing that, the algorithm's own error."""
     outcome, setback = _failure(job, Stage.FAILED, summary, v1_cause, kind), job.setback
-    cause = setback and (_EXPLANATIONS.get(setback.kind) or last_line(setback.last_lines))
+    cause = setback and (_EXPLANATIONS.get(setback.kind) or error_line(setback.last_lines, setback.exit_code))
     if not cause and setback and setback.exit_code:
         cause = f"The algorithm exited with code {setback.exit_code}."
     return structs.replace(outcome, cause=cause or summary, v1_cause=outcome.cause)
@@ -110,6 +114,6 @@ def _failure(job: JobState, stage: Stage, summary: str, cause: str, kind: Troubl
     setback = job.setback or Setback(kind, "")
     if explanation := _EXPLANATIONS.get(setback.kind) if job.setback else None:
         kind, summary, cause = setback.kind, f"{summary} {explanation}", f"{cause} {explanation}"
-    output = setback.last_lines.rstrip()
+    output = as_shown(setback.last_lines).rstrip()
     details = (job.message, setback.text, output and OUTPUT_HEADING + output)
     return Outcome(stage, summary, cause, "\n".join(filter(None, details)) or None, kind=kind)

@@ -9,8 +9,8 @@ from tests.support.processes import eventually
 
 LONG = 12345678901234567891
 PROPERTIES = {
-    "rate": {"type": "number"},
-    "count": {"type": "integer"},
+    "rate": {"$ref": "#/$defs/per~1year"},
+    "count": {"$ref": "#whole"},
     "seed": {"type": "integer", "default": LONG},
     "stream": {"enum": [1, LONG], "default": LONG},
     "greeting": {"type": "string", "default": "one\ntwo"},
@@ -34,7 +34,8 @@ REFUSED = [
 
 @pytest.fixture
 def submit(page, server):
-    schema = {"parameterSchema": {"properties": PROPERTIES}}
+    definitions = {"per/year": {"type": "number"}, "other": {"$anchor": "whole", "type": "integer"}}
+    schema = {"parameterSchema": {"properties": PROPERTIES, "$defs": definitions}}
     write_manifests(server.folder / "templates", template("typed", dispatch=schema))
     eventually(lambda: "typed" in server.template_names())
 
@@ -56,7 +57,7 @@ def sent_by(submit, page, server, texts):
 
 def test_a_number_is_read_as_in_a_csv_file_and_keeps_its_digits(submit, page, server):
     for name, text, digits in ACCEPTED:
-        in_a_file = typed(text, {PROPERTIES[name]["type"]}, "," if "," in text else ".")
+        in_a_file = typed(text, {"number" if name == "rate" else "integer"}, "," if "," in text else ".")
 
         assert f'"{name}":{digits},' in sent_by(submit, page, server, {name: text}).text
         assert bytes(in_a_file).decode() == digits

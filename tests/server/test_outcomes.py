@@ -19,6 +19,7 @@ MANIFESTS = [
     template("flaky", f"{COUNT}; {REPORT}; exit 75", transient=[75]),
     template("token-like", "echo loading; echo xt.load_dataset.failed; exit 1"),
     template("raises", """python3 -c 'print("working"); {}["depot"]'"""),
+    template("wordy", """python3 -c 'raise ValueError("X has NaN.\\nSee the guide.")'"""),
     template("colourful", r"printf '\033[31mNo such depot\n\033[0m\n---\n'; exit 3", fatal=[3]),
     template("upstream-style", args=["true", "--request-id=%s"]),
     template("excused", args=["true", "--request-id=%s"], dispatch={"requireResult": False}),
@@ -113,6 +114,7 @@ def test_the_cause_is_the_last_line_that_says_something(server):
     run = server.finished(server.submit("colourful"))
 
     assert (run["error"]["cause"], run["errorGist"]) == ("No such depot", "No such depot")
+    assert server.finished(server.submit("wordy"))["error"]["cause"] == "ValueError: X has NaN."
 
 
 def test_exit_code_0_without_a_report_fails_where_a_result_is_required(server):
