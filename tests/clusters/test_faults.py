@@ -98,7 +98,8 @@ def test_a_missing_right_is_told_apart_from_a_quota(start_west, control_plane, t
 def test_a_429_pauses_every_call_to_the_shard_and_the_rate_limit_holds(start_west, faults):
     server = start_west("--shard-calls-per-second", 10)
     eventually(lambda: sum("watch=true" in call.path for call in faults.calls) == 6)
-    faults.fault = lambda call: Refusal(429, "Too many requests", 5) if len(creates(faults)) == 1 else None
+    refusal = Refusal(429, "Too many requests", 5)
+    faults.fault = lambda call: refusal if call.creates_job and len(creates(faults)) == 1 else None
 
     first = server.submit("mark")
     server.reason_mentions(first, "the cluster asks for fewer calls")
