@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 from contextlib import closing
 
 import hypothesis
@@ -14,29 +15,34 @@ from tests.support.pipeline import Clock, Pipeline
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-LONGEST = [
-    "deploy",
-    "clusters",
-    "scale",
-    "sdk",
-    "monitoring",
-    "access",
-    "server",
-    "sweeps",
-    "console",
-    "pipeline",
-]
+LONGEST = ["deploy", "scale", "sdk", "monitoring", "access", "server", "sweeps", "console", "pipeline"]
 HEAVY_FIXTURES = {"postgresql", "redis", "s3", "control_plane", "cluster", "browser"}
+# The parameters of a fixture that asks for a cluster only once it runs.
+LATE_FIXTURES = {"kubernetes": "cluster", "stand_in": "control_plane"}
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # The longest first, so that no process is left with one of them when the other has finished.
-    items.sort(
-        key=lambda item: LONGEST.index(name) if (name := item.path.parent.name) in LONGEST else len(LONGEST)
-    )
+    """One process runs all the tests of a group. So one starts the real node, and others need no cluster."""
+    fixtures = defaultdict(set)
     for item in items:
+        late = LATE_FIXTURES.get(getattr(item, "callspec", None) and item.callspec.params.get("either"))
+        fixtures[item.path] |= {*item.fixturenames, late}
         if HEAVY_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+    def group_of(item):
+        shared = (name for name in ("cluster", "control_plane") if name in fixtures[item.path])
+        return next(shared, f"{item.path.parent.name}.{item.path.stem}")
+
+    def rank(item):
+        """The longest go first, so that no process is left with one of them when the others have finished."""
+        order = ["cluster", "control_plane", *LONGEST]
+        return order.index(name) if (name := group_of(item).partition(".")[0]) in order else len(order)
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=rank)
 
 
 @pytest.hookimpl(wrapper=True)
