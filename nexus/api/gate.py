@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.routing import iter_route_contexts
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -85,6 +85,9 @@ class Gate:
         request = Request(scope, receive)
         try:
             self._check(request)
+            if scope["path"] == self._services.path_prefix != "":  # The console's addresses are relative.
+                await RedirectResponse(f"{scope['path']}/")(scope, receive, send)
+                return
             if route.policy is None or route.policy.role:
                 caller, header = ANYONE, headers_of(request).get(b"authorization", b"")
                 if self._authenticator:

@@ -1,6 +1,9 @@
 """The client commands' way to the server."""
 
 import re
+from collections.abc import Iterator
+from functools import partial
+from tempfile import SpooledTemporaryFile
 from typing import Annotated, Any
 
 import msgspec
@@ -14,6 +17,7 @@ from nexus.errors import NexusError
 
 __all__ = ["DEFAULT_URL", "RUNS"]
 
+CHUNK_BYTES = 1 << 20
 OUTAGE_SECONDS = 300  # For a command that is meant to last.
 
 Url = Annotated[str, typer.Option("--url", envvar="NEXUS_URL", help="The server's address.")]
@@ -54,3 +58,11 @@ class Connection(Transport):
         if "json" not in response.headers.get("content-type", ""):
             raise NexusError(f"{self.url} is not a Nexus server: it did not answer with JSON.")
         return response.content
+
+    def download(self, call: Call) -> Iterator[bytes]:
+        """All of it is fetched first, since the server would drop us while a pager keeps us waiting."""
+        with SpooledTemporaryFile(CHUNK_BYTES) as copy:
+            for chunk in super().download(call):
+                copy.write(chunk)
+            copy.seek(0)
+            yield from iter(partial(copy.read, CHUNK_BYTES), b"")

@@ -6,6 +6,7 @@ runs while they are made. So large parameters are checked in a process of their 
 
 import subprocess
 import sys
+import threading
 from tempfile import TemporaryFile
 
 import msgspec
@@ -15,13 +16,14 @@ from nexus.pipeline.budget import MemoryBudget
 from nexus.templates.configuration import Configuration
 from nexus.templates.schemas import MAX_CHECKED_BYTES, ParameterSchema
 
-MAX_INLINE_BYTES = 256 << 10
+MAX_INLINE_BYTES = 1 << 20
 CHECK_SECONDS = 60
 EXIT_REFUSED = 3
 # What CPython takes for a number in a list, and for a small dictionary.
 BYTES_PER_VALUE, BYTES_PER_CONTAINER = 40, 200
 
 _PIECE_BYTES = 1 << 20
+_PROCESSES = threading.Semaphore(2)
 
 
 def check_schema(memory: MemoryBudget, configuration: Configuration, parameters: memoryview) -> None:
@@ -41,7 +43,8 @@ def check_schema(memory: MemoryBudget, configuration: Configuration, parameters:
             file.writelines([heading, b"\n", parameters])
             file.seek(0)
             command = [sys.executable, "-P", "-m", __name__]
-            done = subprocess.run(command, stdin=file, capture_output=True, timeout=CHECK_SECONDS)
+            with _PROCESSES:
+                done = subprocess.run(command, stdin=file, capture_output=True, timeout=CHECK_SECONDS)
     except subprocess.TimeoutExpired:
         raise TooLarge(f"{purpose} takes more than {CHECK_SECONDS} s.") from None
     except OSError as error:

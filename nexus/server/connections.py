@@ -1,7 +1,10 @@
 """Limits on callers' connections, none of which Uvicorn has: their number, their heads and their stalls."""
 
 import asyncio
+import fcntl
 import resource
+import sys
+import termios
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +17,8 @@ log = structlog.get_logger()
 MAX_CONNECTIONS = 20_000
 MIN_RESERVED_FILES = 256  # For the database, the shards and the loops.
 MAX_HEAD_BYTES = 256 << 10
-READER_SECONDS = 20  # For which a caller may take none of what it is being sent.
+READER_SECONDS = 30  # For which a caller may take none of what it is being sent.
+PAUSE_SECONDS = 2.5  # The same, if such callers together hold too much memory.
 WRITER_SECONDS = 120  # For which a caller may take to send a request's head, or pause in its body.
 
 _FULL = b"This server has as many connections as it can hold."
@@ -43,7 +47,7 @@ class Connection(HttpToolsProtocol):
     limit = MAX_CONNECTIONS
 
     _head_bytes = 0
-    _unsent = 0
+    _unsent = _in_kernel = 0
     _has_news = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -63,16 +67,24 @@ class Connection(HttpToolsProtocol):
             self._head_bytes += len(data)
 
     def stalled_bytes(self, now: float) -> int:
-        """Call this every second. It is 0 unless the caller has taken nothing since the last call."""
-        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
-        if before != self._unsent or not before:
+        """Call this every second. It is 0 unless the caller has taken nothing for a few seconds."""
+        before, self._unsent = (self._unsent, self._in_kernel), self.transport.get_write_buffer_size()
+        self._in_kernel = self._bytes_in_kernel() if self._unsent else 0
+        if before != (self._unsent, self._in_kernel) or not self._unsent:
             self._taken_at = now
         if self._has_news or self.flow.read_paused or self._is_served():
             self._heard_at, self._has_news = now, False
-        return self._unsent if self._taken_at < now else 0
+        return self._unsent if self._taken_at < now - PAUSE_SECONDS else 0
 
     def is_overdue(self, now: float) -> bool:
         return now > self._taken_at + READER_SECONDS or now > self._heard_at + WRITER_SECONDS
+
+    def _bytes_in_kernel(self) -> int:
+        """The kernel takes more from us only once much of its buffer is free, so a slow reader shows here."""
+        with suppress(OSError):
+            answer = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+            return int.from_bytes(answer, sys.byteorder)
+        return 0
 
     def _is_served(self) -> bool:
         """Whether the next move is ours, or Uvicorn's own timer for idle connections is running."""

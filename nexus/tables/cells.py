@@ -175,7 +175,8 @@ def _stored_number(cell: Number, types: set[str]) -> str | None:
         cell = Number(f"{Decimal(cell).scaleb(2):f}")
     if "number" in types:
         return cell
-    return readings(cell, is_whole=True).get(".") if "integer" in types else None
+    shown = Number(f"{float(cell):.15g}")  # A formula may store 7.000000000000002, and shows 7.
+    return readings(shown, is_whole=True).get(".") if "integer" in types else None
 
 
 def _written_number(text: str, types: set[str], decimal_mark: str | None) -> str | None:
@@ -211,6 +212,8 @@ def _as_formatted(text: str, types: set[str], date_order: str | None) -> str:
             f"may be {found[DAY_FIRST]} or {found[MONTH_FIRST]}. Write one of those or, for a file, "
             f"give --dates {DAY_FIRST} or --dates {MONTH_FIRST}"
         )
+    if date_order and found and date_order not in found and "." not in text:
+        raise ValueError(f"is not a date that is written {date_order}")
     return found.get(date_order or "") or next(iter(found.values()), str(text))
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, fromstring, iterparse
 from zipfile import ZipFile
 
-from xlsxwriter.utility import xl_cell_to_rowcol
+from xlsxwriter.utility import xl_cell_to_rowcol, xl_col_to_name
 
 MAX_CELLS = 10_000_000
 
@@ -21,6 +21,8 @@ Place = tuple[int, int]  # A row and a column, from 0.
 _PERCENT_FORMATS = {"9", "10"}  # Those that are built in.
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')
 _NOT_COMPUTED = "is a formula without a stored value. Open the workbook in a spreadsheet and save it"
+_IS_TOTAL = "is a total of other rows. Delete its row"
+_TOTAL = re.compile(r"(?:SUM|AVERAGE|SUBTOTAL)\((?:\d+[,;])?([A-Z]+)\d+:([A-Z]+)\d+\)")
 
 
 class TooManyCells(Exception):
@@ -35,7 +37,7 @@ class Markup:
     width: int = 0
     faults: dict[Place, str] = field(default_factory=dict)
     percentages: set[Place] = field(default_factory=set)
-    merged_down: dict[Place, int] = field(default_factory=dict)  # With the rows that each spans.
+    merged: dict[Place, tuple[int, int]] = field(default_factory=dict)  # With their heights and widths.
 
     def reach(self, height: int, width: int) -> None:
         self.height, self.width = max(self.height, height), max(self.width, width)
@@ -45,10 +47,12 @@ class Markup:
 
 def of_xlsx(archive: ZipFile, sheet: str) -> Markup:
     markup, percent_styles, row = Markup(), _percent_styles(archive), -1
+    # XlsxWriter stores 0 for a formula, and asks the spreadsheet to compute it on opening.
+    placeholders = ("", "0") if b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml") else ("",)
     for element in _elements(archive, _part_of(archive, sheet), "row", "mergeCell"):
         if _name(element.tag) == "mergeCell":
             first, *_, last = map(xl_cell_to_rowcol, element.attrib["ref"].split(":") * 2)
-            markup.merged_down[first] = last[0] - first[0] + 1
+            markup.merged[first] = last[0] - first[0] + 1, last[1] - first[1] + 1
             continue
         row, column = int(element.get("r", row + 2)) - 1, -1
         for cell in element:
@@ -58,8 +62,10 @@ def of_xlsx(archive: ZipFile, sheet: str) -> Markup:
             markup.reach(row + 1, column + 1)
             if cell.get("t") == "e":
                 markup.faults[row, column] = f"is the error {parts.get('v')}"
-            elif "f" in parts and not parts.get("v") and cell.get("t", "n") == "n":
+            elif "f" in parts and (parts.get("v") or "") in placeholders and cell.get("t", "n") == "n":
                 markup.faults[row, column] = _NOT_COMPUTED
+            elif _is_total(parts.get("f"), column):
+                markup.faults[row, column] = _IS_TOTAL
             elif cell.get("s") in percent_styles:
                 markup.percentages.add((row, column))
     return markup
@@ -84,13 +90,22 @@ def of_ods(archive: ZipFile) -> dict[str, Markup]:
                     markup.faults[row, column] = f"is the error {''.join(cell.itertext()).strip()}"
                 elif not kinds and not len(cell):
                     markup.faults[row, column] = _NOT_COMPUTED
+                elif _is_total(said.get("formula"), column):
+                    markup.faults[row, column] = _IS_TOTAL
                 elif "percentage" in kinds:
                     markup.percentages.update(places)
-                if "number-rows-spanned" in said:
-                    markup.merged_down[row, column] = int(said["number-rows-spanned"])
+                height, width = (int(said.get(f"number-{each}-spanned", 1)) for each in ("rows", "columns"))
+                if height * width > 1:
+                    markup.merged[row, column] = height, width
             column = columns.stop
         row = rows.stop
     return sheets
+
+
+def _is_total(formula: str | None, column: int) -> bool:
+    """Whether it sums up a range of its own column, which no scenario's parameter would."""
+    found = formula and _TOTAL.fullmatch(re.sub(r"^of:=|[][$.]", "", formula))
+    return bool(found and found[1] == found[2] == xl_col_to_name(column))
 
 
 def _elements(archive: ZipFile, part: str, *names: str) -> Iterator[Element]:

@@ -1,6 +1,7 @@
 """A table's rows as typed parameters."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
@@ -12,6 +13,8 @@ from nexus.tables.cells import DATE, Columns, bare_number, is_text, readings, ty
 from nexus.tables.layout import SAMPLE_LINES, layout_of
 from nexus.tables.lines import MAX_FAULTS_SHOWN, BadCells, BadLine, Hints, Line, Note, Sheet
 from nexus.tables.spellings import date_readings
+
+LAST_LINES = 4  # Notes may follow a total.
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
@@ -28,10 +31,10 @@ class Table:
 
     def rows(self) -> Iterator[tuple[int, dict[str, Raw]]]:
         self._look_for_units()
-        last: Line | None = None
+        last_lines: deque[Line] = deque(maxlen=LAST_LINES)
         faults, count = list[str](), 0
-        for index, last in enumerate(self._layout.body()):
-            number, cells = last
+        for index, (number, cells) in enumerate(self._layout.body()):
+            last_lines.append((number, cells))
             values = {}
             for column, (name, cell) in enumerate(zip(self._layout.names, cells, strict=False)):
                 try:
@@ -48,10 +51,8 @@ class Table:
                 yield number, values
         if faults:
             raise BadCells(faults, count)
-        if last and self._is_sum(last):
-            raise BadLine(
-                last[0], "the last row looks like a sum. Delete it or, if it is a scenario, move it up"
-            )
+        for number, _ in filter(self._is_sum, last_lines):
+            raise BadLine(number, "the row looks like a sum. Delete it or, if it is a scenario, move it up")
 
     def _value(self, name: str, types: set[str], cell: str) -> Raw | None:
         """None for a cell that gives no parameter."""

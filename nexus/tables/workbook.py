@@ -26,11 +26,14 @@ class Worksheet:
         self.faults = [f"{self.place(row + 1, at)} {why}" for (row, at), why in notes.faults.items()]
         self._percentages = notes.percentages
         self._rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-        # A cell that is merged over several rows is stored in the first, but is meant for each.
+        # A merged cell is stored in its first place, but is meant for each. Text that is merged across
+        # columns is usually a title, and is not repeated.
         self._merged = {
-            (below, column): row
-            for (row, column), span in notes.merged_down.items()
-            for below in range(row + 1, min(row + span, len(self._rows)))
+            (below, beside): (row, column)
+            for (row, column), (height, width) in notes.merged.items()
+            for below in range(row, min(row + height, len(self._rows)))
+            for beside in range(column, min(column + width, len(self._rows[row])))
+            if beside == column or not isinstance(self._rows[row][column], str)
         }
 
     def lines(self) -> Iterator[Line]:
@@ -42,7 +45,7 @@ class Worksheet:
         return f"cell {self.name}!{xl_rowcol_to_cell(line - 1, column)}"
 
     def _cell(self, row: int, column: int) -> str:
-        row = self._merged.get((row, column), row)
+        row, column = self._merged.get((row, column), (row, column))
         match value := self._rows[row][column]:
             case bool():
                 return Boolean(str(value).lower())
@@ -65,7 +68,7 @@ def read_sheet(file: IO[bytes], title: str, wanted: str | None, columns: Columns
     except markup.TooManyCells:
         raise InvalidRequest(
             f"{title} has a sheet that spans more than {markup.MAX_CELLS:,} cells from A1. "
-            "Clear any stray cell far from the table, or save the sheet as CSV."
+            "Name another with --sheet, clear any stray cell far from the table, or save it as CSV."
         ) from None
     # An archive that is encrypted, or packed in an unknown way, raises a RuntimeError.
     except (BadZipFile, CalamineError, ParseError, ValueError, KeyError, RuntimeError, zlib.error) as error:

@@ -72,10 +72,10 @@ def test_large_parameters_are_checked_in_another_process_and_counted_as_objects(
     schema = {"properties": {"a": {"items": {"type": "integer"}}}}
     pipeline.define(template("typed", dispatch={"parameterSchema": schema}))
     monkeypatch.setattr("nexus.templates.schemas.ParameterSchema.check", None)
-    numbers = b'{"a": [' + b"1, " * 100_000
+    numbers = b'{"a": [' + b"1, " * 400_000
 
     assert pipeline.submit("typed", numbers + b"2]}")
-    with pytest.raises(InvalidRequest, match=r"`a\[100000\]`: .* is not of type"):
+    with pytest.raises(InvalidRequest, match=r"`a\[400000\]`: .* is not of type"):
         pipeline.submit("typed", numbers + '"å"]}'.encode())
     pipeline.context.memory = MemoryBudget(2 * len(numbers))
     with pytest.raises(TooLarge, match="--max-bytes-in-flight"):

@@ -73,7 +73,7 @@ def test_the_decimal_mark_comes_from_the_other_numbers_or_from_the_user(read):
         ("code,weight_kg\na,1,5", "line 2: it has 3 cells"),
         ("code,weight_kg\na,1\nTotal", "line 3: it has 1 cells"),
         ('code,units\n"a,1\nb,2', "line 2: unexpected end of data"),
-        ("code,units\na,1\nTotal,1", "line 3: the last row looks like a sum"),
+        ("code,units\na,1\nTotal,1", "line 3: the row looks like a sum"),
         ("code,Code\na,b", "two columns are named 'code'"),
         (",code\nx,a", "has no name"),
         ("units\tcode\n1.000\ta", "may be 1 or 1000"),

@@ -91,6 +91,26 @@ def test_a_cell_that_is_merged_over_rows_counts_in_each(read):
     assert read(content) == [{"code": "north", "units": 1}, {"code": "north", "units": 2}]
 
 
+def test_a_number_that_is_merged_across_columns_counts_in_each_and_is_whole_if_it_looks_so(read):
+    rows = [["weight_kg", "units"]]
+    content = xlsx(lambda _, sheet: sheet.merge_range("A2:B2", 0.07 * 100), Plan=rows)
+
+    assert read(content) == [{"weight_kg": pytest.approx(7), "units": 7}]
+
+
+def test_a_date_that_contradicts_the_given_order_is_refused(read):
+    schema = {"properties": {"day": {"type": "string", "format": "date"}}}
+    rows = [["day"], ["01/02/2027"], ["2027-03-04"], ["31 Jan 2027"]]
+
+    assert [row["day"] for row in read(xlsx(Plan=rows), schema, date_order="month-first")] == [
+        "2027-01-02",
+        "2027-03-04",
+        "2027-01-31",
+    ]
+    with pytest.raises(InvalidRequest, match="is not a date that is written day-first"):
+        read(xlsx(Plan=[*rows, ["01/31/2027"]]), schema, date_order="day-first")
+
+
 def test_a_sheet_is_chosen_by_the_schema_or_by_the_user(read):
     assert read(xlsx(Notes=[["Read me"]], Empty=[], May=[["units"], [5]])) == [{"units": 5}]
     two = xlsx(May=[["units"], [5]], June=[["units"], [6]])
@@ -131,6 +151,10 @@ def with_zeros(mebibytes):
             lambda: with_cell(lambda sheet: sheet.write_formula("B2", "=1+1", None, "")),
             "cell Plan!B2 is a formula without a stored value",
         ),
+        (lambda: with_cell(lambda sheet: sheet.write_formula("B2", "=1+1")), "without a stored value"),
+        (lambda: with_cell(lambda sheet: sheet.write("B3", "=SUM(B$2:B2)", None, 1)), "B3 is a total"),
+        (lambda: ods(NUMBER % "", NUMBER % 'table:formula="of:=SUM([.A2:.A2])"'), "A3 is a total"),
+        (lambda: xlsx(Plan=[["code", "units"], ["a", 1], ["b", 2], ["Total", 3], ["A note"]]), "like a sum"),
         (lambda: with_cell(lambda sheet: sheet.write("B2", 2.5)), "cell Plan!B2: `units`: '2.5' is not a"),
         (lambda: with_cell(lambda sheet: sheet.write("A2", 2**60)), "more digits than a spreadsheet keeps"),
         (lambda: with_cell(lambda sheet: sheet.write("XFD1048576", 1)), "more than 10,000,000 cells"),

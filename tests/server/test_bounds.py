@@ -1,6 +1,7 @@
 """One caller cannot use up the server."""
 
 import socket
+import subprocess
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -81,3 +82,16 @@ def test_behind_a_path_prefix_addresses_have_it_whether_or_not_the_proxy_passes_
         assert reply.headers["location"] == f"/science/nexus/api/v1/runs/{reply.json()['id']}"
         assert server.http.get(reply.headers["location"]).is_success
         assert server.http.get(f"{prefix}/openapi.json").json()["servers"] == [{"url": "/science/nexus"}]
+    assert server.http.get("/science/nexus").headers["location"] == "/science/nexus/"
+
+
+@pytest.mark.slow
+def test_a_command_whose_output_is_not_being_read_is_not_taken_for_a_stalled_reader(start_server, tmp_path):
+    write_manifests(tmp_path / "templates", template("chatty", "seq 3000000"))
+    server = start_server("--max-bytes-in-flight", "64KiB")  # So that stalled readers are dropped at once.
+    run_id = server.submit("chatty")
+    server.cli("logs", "-f", run_id)
+
+    paged = f"{NEXUS} logs {run_id} --url {server.url} | (read first; sleep 6; tail -n 1)"
+
+    assert subprocess.run(paged, shell=True, capture_output=True).stdout == b"3000000\n"
