@@ -44,7 +44,7 @@ chaos: $(VENV)/.dev
 
 ## The random walk over the pipeline's stages, for 500 seeds.
 walk: $(VENV)/.dev
-	$(BIN)/python -m tests.pipeline.walk $(ARGS)
+	$(BIN)/python -m tests.walk.walk $(ARGS)
 
 ## All benchmarks, or those in ONLY, with any flags in ARGS.
 bench: $(VENV)/.dev

@@ -14,15 +14,17 @@ import structlog
 from nexus.admission.capacity import ShardTerms
 from nexus.admission.lanes import Lane
 from nexus.credentials import Credentials, SigningKeys
-from nexus.pipeline.context import Context, Duty, Periods
-from nexus.pipeline.schedule import Scheduler
+from nexus.dispatcher.schedule import Scheduler
 from nexus.placement import Node
 from nexus.runs.ids import run_ids
 from nexus.runs.records import Blob
-from nexus.store import fleet, leases, migrate, nodes, queues
+from nexus.runtime.context import Context, Duty, Periods
+from nexus.store import migrate
 from nexus.store.database import Database, Transaction
 from nexus.store.objects import FolderStore
-from nexus.store.submissions import MAX_BATCH, NewRun, RunWriter
+from nexus.store.queries.fleet import leases, nodes, queues
+from nexus.store.queries.fleet import shards as shard_queries
+from nexus.store.transitions.submissions import MAX_BATCH, NewRun, RunWriter
 from nexus.templates.configuration import Configuration
 from nexus.templates.models import QueueSpec, TemplateSpec
 from tests.support.manifests import asking, template
@@ -91,8 +93,8 @@ class Dispatcher:
     def add_shard(self, name: str, max_pending: int, its_nodes: Sequence[Node] = ()) -> None:
         write = self.database.write
         write(leases.take, leases.lease_name(name), "bench", math.inf)
-        write(fleet.register, ShardTerms(name, max_pending), "bench", is_surveyed=True)
-        write(fleet.set_problem, name, None)
+        write(shard_queries.register, ShardTerms(name, max_pending), "bench", is_surveyed=True)
+        write(shard_queries.set_problem, name, None)
         write(nodes.replace, name, its_nodes)
 
     def add_queues(self, count: int) -> list[str]:

@@ -21,7 +21,7 @@ from benchmarks.dispatcher import Dispatcher, configuration
 from nexus.kube.cluster import Cluster
 from nexus.placement import Demand, Node, Taint
 from nexus.runs.records import AttemptId
-from nexus.store import nodes
+from nexus.store.queries.fleet import nodes
 from nexus.templates.configuration import Configuration
 from nexus.templates.job import Placement, render_job
 from tests.support.cluster.control_plane import NAMESPACE, kubernetes

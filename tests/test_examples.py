@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.advisor.stock import write_stock
+from tests.extender.stock import write_stock
 from tests.support.nexus import Server, clean_environment
 from tests.support.programs import run
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from nexus.pipeline.context import Duty
-from nexus.workers.crew import Crew
-from nexus.workers.routine import REST_SECONDS
+from nexus.runtime.context import Duty
+from nexus.workers.control_loop import REST_SECONDS
+from nexus.workers.lease_manager import Crew
 
 
 class EmbeddedHost:

@@ -10,7 +10,7 @@ from socket import socket
 import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from nexus.workers.routine import Routine
+from nexus.workers.control_loop import Routine
 
 HEARTBEAT = "heartbeat"
 

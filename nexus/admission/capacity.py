@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from nexus.admission.lanes import Lane
 from nexus.placement import ShardFacts
-from nexus.syncing.supplies import Lack
+from nexus.sync.rules.statuses import Lack
 
 
 class ShardTerms(Struct, frozen=True):

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from nexus.admission.allotment import Allotment, Assignment
+from nexus.admission.assigner import Allotment, Assignment
 from nexus.admission.lanes import Lane, Waiting
 from nexus.admission.queues import QueueLoad, beyond_quota
 from nexus.admission.shares import Turns
-from nexus.admission.situation import Reservations, Situation
+from nexus.admission.snapshot import Reservations, Situation
 from nexus.placement import Demand
 
 # So many of a lane's runs are passed over in a round. The rest are about as large, and mostly fare alike.

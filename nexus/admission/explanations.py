@@ -1,7 +1,7 @@
 """From the compact form in which a decision is stored, to each shard's verdicts."""
 
-from nexus.admission.allotment import Explanation
-from nexus.placement.sheets import Appraisal
+from nexus.admission.assigner import Explanation
+from nexus.placement.score_cache import Appraisal
 from nexus.runs.placements import FilterVerdict, Refusal, Score, ShardVerdict
 
 

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from nexus.admission.allotment import Allotment
+from nexus.admission.assigner import Allotment
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.lanes import Lane
 from nexus.admission.queues import beyond_quota
-from nexus.admission.situation import Situation
+from nexus.admission.snapshot import Situation
 from nexus.placement import Demand
 from nexus.placement.amounts import PODS, in_words
 from nexus.placement.filters import INSUFFICIENT, TOO_MANY_PODS
-from nexus.placement.sheets import Appraisal
+from nexus.placement.score_cache import Appraisal
 from nexus.runs.jobs import LACK_OF_ROOM, Trouble
 from nexus.runs.records import Attempt
 from nexus.runs.stages import AttemptState

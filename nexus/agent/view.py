@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from nexus.kube.cluster import Cluster, ClusterError, Object
-from nexus.kube.mirror import Changed, Listed, follow
+from nexus.kube.informer import Changed, Listed, follow
 from nexus.placement.amounts import Amounts, amounts_of, pod_requests
 from nexus.placement.cpusets import TOPOLOGIES_PATH, CpuSet, pinned_by_koordinator
 from nexus.placement.pinning import kubelet_uid

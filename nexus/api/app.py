@@ -2,31 +2,29 @@ from fastapi import FastAPI, Request, Response
 from fastapi.routing import iter_route_contexts
 
 from nexus import __version__
-from nexus.api import (
+from nexus.api import openapi
+from nexus.api.auth.authentication import Authenticator
+from nexus.api.auth.own_addresses import OwnAddresses
+from nexus.api.auth.policy import open_to_all, policy_of
+from nexus.api.gate import Gate
+from nexus.api.responses import EXPECTED_ERRORS, error_response, json_response
+from nexus.api.routes import (
     activity,
     batches,
     console,
-    data,
     events,
     export,
     logs,
-    openapi,
     queues,
-    receiver,
     results,
     runs,
     selections,
     shards,
     status,
     sweeps,
-    v1_scheduler,
 )
-from nexus.api.authentication import Authenticator
-from nexus.api.gate import Gate
-from nexus.api.own_addresses import OwnAddresses
-from nexus.api.policy import open_to_all, policy_of
-from nexus.api.responses import EXPECTED_ERRORS, error_response, json_response
 from nexus.api.services import Services, services_of
+from nexus.api.v1 import data, receiver, scheduler
 
 
 class _Api(FastAPI):
@@ -51,7 +49,7 @@ def create_routes() -> FastAPI:
         redirect_slashes=False,  # Its redirect would leave out a path prefix.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, Exception), error_response),
     )
-    of_runs = (runs, batches, selections, logs, events, sweeps, results, v1_scheduler, receiver, data)
+    of_runs = (runs, batches, selections, logs, events, sweeps, results, scheduler, receiver, data)
     for module in (*of_runs, queues, shards, export, activity, status, console):
         app.include_router(module.router)
 
@@ -64,4 +62,4 @@ def create_routes() -> FastAPI:
 
 
 def create_app(services: Services, guard: Authenticator | OwnAddresses | None) -> Gate:
-    return Gate(create_routes(), services, guard, hot=(v1_scheduler.create_run, runs.submit_run))
+    return Gate(create_routes(), services, guard, hot=(scheduler.create_run, runs.submit_run))

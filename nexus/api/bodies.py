@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 
 from nexus.api.headers import headers_of
 from nexus.errors import InvalidRequest, TooLarge
-from nexus.pipeline.budget import MemoryBudget
 from nexus.runs.payloads import TOO_DEEP
+from nexus.runtime.budget import MemoryBudget
 
 T = TypeVar("T", bound=msgspec.Struct)
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from nexus.errors import Unavailable
 from nexus.runs.records import Event
-from nexus.store import history
 from nexus.store.database import Database
-from nexus.store.history import Cursor
+from nexus.store.queries import history
+from nexus.store.queries.history import Cursor
 
 PAGE = 1000
 REMEMBERED = 5000

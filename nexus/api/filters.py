@@ -7,8 +7,8 @@ from fastapi import Depends, Query, Request
 
 from nexus.api.short_ids import with_full_ids
 from nexus.runs.stages import Stage
-from nexus.store.runs import RunFilter
-from nexus.store.short_ids import is_short
+from nexus.store.queries.runs import RunFilter
+from nexus.store.queries.short_ids import is_short
 
 Cursor = Annotated[str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `nextCursor`.")]
 

@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nexus import metrics
 from nexus.access.rights import ANYONE
-from nexus.api.authentication import Authenticator
+from nexus.api.auth.authentication import Authenticator
+from nexus.api.auth.own_addresses import OwnAddresses
+from nexus.api.auth.policy import CALLER_KEY, Policy, policy_of
 from nexus.api.bodies import MORE_TO_COME
 from nexus.api.headers import headers_of
-from nexus.api.own_addresses import OwnAddresses
-from nexus.api.policy import CALLER_KEY, Policy, policy_of
 from nexus.api.responses import EXPECTED_ERRORS, error_response
 from nexus.api.services import SCOPE_KEY, Services
 from nexus.credentials import TOKEN_PREFIX

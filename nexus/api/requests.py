@@ -8,8 +8,8 @@ from msgspec import Meta, Raw, Struct, field
 
 from nexus.access.webhooks import MAX_ADDRESS
 from nexus.errors import InvalidRequest
-from nexus.pipeline.intake import Submission
 from nexus.runs.stages import Propagation
+from nexus.service.submit.intake import Submission
 from nexus.templates.fields import MAX_PRIORITY
 from nexus.templates.overrides import parse_overrides
 from nexus.templates.units import parse_duration

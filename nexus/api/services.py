@@ -10,19 +10,19 @@ from fastapi import Depends
 from starlette.requests import Request
 
 from nexus.access.rates import RateLimit
+from nexus.api.auth.policy import caller_of
 from nexus.api.bodies import Bodies
 from nexus.api.feed import Feed
-from nexus.api.policy import caller_of
 from nexus.api.slots import LongCall, Slots
 from nexus.api.waiters import Waiters
 from nexus.catalog.cache import Catalog
 from nexus.errors import NotFound
-from nexus.pipeline.context import Context
-from nexus.pipeline.explain import Explainer
-from nexus.pipeline.intake import Intake
-from nexus.pipeline.permissions import require_managing, require_reading
 from nexus.runs.records import Run
-from nexus.store import runs
+from nexus.runtime.context import Context
+from nexus.service.explain import Explainer
+from nexus.service.permissions import require_managing, require_reading
+from nexus.service.submit.intake import Intake
+from nexus.store.queries import runs
 
 SCOPE_KEY = "nexus.services"
 

@@ -7,10 +7,10 @@ from typing import Annotated
 from fastapi import Depends, Request
 from msgspec import structs
 
-from nexus.api.policy import caller_of
+from nexus.api.auth.policy import caller_of
 from nexus.api.services import services_of
-from nexus.store.runs import RunFilter
-from nexus.store.short_ids import full_run_id, full_sweep_id, is_short
+from nexus.store.queries.runs import RunFilter
+from nexus.store.queries.short_ids import full_run_id, full_sweep_id, is_short
 
 
 def full_run_ids(request: Request, names: Sequence[str]) -> list[str]:

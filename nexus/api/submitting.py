@@ -8,14 +8,14 @@ from msgspec import Struct
 from starlette.requests import Request
 
 from nexus.access.rights import ANYONE, Caller
+from nexus.api.auth.policy import caller_of
 from nexus.api.bodies import Upload, decode
 from nexus.api.headers import headers_of
-from nexus.api.policy import caller_of
 from nexus.api.services import services_of
 from nexus.credentials import TOKEN_PREFIX
 from nexus.errors import InvalidRequest
-from nexus.pipeline.intake import Submission
 from nexus.runs.records import AttemptId
+from nexus.service.submit.intake import Submission
 
 T = TypeVar("T", bound=Struct)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from nexus.errors import Unavailable
-from nexus.store import runs
 from nexus.store.database import Database
+from nexus.store.queries import runs
 
 # One query for all callers together, in case a signal was lost.
 RECHECK_SECONDS = 2

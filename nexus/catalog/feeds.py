@@ -14,7 +14,7 @@ from nexus.catalog.cache import Feed, Outage
 from nexus.catalog.files import SUFFIXES, manifest_files, read_file
 from nexus.catalog.manifests import KINDS, Entry, read_manifest, resources_path
 from nexus.kube.cluster import Cluster, ClusterError, Object
-from nexus.kube.mirror import Changed, Listed, mirror
+from nexus.kube.informer import Changed, Listed, mirror
 from nexus.templates.models import QUEUE_KIND
 
 RESCAN_SECONDS = 5

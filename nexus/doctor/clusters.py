@@ -11,9 +11,9 @@ from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.kube import rights
 from nexus.kube.cluster import Cluster, ClusterError, Object
 from nexus.kube.dry_run import refusal_of_jobs
-from nexus.kube.mirror import list_all
+from nexus.kube.informer import list_all
 from nexus.settings import STANDALONE_SHARD, Settings
-from nexus.syncing.holdings import RESOURCE_KINDS
+from nexus.sync.rules.digests import RESOURCE_KINDS
 from nexus.templates.models import API_VERSION, QUEUE_KIND
 
 MIN_MINOR_VERSION = 27

@@ -5,7 +5,7 @@ from itertools import combinations
 
 from nexus.doctor.findings import Finding, failure, warning
 from nexus.kube.identity import Identity
-from nexus.store.bindings import Bound
+from nexus.store.queries.fleet.bindings import Bound
 
 
 def check_identities(seen: Mapping[str, Identity | None], bound: Mapping[str, Bound]) -> Iterator[Finding]:

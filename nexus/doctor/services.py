@@ -9,17 +9,21 @@ from importlib.util import find_spec
 
 from pydantic import ByteSize
 
-from nexus.api.oidc import Provider
+from nexus.api.auth.oidc import Provider
 from nexus.credentials import SigningKeys
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.errors import NexusError, SetupError, Unavailable
 from nexus.loopback import is_loopback
 from nexus.settings import Settings
-from nexus.store import bindings, fleet, members, migrate, restored, space, supplies, tokens
+from nexus.store import migrate
 from nexus.store.database import Database
-from nexus.store.members import Profile, Role
 from nexus.store.objects import DRAFT_PREFIX, open_object_store
-from nexus.syncing.supplies import Lack, State
+from nexus.store.queries import space
+from nexus.store.queries.fleet import bindings, members, sync_statuses, tokens
+from nexus.store.queries.fleet import shards as shard_queries
+from nexus.store.queries.fleet.members import Profile, Role
+from nexus.store.transitions import restored
+from nexus.sync.rules.statuses import Lack, State
 
 COPYING_SECONDS = 30
 
@@ -29,8 +33,8 @@ class Records:
     """What the database says, for the other checks. Empty if it could not be read."""
 
     processes: list[Profile] = field(default_factory=list)
-    shards: list[fleet.ShardStatus] = field(default_factory=list)
-    copies: supplies.ByShard = field(default_factory=dict)
+    shards: list[shard_queries.ShardStatus] = field(default_factory=list)
+    copies: sync_statuses.ByShard = field(default_factory=dict)
     tokens: int | None = None
     bound: dict[str, bindings.Bound] = field(default_factory=dict)
     used: space.Space | None = None
@@ -60,8 +64,8 @@ def check_database(settings: Settings) -> tuple[Finding, Records]:
             database.write(members.forget_those_gone_since, 0)
             records = Records(
                 [member.profile for member in database.read(members.living)],
-                database.read(fleet.statuses),
-                database.read(supplies.of_all),
+                database.read(shard_queries.statuses),
+                database.read(sync_statuses.of_all),
                 sum(not token.lapse(database.clock()) for token in database.read(tokens.issued)),
                 database.read(bindings.of_all),
                 used=database.read(space.used),
@@ -101,7 +105,7 @@ def check_redis(settings: Settings) -> Iterator[Finding]:
     elif not find_spec("celery"):
         yield failure("redis", "Celery is not installed.", "Install this package with its `redis` extra.")
     else:
-        from nexus.workers.redis_signals import problem_with
+        from nexus.workers.celery.notifier import problem_with
 
         if problem := problem_with(settings.redis_url):
             fix = "Check that it is up, and the host, port and password in --redis-url."

@@ -6,7 +6,7 @@ import time
 import jwt
 
 from nexus.kube.cluster import Cluster, ClusterError
-from nexus.kube.mirror import list_all
+from nexus.kube.informer import list_all
 from nexus.templates.job import Manifest
 from nexus.templates.needs import SECRET, item_of
 from nexus.templates.reserved import (

@@ -12,7 +12,7 @@ from msgspec import structs
 from nexus.placement.facts import ANY_NODE, Demand, Node, ShardFacts
 from nexus.placement.filters import fitting
 from nexus.placement.plugins import PluginFailed, Policy
-from nexus.placement.sheets import Appraisal, Sheet
+from nexus.placement.score_cache import Appraisal, Sheet
 from nexus.runs.placements import NodeVerdict
 
 FETCH_SECONDS = 10

@@ -19,22 +19,22 @@ from nexus.disk import is_full
 from nexus.errors import SetupError, Unavailable
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.kube.key_secret import shared_keys
-from nexus.kube.shelf import Shelf
-from nexus.pipeline.budget import MemoryBudget
-from nexus.pipeline.context import Context, Origin, Periods, Signals
-from nexus.pipeline.membership import BEAT_SECONDS, Membership
+from nexus.kube.object_cache import Shelf
 from nexus.plugins.policy_file import PolicyFile
+from nexus.runtime.budget import MemoryBudget
+from nexus.runtime.context import Context, Origin, Periods, Signals
 from nexus.server.connections import raise_file_limit
 from nexus.server.gauges import InstallationGauges, ProcessGauges
 from nexus.settings import Settings
 from nexus.store import migrate
 from nexus.store.database import Database
-from nexus.store.leases import lease_name
-from nexus.store.members import Profile, Role
 from nexus.store.objects import open_object_store
-from nexus.workers.crew import Crew
+from nexus.store.queries.fleet.leases import lease_name
+from nexus.store.queries.fleet.members import Profile, Role
+from nexus.workers.control_loop import Routine
 from nexus.workers.health import HEARTBEAT, Health, health_of, serving_health
-from nexus.workers.routine import Routine
+from nexus.workers.lease_manager import Crew
+from nexus.workers.membership import BEAT_SECONDS, Membership
 
 STOP_SECONDS = 3
 

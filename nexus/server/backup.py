@@ -18,13 +18,16 @@ from nexus.admission.lanes import Lane
 from nexus.credentials import SigningKeys
 from nexus.disk import sync_folder, sync_to_disk
 from nexus.errors import SetupError
-from nexus.pipeline.membership import BEAT_SECONDS
 from nexus.runs.records import Run, timestamp
 from nexus.settings import Settings
-from nexus.store import copying, history, members, migrate, restored, runs, tokens
+from nexus.store import copying, migrate
 from nexus.store.database import Database, Transaction
 from nexus.store.objects import FolderStore, open_object_store
+from nexus.store.queries import history, runs
+from nexus.store.queries.fleet import members, tokens
+from nexus.store.transitions import restored
 from nexus.templates.configuration import Configuration
+from nexus.workers.membership import BEAT_SECONDS
 
 log = structlog.get_logger()
 

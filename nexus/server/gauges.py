@@ -15,10 +15,12 @@ from nexus.errors import Unavailable
 from nexus.placement.amounts import CPU, PODS
 from nexus.placement.tiers import tier_uses
 from nexus.runs.stages import HOLDING_CAPACITY
-from nexus.store import fleet, members, nodes, queues, space, supplies, waiting
 from nexus.store.database import Database, Transaction
-from nexus.store.members import Role
-from nexus.syncing.supplies import State
+from nexus.store.queries import space, waiting
+from nexus.store.queries.fleet import members, nodes, queues, sync_statuses
+from nexus.store.queries.fleet import shards as shard_queries
+from nexus.store.queries.fleet.members import Role
+from nexus.sync.rules.statuses import State
 from nexus.workers.health import Health
 
 REUSE_SECONDS = 1
@@ -96,7 +98,7 @@ def _queue_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
     backlogs = waiting.backlogs(tx)
     loads = {
         name: queue
-        for name, queue in queues.loads(tx, fleet.loads(tx)).items()
+        for name, queue in queues.loads(tx, shard_queries.loads(tx)).items()
         if not queue.is_retired or queue.used or name in backlogs
     }
     backlogs = dict.fromkeys(loads, waiting.Backlog(0, tx.now)) | backlogs
@@ -134,7 +136,7 @@ def _queue_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
 
 
 def _fleet_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
-    shards, items, cordons = fleet.statuses(tx), supplies.counts(tx), fleet.cordoned(tx)
+    shards, items, cordons = shard_queries.statuses(tx), sync_statuses.counts(tx), shard_queries.cordoned(tx)
     roles = Counter(member.profile.role for member in members.living(tx))
     yield _gauge(
         "nexus_shard_cordoned",
@@ -181,7 +183,7 @@ def _fleet_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
 def _node_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
     seen = {
         shard.terms.name: nodes.changed_since(tx, shard.terms.name, 0)
-        for shard in fleet.loads(tx)
+        for shard in shard_queries.loads(tx)
         if shard.survey and shard.survey.id
     }
     uses = [(shard, use) for shard, of_shard in seen.items() for use in tier_uses(of_shard)]

@@ -17,12 +17,12 @@ import uvicorn
 
 from nexus.access.rates import RateLimit
 from nexus.api.app import create_app
-from nexus.api.authentication import Authenticator
+from nexus.api.auth.authentication import Authenticator
+from nexus.api.auth.oidc import Provider
+from nexus.api.auth.own_addresses import OwnAddresses
 from nexus.api.bodies import Bodies
 from nexus.api.feed import Feed
 from nexus.api.gate import Gate
-from nexus.api.oidc import Provider
-from nexus.api.own_addresses import OwnAddresses
 from nexus.api.services import Services
 from nexus.api.slots import Slots
 from nexus.api.waiters import Waiters
@@ -31,21 +31,21 @@ from nexus.catalog.feeds import cluster_feeds, folder_feeds
 from nexus.errors import SetupError
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.loopback import is_loopback
-from nexus.pipeline.buffer import Buffer
-from nexus.pipeline.context import Context
-from nexus.pipeline.explain import Explainer
-from nexus.pipeline.intake import Intake
-from nexus.pipeline.observe import Observer
-from nexus.pipeline.queue_book import QueueBook
+from nexus.runtime.context import Context
+from nexus.runtime.snapshots import Observer
 from nexus.server.assembly import Process, listen, listening_url
 from nexus.server.connections import Connection, drop_stalled, max_connections
+from nexus.service.explain import Explainer
+from nexus.service.submit.buffer import Buffer
+from nexus.service.submit.intake import Intake
+from nexus.service.submit.queue_publisher import QueueBook
 from nexus.settings import Settings
 from nexus.shards.discovery import Discovery
-from nexus.store import tokens
-from nexus.store.members import Role
-from nexus.workers.crew import Crew
+from nexus.store.queries.fleet import tokens
+from nexus.store.queries.fleet.members import Role
+from nexus.workers.control_loop import Routine
 from nexus.workers.embedded import EmbeddedHost
-from nexus.workers.routine import Routine
+from nexus.workers.lease_manager import Crew
 
 log = structlog.get_logger()
 
@@ -129,7 +129,7 @@ def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, publ
 
 
 def _start_beside_workers(settings: Settings, process: Process, waiters: Waiters, public_url: str) -> Context:
-    from nexus.workers.redis_signals import RedisSignals
+    from nexus.workers.celery.notifier import RedisSignals
 
     assert settings.redis_url
     if settings.has_clusters or settings.local_shard:

@@ -12,10 +12,10 @@ from nexus.loopback import is_loopback
 from nexus.server.assembly import Process, listening_url
 from nexus.settings import Settings
 from nexus.shards.discovery import Discovery
-from nexus.store import members
 from nexus.store.database import Database
-from nexus.store.members import Role
-from nexus.workers.crew import Crew
+from nexus.store.queries.fleet import members
+from nexus.store.queries.fleet.members import Role
+from nexus.workers.lease_manager import Crew
 
 log = structlog.get_logger()
 
@@ -47,8 +47,8 @@ def work(settings: Settings) -> None:
     """Until SIGTERM or SIGINT."""
     with Process(settings, Role.WORKER) as process:
         process.open()
-        from nexus.workers.celery_host import CeleryHost
-        from nexus.workers.redis_signals import RedisSignals
+        from nexus.workers.celery.host import CeleryHost
+        from nexus.workers.celery.notifier import RedisSignals
 
         assert settings.redis_url
         discovery = Discovery(settings, process.installation)

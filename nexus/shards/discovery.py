@@ -13,7 +13,7 @@ from nexus.admission.capacity import ShardTerms
 from nexus.errors import SetupError
 from nexus.kube.bound import Binding, BoundCluster
 from nexus.settings import STANDALONE_SHARD, Settings
-from nexus.shards.kubernetes import KubernetesShard
+from nexus.shards.kubernetes.shard import KubernetesShard
 from nexus.shards.local.shard import LocalShard
 from nexus.shards.protocol import Shard
 

@@ -4,7 +4,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from nexus.admission.capacity import ShardTerms
-from nexus.kube.shelf import Shelf
+from nexus.kube.object_cache import Shelf
 from nexus.placement import Node
 from nexus.runs.jobs import JobState
 from nexus.runs.records import AttemptId

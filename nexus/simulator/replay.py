@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from msgspec import Struct, structs
 
-from nexus.admission.allotment import Assignment
+from nexus.admission.assigner import Assignment
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.decide import Round
 from nexus.admission.explanations import verdicts_of
@@ -15,7 +15,7 @@ from nexus.admission.lanes import Lane, Waiting
 from nexus.admission.queues import QueueLoad, limits_of
 from nexus.admission.reasons import wait_of
 from nexus.admission.shares import Turns
-from nexus.admission.situation import Reservations, Situation, capacity_of
+from nexus.admission.snapshot import Reservations, Situation, capacity_of
 from nexus.placement import Demand
 from nexus.placement.engine import Engine
 from nexus.placement.plugins import Policy

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 
 from nexus.admission.shares import dominant_share
-from nexus.admission.situation import Situation
+from nexus.admission.snapshot import Situation
 from nexus.placement.amounts import CPU, MEMORY, Amounts
 
 SLOTS = "slots"  # Of local shards.

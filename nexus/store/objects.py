@@ -22,6 +22,7 @@ log = structlog.get_logger()
 MAX_INLINE_BYTES = 32 << 10
 CHUNK_BYTES = 1 << 20
 DRAFT_PREFIX = ".draft-"
+MARK_PREFIX = "member-"  # By these objects, processes see that they share a store.
 
 Chunks = Iterable[bytes | memoryview]
 

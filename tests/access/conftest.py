@@ -4,8 +4,8 @@ import pytest
 
 from nexus.access.rights import Grant, Role
 from nexus.access.tokens import ApiToken, digest_of, mint
-from nexus.store import tokens
 from nexus.store.database import Database
+from nexus.store.queries.fleet import tokens
 from tests.server.conftest import start_server, write_templates  # noqa: F401
 from tests.support.manifests import template, write_manifests
 from tests.support.nexus import Server, bearer

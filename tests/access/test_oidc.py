@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jwt
 import pytest
 
-from nexus.api import oidc
+from nexus.api.auth import oidc
 from nexus.errors import Unauthenticated, Unavailable
 from nexus.settings import Settings
 from tests.server.conftest import write_templates

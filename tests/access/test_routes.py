@@ -7,7 +7,7 @@ from fastapi.routing import iter_route_contexts
 
 from nexus.access.rights import Caller, Grant, Role
 from nexus.api.app import create_routes
-from nexus.api.policy import policy_of
+from nexus.api.auth.policy import policy_of
 from nexus.errors import Forbidden
 from tests.support.nexus import bearer
 

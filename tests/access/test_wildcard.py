@@ -3,7 +3,7 @@
 import pytest
 
 from nexus.access.rights import Role
-from nexus.api.oidc import Provider
+from nexus.api.auth.oidc import Provider
 from nexus.errors import SetupError, Unauthenticated
 from nexus.settings import Settings
 from tests.support.identity import AUDIENCE, IdentityServer

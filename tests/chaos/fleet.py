@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 import httpx2
 import psycopg
 
-from nexus.pipeline.membership import LEASE_SECONDS
+from nexus.workers.membership import LEASE_SECONDS
 from tests.support import servers
 from tests.support.cluster.control_plane import kubernetes
 from tests.support.cluster.stand_in import stand_in_node

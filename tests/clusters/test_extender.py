@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.advisor.stock import serving
+from tests.extender.stock import serving
 from tests.support.cluster.stand_in import stand_in_node
 from tests.support.processes import eventually
 

@@ -15,7 +15,7 @@ from nexus.kube.cluster import Cluster
 from nexus.placement import Demand, ShardFacts
 from nexus.placement.defaults import DEFAULT_POLICY
 from nexus.placement.engine import Engine
-from nexus.shards.kubernetes_nodes import NodeWatch
+from nexus.shards.kubernetes.nodes import NodeWatch
 from tests.support.cluster.control_plane import kubernetes
 from tests.support.processes import eventually
 

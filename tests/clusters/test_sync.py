@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from nexus.syncing.holdings import OWNER_LABEL
+from nexus.sync.rules.digests import OWNER_LABEL
 from tests.support.cluster.faults import FaultProxy, Refusal
 from tests.support.cluster.namespace import Namespace, config_map, secret
 from tests.support.manifests import template, workgroup

@@ -11,7 +11,7 @@ import pytest
 from nexus.admission.capacity import ShardTerms
 from nexus.kube.cluster import Cluster
 from nexus.runs.records import AttemptId
-from nexus.shards.kubernetes import KubernetesShard
+from nexus.shards.kubernetes.shard import KubernetesShard
 from nexus.shards.protocol import JobRefused
 from nexus.templates.job import Access, Placement, render_job
 from nexus.templates.reserved import items_named_by, listed_in

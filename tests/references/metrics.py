@@ -7,8 +7,8 @@ from nexus.agent.gauges import AgentGauges
 from nexus.agent.view import Mirror
 from nexus.server.gauges import InstallationGauges, ProcessGauges
 from nexus.store.database import Database
-from nexus.store.members import Role
 from nexus.store.migrate import upgrade
+from nexus.store.queries.fleet.members import Role
 from nexus.workers.health import health_of
 from tests.references.markdown import code, table
 

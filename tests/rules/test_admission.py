@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from nexus.admission.capacity import Cordon, ShardLoad, ShardTerms, Survey
 from nexus.admission.queues import QueueLoad
-from nexus.admission.situation import Reservations
+from nexus.admission.snapshot import Reservations
 from nexus.placement.defaults import REQUIRED_FILTERS
 from nexus.placement.plugins import Enabled, Policy
 from tests.support.situations import (

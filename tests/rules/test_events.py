@@ -1,6 +1,6 @@
 """Orders of events that the test cluster, which can pull no image, cannot be made to give."""
 
-from nexus.shards.kubernetes_pods import is_pulling, standing_complaints
+from nexus.shards.kubernetes.pods import is_pulling, standing_complaints
 
 
 def events(*reasons):

@@ -8,8 +8,8 @@ from nexus.placement.amounts import pod_requests
 from nexus.placement.defaults import DEFAULT_POLICY, REQUIRED_FILTERS
 from nexus.placement.engine import Engine
 from nexus.placement.plugins import Enabled, Policy
+from nexus.placement.score_cache import normalised
 from nexus.placement.scorers import Balanced, LeastAllocated, MostAllocated, ShardPreference
-from nexus.placement.sheets import normalised
 from tests.plugins.samples import AboveAverage
 from tests.support.situations import GPU, demand, node
 

@@ -6,7 +6,7 @@ from nexus.admission.capacity import Cordon
 from nexus.admission.estimates import ordinal, roughly, seconds_to_start
 from nexus.admission.queues import QueueLoad
 from nexus.admission.reasons import wait_of
-from nexus.admission.situation import Reservations
+from nexus.admission.snapshot import Reservations
 from nexus.placement import Taint
 from tests.support.situations import amounts, demand, lane, node, shard, situation
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nexus.cli.row_file import RowFile
+from nexus.cli.user.row_file import RowFile
 from nexus.errors import InvalidRequest
 from nexus.tables.cells import Columns
 from nexus.tables.lines import Hints

@@ -2,9 +2,9 @@ import pytest
 
 from nexus.admission.capacity import ShardLoad, ShardTerms, missing_everywhere
 from nexus.admission.lanes import Lane, parse_lane
-from nexus.syncing.conditions import ShardStock, Subject, status_of
-from nexus.syncing.holdings import OWNER_LABEL, holding_of
-from nexus.syncing.supplies import Chore, Lack, State, Supply, first_lack, judge, judge_blind
+from nexus.sync.rules.conditions import ShardStock, Subject, status_of
+from nexus.sync.rules.digests import OWNER_LABEL, holding_of
+from nexus.sync.rules.statuses import Chore, Lack, State, Supply, first_lack, judge, judge_blind
 from nexus.templates.needs import needs_of
 
 

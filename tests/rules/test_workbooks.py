@@ -7,7 +7,7 @@ import pytest
 from python_calamine import CalamineWorkbook
 from xlsxwriter import Workbook
 
-from nexus.cli.row_file import RowFile
+from nexus.cli.user.row_file import RowFile
 from nexus.errors import InvalidRequest
 from nexus.runs.tables import cells_of
 from nexus.tables.cells import Columns

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import redis as redis_client
 
-from nexus.workers.celery_app import TASKS, make_app, queue_of
+from nexus.workers.celery.app import TASKS, make_app, queue_of
 from tests.support.processes import eventually
 
 

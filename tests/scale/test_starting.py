@@ -7,7 +7,7 @@ import ssl
 
 import pytest
 
-from nexus.workers.celery_app import make_app
+from nexus.workers.celery.app import make_app
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
 

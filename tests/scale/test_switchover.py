@@ -8,7 +8,7 @@ import pytest
 from nexus.settings import Settings
 from nexus.store.database import Database
 from nexus.store.migrate import revision_of
-from nexus.workers import redis_signals
+from nexus.workers.celery import notifier
 from tests.server.conftest import start_server  # noqa: F401
 from tests.support import servers
 from tests.support.nexus import nexus
@@ -72,8 +72,8 @@ def test_a_pooler_works_in_session_mode_and_is_refused_in_transaction_mode(postg
 
 def test_redis_is_checked_for_its_age_and_takes_celerys_spelling(redis, monkeypatch):
     url = Settings(redis_url="rediss://127.0.0.1:1/0?ssl_cert_reqs=CERT_REQUIRED").redis_url
-    assert "refused" in redis_signals.problem_with(url)
+    assert "refused" in notifier.problem_with(url)
 
-    assert redis_signals.problem_with(redis.url) is None
-    monkeypatch.setattr(redis_signals, "MIN_VERSION", 99)
-    assert "needs Redis 99 or later" in redis_signals.problem_with(redis.url)
+    assert notifier.problem_with(redis.url) is None
+    monkeypatch.setattr(notifier, "MIN_VERSION", 99)
+    assert "needs Redis 99 or later" in notifier.problem_with(redis.url)

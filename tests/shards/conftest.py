@@ -8,7 +8,7 @@ from nexus.admission.capacity import ShardTerms
 from nexus.catalog.manifests import read_manifest
 from nexus.kube.cluster import Cluster
 from nexus.runs.records import AttemptId
-from nexus.shards.kubernetes import KubernetesShard
+from nexus.shards.kubernetes.shard import KubernetesShard
 from nexus.shards.local.shard import LocalShard
 from nexus.templates.configuration import Configuration
 from nexus.templates.job import Access, Placement, render_job

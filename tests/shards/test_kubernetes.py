@@ -1,5 +1,5 @@
 from nexus.runs.stages import Propagation
-from nexus.shards.kubernetes_pods import JOB_UID_LABEL
+from nexus.shards.kubernetes.pods import JOB_UID_LABEL
 from tests.shards.conftest import watched_cluster
 from tests.support.processes import eventually
 

@@ -5,10 +5,11 @@ import msgspec
 import yaml
 
 from nexus.admission.capacity import ShardTerms
-from nexus.api.export import _fleet
+from nexus.api.routes.export import _fleet
 from nexus.placement import Node, Taint
 from nexus.simulator.fleet import Fleet
-from nexus.store import fleet, nodes
+from nexus.store.queries.fleet import nodes
+from nexus.store.queries.fleet import shards as shard_queries
 from tests.support.manifests import asking, queue, template, workgroup, write_manifests
 from tests.support.nexus import Server, nexus
 
@@ -42,7 +43,13 @@ def test_a_replay_of_what_really_ran_starts_the_runs_in_the_same_order(database_
         assert server.cli("export", "--since", "2999-01-01").stdout.count("\n") == 1
 
     done = nexus(
-        "simulate", "replay", "day.csv", "--fleet=fleet.yaml", "--policy=default", "--json", cwd=tmp_path
+        "simulate",
+        "replay",
+        "day.csv",
+        "--fleet=shard_queries.yaml",
+        "--policy=default",
+        "--json",
+        cwd=tmp_path,
     )
 
     with (tmp_path / "day.csv").open() as file:
@@ -71,7 +78,7 @@ def test_a_snapshot_has_the_nodes_without_our_runs(database):
     busy = Node(
         "n", {"cpu": 4500, "pods": 9}, {"cpu": 3000}, {"zone": "1"}, taints, held_by_runs={"cpu": 1000}
     )
-    database.write(fleet.register, ShardTerms("east", 7), "here", is_surveyed=True)
+    database.write(shard_queries.register, ShardTerms("east", 7), "here", is_surveyed=True)
     database.write(nodes.replace, "east", [busy])
 
     (shard,) = Fleet.model_validate_json(msgspec.json.encode(database.read(_fleet))).shards

@@ -11,9 +11,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from nexus.errors import SetupError
-from nexus.store import history, leases, removals, runs, schema
+from nexus.store import schema
 from nexus.store.database import STATEMENT_SECONDS, Database, end_stalled_transactions
 from nexus.store.migrate import _alembic_config, require_current, upgrade
+from nexus.store.queries import history, runs
+from nexus.store.queries.fleet import leases
+from nexus.store.transitions import removals
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
 

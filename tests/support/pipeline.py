@@ -10,27 +10,29 @@ import msgspec
 from nexus.admission.capacity import ShardTerms
 from nexus.catalog.cache import Catalog
 from nexus.catalog.manifests import read_manifest
+from nexus.controllers.clean_up import clean_up
+from nexus.controllers.launch import launch
+from nexus.controllers.logs import LogCollector
+from nexus.controllers.supervise import Supervisor
 from nexus.credentials import Credentials, SigningKeys
-from nexus.pipeline.buffer import Buffer
-from nexus.pipeline.clean_up import clean_up
-from nexus.pipeline.collect_logs import LogCollector
-from nexus.pipeline.conclude import conclude
-from nexus.pipeline.context import AT_ONCE, Context, Periods
-from nexus.pipeline.explain import Explainer
-from nexus.pipeline.follow import Follower
-from nexus.pipeline.intake import Intake, Submission
-from nexus.pipeline.launch import launch
-from nexus.pipeline.observe import Observer
-from nexus.pipeline.queue_book import QueueBook
-from nexus.pipeline.release import Releaser
-from nexus.pipeline.schedule import Scheduler
-from nexus.pipeline.supervise import Supervisor
+from nexus.dispatcher.conclude import conclude
+from nexus.dispatcher.gates import Releaser
+from nexus.dispatcher.schedule import Scheduler
 from nexus.runs.records import AttemptId
+from nexus.runtime.context import AT_ONCE, Context, Periods
+from nexus.runtime.snapshots import Observer
+from nexus.service.explain import Explainer
+from nexus.service.logs import Follower
+from nexus.service.submit.buffer import Buffer
+from nexus.service.submit.intake import Intake, Submission
+from nexus.service.submit.queue_publisher import QueueBook
 from nexus.shards.local.shard import LocalShard
 from nexus.shards.protocol import Sighting
-from nexus.store import fleet, history, leases, runs
 from nexus.store.migrate import installation_id
 from nexus.store.objects import FolderStore
+from nexus.store.queries import history, runs
+from nexus.store.queries.fleet import leases
+from nexus.store.queries.fleet import shards as shard_queries
 from tests.support.manifests import template
 from tests.support.nexus import end_local_jobs
 from tests.support.processes import eventually
@@ -98,7 +100,7 @@ class Pipeline:
         self._supervisors[name] = Supervisor(self.context, shard)
         self.collectors[name] = LogCollector(self.context, shard, self._calls)
         self.database.write(leases.take, leases.lease_name(name), "us", math.inf)
-        self.database.write(fleet.register, terms, "here")
+        self.database.write(shard_queries.register, terms, "here")
         self.supervise(name)
         return shard
 

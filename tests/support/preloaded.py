@@ -6,7 +6,7 @@ import importlib
 from nexus.cli import main
 
 LATE_IMPORTS = """
-    nexus.server.serve nexus.server.worker nexus.doctor.examination nexus.workers.celery_host
+    nexus.server.serve nexus.server.worker nexus.doctor.examination nexus.workers.celery.host
     nexus.store.postgresql celery.worker.worker kombu.transport.redis uvloop httptools rich.console pytest
 """
 

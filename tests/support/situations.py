@@ -7,7 +7,7 @@ from nexus.admission.decide import Round
 from nexus.admission.lanes import Lane, Waiting
 from nexus.admission.queues import QueueLoad
 from nexus.admission.shares import Turns
-from nexus.admission.situation import Situation
+from nexus.admission.snapshot import Situation
 from nexus.placement import Demand, Node
 from nexus.placement.amounts import total
 from nexus.placement.defaults import DEFAULT_POLICY

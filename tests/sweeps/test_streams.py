@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from nexus.api import feed as feeds
-from nexus.store import history
+from nexus.store.queries import history
 from tests.support.manifests import template, write_manifests
 from tests.support.processes import eventually
 from tests.support.receiver import receiver

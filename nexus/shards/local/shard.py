@@ -22,10 +22,10 @@ from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
 from nexus.runs.logs import LogLimit
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
-from nexus.shards.local import runner, tree
-from nexus.shards.local.orders import order_for
+from nexus.shards.local import shim, tree
 from nexus.shards.local.output import Outputs
-from nexus.shards.local.runner import LAST_LINES_BYTES, is_locked
+from nexus.shards.local.process_spec import order_for
+from nexus.shards.local.shim import LAST_LINES_BYTES, is_locked
 from nexus.shards.protocol import (
     TICK_SECONDS,
     AnyJob,
@@ -45,7 +45,7 @@ STOP_SECONDS = 1
 START_SECONDS = 10
 
 # Python starts without its site packages, which is faster, so it has to be told where this package is.
-_FORKER = f"import sys; sys.path.append(sys.argv[1]); from {runner.__name__} import main; main()"
+_FORKER = f"import sys; sys.path.append(sys.argv[1]); from {shim.__name__} import main; main()"
 
 
 class _Status(msgspec.Struct):
@@ -112,10 +112,10 @@ class LocalShard:
     def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
         if (status := self._status(attempt.job_name)) and status.uid == uid:
             try:
-                (self._jobs / attempt.job_name / runner.FINISHED_FILE).touch()
+                (self._jobs / attempt.job_name / shim.FINISHED_FILE).touch()
             except OSError as error:
                 raise ShardUnavailable(str(error)) from None
-            runner.ring(self._bell, attempt.job_name)
+            shim.ring(self._bell, attempt.job_name)
         return True
 
     def inventory(self) -> list[AnyJob]:
@@ -132,11 +132,11 @@ class LocalShard:
         if status is None or status.uid != uid:
             return True
         # The locks prove that these process ids are still the Job's, and have not been reused.
-        if is_locked(home / runner.LOCK_FILE):
+        if is_locked(home / shim.LOCK_FILE):
             with suppress(ProcessLookupError):
                 os.kill(status.runner, signal.SIGTERM)
             give_up = time.monotonic() + STOP_SECONDS
-            while is_locked(home / runner.LOCK_FILE):
+            while is_locked(home / shim.LOCK_FILE):
                 if time.monotonic() > give_up:
                     return False
                 time.sleep(0.005)
@@ -174,7 +174,7 @@ class LocalShard:
 
     def close(self) -> None:
         self._closed = True
-        runner.ring(self._bell, "")
+        shim.ring(self._bell, "")
         with self._forker_lock:
             self._end_forker()
 
@@ -214,7 +214,7 @@ class LocalShard:
 
     def _status(self, name: str) -> _Status | None:
         try:
-            return msgspec.json.decode((self._jobs / name / runner.STATUS_FILE).read_bytes(), type=_Status)
+            return msgspec.json.decode((self._jobs / name / shim.STATUS_FILE).read_bytes(), type=_Status)
         except (
             FileNotFoundError,
             NotADirectoryError,
@@ -235,7 +235,7 @@ class LocalShard:
 
     def _state(self, name: str) -> JobState | None:
         status, abandoned = self._status(name), False
-        if status and not status.ended and not is_locked(self._jobs / name / runner.LOCK_FILE):
+        if status and not status.ended and not is_locked(self._jobs / name / shim.LOCK_FILE):
             status = self._status(name)  # It may have ended between the two looks.
             abandoned = status is not None and not status.ended
         attempt = attempt_of(status.labels, self._installation) if status else None
@@ -251,7 +251,7 @@ class LocalShard:
             status.message,
             self._setback(name, status),
             status.failures,
-            (self._jobs / name / runner.FINISHED_FILE).exists(),
+            (self._jobs / name / shim.FINISHED_FILE).exists(),
             status.labels.get(ASSIGNED_AT),
         )
 

@@ -1,0 +1,196 @@
+"""Finding a run its shard: the shards' own limits, the reservations, and then the placement engine."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from nexus.admission.capacity import ShardLoad
+from nexus.admission.lanes import Lane
+from nexus.placement import Demand, Node
+from nexus.placement.amounts import Amounts
+from nexus.placement.engine import Engine
+from nexus.placement.filters import NOT_IN_WORKGROUP, ShardState, WorkgroupMembership
+from nexus.placement.score_cache import Appraisal
+from nexus.runs.records import Seat
+from nexus.templates.tiers import EXCLUSIVE_CPUS
+
+MAX_ALLOWED_NODES = 32  # Each is a term of the Job's affinity.
+
+
+class Explanation(Struct, frozen=True, array_like=True):
+    """Stored with attempts, so a field may be added only at the end."""
+
+    filters: tuple[str, ...]
+    scorers: tuple[tuple[str, int], ...]  # With their weights.
+    appraisals: Sequence[Appraisal]
+
+
+class Assignment(Struct, frozen=True):
+    run_seq: int
+    shard: str
+    shape: str
+    queue: str
+    requests: Amounts
+    node: str | None  # The one that we expect. The cluster's own scheduler chooses.
+    explanation: Explanation
+    seat: Seat = Seat()
+    configuration_id: str = ""  # The one that the decision went by.
+
+
+class Offer(Struct, frozen=True):
+    load: ShardLoad
+    appraisal: Appraisal
+    appraisals: Sequence[Appraisal]  # Of all the shards that were considered.
+
+
+class _Reservation(Struct, frozen=True):
+    run_seq: int
+    nodes: frozenset[str]  # Those on which the run would fit.
+    scarce: frozenset[str]  # What it lacks on the one that is nearest to fitting it.
+
+
+class Allotment:
+    """For one round. It counts what it assigns in `loads` and in the engine."""
+
+    def __init__(self, loads: Sequence[ShardLoad], engine: Engine) -> None:
+        self._loads = loads
+        self._engine = engine
+        self._reservations: dict[str, _Reservation] = {}
+        policy = engine.policy
+        self._filters = tuple(each.name for each in policy.filters)
+        self._scorers = tuple((each.name, each.weight) for each in policy.scorers)
+
+    @property
+    def reserved(self) -> dict[str, int]:
+        """The run for which each shard is kept."""
+        return {shard: reservation.run_seq for shard, reservation in self._reservations.items()}
+
+    def has_room(self, lane: Lane) -> bool:
+        return any(load.is_usable_by(lane) and load.room_for(lane) for load in self._loads)
+
+    def has_home(self, lane: Lane, demand: Demand) -> bool:
+        """Whether some shard could take it if our other runs ended."""
+        return any(load.is_usable_by(lane) and self._homes(demand, load) for load in self._loads)
+
+    def could_hold(self, shard: str, demand: Demand) -> bool:
+        return any(self._engine.fits_once_vacated(each, shard) for each in demand.forms)
+
+    def candidates(self, lane: Lane, demand: Demand) -> list[ShardLoad]:
+        """One that fails to create Jobs is avoided and not closed, since the fault may lie with one run."""
+        usable = [load for load in self._loads if load.is_usable_by(lane)]
+        working = [load for load in usable if not load.create_error]
+        if len(working) < len(usable) and any(self._homes(demand, load) for load in working):
+            return working
+        return usable
+
+    def offer(
+        self, lane: Lane, demand: Demand, *, may_crowd: bool = True, besides: str | None = None
+    ) -> Offer | None:
+        """A fit that we can see beats one that we hope for. Then comes the score, and then the most room."""
+        roomy = {
+            load.terms.name: (load, room)
+            for load in self.candidates(lane, demand)
+            if (room := load.room_for(lane))
+            and load.terms.name != besides
+            and not self._is_kept_from(load, lane, demand)
+        }
+        appraisals = self._engine.appraise(demand, roomy)
+        fits = [
+            each
+            for each in appraisals
+            if each.best and (may_crowd or each.is_sure or not roomy[each.shard][0].is_crowded_by(lane))
+        ]
+        best = max(fits, key=lambda each: (each.is_sure, each.total, roomy[each.shard][1]), default=None)
+        return Offer(roomy[best.shard][0], best, appraisals) if best else None
+
+    def accept(
+        self, offer: Offer, lane: Lane, run_seq: int, demand: Demand, configuration_id: str
+    ) -> Assignment:
+        shard, node = offer.appraisal.shard, offer.appraisal.best
+        assert node
+        appraised = {each.shard for each in offer.appraisals}
+        others = [
+            self._left_out(load, lane, demand) for load in self._loads if load.terms.name not in appraised
+        ]
+        explanation = Explanation(self._filters, self._scorers, [*offer.appraisals, *others])
+        is_real = offer.appraisal.is_sure and not offer.load.terms.is_local
+        is_pinned = is_real and EXCLUSIVE_CPUS in demand.requests
+        seat = Seat(demand.has_fallen_back, self._fitting(demand, shard) if is_pinned else ())
+        offer.load.held[lane.shape] += 1
+        self._engine.assume(demand, shard, node)
+        return Assignment(
+            run_seq,
+            shard,
+            lane.shape,
+            lane.queue,
+            demand.requests,
+            node if is_real else None,
+            explanation,
+            seat,
+            configuration_id,
+        )
+
+    def reserve(self, lane: Lane, run_seq: int, demand: Demand, kept_so_far: str | None) -> None:
+        """Keep one shard for a run that finds no node, if the end of our runs there would give it one."""
+        usable = [load for load in self._loads if load.is_usable_by(lane)]
+        if any(load.terms.name in self._reservations and self._homes(demand, load) for load in usable):
+            return  # It is next in line for that one.
+        # Changing shards would throw away the room that has been saved up.
+        same = [load for load in usable if load.terms.name == kept_so_far]
+        options = self._options(demand, same) or self._options(demand, usable)
+        if options:
+            shard = min(options, key=lambda name: min(_shortfall(demand, node) for node in options[name]))
+            nearest = min(options[shard], key=lambda node: _shortfall(demand, node))
+            scarce = frozenset(name for name, asked in demand.requests.items() if asked > nearest.free(name))
+            names = frozenset(node.name for node in options[shard])
+            self._reservations[shard] = _Reservation(run_seq, names, scarce)
+
+    def _fitting(self, demand: Demand, shard: str) -> tuple[str, ...]:
+        """The best of them. kube-scheduler knows nothing of pinning, and must be kept to these."""
+        passing = [each for each in self._engine.examine(demand, [shard])[shard] if not each.rejection]
+        return tuple(each.name for each in sorted(passing, key=lambda each: -each.total)[:MAX_ALLOWED_NODES])
+
+    def _left_out(self, load: ShardLoad, lane: Lane, demand: Demand) -> Appraisal:
+        if not load.facts.serves(demand.shards):
+            return Appraisal(
+                load.terms.name, rejections=((WorkgroupMembership.__name__, NOT_IN_WORKGROUP, 0),)
+            )
+        if not load.serves(lane):
+            state = "could not start an earlier attempt"
+        elif load.create_error or not load.is_usable_by(lane):
+            state = load.closure(lane.needs)
+        elif not load.room_for(lane):
+            state = f"is at its limit of {load.terms.limit}"
+        elif load.terms.name in self._reservations:
+            state = "is reserved for a run that has waited long"
+        else:
+            state = "is the one that the run left"
+        return Appraisal(load.terms.name, rejections=((ShardState.__name__, f"the shard {state}", 0),))
+
+    def _options(self, demand: Demand, loads: Sequence[ShardLoad]) -> dict[str, list[Node]]:
+        """Without the shards where a node has room for it already: there it waits for something else."""
+        homes = {load.terms.name: self._homes(demand, load) for load in loads}
+        return {
+            shard: real
+            for shard, nodes in homes.items()
+            if (real := [node for node in nodes if node.is_real])
+            and all(_shortfall(demand, node) for node in real)
+        }
+
+    def _homes(self, demand: Demand, load: ShardLoad) -> list[Node]:
+        return self._engine.fits_once_vacated(demand, load.terms.name)
+
+    def _is_kept_from(self, load: ShardLoad, lane: Lane, demand: Demand) -> bool:
+        """A run passes a reservation that it cannot set back, or if a parent there may be awaiting it."""
+        reservation = self._reservations.get(load.terms.name)
+        return (
+            reservation is not None
+            and not any(depth < lane.depth for depth in load.lenders)
+            and any(demand.requests.get(name) for name in reservation.scarce)
+            and any(node.name in reservation.nodes for node in self._homes(demand, load))
+        )
+
+
+def _shortfall(demand: Demand, node: Node) -> float:
+    """The largest part of any request that the node does not have free."""
+    return max(0, *(1 - node.free(name) / asked for name, asked in demand.requests.items() if asked))

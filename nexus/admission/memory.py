@@ -1,0 +1,18 @@
+"""Starting a run with the memory that earlier runs of its template turned out to need."""
+
+from nexus.admission.queues import never_within_quota
+from nexus.placement.amounts import Amounts
+from nexus.templates import memory
+from nexus.templates.configuration import Configuration
+
+
+def taught(
+    configuration: Configuration, enough: int | None, limits: Amounts
+) -> tuple[Configuration, str] | None:
+    """With the line for the run's history. None if the lesson changes nothing."""
+    size = memory.capped(configuration.spec, enough) if enough and memory.learns(configuration) else None
+    if not size or never_within_quota("", limits, larger := memory.resized(configuration, size)):
+        return None
+    before = memory.in_units(memory.limit_of(configuration.spec))
+    why = "an earlier run of this version ran out with less"
+    return larger, f"It starts with {memory.in_units(size)} of memory in place of {before}: {why}."

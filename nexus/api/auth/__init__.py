@@ -1,0 +1,1 @@
+"""Finding out who a caller is, and what each route demands of callers."""

@@ -1,0 +1,1 @@
+"""Our own routes: `/api/v1`, the probes and the console."""

@@ -1,0 +1,135 @@
+"""`/api/v1/runs`."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.responses import RedirectResponse
+
+from nexus.api.auth.policy import caller_of, changes_runs, reads_runs
+from nexus.api.filters import Cursor, Matching
+from nexus.api.openapi import PROBLEMS, documented
+from nexus.api.requests import CancelRequest, PriorityChange, RunRequest
+from nexus.api.responses import blob_response, json_response
+from nexus.api.services import await_end, services_of
+from nexus.api.short_ids import RunId
+from nexus.api.submitting import IDEMPOTENCY_KEY, accept
+from nexus.api.views.runs import Accepted, RunDetail, RunPage, detail_of, summaries_of
+from nexus.api.views.why import Why, why_of
+from nexus.errors import Conflict, NotFound
+from nexus.runs.stages import Stage
+from nexus.runtime.context import Duty
+from nexus.service.cancel import cancel
+from nexus.store.queries import runs
+
+router = APIRouter(tags=["runs"], responses=PROBLEMS)
+
+RUNS_PATH = "/api/v1/runs"
+MAX_WAIT_SECONDS = 3600
+MAX_PAGE = 1000
+
+Wait = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="The most seconds to wait.")]
+
+
+@router.post(RUNS_PATH, **documented(Accepted, 202, body=RunRequest, parameters=[IDEMPOTENCY_KEY]))
+@changes_runs
+async def submit_run(request: Request) -> Response:
+    """Answers once the run is stored durably."""
+    run_id = await accept(request, RunRequest, RunRequest.as_submission)
+    response = json_response(Accepted(run_id), 202)
+    response.raw_headers.append(
+        (b"location", f"{services_of(request).path_prefix}{RUNS_PATH}/{run_id}".encode())
+    )
+    return response
+
+
+@router.get(RUNS_PATH, **documented(RunPage))
+@reads_runs
+def list_runs(
+    request: Request,
+    matching: Matching,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
+    cursor: Cursor = None,
+) -> Response:
+    """Newest first. Pass `nextCursor` as `cursor` for the next page.
+
+    `stage` may be repeated, and `latest=true` leaves out runs that have been retried.
+    """
+    services = services_of(request)
+    found = services.context.database.read(
+        runs.newest, matching, limit + 1, int(cursor) if cursor else None, caller_of(request)
+    )
+    next_cursor = str(found[limit - 1].seq) if len(found) > limit else None
+    return json_response(RunPage(summaries_of(services, found[:limit], caller_of(request)), next_cursor))
+
+
+@router.get(RUNS_PATH + "/{run_id}", **documented(RunDetail))
+@reads_runs
+async def get_run(request: Request, run_id: RunId, wait: Wait = 0) -> Response:
+    """The run with its attempts and history. With `wait`, as soon as it is finished or the time is up."""
+    services = services_of(request)
+    if wait:
+        with services.waiters.expecting(run_id) as finished:
+            if not (await asyncio.to_thread(services.run_to_read, request, run_id)).stage.is_final:
+                await await_end(request, finished, wait)
+    return await asyncio.to_thread(_show, request, run_id)
+
+
+@router.post(RUNS_PATH + "/{run_id}/cancel", **documented(RunDetail, body=CancelRequest, body_required=False))
+@changes_runs
+async def cancel_run(request: Request, run_id: RunId) -> Response:
+    """Returns the run as it then stands. One that had finished keeps its stage."""
+    services = services_of(request)
+    body = await services.bodies.decode(request, CancelRequest, when_empty=b"{}")
+    caller, propagation = caller_of(request).title, body.propagation
+    initiator, reason = body.initiator or caller or "anonymous", body.reason or "none given"
+    await asyncio.to_thread(services.run_to_change, request, run_id)
+    await asyncio.to_thread(cancel, services.context, run_id, initiator, reason, propagation, caller)
+    return await asyncio.to_thread(_show, request, run_id)
+
+
+@router.get(RUNS_PATH + "/{run_id}/why", **documented(Why))
+@reads_runs
+def explain_run(request: Request, run_id: RunId) -> Response:
+    """What a waiting run waits for, or how a placed one came by its shard."""
+    services = services_of(request)
+    run = services.run_to_read(request, run_id)
+    return json_response(why_of(run, services.explainer.why(run, caller_of(request))))
+
+
+@router.post(RUNS_PATH + "/{run_id}/priority", **documented(RunDetail, body=PriorityChange))
+@changes_runs
+async def reprioritise_run(request: Request, run_id: RunId) -> Response:
+    """409 unless the run still waits in its queue."""
+    services = services_of(request)
+    body = await services.bodies.decode(request, PriorityChange)
+    await asyncio.to_thread(services.run_to_change, request, run_id)
+    if not await asyncio.to_thread(services.context.database.write, runs.reprioritise, run_id, body.priority):
+        raise Conflict(f"Run {run_id} no longer waits in its queue, so its priority has no effect.")
+    services.context.signals.nudge(Duty.SCHEDULE)
+    return await asyncio.to_thread(_show, request, run_id)
+
+
+@router.get(RUNS_PATH + "/{run_id}/result", **documented(bytes))
+@reads_runs
+def get_result(request: Request, run_id: RunId) -> Response:
+    """The stored result. 204 if there is none, and 409 unless the run is `COMPLETED`.
+
+    If the algorithm reported an HTTP address, 303 to that; if another address, 404 naming it.
+    """
+    services = services_of(request)
+    run = services.run_to_read(request, run_id)
+    if run.stage is not Stage.COMPLETED:
+        raise Conflict(f"Run {run_id} is {run.stage}, and has no result. {run.failure_cause or ''}".rstrip())
+    if result := services.context.database.read(runs.result, run_id):
+        return blob_response(result, services.context.objects)
+    if run.result_uri is None:
+        return Response(status_code=204)
+    if run.result_uri.startswith(("http://", "https://")):
+        return RedirectResponse(run.result_uri, 303)
+    raise NotFound(f"The server does not hold this result. The algorithm put it at {run.result_uri}")
+
+
+def _show(request: Request, run_id: str) -> Response:
+    services = services_of(request)
+    return json_response(detail_of(services, services.run_to_read(request, run_id), caller_of(request)))

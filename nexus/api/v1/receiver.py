@@ -1,0 +1,140 @@
+"""The routes on which algorithms report.
+
+The v1 client sends the receiver no token, so an attempt's proof is a prefix of the path. The
+bare routes serve operators and, with authentication off, algorithms that have the address built in.
+"""
+
+import asyncio
+import re
+from contextlib import suppress
+from tempfile import SpooledTemporaryFile
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from nexus.access.rights import Caller
+from nexus.api.auth.policy import caller_of, reads_runs, reports, signed_address
+from nexus.api.bodies import Upload
+from nexus.api.openapi import TEXT_ERRORS, documented
+from nexus.api.requests import V1Report
+from nexus.api.responses import json_response
+from nexus.api.services import services_of
+from nexus.api.v1.scheduler import RUN
+from nexus.api.v1.views import V1Check
+from nexus.errors import Forbidden, NotFound, Unavailable
+from nexus.runs import outcomes
+from nexus.service.links import result_link
+from nexus.service.permissions import require_reporting
+from nexus.service.reports import attempt_has_ended, receive_outcome, receive_result
+from nexus.store.objects import CHUNK_BYTES
+from nexus.store.queries import dependencies, runs
+
+router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
+
+_MEDIA_TYPE = re.compile(r"(?=.{,255}\Z)[\w.+-]+/[\w.+-]+(?: ?;[ -~]*)?", re.ASCII)
+_CURL_DEFAULT_TYPE = "application/x-www-form-urlencoded"
+
+
+class Upstream(Struct, rename="camel"):
+    id: str
+    algorithm: str
+    result_stored: bool
+    result_uri: str | None
+
+
+class ResultReceipt(Struct):
+    """`stored` is false if the run had finished with another outcome."""
+
+    stored: bool
+
+
+@router.post(f"/algorithm/v1/complete/{RUN}", **documented(dict[str, str], 202, body=V1Report))
+@reports
+async def complete(request: Request, algorithm: str, request_id: str) -> Response:
+    """A report for an unknown or finished run is accepted, and changes nothing."""
+    return await _complete(request, algorithm, request_id, caller_of(request))
+
+
+@router.get(f"/algorithm/v1/check/{RUN}", **documented(V1Check))
+@reads_runs
+def check(request: Request, algorithm: str, request_id: str) -> Response:
+    """Whether the run has finished."""
+    return json_response(
+        V1Check(services_of(request).run_to_read(request, request_id, algorithm).stage.is_final)
+    )
+
+
+@router.post(
+    f"/attempts/{{token}}/algorithm/v1/complete/{RUN}", **documented(dict[str, str], 202, body=V1Report)
+)
+@signed_address
+async def complete_as_attempt(request: Request, token: str, algorithm: str, request_id: str) -> Response:
+    """The receiver's report, as an algorithm sends it with the token of its attempt."""
+    return await _complete(request, algorithm, request_id, _bearer_of(request, token, request_id))
+
+
+@router.get(f"/attempts/{{token}}/algorithm/v1/check/{RUN}", **documented(V1Check))
+@signed_address
+def check_as_attempt(request: Request, token: str, algorithm: str, request_id: str) -> Response:
+    """The receiver's check, likewise."""
+    _bearer_of(request, token, request_id)
+    return json_response(V1Check(services_of(request).find_run(request_id, algorithm).stage.is_final))
+
+
+@router.put("/attempts/{token}/result", **documented(ResultReceipt, body=bytes))
+@router.post("/attempts/{token}/result", **documented(ResultReceipt, body=bytes))
+@signed_address
+async def store_result(request: Request, token: str) -> Response:
+    """Stores any body as the result, and completes the run. POST is for BusyBox's wget, which cannot PUT."""
+    services = services_of(request)
+    attempt = services.context.credentials.attempt_of_token(token)
+    content_type = request.headers.get("content-type", "")
+    if content_type == _CURL_DEFAULT_TYPE or not _MEDIA_TYPE.fullmatch(content_type):
+        content_type = "application/octet-stream"
+    try:
+        with Upload(services.bodies, request) as upload, SpooledTemporaryFile(CHUNK_BYTES) as body:
+            await upload.copy_to(body.write)
+            body.seek(0)
+            stored = await asyncio.to_thread(
+                receive_result, services.context, attempt, body, upload.size, content_type
+            )
+    except OSError as error:
+        raise Unavailable(f"The result cannot be spooled: {error.strerror}.") from None
+    return json_response(ResultReceipt(stored))
+
+
+@router.get("/attempts/{token}/after", **documented(list[Upstream]))
+@signed_address
+def list_upstreams(request: Request, token: str) -> Response:
+    """The runs that this one was to start after, in the order given, with their results' addresses."""
+    context = services_of(request).context
+    attempt = context.credentials.attempt_of_token(token)
+    if not services_of(request).find_run(attempt.run_id).is_live(attempt):
+        raise attempt_has_ended(attempt)
+    run_ids = context.database.read(dependencies.upstreams_of, attempt.run_id)
+    by_id = context.database.read(runs.get_many, run_ids)
+    found = (by_id[run_id] for run_id in run_ids if run_id in by_id)
+    return json_response(
+        [Upstream(run.id, run.algorithm, run.has_stored_result, result_link(context, run)) for run in found]
+    )
+
+
+def _bearer_of(request: Request, token: str, run_id: str) -> Caller:
+    attempt = services_of(request).context.credentials.attempt_of_token(token)
+    if attempt.run_id != run_id:
+        raise Forbidden(f"The token is for run {attempt.run_id}, not {run_id}.")
+    return Caller(None, (), attempt)
+
+
+async def _complete(request: Request, algorithm: str, run_id: str, reporter: Caller) -> Response:
+    services = services_of(request)
+    report = await services.bodies.decode(request, V1Report)
+    operator = None if reporter.attempt else reporter.name
+    outcome = outcomes.reported(
+        report.result_uri or "", report.error_cause or "", report.error_details or "", operator
+    )
+    with suppress(NotFound):
+        run = await asyncio.to_thread(services.find_run, run_id, algorithm)
+        require_reporting(reporter, run)
+        await asyncio.to_thread(receive_outcome, services.context, run, outcome, reporter.attempt)
+    return json_response({}, 202)

@@ -1,0 +1,1 @@
+"""How `/api/v1` shows runs and templates."""

@@ -1,0 +1,150 @@
+"""A run as `/api/v1` shows it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct
+
+from nexus.access.rights import Caller
+from nexus.api.services import Services
+from nexus.runs.causes import gist_of
+from nexus.runs.records import Attempt, Run, timestamp
+from nexus.runs.stages import AttemptState, Stage
+from nexus.runtime.context import Context
+from nexus.service.links import payload_link, result_link
+from nexus.service.permissions import may_manage
+from nexus.store.queries import dependencies, history, runs
+
+
+class Accepted(Struct):
+    id: str
+
+
+class Failure(Struct):
+    cause: str
+    details: str | None
+    kind: Annotated[str | None, Meta(description="Null if the algorithm reported it, and for a cancel.")]
+
+
+class HistoryEntry(Struct):
+    at: str
+    stage: Stage
+    message: str
+
+
+class RunSummary(Struct, rename="camel"):
+    id: str
+    algorithm: str
+    stage: Stage
+    finished: bool
+    reason: Annotated[str | None, Meta(description="Why an unfinished run is where it is.")]
+    shard: str | None
+    attempt: int | None
+    tag: str | None
+    queue: str
+    priority: int
+    dry_run: bool
+    parent: str | None
+    spawned_by: str | None
+    submitted_by: Annotated[str | None, Meta(description="Null if nobody was authenticated.")]
+    received_at: str
+    started_at: str | None
+    finished_at: str | None
+    error: Failure | None
+    error_gist: Annotated[str | None, Meta(description="For an exit code, the last line of the output.")]
+    result_stored: Annotated[bool, Meta(description="Whether the server holds the result itself.")]
+    result_uri: str | None
+    sweep: str | None
+    row: Annotated[int | None, Meta(description="In its sweep, from 1.")]
+    retry_of: str | None
+    retried_by: str | None
+    not_before: str | None
+    memo_of: Annotated[str | None, Meta(description="The run whose result it reuses.")]
+    held: Annotated[bool, Meta(description="Since a restore, until an operator releases or cancels it.")]
+
+
+class AttemptSummary(Struct, rename="camel"):
+    number: int
+    shard: str
+    job: str
+    state: AttemptState
+    note: str | None
+    launched_at: str | None
+    started_at: str | None
+    ended_at: str | None
+
+
+class RunDetail(RunSummary):
+    parameters: Annotated[Raw, Meta(description="Null if they are large; `payloadUri` always has them.")]
+    payload_uri: str
+    history: list[HistoryEntry]
+    attempts: list[AttemptSummary]
+    after: list[str]
+    may_change: Annotated[bool, Meta(description="Whether the caller may cancel or retry it.")]
+
+
+class RunPage(Struct, rename="camel"):
+    items: list[RunSummary]
+    next_cursor: str | None
+
+
+def summaries_of(services: Services, found: Sequence[Run], reader: Caller) -> list[RunSummary]:
+    reasons = zip(found, services.explainer.reasons(found, reader), strict=True)
+    return [RunSummary(**_fields(services.context, run, reason)) for run, reason in reasons]
+
+
+def detail_of(services: Services, run: Run, reader: Caller) -> RunDetail:
+    context = services.context
+    events = context.database.read(history.of_run, run.id)
+    return RunDetail(
+        **_fields(context, run, *services.explainer.reasons([run], reader)),
+        parameters=Raw(context.database.read(runs.payload, run).body or b"null"),
+        payload_uri=payload_link(context, run),
+        history=[HistoryEntry(timestamp(event.at), event.stage, event.message) for event in events],
+        attempts=list(map(_attempt, context.database.read(runs.attempts_of, run))) if run.attempt else [],
+        after=context.database.read(dependencies.upstreams_of, run.id) if run.has_dependencies else [],
+        may_change=may_manage(context.database, reader, run),
+    )
+
+
+def _attempt(attempt: Attempt) -> AttemptSummary:
+    times = (
+        timestamp(at) if at else None for at in (attempt.launched_at, attempt.started_at, attempt.ended_at)
+    )
+    return AttemptSummary(
+        attempt.id.number, attempt.shard, attempt.id.job_name, attempt.state, attempt.note, *times
+    )
+
+
+def _fields(context: Context, run: Run, reason: str | None) -> dict[str, Any]:
+    attempt = run.attempt
+    return {
+        "id": run.id,
+        "algorithm": run.algorithm,
+        "stage": run.stage,
+        "finished": run.stage.is_final,
+        "reason": reason,
+        "shard": attempt.shard if attempt and not run.lane else None,
+        "attempt": attempt and attempt.id.number,
+        "tag": run.tag,
+        "queue": run.queue,
+        "priority": run.priority,
+        "dry_run": run.dry_run,
+        "parent": run.parent and run.parent.run_id,
+        "spawned_by": run.spawned_by,
+        "submitted_by": run.submitted_by,
+        "received_at": timestamp(run.received_at),
+        "started_at": attempt and attempt.started_at and timestamp(attempt.started_at),
+        "finished_at": run.finished_at and timestamp(run.finished_at),
+        "error": run.failure_cause and Failure(run.failure_cause, run.failure_details, run.failure_kind),
+        "error_gist": gist_of(run.failure_cause, run.failure_details, run.failure_kind) or None,
+        "result_stored": run.has_stored_result,
+        "result_uri": result_link(context, run),
+        "sweep": run.sweep_id,
+        "row": run.sweep_row,
+        "retry_of": run.retry_of,
+        "retried_by": run.retried_by,
+        "not_before": run.not_before and timestamp(run.not_before),
+        "memo_of": run.memo_of,
+        "held": run.restored_at is not None,
+    }

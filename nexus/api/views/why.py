@@ -1,0 +1,37 @@
+"""The answer of `/api/v1/runs/{run_id}/why`."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from nexus.admission.explanations import verdicts_of
+from nexus.runs.placements import ShardVerdict
+from nexus.runs.records import Run
+from nexus.runs.stages import Stage
+from nexus.service.explain import Answer
+
+
+class Why(Struct, rename="camel"):
+    id: str
+    stage: Stage
+    answer: Annotated[str, Meta(description="All of it, in plain words.")]
+    queue: str
+    position: Annotated[int | None, Meta(description="In its queue, from 1, while it waits there.")]
+    likely_start_in_seconds: Annotated[int | None, Meta(description="Null if there is no basis for it.")]
+    obstacles: Annotated[dict[str, str | None], Meta(description="By shard. Null for one that has room.")]
+    placement: Annotated[list[ShardVerdict], Meta(description="As it was when the run got its shard.")]
+
+
+def why_of(run: Run, answer: Answer) -> Why:
+    placement, seconds = answer.placement, answer.seconds_to_start
+    chosen = run.attempt.shard if run.attempt else None
+    return Why(
+        run.id,
+        run.stage,
+        answer.text,
+        run.queue,
+        answer.position,
+        None if seconds is None else round(seconds),
+        dict(answer.wait.shards) if answer.wait else {},
+        verdicts_of(placement, chosen) if placement else [],
+    )

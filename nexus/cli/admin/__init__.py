@@ -1,0 +1,1 @@
+"""The commands with which an operator runs the servers and the fleet."""

@@ -1,0 +1,1 @@
+"""The commands that simulate placement, or offer it to other schedulers."""

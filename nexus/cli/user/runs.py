@@ -1,0 +1,158 @@
+"""`nexus get`, `list`, `logs` and `priority`."""
+
+import codecs
+from typing import Annotated
+
+import msgspec
+import typer
+
+from nexus.cli.connection import (
+    DEFAULT_URL,
+    OUTAGE_SECONDS,
+    RUNS,
+    AsJson,
+    Connection,
+    RunId,
+    Token,
+    Url,
+    read_run,
+    run_path,
+)
+from nexus.cli.output import local_time, note, say, say_json, say_log, say_table
+from nexus.cli.user.sweeping import sweep_id_of
+from nexus.client import plans
+from nexus.client.transport import Call
+from nexus.runs.stages import Stage
+from nexus.runs.terminal import as_shown
+
+commands = typer.Typer()
+
+PAGE_SIZE = 1000
+
+Algorithm = Annotated[str | None, typer.Option(help="Only runs of this template.")]
+Stages = Annotated[
+    list[Stage] | None, typer.Option(case_sensitive=False, help="Only runs in this stage. May be repeated.")
+]
+Tag = Annotated[str | None, typer.Option(help="Only runs with this tag.")]
+Parent = Annotated[str | None, typer.Option(help="Only the children of this run.")]
+Sweep = Annotated[str | None, typer.Option(help="Only runs of this sweep. `last` is your latest.")]
+Queue = Annotated[str | None, typer.Option(help="Only runs of this queue.")]
+Held = Annotated[bool, typer.Option("--held", help="Only runs that are held since a restore.")]
+
+
+class _Page(msgspec.Struct, rename="camel"):
+    items: list[msgspec.Raw]
+    next_cursor: str | None
+
+
+@commands.command()
+def get(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+    """Show a run: where it is and why, or how it ended."""
+    document = Connection(url, token).call("GET", run_path(run_id))
+    if as_json:
+        return say_json(document)
+    run = read_run(document)
+    fields = {
+        "Run": run.id,
+        "Algorithm": run.algorithm,
+        "Stage": run.stage,
+        "Reason": run.reason,
+        "Queue": run.queue,
+        "Shard": run.shard,
+        "Tag": run.tag,
+        "Parent": run.parent,
+        "Sweep": run.sweep and f"{run.sweep}, row {run.row}",
+        "Retry of": run.retry_of,
+        "Retried as": run.retried_by,
+        "Reuses": run.memo_of and f"the result of run {run.memo_of}",
+        "Submitter": run.submitted_by,
+        "Result": run.result_uri,
+        "Error": as_shown(run.error.cause) if run.error else None,
+        "Details": as_shown(run.error.details or "") if run.error else None,
+        "History": "\n".join(f"{local_time(entry.at)}  {entry.message}" for entry in run.history),
+    }
+    for label, value in fields.items():
+        if value:
+            say(f"{label:<11}" + value.replace("\n", "\n" + " " * 11))
+    return None
+
+
+@commands.command("list")
+def list_runs(
+    algorithm: Algorithm = None,
+    stage: Stages = None,
+    tag: Tag = None,
+    parent: Parent = None,
+    sweep: Sweep = None,
+    queue: Queue = None,
+    held: Held = False,
+    limit: Annotated[int, typer.Option(min=1, help="The most runs to show.")] = 50,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    server = Connection(url, token)
+    query = {
+        "algorithm": algorithm,
+        "stage": list(map(str, stage or ())),
+        "tag": tag,
+        "parent": parent,
+        "sweep": sweep and sweep_id_of(server, sweep),
+        "queue": queue,
+        "held": held and "true",
+    }
+    documents: list[msgspec.Raw] = []
+    page = _Page([], next_cursor="")
+    while page.next_cursor is not None and len(documents) < limit:
+        asked = query | {"cursor": page.next_cursor, "limit": min(PAGE_SIZE, limit - len(documents))}
+        answer = server.call("GET", RUNS, params={name: value for name, value in asked.items() if value})
+        page = msgspec.json.decode(answer, type=_Page)
+        documents += page.items
+    if as_json:
+        say_json(msgspec.json.encode(documents))
+    elif documents:
+        rows = [
+            (run.id, run.algorithm, run.stage, run.shard or "-", local_time(run.received_at), run.tag or "")
+            for run in map(read_run, documents)
+        ]
+        say_table([("ID", "ALGORITHM", "STAGE", "SHARD", "RECEIVED", "TAG"), *rows])
+    else:
+        note("No runs.")
+    if page.next_cursor:
+        note("There are older runs too: raise --limit to see them.")
+
+
+@commands.command()
+def logs(
+    run_id: RunId,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Print its output as it comes, until it ends.")
+    ] = False,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """Print what a run has written, as a terminal would leave it."""
+    server = Connection(url, token)
+    if not follow:
+        chunks = server.download(Call("GET", f"{run_path(run_id)}/logs"))
+        say_log(codecs.iterdecode(chunks, "utf-8", errors="replace"), is_live=False)
+        return
+    run = server.run(plans.info(run_id))
+    if run.stage is Stage.BUFFERED:
+        note(f"It has not started. {run.reason}")
+    server.patience = OUTAGE_SECONDS
+    say_log(server.events(plans.logs_call(run.id)), is_live=True)
+
+
+@commands.command(context_settings={"ignore_unknown_options": True})  # Or -5 would be taken for an option.
+def priority(
+    run_id: RunId,
+    value: Annotated[int, typer.Argument(metavar="PRIORITY", help="Higher starts first, within its queue.")],
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change the priority of a run that waits in its queue."""
+    document = Connection(url, token).call("POST", f"{run_path(run_id)}/priority", json={"priority": value})
+    return say_json(document) if as_json else say(f"{run_id} has priority {value}.")

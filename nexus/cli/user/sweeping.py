@@ -1,0 +1,172 @@
+"""What `nexus submit --each` does with a file's rows, and how a sweep is reported on."""
+
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from http import HTTPStatus
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from nexus.cli.connection import Connection
+from nexus.cli.output import EXIT_INTERRUPTED, harmless, harmless_json, note, pass_on, progress_bar
+from nexus.cli.user.row_file import RowFile
+from nexus.client import Refused, plans
+from nexus.client.keys import is_in_run, key_for
+from nexus.client.models import SweepInfo
+from nexus.client.transport import Call
+from nexus.errors import InvalidRequest
+from nexus.runs.stages import FAILURES, Stage
+
+MAX_FAULTS_SHOWN = 10
+MAX_CAUSES_SHOWN = 10
+REFRESH_SECONDS = 0.5
+QUIET_SECONDS = 5  # After so long without an end, the reason is shown.
+_NOT_IDENTIFYING = ("priority", "notBefore", "notBeforeVaries")  # A delay is another time at each call.
+
+
+def check_rows(server: Connection, fields: dict[str, Any], rows: RowFile) -> None:
+    try:
+        server.run(plans.check_rows(fields, rows))
+    except Refused as refusal:
+        if not refusal.errors:
+            raise
+        causes = set(refusal.errors.values())
+        if len(causes) == 1 and len(refusal.errors) >= min(rows.count, plans.MAX_RUNS) > 1:
+            raise InvalidRequest(f"Every row is refused. {causes.pop()}") from None
+        lines = (
+            f"{rows.name}, line {line}: {refusal.errors[index]}"
+            for index, (line, _) in enumerate(rows.numbered())
+            if index in refusal.errors
+        )
+        shown = "\n".join(islice(lines, MAX_FAULTS_SHOWN))
+        raise InvalidRequest(
+            f"Nothing was submitted. Rows refused: {len(refusal.errors):,}.\n{shown}"
+        ) from None
+
+
+def submit_rows(
+    server: Connection,
+    fields: dict[str, Any],
+    rows: RowFile,
+    max_parallel: int | None,
+    *,
+    afresh: bool,
+    despite_changes: bool,
+) -> SweepInfo:
+    digest, own_id = rows.digest.copy(), str(uuid.uuid4())
+    digest.update(
+        plans.encode({name: value for name, value in fields.items() if name not in _NOT_IDENTIFYING})
+    )
+    wanted = {"name": rows.name[:253], "rows": rows.count, "maxParallel": max_parallel, "new": afresh}
+    if is_in_run():  # If the algorithm is started again, it gets the sweep that it has, finished or not.
+        wanted["resumeKey"] = key_for(digest.hexdigest())
+    else:
+        wanted |= {
+            "resumeKey": digest.hexdigest(),
+            "resume": "unfinished" if despite_changes else "unchanged",
+        }
+    try:
+        sweep = server.run(plans.start_sweep(fields["algorithm"], own_id, **wanted))
+    except Refused as refusal:
+        if refusal.status != HTTPStatus.CONFLICT:
+            raise
+        raise InvalidRequest(
+            f"{refusal} Add --resume to go on with it and keep the rows that it has, "
+            "or --new to run all rows in a new sweep."
+        ) from None
+    if sweep.id != own_id:
+        note(f"Resuming sweep {sweep.id}: {tally(sweep)}. To run it afresh, add --new.")
+        if fields.keys() & _NOT_IDENTIFYING:
+            note("The rows that it has keep the --priority and --not-before that they were given.")
+    if sweep.submitted < rows.count:
+        server.run(plans.add_rows(sweep.id, fields, rows, lambda _: None))
+        note(f"Sweep {sweep.id} has {rows.count:,} rows: {server.url.rstrip('/')}/#/sweeps/{sweep.id}")
+    return sweep
+
+
+def sweep_id_of(server: Connection, name: str) -> str:
+    """Resolve `last` once, so that a command keeps to one sweep. An unknown id is an error."""
+    return server.run(plans.sweep_info(name)).id
+
+
+def await_sweep(server: Connection, sweep: SweepInfo, output_format: str = "jsonl") -> int:
+    """Print its results when all are in, and return the exit code."""
+    path, reason, finished = plans.path_of(plans.SWEEPS, sweep.id), None, -1
+    try:
+        with progress_bar() as show:
+            while True:
+                began = time.monotonic()
+                answer = server.send(Call("GET", path, {"wait": QUIET_SECONDS, "finished": finished}))
+                sweep = plans.read(answer, SweepInfo)
+                show(tally(sweep), sweep.rows, sweep.finished)
+                if sweep.finished == sweep.submitted:
+                    break
+                is_stuck = sweep.finished == finished and Stage.RUNNING not in sweep.stages
+                if is_stuck and (latest := _reason_of(server, sweep)) not in (None, reason):
+                    note(reason := str(latest))
+                finished = sweep.finished
+                # Counting a long sweep is slow, and is then done less often.
+                time.sleep(
+                    max(
+                        REFRESH_SECONDS,
+                        min(4 * (time.monotonic() - began), QUIET_SECONDS * (sweep.rows > plans.MAX_RUNS)),
+                    )
+                )
+    except KeyboardInterrupt:
+        note(f"The sweep goes on. To stop it: nexus cancel --sweep {sweep.id}")
+        note(f"To wait for it again: nexus results --sweep {sweep.id} --wait")
+        return EXIT_INTERRUPTED
+    print_results(server, {"sweep": sweep.id}, output_format)
+    sys.stdout.flush()
+    note(
+        "\n".join(
+            [f"Sweep {sweep.id}: {tally(sweep)}.", *reuse_report(sweep), *failure_report(server, sweep)]
+        )
+    )
+    return 0 if sweep.stages.get(Stage.COMPLETED) == sweep.rows else 1
+
+
+def print_results(server: Connection, query: dict[str, Any], output_format: str) -> None:
+    chunks = server.download(Call("GET", "/api/v1/results", query | {"format": output_format}))
+    pass_on(chunks, harmless_json if output_format == "jsonl" else harmless)
+
+
+def tally(sweep: SweepInfo) -> str:
+    counts = {
+        "completed": sweep.stages.get(Stage.COMPLETED),
+        "failed": sum(sweep.stages.get(stage, 0) for stage in FAILURES),
+        "cancelled": sweep.stages.get(Stage.CANCELLED),
+        "running": sweep.stages.get(Stage.RUNNING),
+        "waiting": sweep.stages.get(Stage.BUFFERED),
+        "not submitted": sweep.rows - sweep.submitted,
+    }
+    return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count) or "no rows"
+
+
+def reuse_report(sweep: SweepInfo) -> Iterator[str]:
+    if sweep.reused:
+        yield f"Rows that reused an earlier result: {sweep.reused:,}. Submit with --no-memoize to run them."
+
+
+def failure_report(server: Connection, sweep: SweepInfo) -> Iterator[str]:
+    groups = msgspec.json.decode(server.call("GET", f"{plans.SWEEPS}/{sweep.id}/failures"))
+    for group in groups[:MAX_CAUSES_SHOWN]:
+        rows = ", ".join(str(each["row"]) for each in group["examples"]) + ", ..." * (
+            group["count"] > len(group["examples"])
+        )
+        yield f"  {group['count']:,} {group['stage']}: {group['cause']}"
+        yield f"    row{'s' * (group['count'] > 1)} {rows}; see `nexus get {group['examples'][0]['id']}`"
+    if len(groups) > MAX_CAUSES_SHOWN:
+        yield f"  For the other causes: nexus results --sweep {sweep.id}"
+    if groups or Stage.CANCELLED in sweep.stages:
+        yield f"To run those again: nexus retry --sweep {sweep.id}"
+
+
+def _reason_of(server: Connection, sweep: SweepInfo) -> str | None:
+    page = server.call(
+        "GET", plans.RUNS, params={"sweep": sweep.id, "stage": Stage.BUFFERED.value, "limit": 1}
+    )
+    return next((run["reason"] for run in msgspec.json.decode(page)["items"]), None)

@@ -1,0 +1,37 @@
+"""Mark the Jobs of runs that have ended by a report, so that their shard does not retry them."""
+
+from concurrent.futures import Executor
+
+import structlog
+
+from nexus.runs.records import AttemptId
+from nexus.runtime.context import Context, Duty
+from nexus.shards.protocol import Shard, ShardUnavailable
+from nexus.store.transitions import reported
+
+log = structlog.get_logger()
+
+BATCH = 128
+
+
+def mark_finished_jobs(context: Context, shard: Shard, calls: Executor) -> None:
+    name, batch = shard.terms.name, int(min(BATCH, shard.calls_per_second))
+    uids = context.database.read(reported.unmarked, name, batch + context.quarantine.size("marking"))
+
+    def mark(attempt: AttemptId) -> bool | None:
+        """None if it has to be tried again."""
+        with context.quarantine.guard("marking", attempt.job_name):
+            try:
+                return not (uid := uids[attempt]) or shard.mark_finished(attempt, uid)
+            except ShardUnavailable as error:
+                log.debug("job_not_marked", shard=name, job=attempt.job_name, reason=str(error))
+        return None
+
+    due = [attempt for attempt in uids if not context.quarantine.holds("marking", attempt.job_name)]
+    answers = dict(zip(due, calls.map(mark, due), strict=True))
+    done = [attempt for attempt, answer in answers.items() if answer]
+    refused = [attempt for attempt, answer in answers.items() if answer is False]
+    if done or refused:
+        context.write(reported.settle, done, refused)
+    if len(done) + len(refused) >= batch:
+        context.signals.nudge(Duty.CLEAN_UP, name)

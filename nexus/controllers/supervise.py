@@ -1,0 +1,169 @@
+"""Supervise: bring attempts and runs into line with what their shard reports.
+
+It acts on states and not on events, so a report that is lost, late or repeated changes nothing
+that the next listing does not put right.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import structlog
+from msgspec import structs
+
+from nexus.controllers.memory import restart_killed
+from nexus.controllers.reconcile import reconcile
+from nexus.errors import Unavailable
+from nexus.runs.jobs import JobState, Trouble, Verdict
+from nexus.runs.records import AttemptId
+from nexus.runs.stages import Propagation
+from nexus.runtime.context import AT_ONCE, Context, Duty, Pause
+from nexus.shards.protocol import Shard, ShardUnavailable, Sighting
+from nexus.store.queries.fleet import shards as shard_queries
+from nexus.store.transitions import attempts
+
+log = structlog.get_logger()
+
+BATCH = 500
+CHORES_PER_SIGHTING = 20
+OUTAGE_SECONDS = 2
+
+_Job = tuple[AttemptId, str]  # With its UID.
+
+
+class Supervisor:
+    def __init__(self, context: Context, shard: Shard) -> None:
+        self._context = context
+        self._shard = shard
+        self._name = shard.terms.name
+        self._problem: str | None = shard_queries.NOT_YET_HEARD_FROM
+        self._sightings: Iterator[Sighting] | None = None
+        self._unapplied: Sighting | None = None
+        self._missing: set[_Job] = set()  # From a listing, which may be older than they are.
+        # Kept in memory only: a grace period counts while we watch, and starts again after an outage.
+        self._grace_ends: dict[_Job, float] = {}
+        self._strays: dict[str, AttemptId] = {}
+        self._set_aside: dict[str, JobState] = {}  # By UID. The shard may never report them again.
+        self._chores_resume_at = 0.0
+
+    def step(self) -> Pause:
+        """Wait for the next sighting, and act on it."""
+        self._sightings = self._sightings or self._shard.watch()
+        try:
+            self._unapplied = self._unapplied or next(self._sightings, None)
+            if self._unapplied is None:
+                return None
+            self.observe(self._unapplied)
+        except Unavailable:  # The same sighting is tried again.
+            raise
+        except Exception:
+            self._sightings = self._unapplied = None  # A new watch starts with a listing.
+            raise
+        self._unapplied = None
+        return AT_ONCE
+
+    def observe(self, sighting: Sighting) -> None:
+        if sighting.is_listing:
+            self._set_aside = {}
+        strays = self._apply([*(self._set_aside | {job.uid: job for job in sighting.jobs}).values()])
+        # Only now, or a shard that is back would seem to have Jobs that have not started.
+        if sighting.is_listing or sighting.problem:
+            self._note_health(sighting.problem)
+        if sighting.is_listing or strays:
+            self._note_missing(sighting, strays)
+        now = self._context.database.clock()
+        if not self._problem and now >= self._chores_resume_at:
+            try:
+                self._look_into_doubts(now)
+                self._remove_strays()
+            except ShardUnavailable as error:
+                self._chores_resume_at = now + OUTAGE_SECONDS
+                log.warning("supervision_postponed", shard=self._name, reason=str(error))
+
+    def _note_health(self, problem: str | None) -> None:
+        if problem == self._problem:
+            return
+        self._context.write(shard_queries.set_problem, self._name, problem)
+        self._problem = problem
+        if problem:
+            log.warning("shard_unreachable", shard=self._name, reason=problem)
+            self._grace_ends.clear()
+        else:
+            log.info("shard_ready", shard=self._name)
+        self._context.signals.nudge(Duty.SCHEDULE)
+
+    def _apply(self, jobs: Sequence[JobState]) -> list[JobState]:
+        """Return the strays."""
+        strays: list[JobState] = []
+        for start in range(0, len(jobs), BATCH):
+            batch = jobs[start : start + BATCH]
+            applied = self._context.quarantine.handle(
+                "supervise", batch, _name_of, lambda some: strays.extend(self._apply_batch(some))
+            )
+            self._set_aside |= {job.uid: job for job in batch}
+            for job in applied:
+                self._set_aside.pop(job.uid, None)
+        return strays
+
+    def _apply_batch(self, jobs: Sequence[JobState]) -> list[JobState]:
+        context = self._context
+        batch = restart_killed(context, self._name, jobs)
+        findings = context.write(reconcile, self._name, batch, context)
+        context.announce(findings.ended)
+        # A cluster's limit is on Jobs yet to start, and a local shard's on those yet to end.
+        if findings.has_ends or (findings.has_starts and not self._shard.terms.is_local):
+            context.signals.nudge(Duty.SCHEDULE)
+        if any(job.ended or job.gone for job in findings.live):
+            context.signals.nudge(Duty.CLEAN_UP, self._name)
+        if any(job.started or job.ended or job.gone for job in findings.live):
+            context.signals.nudge(Duty.RELAY, self._name)
+        for job in findings.unknown:
+            log.warning("unknown_job_left_alone", shard=self._name, job=job.attempt.job_name)
+        self._time_graces(batch, findings.live)
+        self._strays |= {job.uid: job.attempt for job in findings.strays}
+        return findings.strays
+
+    def _time_graces(self, seen: Sequence[JobState], live: Sequence[JobState]) -> None:
+        now, blocked = self._context.database.clock(), {job.uid for job in live if job.is_blocked}
+        for job in seen:
+            key = job.attempt, job.uid
+            if job.uid not in blocked:
+                self._grace_ends.pop(key, None)
+            elif job.setback and job.setback.kind is Trouble.INVALID_IMAGE:  # A pod's image cannot be mended.
+                self._grace_ends[key] = now
+            else:
+                self._grace_ends.setdefault(key, now + self._context.periods.start_grace)
+
+    def _note_missing(self, sighting: Sighting, strays: list[JobState]) -> None:
+        seen, displaced = {job.uid for job in sighting.jobs}, {job.attempt for job in strays}
+        for attempt, uid in self._context.database.read(attempts.with_live_jobs, self._name).items():
+            if uid not in seen and (sighting.is_listing or attempt in displaced):
+                self._missing.add((attempt, uid))
+
+    def _look_into_doubts(self, now: float) -> None:
+        """What the watch shows may be stale, so only the shard's own word can end a run this way."""
+        out_of_grace = {key for key, ends_at in self._grace_ends.items() if ends_at <= now}
+        quarantine = self._context.quarantine
+        due = (
+            key for key in self._missing | out_of_grace if not quarantine.holds("supervise", key[0].job_name)
+        )
+        for key in list(islice(due, CHORES_PER_SIGHTING)):
+            attempt, uid = key
+            with quarantine.guard("supervise", attempt.job_name):
+                job = self._shard.find(attempt)
+                if job is None or job.uid != uid:
+                    job = JobState(attempt, uid, gone=True)
+                elif job.is_blocked and key in out_of_grace:
+                    job = structs.replace(job, verdict=Verdict.CANNOT_START)
+                self._apply([job])
+                self._missing.discard(key)
+
+    def _remove_strays(self) -> None:
+        for uid, attempt in list(islice(self._strays.items(), CHORES_PER_SIGHTING)):
+            with self._context.quarantine.guard("supervise", uid):
+                if self._shard.remove(attempt.job_name, uid, Propagation.BACKGROUND):
+                    log.info("stray_job_removed", shard=self._name, job=attempt.job_name)
+                    del self._strays[uid]
+
+
+def _name_of(job: JobState) -> str:
+    return job.attempt.job_name

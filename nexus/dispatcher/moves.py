@@ -1,0 +1,118 @@
+"""Relocate: take runs off a shard that is lost, drained or has no room for them after all."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from msgspec import structs
+
+from nexus.admission.assigner import Allotment, Assignment
+from nexus.admission.capacity import ShardLoad
+from nexus.admission.lanes import Lane
+from nexus.admission.moves import Motive, Placed, Watch, allowance_after, motive_to_move
+from nexus.admission.snapshot import Situation
+from nexus.placement import Demand
+from nexus.runs.jobs import Trouble
+from nexus.runtime.context import Context
+from nexus.store.database import Transaction
+from nexus.store.queries.fleet import shards as shard_queries
+from nexus.store.transitions import placed
+from nexus.store.transitions.placed import Withdrawal
+from nexus.templates.tiers import EXCLUSIVE_CPUS
+
+# Without an assignment, the run goes back to wait in its queue.
+Move = tuple[Withdrawal, Assignment | None]
+
+
+class Relocator:
+    """Looking for such runs is costly, so it is done now and then. They get first pick in every round."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._began_at = context.database.clock()
+        self._movers: dict[Placed, Lane] = {}
+
+    @property
+    def lanes(self) -> set[Lane]:
+        return set(self._movers.values())
+
+    def look(self) -> None:
+        loads, suspects, blocking = self._context.database.read(_suspects)
+        now = self._context.database.clock()
+        self._movers = {}
+        for attempt in suspects:
+            if (
+                attempt.shard in loads
+                and self._context.is_readable(attempt.configuration_id, attempt.queue)
+                and self._motive(attempt, loads[attempt.shard], now)
+            ):
+                lane = self._lane_of(attempt)
+                if narrowed := _without(lane, blocking[attempt.run_seq], loads):
+                    self._movers[attempt] = narrowed
+                elif not attempt.is_blocked or loads[attempt.shard].cordon or loads[attempt.shard].problem:
+                    self._movers[attempt] = lane
+
+    def moves(self, situation: Situation, allotment: Allotment) -> Iterator[Move]:
+        loads = {load.terms.name: load for load in situation.shards}
+        without_room = set()
+        for attempt, lane in list(self._movers.items()):
+            load = loads.get(attempt.shard)
+            if not (load and (motive := self._motive(attempt, load, situation.now))):
+                continue
+            kind, assignment = (lane, attempt.configuration_id, attempt.shard), None
+            demand = self._context.demand(attempt.configuration_id, attempt.queue, attempt.parent_shard)
+            # From a shard that works, it does not go to where its like are pending already.
+            offer_for = partial(allotment.offer, lane, may_crowd=bool(load.problem), besides=attempt.shard)
+            may_leave = motive.is_urgent or (
+                not load.problem and _is_better_off_queued(attempt, lane, demand, allotment)
+            )
+            if demand.fallback or EXCLUSIVE_CPUS in demand.requests:
+                # Another seat on the same shard may do, or may use another quota. So a round decides.
+                may_leave |= (attempt.is_stuck and not load.problem) or any(map(offer_for, demand.forms))
+            elif kind not in without_room and (offer := offer_for(demand)):
+                assignment = allotment.accept(offer, lane, attempt.run_seq, demand, attempt.configuration_id)
+            else:
+                without_room.add(kind)
+            if assignment or may_leave:
+                del self._movers[attempt]
+                spec = self._context.configuration(attempt.configuration_id).spec
+                allowance = allowance_after(attempt, load, spec, situation.now)
+                yield Withdrawal(attempt, lane.key, allowance, motive.text), assignment
+
+    def _motive(self, attempt: Placed, load: ShardLoad, now: float) -> Motive | None:
+        return motive_to_move(
+            attempt,
+            load,
+            self._context.configuration(attempt.configuration_id).spec,
+            Watch(now, self._began_at, self._context.periods.move_after),
+            is_watched=load.problem not in (shard_queries.UNSERVED, shard_queries.NOT_YET_HEARD_FROM),
+        )
+
+    def _lane_of(self, attempt: Placed) -> Lane:
+        configuration = self._context.configuration(attempt.configuration_id)
+        if configuration.needs_id:
+            self._context.known_needs[configuration.needs_id] = configuration.needs
+        return Lane.of(attempt.queue, configuration, attempt.depth)
+
+
+def _without(lane: Lane, blocking: set[str], loads: dict[str, ShardLoad]) -> Lane | None:
+    """The lane for a run that is not to return to those shards. None if it has no other."""
+    if not blocking:
+        return lane
+    others = tuple(name for name in lane.shards or loads if name not in blocking)
+    return structs.replace(lane, shards=others) if others else None
+
+
+def _is_better_off_queued(attempt: Placed, lane: Lane, demand: Demand, allotment: Allotment) -> bool:
+    """Whether it should give up its place even though no other shard has room just now."""
+    if attempt.is_blocked:
+        return any(allotment.has_home(lane, each) for each in demand.forms)
+    # It was sent while the shard's nodes were others, or were not known.
+    return attempt.trouble == Trouble.UNSCHEDULABLE and not allotment.could_hold(attempt.shard, demand)
+
+
+def _suspects(tx: Transaction) -> tuple[dict[str, ShardLoad], list[Placed], dict[int, set[str]]]:
+    loads = {load.terms.name: load for load in shard_queries.loads(tx)}
+    lost = [name for name, load in loads.items() if load.problem]
+    draining = [name for name, load in loads.items() if load.cordon and load.cordon.is_draining]
+    suspects = placed.in_difficulty(tx, lost, draining)
+    return loads, suspects, placed.blocking_shards(tx, [each.run_seq for each in suspects])

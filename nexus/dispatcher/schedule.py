@@ -1,0 +1,110 @@
+"""Schedule: observe, decide, and store an attempt for each run that may start.
+
+Limits need one view, so only the holder of the dispatcher's lease decides.
+It calls no shard, and therefore no shard can hold it up.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from nexus.admission.assigner import Assignment
+from nexus.admission.decide import Round
+from nexus.admission.lanes import Lane
+from nexus.admission.shares import Turns
+from nexus.dispatcher.lane_reader import LaneReader
+from nexus.dispatcher.moves import Relocator
+from nexus.dispatcher.timeouts import end_overdue, end_unsupplied
+from nexus.runtime.context import AT_ONCE, Context, Duty, Pause
+from nexus.runtime.snapshots import Observer
+from nexus.service.explain import Explainer
+from nexus.store.database import Transaction
+from nexus.store.queries import waiting
+from nexus.store.queries.fleet import queues
+from nexus.store.transitions import placed
+
+T = TypeVar("T")
+_Decision = tuple[placed.Withdrawal | None, Assignment | None]
+
+MAX_PER_ROUND = 500
+MAX_ROUND_SECONDS = 1  # Slow plugins must not keep what has been decided from being launched.
+CHORE_SECONDS = 1
+
+
+class Scheduler:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._observer = Observer(context)
+        self._explainer = Explainer(context, self._observer)
+        self._relocator = Relocator(context)
+        self._reader = LaneReader(context)
+        self._turns = Turns()
+        self._chores_due_at = -math.inf
+        self._has_more_overdue = False
+
+    def step(self) -> Pause:
+        context = self._context
+        until_chores = self._chores_due_at - context.database.clock()
+        if until_chores <= 0 or self._has_more_overdue:
+            self._has_more_overdue = end_overdue(context, self._explainer)
+        if until_chores <= 0:
+            self._relocator.look()
+            self._chores_due_at = context.database.clock() + CHORE_SECONDS
+        lanes = context.database.read(waiting.lanes)
+        self._reader.forget_all_but(lanes)
+        if ((lanes or self._relocator.lanes) and self._decide(lanes)) or self._has_more_overdue:
+            return AT_ONCE
+        # What this step was nudged for may be among the chores that it skipped.
+        return min(until_chores, CHORE_SECONDS) if until_chores > 0 else None
+
+    def _decide(self, lanes: Sequence[Lane]) -> bool:
+        """True if it stopped short."""
+        context = self._context
+        situation = self._observer.situation({*lanes, *self._relocator.lanes})
+        # Not known if the lane was empty a moment ago. Whatever has entered it since has sent a nudge.
+        lanes = [lane for lane in lanes if not lane.needs or lane.needs in context.known_needs]
+        this_round = Round(situation, self._turns, context.periods.reserve_after, self._reader.look_further)
+        moves, _ = _a_rounds_worth(self._relocator.moves(situation, this_round.allotment))
+        in_order = self._reader.open([lane for lane in lanes if this_round.is_open_to(lane)])
+        assignments, has_more = _a_rounds_worth(this_round.admit(in_order))
+        reservations = this_round.close()
+        is_reserving_anew = reservations != situation.reservations
+        decisions: list[_Decision] = [*moves, *((None, each) for each in assignments)]
+        recorded = context.quarantine.handle(
+            "schedule", decisions, _key_of, lambda some: context.write(_record, some)
+        )
+        if is_reserving_anew:
+            context.write(queues.set_reserved, reservations)
+        for shard in {each.shard for each in (*assignments, *(onward for _, onward in moves)) if each}:
+            context.signals.nudge(Duty.LAUNCH, shard)
+        for shard in {withdrawal.attempt.shard for withdrawal, _ in moves}:
+            context.signals.nudge(Duty.CLEAN_UP, shard)
+        unfinished = [end_unsupplied(context, lane, situation.shards) for lane in lanes if lane.needs]
+        has_moved = any(withdrawal for withdrawal, _ in recorded)
+        return (has_more and bool(recorded)) or has_moved or any(unfinished)
+
+
+def _a_rounds_worth(decisions: Iterator[T]) -> tuple[list[T], bool]:
+    """With whether there may be more."""
+    taken, deadline = [], math.inf
+    for decision in decisions:
+        deadline = min(
+            deadline, time.monotonic() + MAX_ROUND_SECONDS
+        )  # Or a slow start would leave it one each time.
+        taken.append(decision)
+        if len(taken) == MAX_PER_ROUND or time.monotonic() > deadline:
+            return taken, True
+    return taken, False
+
+
+def _key_of(decision: _Decision) -> str:
+    withdrawal, assignment = decision
+    return str(withdrawal.attempt.run_seq if withdrawal else assignment and assignment.run_seq)
+
+
+def _record(tx: Transaction, decisions: Sequence[_Decision]) -> None:
+    withdrawals = [withdrawal for withdrawal, _ in decisions if withdrawal]
+    done = {None, *(placed.withdraw(tx, withdrawals) if withdrawals else ())}
+    if assignments := [onward for withdrawal, onward in decisions if onward and withdrawal in done]:
+        waiting.open_attempts(tx, assignments)

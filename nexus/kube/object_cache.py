@@ -1,0 +1,140 @@
+"""One namespace's Secrets, ConfigMaps, templates and workgroups: a mirror of them, and calls on them."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakSet
+
+import structlog
+
+from nexus.kube.cluster import Cluster, ClusterError, Object
+from nexus.kube.informer import MAX_PAUSE_SECONDS, Changed, Listed, mirror
+from nexus.kube.reserved import behind_token
+from nexus.sync.rules.digests import CONTENT, RESOURCE_KINDS, Holding, holding_of, reserved_among
+from nexus.templates.models import API_VERSION
+from nexus.templates.needs import SECRET, kind_and_name
+
+log = structlog.get_logger()
+
+NOT_YET_LISTED = "it has not answered yet"
+
+# Helm keeps a large Secret for each revision of each release.
+_SELECTORS = {SECRET: {"fieldSelector": "type!=helm.sh/release.v1"}}
+
+
+@dataclass(frozen=True)
+class View:
+    revision: int  # Grows with every change.
+    holdings: Mapping[str, Holding]
+    outages: Mapping[str, str]  # By kind: why its holdings may be out of date.
+    never_listed: frozenset[str]  # The kinds of which nothing at all is known.
+    reserved: frozenset[str] = frozenset()  # The items that are Nexus's own.
+
+
+def no_crd(kind: str) -> str:
+    return f"it has no CRD for {kind}"
+
+
+class Shelf:
+    """Nothing is watched until the first `view`."""
+
+    def __init__(self, cluster: Cluster, namespace: str) -> None:
+        self.namespace = namespace
+        self._listeners: WeakSet[threading.Event] = WeakSet()  # Each is set on any change.
+        self._cluster = cluster
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        self._unwatched = list(CONTENT)
+        self._holdings: dict[str, dict[str, Holding]] = {kind: {} for kind in CONTENT}
+        self._outages = dict.fromkeys(CONTENT, NOT_YET_LISTED)
+        self._never_listed = frozenset(CONTENT)
+        self._revision = 0
+        self._view = View(-1, {}, {}, frozenset())
+
+    def view(self, listener: threading.Event | None = None) -> View:
+        with self._lock:
+            if listener:
+                self._listeners.add(listener)
+            while self._unwatched:
+                threading.Thread(
+                    target=self._follow, args=[self._unwatched.pop()], name="shelf", daemon=True
+                ).start()
+            if self._view.revision != self._revision:
+                holdings = {item: each for kind in self._holdings.values() for item, each in kind.items()}
+                reserved = reserved_among(holdings, behind_token(self._cluster, self.namespace))
+                self._view = View(self._revision, holdings, dict(self._outages), self._never_listed, reserved)
+            return self._view
+
+    def get(self, item: str) -> Object | None:
+        try:
+            return self._cluster.call("GET", self._path_of(item))
+        except ClusterError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def create(self, document: Object) -> Object:
+        return self._cluster.call("POST", self._path_of(document["kind"]), body=document)
+
+    def replace(self, item: str, document: Object) -> Object:
+        """Fails if the object has changed since the document's `resourceVersion`."""
+        return self._cluster.call("PUT", self._path_of(item), body=document)
+
+    def delete(self, item: str, as_read: Object) -> None:
+        """Fails if it has changed since, and so may no longer be ours. What it owns is spared."""
+        seen = {field: as_read["metadata"][field] for field in ("uid", "resourceVersion")}
+        policy = "Orphan" if kind_and_name(item)[0] in RESOURCE_KINDS else "Background"
+        self._cluster.call(
+            "DELETE", self._path_of(item), body={"preconditions": seen, "propagationPolicy": policy}
+        )
+
+    def set_status(self, item: str, status: Object) -> None:
+        self._cluster.call("PATCH", f"{self._path_of(item)}/status", body={"status": status})
+
+    def add_event(self, event: Object) -> None:
+        self._cluster.call("POST", self._path_of("Event"), body=event)
+
+    def close(self) -> None:
+        with self._lock:
+            self._stop.set()
+            self._note_change()
+
+    def _path_of(self, kind_or_item: str) -> str:
+        kind, name = kind_and_name(kind_or_item)
+        group = f"/apis/{API_VERSION}" if kind in RESOURCE_KINDS else "/api/v1"
+        return f"{group}/namespaces/{self.namespace}/{kind.lower()}s/{name}".rstrip("/")
+
+    def _follow(self, kind: str) -> None:
+        path, query = self._path_of(kind), _SELECTORS.get(kind, {})
+        while not self._stop.is_set():
+            try:
+                for event in mirror(self._cluster, path, query, partial(holding_of, kind), self._stop):
+                    self._apply(kind, event)
+            except Exception as error:
+                log.exception("watch_failed", kind=kind)
+                self._apply(
+                    kind, ClusterError(f"{type(error).__name__} in the server; its log has the details")
+                )
+                self._stop.wait(MAX_PAUSE_SECONDS)
+
+    def _apply(self, kind: str, event: Listed[Holding] | Changed[Holding] | ClusterError) -> None:
+        with self._lock:
+            match event:
+                case ClusterError():
+                    lacks_crd = event.status == 404 and kind in RESOURCE_KINDS
+                    self._outages[kind] = no_crd(kind) if lacks_crd else str(event)
+                case Listed(holdings):
+                    self._holdings[kind] = {holding.item: holding for holding in holdings}
+                    self._outages.pop(kind, None)
+                    self._never_listed -= {kind}
+                case Changed(holding, deleted=True):
+                    self._holdings[kind].pop(holding.item, None)
+                case Changed(holding):
+                    self._holdings[kind][holding.item] = holding
+            self._note_change()
+
+    def _note_change(self) -> None:
+        self._revision += 1
+        for listener in self._listeners:
+            listener.set()

@@ -1,0 +1,1 @@
+"""Background work that no run waits for: retention, webhooks, activity figures and audits."""

@@ -1,0 +1,92 @@
+"""Audit: where the database and a shard disagree. It reads the shard itself, and changes nothing unasked."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+
+from msgspec import Struct
+
+from nexus.runs.stages import AWAITING_REMOVAL, WITH_LIVE_JOB, AttemptState, Propagation
+from nexus.shards.protocol import AnyJob, Shard
+from nexus.store import migrate
+from nexus.store.database import Database
+from nexus.store.transitions import attempts
+from nexus.store.transitions.attempts import Recorded
+from nexus.templates.labels import INSTALLATION, RUN_ID, attempt_of
+
+# Clean-up that is less late than this is taken to be under way.
+OVERDUE_SECONDS = 60
+
+
+class Kind(StrEnum):
+    LEFTOVER_JOB = "leftover-job"
+    UNKNOWN_JOB = "unknown-job"
+    RUN_WITHOUT_JOB = "run-without-job"
+
+
+class Discrepancy(Struct, frozen=True):
+    kind: Kind
+    shard: str
+    job: str
+    uid: str
+    run: str | None
+    is_running: bool
+    why: str
+
+
+def audit(database: Database, shard: Shard) -> list[Discrepancy]:
+    installation, name = database.read(migrate.installation_id), shard.terms.name
+    # An attempt is stored before its Job is made, so in this order a new Job is never taken for unknown.
+    jobs = shard.inventory()
+    recorded = database.read(attempts.of_runs, list({job.labels.get(RUN_ID, "") for job in jobs}))
+    found = []
+    for job in jobs:
+        attempt = attempt_of(job.labels, installation)
+        record = recorded.get(attempt) if attempt else None
+        # The record's shard is not compared: two kubeconfigs may lead to one cluster.
+        if attempt is None or record is None:
+            run_id, kind, why = None, Kind.UNKNOWN_JOB, _whose(job, installation)
+        # It may have been cleaned up since the listing.
+        elif (unwanted := _why_unwanted(job, record, database.clock())) and shard.find(attempt):
+            run_id, kind, why = attempt.run_id, Kind.LEFTOVER_JOB, unwanted
+        else:
+            continue
+        found.append(Discrepancy(kind, name, job.name, job.uid, run_id, not job.ended, why))
+    return [*found, *_runs_without_jobs(database, shard, {job.uid for job in jobs})]
+
+
+def delete(shard: Shard, job: Discrepancy) -> bool:
+    """Call again until it returns True. Jobs that this one owns are spared: each is judged by itself."""
+    return shard.remove(job.job, job.uid, Propagation.ORPHAN)
+
+
+def _whose(job: AnyJob, installation: str) -> str:
+    if INSTALLATION not in job.labels:
+        return "It has no installation's label, so upstream Nexus made it."
+    if job.labels[INSTALLATION] != installation:
+        return f"It belongs to another installation, {job.labels[INSTALLATION]}."
+    return "It has this installation's label, but the database has no such attempt. Was that restored?"
+
+
+def _why_unwanted(job: AnyJob, record: Recorded, now: float) -> str | None:
+    if record.state is AttemptState.ASSIGNED:
+        return None
+    if job.uid != record.job_uid:
+        return "It is not the Job that was recorded for its attempt."
+    if record.state is AttemptState.REMOVED:
+        return "Its attempt has ended, and its Job was thought to be gone."
+    overdue = now - (record.kept_until or 0)
+    if record.state in AWAITING_REMOVAL and record.run_is_final and overdue > OVERDUE_SECONDS:
+        return "Its run has ended, and its removal is overdue."
+    return None
+
+
+def _runs_without_jobs(database: Database, shard: Shard, listed: set[str]) -> Iterator[Discrepancy]:
+    for attempt, uid in database.read(attempts.with_live_jobs, shard.terms.name).items():
+        if uid in listed or ((job := shard.find(attempt)) and job.uid == uid):  # Newer than the listing.
+            continue
+        record = database.read(attempts.of_runs, [attempt.run_id]).get(attempt)
+        if record and record.state in WITH_LIVE_JOB:  # Else it has ended since, and was cleaned up.
+            why = "Its Job is gone. The run fails once a server or worker watches this shard."
+            yield Discrepancy(
+                Kind.RUN_WITHOUT_JOB, shard.terms.name, attempt.job_name, uid, attempt.run_id, False, why
+            )

@@ -1,0 +1,105 @@
+"""Retention: delete finished runs if a period is set for that, and the objects of all deleted runs."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import structlog
+
+from nexus.errors import Unavailable
+from nexus.runtime.context import Context, Pause
+from nexus.store.database import Transaction
+from nexus.store.objects import DRAFT_PREFIX, MARK_PREFIX
+from nexus.store.queries import recommendations
+from nexus.store.queries.fleet import members
+from nexus.store.transitions import expiry
+
+log = structlog.get_logger()
+
+BATCH = 200
+MAX_FAILURES = 5
+BREATH_SECONDS = 0.05  # Lets SQLite's other writers in between batches.
+REST_SECONDS = 60
+SWEEP_SECONDS = 24 * 3600
+# An object is written before its run is stored.
+MIN_ORPHAN_SECONDS = 3600
+
+_RUN_OBJECT = re.compile(r"([0-9a-f-]{36})\.(?:payload|result-\w+)")
+
+
+class Retention:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._objects: Iterator[tuple[str, float]] | None = None
+        self._next_sweep = 0.0
+        self._last_key = ""
+
+    def step(self) -> Pause:
+        context = self._context
+        has_more = [
+            math.isfinite(context.periods.retention) and self._expire_runs(),
+            context.write(expiry.delete_configurations, BATCH) == BATCH,
+        ]
+        context.write(self._forget)
+        # Last, so that an outage of the object store holds up nothing else.
+        has_more += [self._delete_objects(), self._sweep_objects()]
+        return BREATH_SECONDS if any(has_more) else min(REST_SECONDS, context.periods.retention / 2 + 1)
+
+    def _forget(self, tx: Transaction) -> None:
+        members.forget_those_gone_since(tx, tx.now - SWEEP_SECONDS)
+        recommendations.forget_before(tx, tx.now - self._context.periods.retention)
+
+    def _expire_runs(self) -> bool:
+        """True if any went: the runs that they needed may be free to go now."""
+        context, quarantine = self._context, self._context.quarantine
+        cutoff = context.database.clock() - context.periods.retention
+        if sweep_ids := context.database.read(expiry.expired_sweeps, cutoff, BATCH):
+            context.write(expiry.delete_expired_sweeps, sweep_ids, cutoff)
+        expired = context.database.read(expiry.expired_runs, cutoff, BATCH + quarantine.size("retention"))
+        gone = quarantine.handle(
+            "retention", expired, str, lambda some: context.write(expiry.delete_runs, some)
+        )
+        if gone:
+            log.info("runs_expired", count=len(gone))
+        return bool(gone or sweep_ids)
+
+    def _delete_objects(self) -> bool:
+        """The rows went first, so that no run is ever seen without its objects."""
+        context, deleted = self._context, []
+        keys, failures = context.database.read(expiry.objects_to_delete, self._last_key, BATCH), 0
+        for key in keys:
+            self._last_key = key
+            try:
+                context.objects.delete(key)
+                deleted.append(key)
+            except Unavailable:  # The store may refuse only some, so the next step goes on after them.
+                if (failures := failures + 1) == MAX_FAILURES:
+                    break
+        if deleted:
+            context.write(expiry.forget_objects, deleted)
+        if len(keys) < BATCH and failures < MAX_FAILURES:
+            self._last_key = ""
+        return len(keys) == BATCH and bool(deleted)
+
+    def _sweep_objects(self) -> bool:
+        """Finds what a crash or an outage left behind: objects that no run refers to."""
+        context, now = self._context, self._context.database.clock()
+        if now < self._next_sweep:
+            return False
+        listing, self._objects = self._objects or context.objects.list(), None  # An error starts it afresh.
+        page = list(islice(listing, BATCH))
+        old = [key for key, written_at in page if written_at < now - SWEEP_SECONDS]
+        # Without a period these stay: they may belong to a later state of a database that was restored.
+        cutoff = now - max(context.periods.retention, MIN_ORPHAN_SECONDS)
+        run_of = {key: match[1] for key, at in page if at < cutoff and (match := _RUN_OBJECT.fullmatch(key))}
+        in_use = context.database.read(expiry.object_keys, list(run_of.values())) if run_of else set()
+        in_use.update(member.profile.mark or "" for member in context.database.read(members.known))
+        for key in (*run_of, *(key for key in old if key.startswith((DRAFT_PREFIX, MARK_PREFIX)))):
+            if key not in in_use:
+                context.objects.delete(key)
+        if len(page) == BATCH:
+            self._objects = listing
+        else:
+            self._next_sweep = now + SWEEP_SECONDS
+        return self._objects is not None

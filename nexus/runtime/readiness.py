@@ -1,0 +1,38 @@
+"""Which shards lack a Secret or a ConfigMap that waiting runs need."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from nexus.admission.capacity import ShardLoad
+from nexus.admission.lanes import Lane
+from nexus.runtime.context import Context
+from nexus.store.queries import waiting
+from nexus.store.queries.fleet import sync_statuses
+from nexus.sync.rules.statuses import first_lack
+from nexus.templates.needs import Needs
+
+
+def needs_of_lanes(context: Context, lanes: Iterable[Lane]) -> dict[str, Needs]:
+    """By their id. A lane that has emptied meanwhile is left out."""
+    known = context.known_needs
+    found = {}
+    for lane in lanes:
+        if needs := known.get(lane.needs):
+            found[lane.needs] = needs
+        elif lane.needs:
+            for stored in context.database.read(waiting.first_configuration_ids, lane):
+                if context.is_readable(stored, lane.queue):
+                    found[lane.needs] = known[lane.needs] = context.configuration(stored).needs
+                    break
+    return found
+
+
+def note_lacks(context: Context, loads: Sequence[ShardLoad], needs_by_id: Mapping[str, Needs]) -> None:
+    supplied = [load for load in loads if load.is_supplied]
+    if not (supplied and needs_by_id):
+        return
+    items = sorted({item for needs in needs_by_id.values() for item in needs})
+    by_shard = context.database.read(sync_statuses.of_items, items)
+    for load in supplied:
+        for needs_id, needs in needs_by_id.items():
+            if lack := first_lack(needs, by_shard[load.terms.name]):
+                load.lacks[needs_id] = lack

@@ -1,0 +1,1 @@
+"""What a request does: submit, report, cancel, retry, delete, explain, and read logs and results."""

@@ -1,0 +1,124 @@
+"""Explain: why runs are where they are, from the same situation as the dispatcher decides by."""
+
+import threading
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from nexus.access.rights import ANYONE, Caller
+from nexus.admission.assigner import Explanation
+from nexus.admission.estimates import ordinal, roughly, seconds_to_start
+from nexus.admission.lanes import Lane, parse_lane
+from nexus.admission.reasons import Wait, reason_on_shard, wait_of
+from nexus.runs.jobs import LACK_OF_ROOM
+from nexus.runs.records import Run
+from nexus.runtime.context import Context
+from nexus.runtime.snapshots import Observer
+from nexus.store.database import Transaction
+from nexus.store.queries import waiting
+from nexus.store.queries.fleet import queues
+from nexus.store.queries.fleet import shards as shard_queries
+from nexus.store.transitions import gates
+
+UNREADABLE = (
+    "Its stored configuration cannot be read, and the server's log says why. "
+    "It goes on when that is mended, or you can cancel it."
+)
+
+
+class Answer(Struct, frozen=True):
+    text: str
+    wait: Wait | None = None
+    position: int | None = None
+    seconds_to_start: float | None = None
+    placement: Explanation | None = None
+
+
+class Explainer:
+    def __init__(self, context: Context, observer: Observer) -> None:
+        self._context = context
+        self._observer = observer
+        self._lock = threading.Lock()
+
+    def reasons(self, runs: Sequence[Run], reader: Caller = ANYONE) -> list[str | None]:
+        """None for a run that has finished."""
+        unreadable = {run.id: UNREADABLE for run in runs if self._is_unreadable(run)}
+        rest = [run for run in runs if run.id not in unreadable]
+        waits, others = (
+            self._waits(rest, reader),
+            self._on_shards(rest, reader) | self._held(rest) | unreadable,
+        )
+        return [waits[run.id].reason(run.queue) if run.id in waits else others.get(run.id) for run in runs]
+
+    def why(self, run: Run, reader: Caller = ANYONE) -> Answer:
+        database = self._context.database
+        if not run.lane or self._is_unreadable(run):
+            placement = database.read(waiting.explanation, run.attempt.id) if run.attempt else None
+            ending = f"It ended {run.stage}. {run.failure_cause or ''}".rstrip()
+            return Answer(self.reasons([run], reader)[0] or ending, placement=placement)
+        sees_queue, wait = reader.reads_all_of(run.queue), self._waits([run], reader)[run.id]
+        position = database.read(waiting.position, run, None if sees_queue else reader)
+        is_counted = position <= waiting.MAX_POSITION
+        has_basis = wait.will_pass and is_counted and sees_queue
+        seconds = database.read(_estimate, run.queue, position) if has_basis else None
+        place = ordinal(position) if is_counted else f"Behind more than {waiting.MAX_POSITION:,} runs"
+        place += "" if sees_queue else " among the runs that you may read"
+        clauses = [
+            f"{place} in queue {run.queue}" + (f", which {wait.queue}" if wait.queue else ""),
+            *wait.clauses(),
+        ]
+        if seconds is not None:
+            clauses.append(f"likely start in about {roughly(seconds)}")
+        return Answer("; ".join(clauses) + ".", wait, position if is_counted else None, seconds)
+
+    def _is_unreadable(self, run: Run) -> bool:
+        return not (run.stage.is_final or self._context.is_readable(run.configuration_id, run.queue))
+
+    def _held(self, runs: Sequence[Run]) -> dict[str, str]:
+        held = [run for run in runs if run.held_lane]
+        return self._context.database.read(gates.reasons, held) if held else {}
+
+    def _waits(self, runs: Sequence[Run], reader: Caller) -> dict[str, Wait]:
+        lanes = {run.id: parse_lane(run.lane) for run in runs if run.lane}
+        if not lanes:
+            return {}
+        by_run, known = {}, dict[tuple[Lane, str, int], Wait]()
+        with self._lock:
+            situation = self._observer.situation(set(lanes.values()))
+            if reader.reads_all_runs:
+                self._context.database.read(shard_queries.note_lingering, situation.shards)
+            favoured = {*situation.reservations.shards.values(), *situation.reservations.quotas.values()}
+            for run in runs:
+                if lane := lanes.get(run.id):
+                    kind = lane, run.configuration_id, run.seq if run.seq in favoured else 0
+                    if kind not in known:
+                        demand = self._context.demand(run.configuration_id, run.queue, None)
+                        known[kind] = wait_of(
+                            run.seq, lane, demand, situation, tells_counts=reader.reads_all_runs
+                        )
+                    by_run[run.id] = known[kind]
+        return by_run
+
+    def _on_shards(self, runs: Sequence[Run], reader: Caller) -> dict[str, str]:
+        context = self._context
+        placed = [(run, run.attempt) for run in runs if run.attempt and not (run.lane or run.stage.is_final)]
+        loads = context.database.read(shard_queries.loads) if placed else []
+        if any(run.depth and attempt.trouble in LACK_OF_ROOM for run, attempt in placed):
+            context.database.read(queues.note_lenders, loads, {})
+        by_name = {load.terms.name: load for load in loads}
+        return {
+            run.id: reason_on_shard(
+                attempt,
+                run.depth,
+                context.configuration(run.configuration_id).spec,
+                by_name.get(attempt.shard),
+                tells_counts=reader.reads_all_runs,
+            )
+            for run, attempt in placed
+        }
+
+
+def _estimate(tx: Transaction, queue: str, position: int) -> float | None:
+    heads = waiting.first_pages(tx, [lane for lane in waiting.lanes(tx) if lane.queue == queue], 1)
+    since = min((head.received_at for page in heads.values() for head in page), default=tx.now)
+    return seconds_to_start(position, waiting.recent_starts(tx, queue), since, tx.now)

@@ -1,0 +1,26 @@
+"""A run's links, signed afresh each time that it is read."""
+
+from nexus.credentials import payload_path, result_path
+from nexus.runs.records import Run
+from nexus.runtime.context import Context
+from nexus.templates.models import PayloadConfiguration
+from nexus.templates.units import parse_duration
+
+RESULT_LINK_SECONDS = 24 * 3600
+
+
+def payload_link(context: Context, run: Run) -> str:
+    settings = PayloadConfiguration()
+    if context.is_readable(run.configuration_id, run.queue):
+        settings = context.configuration(run.configuration_id).spec.payload_configuration
+    valid_for = parse_duration(run.payload_valid_for or settings.payload_valid_for)
+    path = payload_path(run.algorithm, run.id)
+    return context.credentials.link(path, context.database.clock(), valid_for, run.content_hash)
+
+
+def result_link(context: Context, run: Run) -> str | None:
+    """To the stored result, or else whatever address the algorithm reported."""
+    if not run.has_stored_result:
+        return run.result_uri
+    path = result_path(run.algorithm, run.id)
+    return context.credentials.link(path, context.database.clock(), RESULT_LINK_SECONDS)

@@ -1,0 +1,91 @@
+"""Reading a run's stored output from attempt to attempt, while more of it may be arriving."""
+
+from nexus.errors import NotFound
+from nexus.runs.logs import notice
+from nexus.runs.records import AttemptId
+from nexus.runs.stages import LIVE
+from nexus.runtime.context import Context
+from nexus.store.queries import logs, runs
+from nexus.store.queries.logs import Piece
+
+# How long to wait for the rest of the log of an attempt that is over, while none of it arrives.
+PATIENCE_SECONDS = 30
+# Schema 0006 stored only the end of a log: 32 KiB at most, and 200 lines of a pod's.
+TAIL_BYTES, TAIL_LINES = 32 << 10, 200
+
+Position = tuple[int, int]  # An attempt's number, and the bytes of its output that have been read.
+
+
+class Follower:
+    def __init__(
+        self, context: Context, run_id: str, position: Position | None, patience: float = PATIENCE_SECONDS
+    ) -> None:
+        self.position = max(position or (1, 0), (1, 0))
+        self.is_done = False
+        self.is_idle = False  # No attempt is under way.
+        self.is_up_to_date = False  # All that a run which is still going has written so far has been read.
+        self.has_finished = False  # The run has its outcome, although its process may still be writing.
+        self._database = context.database
+        self._run_id = run_id
+        self._patience = patience
+        self._waiting_since: float | None = None
+        self._is_in_line = False
+
+    def read(self) -> list[tuple[Position, str]]:
+        """The next texts, each with the position after it."""
+        run = self._database.read(runs.get, self._run_id)
+        if run is None:
+            raise NotFound(f"There is no run {self._run_id}.")
+        self.has_finished = run.stage.is_final
+        while True:
+            number, offset = self.position
+            attempt = AttemptId(run.id, number)
+            # This is read before the pieces, or the last piece could be stored between the two reads.
+            progress = self._database.read(logs.progress, attempt)
+            self.is_idle = self.is_up_to_date = progress is None
+            if progress is None:
+                self.is_done = self.has_finished
+                return []
+            pieces = self._database.read(logs.pieces_after, attempt, offset)
+            self.is_up_to_date = progress.state in LIVE and len(pieces) < logs.PIECES_PER_READ
+            if pieces:
+                self._waiting_since = None
+                return [self._advance(piece) for piece in pieces]
+            if progress.state in LIVE:
+                return []
+            if progress.needs_log:
+                self._waiting_since = self._waiting_since or self._database.clock()
+                if self._database.clock() < self._waiting_since + self._patience:
+                    return []
+                rest = self._notice(
+                    f"The end of attempt {number} has not been read from shard {progress.shard} yet."
+                )
+            else:
+                rest = "" if offset else self._stored_tail(progress.last_lines or "")
+            self.position, self._waiting_since = (number + 1, 0), None
+            if rest:
+                return [(self.position, self._passed_on(rest))]
+
+    def _advance(self, piece: Piece) -> tuple[Position, str]:
+        (number, offset), stored = self.position, piece.text()
+        # An attempt's output starts on a line of its own.
+        text = "\n" if self._is_in_line and not offset else ""
+        if (missing := piece.starts_at - offset) > 0:
+            text = self._notice(f"{missing:,} bytes were left out here, because the log grew too long.")
+        if stored is None:
+            text += self._notice(f"{piece.ends_at - piece.starts_at:,} bytes are damaged in the database.")
+        else:
+            text += stored[max(0, -missing) :].decode(errors="replace")
+        self.position = number, piece.ends_at
+        return self.position, self._passed_on(text)
+
+    def _stored_tail(self, tail: str) -> str:
+        may_be_cut = len(tail.encode()) >= TAIL_BYTES or len(tail.splitlines()) == TAIL_LINES
+        return self._notice("Only the end of this log was stored.") + tail if may_be_cut else tail
+
+    def _notice(self, sentence: str) -> str:
+        return ("\n" if self._is_in_line else "") + notice(sentence)
+
+    def _passed_on(self, text: str) -> str:
+        self._is_in_line = not text.endswith("\n")
+        return text

@@ -1,0 +1,99 @@
+"""Retry: a new run with an earlier one's request, under its template as that is now."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+from graphlib import TopologicalSorter
+
+import msgspec
+from msgspec import structs
+
+from nexus.access.rights import Caller, inherited
+from nexus.errors import Conflict, Forbidden, InvalidRequest, NexusError, NotFound, Unavailable
+from nexus.runs.ids import run_ids
+from nexus.runs.records import Blob, Run
+from nexus.runtime.context import Context
+from nexus.service.permissions import require_managing
+from nexus.service.submit.intake import Intake
+from nexus.service.submit.preparation import Preparer, Submission, require_right
+from nexus.store.objects import read_whole
+from nexus.store.queries import runs
+from nexus.store.transitions import retries
+from nexus.store.transitions.submissions import NewRun
+
+
+def retry(
+    context: Context, intake: Intake, caller: Caller, earlier: Sequence[Run]
+) -> dict[str, str | NexusError]:
+    """For each run, its retry's id or why it has none. A run is retried once: asking again gives that one."""
+
+    @cache
+    def preparer_for(submitter: str | None, bequest: str | None) -> Preparer:
+        """Someone else's run stays theirs, and gains none of the rights of the operator who retries it."""
+        owner = caller if submitter == caller.name else Caller(submitter, inherited(bequest))
+        return intake.preparer(owner, caller.attempt)
+
+    database, prepared = context.database, list[NewRun]()
+    payloads = database.read(runs.payloads_of, [run.id for run in earlier])
+    by_id = {run.id: run for run in sorted(earlier, key=lambda run: run.seq)}
+    upstreams = database.read(retries.latest_upstreams, [run.id for run in earlier if run.has_dependencies])
+    parents = database.read(runs.get_many, list({run.parent.run_id for run in earlier if run.parent}))
+    open_parents = {run.id for run in parents.values() if not run.refuses_children}
+    in_order = TopologicalSorter({run_id: by_id.keys() & upstreams.get(run_id, ()) for run_id in by_id})
+    answers, successors = dict[str, str | NexusError](), dict[str, str]()
+    for run_id, run in zip(run_ids(), map(by_id.__getitem__, in_order.static_order()), strict=False):
+        try:
+            require_managing(database, caller, run)
+            if run.retried_by:
+                answers[run.id] = run.retried_by
+                continue
+            if not run.stage.is_final:
+                raise Conflict(f"Run {run.id} is still {run.stage}. Cancel it first.")
+            if (payload := payloads.get(run.id)) is None:
+                raise NotFound(f"Run {run.id} has been deleted.")
+            require_right(caller, run.algorithm, run.queue)
+            after = tuple(successors.get(each, each) for each in upstreams.get(run.id, ()))
+            preparer = preparer_for(run.submitted_by, run.bequest)
+            preparer.vouch_for(after)
+            with context.memory.hold(payload.size if payload.key else 0, f"Retrying run {run.id}"):
+                new = preparer.prepare(run_id, _request_of(context, run, payload, after, open_parents))
+        except (InvalidRequest, Forbidden, NotFound) as error:
+            answers[run.id] = error
+            continue
+        except Unavailable:
+            intake.drop_objects(prepared)
+            raise
+        successors[run.id] = run_id
+        asker = "" if caller.name == run.submitted_by else f", asked for by {caller.title}"
+        remark = " ".join(filter(None, (f"It is a retry of run {run.id}{asker}.", new.remark)))
+        prepared.append(
+            structs.replace(
+                new, retry_of=run.id, sweep_id=run.sweep_id, sweep_row=run.sweep_row, remark=remark
+            )
+        )
+    if prepared:
+        stored = context.database.write(retries.store, prepared)
+        intake.note_stored(prepared, stored)
+        answers.update(zip(successors, stored, strict=True))
+    return answers
+
+
+def _request_of(
+    context: Context, run: Run, payload: Blob, after: tuple[str, ...], open_parents: Collection[str]
+) -> Submission:
+    overrides = context.configuration(run.configuration_id).overrides
+    return Submission(
+        run.algorithm,
+        msgspec.Raw(read_whole(context.objects, payload)),
+        overrides=msgspec.json.encode(overrides) if overrides else None,
+        tag=run.tag,
+        parent_id=run.parent.run_id if run.parent and run.parent.run_id in open_parents else None,
+        dry_run=run.dry_run,
+        queue=run.queue,
+        priority=run.priority,
+        api_version=run.api_version,
+        payload_valid_for=run.payload_valid_for,
+        after=after or None,
+        not_before=run.not_before,
+        is_fresh=True,
+        webhook=run.webhook,
+    )

@@ -1,0 +1,106 @@
+"""Group commit: the submissions that arrive during one commit share the next.
+
+Nothing waits for a batch to fill, and nobody is answered before their run is on disk. The writer
+takes its next batch by itself, so that it commits while the event loop answers the last one.
+"""
+
+import asyncio
+import logging
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+
+import structlog
+
+from nexus import metrics
+from nexus.errors import Unavailable
+from nexus.runtime.context import Context, Duty
+from nexus.store.transitions.submissions import MAX_BATCH, NewRun, RunWriter
+
+log = structlog.get_logger()
+
+# Large batches mean a flood, and a scheduling round after each would find the same full shards.
+NUDGE_GAP_SECONDS_PER_RUN = 0.003
+
+_Entry = tuple[NewRun, asyncio.Future[str]]
+
+
+class BufferFull(Unavailable):
+    pass
+
+
+class Buffer:
+    """Used from one event loop."""
+
+    def __init__(self, context: Context, capacity: int) -> None:
+        self._context = context
+        self._capacity = capacity
+        self._unanswered = 0
+        self._queue: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._nudge_pending = False
+        self._last_nudge = 0.0
+        self._writer = threading.Thread(target=self._write, name="buffer", daemon=True)
+        self._writer.start()
+
+    def add(self, run: NewRun) -> asyncio.Future[str]:
+        """Resolves to the id for the caller: the run's own, or the one that its idempotency key has."""
+        if self._unanswered >= self._capacity:
+            raise BufferFull(f"{self._capacity} submissions are already waiting to be stored.")
+        stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._unanswered += 1
+        self._queue.put((run, stored))
+        return stored
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._writer.join()
+
+    def _write(self) -> None:
+        writer = RunWriter(self._context.database)
+        while first := self._queue.get():
+            entries = [first, *self._take(MAX_BATCH - 1)]
+            answers = writer.store([run for run, _ in entries])
+            note_accepted(self._context, [run for run, _ in entries], answers)
+            if isinstance(outage := answers[-1], Unavailable):
+                behind = self._take(self._capacity)  # They would each wait out the same outage in turn.
+                entries, answers = entries + behind, [*answers, *[outage] * len(behind)]
+            with suppress(RuntimeError):  # The loop has closed, and nobody is left to answer.
+                first[1].get_loop().call_soon_threadsafe(self._answer, entries, answers)
+
+    def _take(self, limit: int) -> list[_Entry]:
+        entries = [self._queue.get() for _ in range(min(limit, self._queue.qsize()))]
+        if entries and entries[-1] is None:
+            self._queue.put(None)
+        return [entry for entry in entries if entry]
+
+    def _answer(self, entries: list[_Entry], answers: Sequence[str | Exception]) -> None:
+        self._unanswered -= len(entries)
+        for (_, stored), answer in zip(entries, answers, strict=True):
+            if stored.cancelled():
+                continue
+            if isinstance(answer, str):
+                stored.set_result(answer)
+            else:
+                stored.set_exception(answer)
+        if not self._nudge_pending:
+            self._nudge_pending = True
+            gap = NUDGE_GAP_SECONDS_PER_RUN * min(len(entries), MAX_BATCH)
+            asyncio.get_running_loop().call_at(self._last_nudge + gap, self._nudge)
+
+    def _nudge(self) -> None:
+        self._nudge_pending, self._last_nudge = False, asyncio.get_running_loop().time()
+        self._context.signals.nudge(Duty.SCHEDULE)
+
+
+def note_accepted(context: Context, offered: Sequence[NewRun], answers: Sequence[object]) -> None:
+    stored = [run for run, answer in zip(offered, answers, strict=True) if answer == run.id]
+    context.announce_arrival(stored)
+    now = context.database.clock()
+    metrics.note_durations(metrics.Step.BUFFER, [now - run.received_at for run in stored])
+    for queue, count in Counter(run.queue for run in stored).items():
+        metrics.ACCEPTED.labels(queue).inc(count)
+    if log.is_enabled_for(logging.DEBUG):  # A line for each would cost a fifth of an accept.
+        for run in stored:
+            log.debug("run_accepted", run=run.id, algorithm=run.configuration.algorithm, by=run.submitted_by)

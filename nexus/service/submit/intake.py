@@ -1,0 +1,172 @@
+"""Accepting runs, one at a time through the buffer or as a batch with a commit of its own."""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import structs
+
+from nexus.access.rights import ANYONE, Caller
+from nexus.catalog.cache import Catalog
+from nexus.errors import BatchRefused, Conflict, Forbidden, InvalidRequest
+from nexus.runs.ids import run_ids
+from nexus.runs.records import AttemptId, Sweep
+from nexus.runtime.context import Context, Duty
+from nexus.service.submit.buffer import Buffer, BufferFull, note_accepted
+from nexus.service.submit.preparation import Preparer, Submission, require_right
+from nexus.service.submit.queue_publisher import QueueBook
+from nexus.store.objects import discard
+from nexus.store.transitions.submissions import Idempotency, NewRun, earlier_submissions, store_all
+
+__all__ = ["Batch", "Intake", "Submission"]
+
+
+class Batch(msgspec.Struct, frozen=True):
+    submissions: Sequence[Submission | InvalidRequest]  # An error stands for an entry that cannot be read.
+    sweep: Sweep | None = None
+    first_row: int = 1
+    check_only: bool = False
+
+
+class Intake:
+    def __init__(self, context: Context, catalog: Catalog, queues: QueueBook, buffer: Buffer) -> None:
+        self._context = context
+        self._catalog = catalog
+        self._queues = queues
+        self._buffer = buffer
+        self._ids = run_ids()
+
+    def preparer(self, caller: Caller, spawner: AttemptId | None) -> Preparer:
+        return Preparer(self._context, self._catalog.snapshot, self._queues, caller, spawner)
+
+    async def submit(
+        self,
+        submission: Submission,
+        key: str | None = None,
+        spawner: AttemptId | None = None,
+        caller: Caller = ANYONE,
+    ) -> str:
+        """Return the run's id once the run is durable."""
+        # Before anything is said about the template. Its queue is checked once that is known.
+        require_right(caller, submission.algorithm, submission.queue or None)
+        preparer, run_id = self.preparer(caller, spawner), next(self._ids)
+        key = key and _scoped(key, caller)
+
+        def prepare() -> NewRun:
+            return preparer.prepare(
+                run_id, submission, Idempotency(key, _digest([submission])) if key else None
+            )
+
+        try:
+            run = await asyncio.to_thread(prepare) if preparer.may_block(submission) else prepare()
+        except InvalidRequest:
+            # A repeat gets its run even if the request could not be made afresh, say with its template gone.
+            if key and (
+                earlier := await asyncio.to_thread(self._replay, [Idempotency(key, _digest([submission]))])
+            ):
+                return earlier[0]
+            raise
+        return await (self._buffer_with_object(run) if run.payload.key else self._buffer.add(run))
+
+    def submit_all(
+        self, batch: Batch, key: str | None = None, spawner: AttemptId | None = None, caller: Caller = ANYONE
+    ) -> list[str]:
+        """Blocks until all of its runs are durable, or raises having stored none."""
+        keys: list[Idempotency] = []
+        if key and not batch.check_only:
+            readable = [each for each in batch.submissions if isinstance(each, Submission)]
+            digest = f"{_digest(readable)} {batch.sweep and batch.sweep.id} {batch.first_row}"
+            keys = [
+                Idempotency(f"{_scoped(key, caller)}\n\n{index}", digest)
+                for index in range(len(batch.submissions))
+            ]
+            if self._replay(keys[:1]):
+                return self._replay(keys)
+        prepared: list[NewRun] = []
+        try:
+            self._prepare_all(batch, keys, self.preparer(caller, spawner), caller, prepared)
+            answers = [] if batch.check_only else store_all(self._context.database, prepared)
+        except InvalidRequest:  # After any other failure the runs may exist, and need their objects.
+            self.drop_objects(prepared)
+            raise
+        if answers:
+            self.note_stored(prepared, answers)
+        return answers
+
+    def note_stored(self, offered: Sequence[NewRun], answers: Sequence[str]) -> None:
+        self.drop_objects([run for run, answer in zip(offered, answers, strict=True) if answer != run.id])
+        note_accepted(self._context, offered, answers)
+        self._context.signals.nudge(Duty.SCHEDULE)
+
+    def drop_objects(self, unstored: Sequence[NewRun]) -> None:
+        for run in unstored:
+            if run.payload.key:
+                discard(self._context.objects, run.payload.key)
+
+    def _prepare_all(
+        self,
+        batch: Batch,
+        keys: Sequence[Idempotency],
+        preparer: Preparer,
+        caller: Caller,
+        prepared: list[NewRun],
+    ) -> None:
+        faults, sweep = dict[int, str](), batch.sweep
+        for index, (run_id, entry) in enumerate(zip(run_ids(), batch.submissions, strict=False)):
+            try:
+                if isinstance(entry, InvalidRequest):
+                    raise entry
+                require_right(caller, entry.algorithm, entry.queue or None)
+                if sweep and entry.algorithm != sweep.algorithm:
+                    raise InvalidRequest(f"The sweep is one of {sweep.algorithm}, not {entry.algorithm}.")
+                run = preparer.prepare(
+                    run_id, entry, keys[index] if keys else None, keep=not (faults or batch.check_only)
+                )
+                prepared.append(
+                    structs.replace(run, sweep_id=sweep.id, sweep_row=batch.first_row + index)
+                    if sweep
+                    else run
+                )
+            except (InvalidRequest, Forbidden) as error:
+                faults[index] = str(error)
+        if faults:
+            raise BatchRefused(faults)
+
+    async def _buffer_with_object(self, run: NewRun) -> str:
+        try:
+            run_id = await self._buffer.add(run)
+        except (InvalidRequest, BufferFull):  # After any other failure the run may exist.
+            await asyncio.to_thread(self.drop_objects, [run])
+            raise
+        if run_id != run.id:
+            await asyncio.to_thread(self.drop_objects, [run])
+        return run_id
+
+    def _replay(self, keys: Sequence[Idempotency]) -> list[str]:
+        """The runs that these keys have made, if any."""
+        earlier = self._context.database.read(earlier_submissions, keys)
+        for answer in earlier.values():
+            if isinstance(answer, Conflict):
+                raise answer
+        if 0 < len(earlier) < len(keys):
+            raise Conflict(
+                "This Idempotency-Key was used for a batch of which some runs are no longer stored."
+            )
+        return [str(earlier[each]) for each in keys if earlier]
+
+
+def _scoped(key: str, caller: Caller) -> str:
+    """Each caller has keys of its own. No key holds a line break."""
+    return f"{caller.title}\n{key}" if caller.title else key
+
+
+def _digest(submissions: Sequence[Submission]) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for submission in submissions:
+        fields = {name: value for name, value in structs.asdict(submission).items() if value is not None}
+        if submission.not_before_varies:
+            fields.pop("not_before", None)
+        digest.update(msgspec.json.format(fields.pop("parameters"), indent=-1))  # Spacing is no difference.
+        digest.update(msgspec.json.encode(fields, order="sorted"))
+    return digest.hexdigest()

@@ -1,0 +1,264 @@
+"""From a caller's submission to a run that is ready to store: check it, and freeze its configuration."""
+
+import socket
+from collections.abc import Sequence
+
+import msgspec
+
+from nexus.access.rights import Caller, Role, bequest_of
+from nexus.access.webhooks import prefix_of
+from nexus.admission.lanes import Lane
+from nexus.admission.memory import taught
+from nexus.admission.queues import escapes_quota, never_within_quota
+from nexus.catalog.snapshot import Snapshot
+from nexus.errors import Forbidden, InvalidRequest
+from nexus.runs.payloads import canonical_digest, check_parameters, content_hash
+from nexus.runs.records import AttemptId, Blob, Parent, Run
+from nexus.runtime.context import Context
+from nexus.service.permissions import require_parenting
+from nexus.service.submit.queue_publisher import QueueBook
+from nexus.service.submit.schema_check import check_schema
+from nexus.service.submit.sources import Sources, current_sources
+from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES
+from nexus.store.queries import recommendations, runs
+from nexus.store.queries.memos import Memo
+from nexus.store.queries.short_ids import full_run_id, is_short
+from nexus.store.transitions.submissions import Idempotency, NewRun
+from nexus.templates.configuration import Configuration
+from nexus.templates.models import DEFAULT_QUEUE
+
+MAX_DEPTH = 1000
+MAX_DELAY_DAYS = 366
+# A result that retention may be deleting at this moment is not reused.
+MEMO_SHARE_OF_RETENTION = 0.9
+
+_HOST = socket.gethostname()
+
+
+class Submission(msgspec.Struct, frozen=True):
+    """A field that is added must default to None, or stored idempotency keys would no longer match."""
+
+    algorithm: str
+    parameters: msgspec.Raw
+    overrides: bytes | None = None
+    tag: str | None = None
+    parent_id: str | None = None
+    parent_algorithm: str | None = None
+    dry_run: bool = False
+    queue: str | None = None
+    priority: int | None = None
+    api_version: str | None = None
+    payload_valid_for: str | None = None
+    after: tuple[str, ...] | None = None
+    not_before: float | None = None
+    is_fresh: bool | None = None  # True bypasses memoization.
+    webhook: str | None = None
+    not_before_varies: bool | None = None  # True lets a repeat under the same key have another time.
+
+
+class Preparer:
+    """For one request. It remembers what it has looked up, since the runs of a batch mostly ask the same."""
+
+    def __init__(
+        self,
+        context: Context,
+        snapshot: Snapshot,
+        queues: QueueBook,
+        caller: Caller,
+        spawner: AttemptId | None,
+    ) -> None:
+        self._context = context
+        self._snapshot = snapshot
+        self._queues = queues
+        self._caller = caller
+        self._spawner = spawner
+        self._lineages: dict[tuple[str | None, str | None, bool], tuple[Parent | None, list[Run]]] = {}
+        self._sizes: dict[tuple[str, str], tuple[Configuration, str] | None] = {}
+        self._full_ids: dict[str, str] = {}
+        self._readable: set[str] = set()
+        self._sources: dict[str, Sources] = {}
+
+    def may_block(self, submission: Submission) -> bool:
+        """Whether `prepare` will touch the disk or the database."""
+        template = self._snapshot.templates.get(submission.algorithm)
+        looks_up = template and (template[0].dispatch.memory_growth or template[0].dispatch.memoize_seconds)
+        is_large = len(submission.parameters) > MAX_INLINE_BYTES
+        return bool(is_large or submission.parent_id or self._spawner or submission.after or looks_up)
+
+    def vouch_for(self, run_ids: Sequence[str]) -> None:
+        """Runs that a retry comes after. The right to read them was checked for the run that it replaces."""
+        self._readable.update(run_ids)
+
+    def prepare(
+        self,
+        run_id: str,
+        submission: Submission,
+        idempotency: Idempotency | None = None,
+        *,
+        keep: bool = True,
+    ) -> NewRun:
+        """Large parameters are put in the object store, if `keep`."""
+        caller, now = self._caller, self._context.database.clock()
+        if submission.after or submission.parent_id:
+            submission = self._with_full_ids(submission)
+        configuration = self._snapshot.configuration(submission.algorithm, submission.overrides)
+        parameters, dispatch = memoryview(submission.parameters), configuration.spec.dispatch
+        check_parameters(parameters)
+        check_schema(self._context.memory, configuration, parameters)
+        parent, elders = self._lineage(submission)
+        depth = max(elder.depth for elder in elders) + 1 if elders else 0
+        if depth > MAX_DEPTH:
+            raise InvalidRequest(f"Runs may be nested at most {MAX_DEPTH} deep.")
+        queue = submission.queue or dispatch.queue or (elders[0].queue if elders else DEFAULT_QUEUE)
+        if not submission.queue:
+            require_right(caller, submission.algorithm, queue)
+        self._check_fit(configuration, queue)
+        self._check_conditions(submission, now)
+        priority = dispatch.priority if submission.priority is None else submission.priority
+        if priority is None:
+            priority = elders[0].priority if elders else 0
+        memo, remark = None, None
+        # A run with `after` has inputs besides its parameters.
+        if dispatch.memoize_seconds and not (submission.after or submission.dry_run):
+            memo, remark = self._memo(submission, configuration, queue, now)
+        if dispatch.memory_growth and (sized := self._sized(configuration, queue)):
+            configuration, remark = sized[0], " ".join(filter(None, (remark, sized[1])))
+        return NewRun(
+            id=run_id,
+            configuration=configuration,
+            content_hash=content_hash(parameters),
+            queue=queue,
+            lane=Lane.of(queue, configuration, depth).key,
+            received_at=now,
+            received_by_host=_HOST,
+            priority=priority,
+            tag=submission.tag,
+            dry_run=submission.dry_run,
+            parent=parent,
+            spawned_by=self._spawner.run_id if self._spawner else None,
+            depth=depth,
+            idempotency=idempotency,
+            api_version=submission.api_version,
+            payload_valid_for=submission.payload_valid_for,
+            submitted_by=caller.name,
+            bequest=bequest_of(caller.grants),
+            after=submission.after or (),
+            not_before=submission.not_before if (submission.not_before or 0) > now else None,
+            memo=memo,
+            webhook=submission.webhook,
+            remark=remark,
+            payload=self._keep(run_id, parameters) if keep else Blob(len(parameters)),
+        )
+
+    def _with_full_ids(self, submission: Submission) -> Submission:
+        def full(name: str) -> str:
+            if name not in self._full_ids and is_short(name):
+                self._full_ids[name] = self._context.database.read(full_run_id, name, self._caller)
+            return self._full_ids.get(name, name)
+
+        return msgspec.structs.replace(
+            submission,
+            parent_id=submission.parent_id and full(submission.parent_id),
+            after=submission.after and tuple(dict.fromkeys(map(full, submission.after))),
+        )
+
+    def _check_fit(self, configuration: Configuration, queue: str) -> None:
+        limits = self._queues.limits.get(queue)
+        if limits is None:
+            raise InvalidRequest(self._snapshot.why_no_queue(queue, self._queues.limits))
+        if limits and (never := never_within_quota(queue, limits, configuration)):
+            raise InvalidRequest(f"This run of {configuration.algorithm} could never start: {never}.")
+        template, _ = self._snapshot.templates[configuration.algorithm]
+        if limits and (why := escapes_quota(queue, limits, configuration.spec, template)):
+            raise InvalidRequest(f"This run of {configuration.algorithm} is refused: {why}.")
+
+    def _check_conditions(self, submission: Submission, now: float) -> None:
+        if submission.webhook is not None:
+            prefix_of(submission.webhook, self._context.webhook_prefixes)
+        if submission.not_before and submission.not_before > now + MAX_DELAY_DAYS * 86_400:
+            raise InvalidRequest(f"`notBefore` is more than {MAX_DELAY_DAYS} days away.")
+        if submission.after:
+            self._require_readable(submission.after)
+
+    def _require_readable(self, run_ids: Sequence[str]) -> None:
+        """Their results are handed to the new run."""
+        if unknown := [run_id for run_id in run_ids if run_id not in self._readable]:
+            self._readable.update(self._context.database.read(runs.visible_among, unknown, self._caller))
+        for run_id in unknown:
+            if run_id not in self._readable:
+                raise InvalidRequest(f"`after`: there is no run {run_id} that you may read.")
+
+    def _memo(
+        self, submission: Submission, configuration: Configuration, queue: str, now: float
+    ) -> tuple[Memo | None, str | None]:
+        """Return the run's memo, or else a line for its history that says why it has none."""
+        if configuration.id not in self._sources:
+            self._sources[configuration.id] = current_sources(self._context, configuration)
+        sources = self._sources[configuration.id]
+        if unknown := sources.unknown:
+            return None, f"It is not memoized, because Nexus cannot tell the version of {unknown[0]}."
+        # The rights are in the key too, because the algorithm acts with them.
+        scope = (configuration.id, queue, self._caller.name, bequest_of(self._caller.grants))
+        period = min(
+            configuration.spec.dispatch.memoize_seconds or 0,
+            self._context.periods.retention * MEMO_SHARE_OF_RETENTION,
+        )
+        may_reuse = not submission.is_fresh and (submission.not_before or 0) <= now
+        key = canonical_digest(memoryview(submission.parameters), *scope) + sources.key
+        return Memo(key, now - period if may_reuse else None), None
+
+    def _sized(self, configuration: Configuration, queue: str) -> tuple[Configuration, str] | None:
+        if (key := (configuration.id, queue)) not in self._sizes:
+            version = configuration.algorithm, configuration.spec.container.reference
+            enough = self._context.database.read(recommendations.memory_for, *version)
+            self._sizes[key] = taught(configuration, enough, self._queues.limits.get(queue, {}))
+        return self._sizes[key]
+
+    def _lineage(self, submission: Submission) -> tuple[Parent | None, list[Run]]:
+        """The parent, and the stored runs that this one comes from, the parent first."""
+        if not (submission.parent_id or self._spawner):
+            return None, []
+        key = submission.parent_id, submission.parent_algorithm, submission.dry_run
+        if key not in self._lineages:
+            self._lineages[key] = self._look_up_lineage(*key)
+        return self._lineages[key]
+
+    def _look_up_lineage(
+        self, parent_id: str | None, algorithm: str | None, is_dry_run: bool
+    ) -> tuple[Parent | None, list[Run]]:
+        spawner = self._spawner
+        wanted = [run_id for run_id in (parent_id, spawner.run_id if spawner else None) if run_id]
+        found = self._context.database.read(runs.get_many, wanted)
+        parent = None
+        if parent_id in found:
+            require_parenting(self._context.database, self._caller, found[parent_id])
+        if parent_id and algorithm and is_dry_run:
+            parent = Parent(algorithm, parent_id)
+        elif parent_id:
+            if parent_id not in found:
+                raise InvalidRequest(f"The parent is unknown: there is no run {parent_id}.")
+            parent = Parent(found[parent_id].algorithm, parent_id)
+            if algorithm not in (None, parent.algorithm):
+                raise InvalidRequest(
+                    f"The parent {parent_id} is a run of {parent.algorithm}, not {algorithm}."
+                )
+        if spawner and not (spawner.run_id in found and found[spawner.run_id].is_live(spawner)):
+            raise Forbidden(f"The attempt of run {spawner.run_id} has ended, so it can submit no more runs.")
+        return parent, [found[run_id] for run_id in wanted if run_id in found]
+
+    def _keep(self, run_id: str, parameters: memoryview) -> Blob:
+        size = len(parameters)
+        if size <= MAX_INLINE_BYTES:
+            return Blob(size, body=bytes(parameters))
+        key = f"{run_id}.payload"
+        self._context.objects.put(
+            key, (parameters[at : at + CHUNK_BYTES] for at in range(0, size, CHUNK_BYTES))
+        )
+        return Blob(size, key=key)
+
+
+def require_right(caller: Caller, algorithm: str, queue: str | None) -> None:
+    if not caller.holds(Role.SUBMITTER, algorithm, queue):
+        raise Forbidden(
+            f"{caller} may not submit {algorithm[:253]}" + (f" to the queue {queue}." if queue else ".")
+        )

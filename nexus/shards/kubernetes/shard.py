@@ -1,0 +1,254 @@
+"""A Kubernetes cluster as a shard."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec import structs
+
+from nexus.admission.capacity import ShardTerms
+from nexus.kube.cluster import Cluster, ClusterError, Object, Query
+from nexus.kube.dry_run import concerns_one_job, refusal_of_jobs
+from nexus.kube.informer import list_all
+from nexus.kube.object_cache import Shelf
+from nexus.kube.reserved import ReservedObjects, UsesReserved
+from nexus.runs.jobs import JobState, Trouble, Verdict
+from nexus.runs.records import AttemptId
+from nexus.runs.stages import Propagation
+from nexus.shards.kubernetes.logs import KubernetesLogs
+from nexus.shards.kubernetes.nodes import NodeWatch
+from nexus.shards.kubernetes.pods import (
+    JOB_UID_LABEL,
+    PodState,
+    is_pulling,
+    read_pod,
+    standing_complaints,
+    trouble_named_in,
+    was_last_pod_stopped,
+)
+from nexus.shards.kubernetes.status import has_ended, newest_of, read_job, state_of
+from nexus.shards.kubernetes.watch import JobWatch
+from nexus.shards.protocol import (
+    AnyJob,
+    JobRefused,
+    NameTaken,
+    NodeReport,
+    OutdatedJob,
+    ShardUnavailable,
+    Sighting,
+)
+from nexus.templates.job import Manifest
+from nexus.templates.labels import ANY_RUN, ASSIGNED_AT, FINISHED, INSTALLATION, attempt_of, is_outdated
+
+T = TypeVar("T")
+
+MAX_SELECTED = 50
+IN_DOUBT = (Verdict.INTERRUPTED, Verdict.UNKNOWN)
+
+
+class KubernetesShard:
+    def __init__(self, terms: ShardTerms, cluster: Cluster, namespace: str, installation: str) -> None:
+        self.terms = terms
+        self.calls_per_second = cluster.calls_per_second
+        self.shelf = Shelf(cluster, namespace)
+        self._cluster = cluster
+        self._namespace = namespace
+        self._reserved = ReservedObjects(cluster, namespace)
+        self._installation = installation
+        self._ours = f"{INSTALLATION}={installation}"
+        self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
+        self._core = f"/api/v1/namespaces/{namespace}"
+        self._watch = JobWatch(cluster, installation, self._jobs, self._core)
+        self.logs = KubernetesLogs(cluster, f"{self._core}/pods", self._watch.pods_of, self._list_pods)
+        self._node_watch = NodeWatch(cluster, installation, self._watch.is_reachable)
+
+    def create(self, job: Manifest, folder: str | None) -> str:
+        try:
+            return str(
+                self._cluster.call("POST", self._jobs, body=self._reserved.vet(job))["metadata"]["uid"]
+            )
+        except UsesReserved as error:
+            raise JobRefused(str(error)) from None
+        except ClusterError as error:
+            if error.status == 409:
+                return self._adopt(job, error)
+            if concerns_one_job(error):
+                raise JobRefused(str(error)) from None
+            raise _unavailable(error) from None
+
+    def refusal(self) -> str | None:
+        error = refusal_of_jobs(self._cluster, self._namespace, {INSTALLATION: self._installation})
+        if error is None or error.status == 429:
+            return None
+        # A webhook that hangs looks like an outage, except that other calls are answered.
+        if error.status in (None, 502, 503, 504):
+            try:
+                self._cluster.call("GET", "/version")
+            except ClusterError:
+                return None  # The watch reports an outage, and sees at once when it is over.
+            return f"it answers, but not to the creation of a Job, as when a webhook hangs ({error})"
+        return str(_unavailable(error))
+
+    def find(self, attempt: AttemptId) -> JobState | None:
+        job = self._call_if_present("GET", f"{self._jobs}/{attempt.job_name}")
+        record = read_job(job, self._installation) if job else None
+        if record is None or record.state.attempt != attempt:
+            return None
+        pods = self._list_pods(record.state.uid)
+        state = state_of(record, pods, lambda uid: standing_complaints(self._list_events(uid)))
+        state = self._with_stop_events(state)
+        pod, kind = newest_of(pods), state.setback and state.setback.kind
+        if pod and kind is Trouble.IMAGE_PULL and is_pulling(self._list_events(pod.uid)):
+            return structs.replace(state, setback=None, message="Its image is being pulled.")
+        return state
+
+    def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
+        # With a lower limit than its failures so far, the Job would kill a pod that is still finishing up.
+        change = {
+            "metadata": {"uid": uid, "labels": {FINISHED: "true"}},
+            "spec": {"backoffLimit": self._watch.failures_of(uid)},
+        }
+        try:
+            self._cluster.call("PATCH", f"{self._jobs}/{attempt.job_name}", body=change)
+        except ClusterError as error:
+            if error.status not in (400, 403, 404, 409, 422):
+                raise _unavailable(error) from None
+            return error.status == 404
+        return True
+
+    def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
+        options = {"propagationPolicy": propagation, "gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
+        # The pods go first: orphaned ones would run on, and collected ones would get a grace period, which
+        # a kubelet does not reliably cut short. Those of an ended Job can be left to the collector.
+        is_collected = self._watch.has_ended(uid) and propagation is Propagation.BACKGROUND
+        if not is_collected:
+            self._kill_pods(uid)
+        answer = self._call_if_present("DELETE", f"{self._jobs}/{name}", body=options)
+        if is_collected and not answer:
+            self._kill_pods(uid)
+        # A Job that comes back still has a finalizer, and its controller may be starting one more pod.
+        return not answer or not answer.get("metadata", {}).get("finalizers")
+
+    def inventory(self) -> list[AnyJob]:
+        def digest(job: Object) -> AnyJob:
+            metadata = job["metadata"]
+            return AnyJob(metadata["name"], metadata["uid"], metadata["labels"], has_ended(job))
+
+        try:
+            return list_all(self._cluster, self._jobs, {"labelSelector": ANY_RUN}, digest)[0]
+        except ClusterError as error:
+            raise _unavailable(error) from None
+
+    def watch(self) -> Iterator[Sighting]:
+        examined: set[str] = set()
+        for sighting in self._watch.sightings():
+            if sighting.is_listing:
+                examined &= {job.uid for job in sighting.jobs}
+            try:
+                jobs = self._with_last_pods(sighting.jobs, examined)
+            except ShardUnavailable:
+                jobs = [self._postponed(job) if job.verdict in IN_DOUBT else job for job in sighting.jobs]
+            yield (sighting := structs.replace(sighting, jobs=jobs))
+            with suppress(ShardUnavailable):
+                for job in sighting.jobs:
+                    if job.verdict is None and job.setback:
+                        self._stop_sidecars(job.uid)
+                # The garbage collector would give them a grace period, in which they run.
+                for job_uid in self._watch.take_stragglers():
+                    self._kill_pods(job_uid)
+
+    def watch_nodes(self) -> Iterator[NodeReport]:
+        return self._node_watch.reports()
+
+    def close(self) -> None:
+        self._node_watch.close()
+        self._watch.close()
+        self.shelf.close()
+        self._cluster.close()
+
+    def _with_last_pods(self, jobs: Sequence[JobState], examined: set[str]) -> list[JobState]:
+        """The watch of the pods, which know how a Job ended, may lag behind that of the Jobs."""
+        failed = {job.uid for job in jobs if job.ended and job.verdict is not Verdict.SUCCEEDED} - examined
+        wanted = failed | {job.uid for job in jobs if job.verdict in IN_DOUBT}
+        pods: dict[str, list[PodState]] = {uid: [] for uid in wanted}
+        # For many, one list of all our pods is cheaper than a selector that names each Job.
+        selector = f"{JOB_UID_LABEL} in ({','.join(wanted)})" if len(wanted) <= MAX_SELECTED else self._ours
+        for pod in self._list_if_allowed("pods", {"labelSelector": selector}, read_pod) if wanted else ():
+            pods.get(pod.job_uid, []).append(pod)
+        examined |= failed
+        return [
+            self._with_stop_events(self._watch.with_pods(job, pods[job.uid])) if job.uid in wanted else job
+            for job in jobs
+        ]
+
+    def _with_stop_events(self, job: JobState) -> JobState:
+        """A pod that was evicted while nobody watched is gone, but its events stay for an hour."""
+        if job.verdict is not Verdict.UNKNOWN:
+            return job
+        of_container = {"fieldSelector": f"involvedObject.fieldPath=spec.containers{{{job.attempt.run_id}}}"}
+        events = self._list_if_allowed("events", of_container, dict)
+        is_stopped = was_last_pod_stopped(events, job.attempt.job_name)
+        return structs.replace(job, verdict=Verdict.INTERRUPTED) if is_stopped else job
+
+    def _postponed(self, job: JobState) -> JobState:
+        self._watch.show_again(job.uid)
+        return structs.replace(job, verdict=None, ended=False)
+
+    def _kill_pods(self, job_uid: str) -> None:
+        """Costly: the API server goes through all of the namespace's pods."""
+        pods = {"labelSelector": f"{JOB_UID_LABEL}={job_uid}"}
+        self._call_if_present("DELETE", f"{self._core}/pods", pods, {"gracePeriodSeconds": 0})
+
+    def _stop_sidecars(self, job_uid: str) -> None:
+        """A sidecar keeps a failed algorithm's pod running, so its Job would neither retry nor fail."""
+        for pod in self._watch.pods_of(job_uid):
+            if pod.exit_code and pod.has_live_sidecar and not pod.is_deleted:
+                only = {"fieldSelector": f"metadata.name={pod.name}"}
+                self._call_if_present("DELETE", f"{self._core}/pods", only)
+
+    def _list_pods(self, job_uid: str) -> list[PodState]:
+        return self._list_if_allowed("pods", {"labelSelector": f"{JOB_UID_LABEL}={job_uid}"}, read_pod)
+
+    def _list_events(self, uid: str) -> list[Object]:
+        return self._list_if_allowed("events", {"fieldSelector": f"involvedObject.uid={uid}"}, dict)
+
+    def _list_if_allowed(self, plural: str, query: Query, digest: Callable[[Object], T]) -> list[T]:
+        try:
+            return list_all(self._cluster, f"{self._core}/{plural}", query, digest)[0]
+        except ClusterError as error:
+            if error.status == 403:
+                return []
+            raise _unavailable(error) from None
+
+    def _adopt(self, job: Manifest, conflict: ClusterError) -> str:
+        name = job["metadata"]["name"]
+        existing = self._call_if_present("GET", f"{self._jobs}/{name}")
+        if existing is None:  # The conflict was over something else, such as the namespace's quota record.
+            raise ShardUnavailable(str(conflict))
+        found = read_job(existing, self._installation)
+        if found is None or found.state.attempt != attempt_of(job["metadata"]["labels"], self._installation):
+            raise NameTaken(name)
+        if is_outdated(found.state.assigned_at, job["metadata"]["labels"].get(ASSIGNED_AT)):
+            raise OutdatedJob(found.state.uid)
+        # The watch may have shown it before its attempt was stored, and it may never change again.
+        self._watch.show_again(found.state.uid)
+        return found.state.uid
+
+    def _call_if_present(
+        self, method: str, path: str, query: Query | None = None, body: Object | None = None
+    ) -> Object | None:
+        """None if there is no such object, or only one with another UID than the body asks for."""
+        try:
+            return self._cluster.call(method, path, query, body)
+        except ClusterError as error:
+            if error.status == 404 or (error.status == 409 and body and "preconditions" in body):
+                return None
+            raise _unavailable(error) from None
+
+
+def _unavailable(error: ClusterError) -> ShardUnavailable:
+    if error.status == 403 and trouble_named_in(str(error)) in (Trouble.QUOTA, Trouble.BEYOND_QUOTA):
+        return ShardUnavailable(f"the namespace's quota is full: {error}")
+    if error.status == 403 and " cannot " in str(error):
+        return ShardUnavailable(f"the kubeconfig lacks a right: {error}")
+    return ShardUnavailable(str(error))

@@ -1,0 +1,110 @@
+"""What the status of a Job, its pods and their events comes to."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec import Struct, structs
+
+from nexus.kube.cluster import Object
+from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.shards.kubernetes.pods import Complaint, PodState
+from nexus.templates.labels import ASSIGNED_AT, FINISHED, attempt_of
+
+_FAILURES = {"DeadlineExceeded": Verdict.OUT_OF_TIME, "BackoffLimitExceeded": Verdict.OUT_OF_RETRIES}
+
+
+class JobRecord(Struct, frozen=True):
+    state: JobState  # As far as the Job itself tells.
+    transient_codes: tuple[int, ...]
+    has_active_pod: bool
+    is_being_deleted: bool
+
+
+def read_job(job: Object, installation: str) -> JobRecord | None:
+    labels = job["metadata"].get("labels") or {}
+    attempt = attempt_of(labels, installation)
+    if attempt is None:
+        return None
+    spec, status = job["spec"], job.get("status") or {}
+    conditions = {
+        entry["type"]: entry for entry in status.get("conditions") or () if entry["status"] == "True"
+    }
+    verdict, message = None, None
+    # The second of each pair is set as soon as the matter is decided, the first once the pods have stopped.
+    if "Complete" in conditions or "SuccessCriteriaMet" in conditions:
+        verdict = Verdict.SUCCEEDED
+    elif failure := conditions.get("Failed") or conditions.get("FailureTarget"):
+        verdict = _FAILURES.get(failure.get("reason"), Verdict.FATAL_EXIT)
+        limit = {
+            Verdict.OUT_OF_TIME: f" (deadlineSeconds is {spec.get('activeDeadlineSeconds')})",
+            Verdict.OUT_OF_RETRIES: f" (maximumRetries is {spec.get('backoffLimit')})",
+        }.get(verdict, "")
+        message = f"{failure.get('message') or failure.get('reason')}{limit}."
+    state = JobState(
+        attempt,
+        job["metadata"]["uid"],
+        started=bool(status.get("ready") or status.get("succeeded")),
+        verdict=verdict,
+        ended=has_ended(job),
+        message=message,
+        failures=status.get("failed") or 0,
+        is_marked_finished=FINISHED in labels,
+        assigned_at=labels.get(ASSIGNED_AT),
+    )
+    transient_codes = (
+        code
+        for rule in spec.get("podFailurePolicy", {}).get("rules", ())
+        if rule["action"] == "Ignore"
+        for code in (rule.get("onExitCodes") or {}).get("values", ())
+    )
+    is_being_deleted = "deletionTimestamp" in job["metadata"]
+    return JobRecord(state, tuple(transient_codes), bool(status.get("active")), is_being_deleted)
+
+
+def has_ended(job: Object) -> bool:
+    conditions = (job.get("status") or {}).get("conditions") or ()
+    return any(entry["type"] in ("Complete", "Failed") and entry["status"] == "True" for entry in conditions)
+
+
+def newest_of(pods: Iterable[PodState]) -> PodState | None:
+    """Times are in whole seconds, within which a replacement can follow a deleted pod."""
+    return max(pods, key=lambda pod: (pod.created, not pod.is_deleted, pod.exit_code is None), default=None)
+
+
+def state_of(
+    job: JobRecord, pods: Collection[PodState], complaints_about: Callable[[str], Iterable[Complaint]]
+) -> JobState:
+    state, pod = job.state, newest_of(pods)
+    succeeded = [each for each in pods if each.exit_code == 0 and each.exited_unbidden]
+    if state.verdict is Verdict.SUCCEEDED:
+        return state if succeeded else _doubtful_success(job, pod)
+    started = state.started or any(each.started for each in pods)
+    # A sidecar that lives on would keep the Job from completing, and one that fails would have it retried.
+    if any(each.has_live_sidecar or each.has_failed for each in succeeded):
+        return structs.replace(state, started=True, verdict=Verdict.SUCCEEDED, message=None)
+    setback = _setback_of(pod, job, complaints_about) if pod else None
+    refusal = max(complaints_about(state.uid), key=lambda complaint: complaint.at, default=None)
+    needs_a_pod = not job.has_active_pod and (pod is None or pod.is_deleted or pod.exit_code is not None)
+    if refusal and needs_a_pod and (pod is None or refusal.at > pod.created):
+        setback = refusal.setback if state.verdict in (None, Verdict.OUT_OF_TIME) else setback
+    message = state.message or (pod.activity if pod and not setback else None)
+    return structs.replace(state, started=started, message=message, setback=setback)
+
+
+def _doubtful_success(job: JobRecord, pod: PodState | None) -> JobState:
+    """Kubernetes completes a Job on exit code 0, even if that was the answer to an eviction's SIGTERM."""
+    if job.is_being_deleted or job.state.gone:
+        return structs.replace(job.state, verdict=None, ended=False)
+    is_interrupted = pod is not None and pod.exit_code == 0 and not pod.has_failed
+    return structs.replace(job.state, verdict=Verdict.INTERRUPTED if is_interrupted else Verdict.UNKNOWN)
+
+
+def _setback_of(
+    pod: PodState, job: JobRecord, complaints_about: Callable[[str], Iterable[Complaint]]
+) -> Setback | None:
+    if pod.setback is None:
+        mounts = complaints_about(pod.uid) if pod.awaits_volumes else ()
+        return next((complaint.setback for complaint in mounts if complaint.setback), None)
+    is_transient = pod.exit_code in job.transient_codes and pod.exited_unbidden
+    if pod.setback.kind is Trouble.EXIT and is_transient and job.state.verdict is not Verdict.FATAL_EXIT:
+        return structs.replace(pod.setback, kind=Trouble.TRANSIENT_EXIT)
+    return pod.setback

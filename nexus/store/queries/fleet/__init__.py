@@ -1,0 +1,1 @@
+"""The tables about the installation itself: shards, queues, leases, processes and tokens."""

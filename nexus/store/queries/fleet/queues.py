@@ -1,0 +1,111 @@
+"""The queues as every process sees them, and what their runs hold."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+
+import msgspec
+import sqlalchemy as sa
+
+from nexus.admission.capacity import ShardLoad
+from nexus.admission.queues import QueueLoad, limits_of
+from nexus.admission.snapshot import Reservations
+from nexus.placement.amounts import PODS, Amounts
+from nexus.runs.jobs import LACK_OF_ROOM
+from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState
+from nexus.store.database import Transaction
+from nexus.store.schema import attempts, queues, reservations, runs
+from nexus.templates.models import DEFAULT_QUEUE, QueueSpec
+
+_child = runs.alias("child")
+_has_unfinished_children = sa.or_(
+    *(
+        sa.exists().where(link == runs.c.id, _child.c.finished_at.is_(None))
+        for link in (_child.c.parent_id, _child.c.spawned_by)
+    )
+)
+_HOLDERS = (
+    sa.select(*attempts.c["shard", "queue", "requests", "trouble"], runs.c.depth)
+    .add_columns((attempts.c.state.in_(LIVE) & _has_unfinished_children).label("lends"))
+    .join_from(attempts, runs)
+    .where(attempts.c.state.in_(HOLDING_CAPACITY))
+)
+_HELD_BY = attempts.c["queue", "requests", "state", "shard"]
+_USAGE = (
+    sa.select(*_HELD_BY, sa.func.count()).where(attempts.c.state.in_(HOLDING_CAPACITY)).group_by(*_HELD_BY)
+)
+_QUEUES = queues.select().order_by(queues.c.name)
+_RESERVATIONS = reservations.select()
+
+
+def publish(
+    tx: Transaction, specs: Mapping[str, QueueSpec], spared: Collection[str] | None
+) -> dict[str, Amounts]:
+    """Retire all others but the `spared`, or none if that is None. Return the limits of the rest."""
+    stored = {row.name: row for row in tx.execute(_QUEUES.with_for_update())}
+    gone = set() if spared is None else stored.keys() - specs.keys() - set(spared)
+    wanted = {**({DEFAULT_QUEUE: QueueSpec()} if DEFAULT_QUEUE in gone else {}), **specs}
+    for name, spec in sorted(wanted.items()):
+        row = {
+            "weight": spec.weight,
+            "limits": msgspec.json.encode(limits_of(spec)).decode(),
+            "is_retired": False,
+        }
+        if name not in stored or any(getattr(stored[name], column) != value for column, value in row.items()):
+            insert = tx.upsert(queues).values(name=name, **row)
+            tx.execute(insert.on_conflict_do_update(index_elements=[queues.c.name], set_=row))
+    tx.execute(queues.update().where(queues.c.name.in_(gone - wanted.keys())).values(is_retired=True))
+    return {row.name: _amounts(row.limits) for row in tx.execute(_QUEUES) if not row.is_retired}
+
+
+def set_paused(tx: Transaction, name: str, is_paused: bool) -> None:
+    tx.execute(queues.update().where(queues.c.name == name).values(is_paused=is_paused))
+
+
+def loads(tx: Transaction, shards: Sequence[ShardLoad]) -> dict[str, QueueLoad]:
+    by_name = {
+        row.name: QueueLoad(row.name, row.weight, _amounts(row.limits), row.is_paused, row.is_retired)
+        for row in tx.execute(_QUEUES)
+    }
+    reachable = {load.terms.name for load in shards if not load.problem}
+    for queue, requests, state, shard, count in tx.execute(_USAGE):
+        # Cancelling is how one gets back the quota that is held on a shard which may never answer again.
+        if queue in by_name and (state != AttemptState.STOPPING or shard in reachable):
+            by_name[queue].used.update({name: each * count for name, each in _amounts(requests).items()})
+    return by_name
+
+
+def note_lenders(tx: Transaction, shards: Sequence[ShardLoad], by_name: Mapping[str, QueueLoad]) -> None:
+    """It costs two look-ups for each live attempt, and matters only to runs that have a parent."""
+    by_shard = {load.terms.name: load for load in shards}
+    others: Counter[str] = Counter()
+    for row in tx.execute(_HOLDERS):
+        if not row.lends:
+            others[row.shard] += row.trouble not in LACK_OF_ROOM
+            continue
+        if row.shard in by_shard:
+            by_shard[row.shard].lenders.append(row.depth)
+        if row.queue in by_name:
+            by_name[row.queue].lenders.append((row.depth, _amounts(row.requests)))
+    for name, load in by_shard.items():
+        load.has_only_lenders = bool(load.lenders) and not others[name]
+
+
+def reserved(tx: Transaction) -> Reservations:
+    found = Reservations()
+    for kind, name, run_seq in tx.execute(_RESERVATIONS):
+        getattr(found, kind)[name] = run_seq
+    return found
+
+
+def set_reserved(tx: Transaction, kept: Reservations) -> None:
+    tx.execute(reservations.delete())
+    for kind, run_seqs in msgspec.structs.asdict(kept).items():
+        for name, run_seq in run_seqs.items():
+            tx.execute(reservations.insert().values(kind=kind, name=name, run_seq=run_seq))
+
+
+@lru_cache(maxsize=4096)
+def _amounts(document: str | None) -> Amounts:
+    """An attempt from before there were quotas counts as one run, and for nothing else."""
+    return {PODS: 1} if document is None else msgspec.json.decode(document, type=dict[str, int])

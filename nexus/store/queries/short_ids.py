@@ -1,0 +1,49 @@
+"""Finding a run or a sweep by the start of its id, among those that the caller may read."""
+
+import re
+
+import sqlalchemy as sa
+
+from nexus.access.rights import Caller
+from nexus.errors import InvalidRequest
+from nexus.store.database import Transaction
+from nexus.store.queries.runs import is_visible_to
+from nexus.store.queries.sweeps import is_readable_by, is_visible
+from nexus.store.schema import runs, sweeps
+
+MAX_SHOWN = 5
+
+_SHORT = re.compile(r"[0-9a-f]{6}[0-9a-f-]{0,29}")
+_ENDS = ("00000000-0000-0000-0000-000000000000", "ffffffff-ffff-ffff-ffff-ffffffffffff")
+
+
+def is_short(name: str | None) -> bool:
+    return bool(name and _SHORT.fullmatch(name))
+
+
+def full_run_id(tx: Transaction, name: str, reader: Caller) -> str:
+    """A name that fits no run comes back as it is, so that it meets the usual refusal."""
+    if not is_short(name):
+        return name
+    return _completed(tx, "run", name, runs.c.id, is_visible_to(reader, is_narrowed=True))
+
+
+def full_sweep_id(tx: Transaction, name: str, reader: Caller) -> str:
+    """A caller may choose a sweep's id, so a short name may be a whole one."""
+    if not is_short(name) or is_visible(tx, name, reader):
+        return name
+    return _completed(tx, "sweep", name, sweeps.c.id, is_readable_by(reader))
+
+
+def _completed(
+    tx: Transaction, kind: str, start: str, column: sa.ColumnElement[str], may_read: sa.ColumnElement[bool]
+) -> str:
+    # The bounds are whole ids, because some of PostgreSQL's collations pass over hyphens.
+    lowest, highest = (start + end[len(start) :] for end in _ENDS)
+    is_near = column.between(lowest, highest)
+    query = sa.select(column).where(is_near, column.startswith(start), may_read).order_by(column)
+    found = tx.execute(query.limit(MAX_SHOWN + 1)).scalars().all()
+    if len(found) > 1:
+        listed = ", ".join(found[:MAX_SHOWN]) + " and more" * (len(found) > MAX_SHOWN)
+        raise InvalidRequest(f"{start} is ambiguous: it starts the ids of the {kind}s {listed}.")
+    return str(found[0]) if found else start

@@ -1,0 +1,237 @@
+"""Sweeps: numbered rows, each of which is the latest of a line of runs."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from enum import StrEnum
+
+import msgspec
+import sqlalchemy as sa
+from msgspec import Struct, structs
+
+from nexus.access.rights import ANYONE, Caller, Role
+from nexus.errors import Conflict, Unavailable
+from nexus.runs.records import Sweep
+from nexus.runs.stages import FAILURES, Stage
+from nexus.store.database import Transaction, in_chunks, unindexed
+from nexus.store.queries.runs import IS_CURRENT_ROW, is_visible_to
+from nexus.store.schema import runs, sweeps
+
+ENDING_CHARACTERS = 500
+TEMPLATE = "template"  # The name of the configuration's own entry among a sweep's versions.
+
+_SWEEPS = sa.select(*(sweeps.c[name] for name in Sweep.__struct_fields__))
+
+
+class Occupant(Struct, frozen=True):
+    id: str
+    content_hash: str
+    payload_size: int
+    payload_body: bytes | None
+
+
+class Resume(StrEnum):
+    """When a request gets the earlier sweep that has its key."""
+
+    ALWAYS = "always"
+    UNFINISHED = "unfinished"
+    UNCHANGED = "unchanged"  # If it is unfinished, but it is a conflict if its template has changed.
+
+
+class SweepStart(Struct, frozen=True):
+    """What a request says of a sweep, beyond the sweep's own fields."""
+
+    key: str | None = None
+    resume: Resume | None = Resume.ALWAYS  # None starts a new sweep, which takes the key over.
+    request_digest: str | None = None
+    versions: Mapping[str, str | None] = {}  # Of the template and its sources, by name.
+    is_by_run: bool = False
+
+
+class Progress(Struct, frozen=True):
+    """Of each row's latest run."""
+
+    stages: dict[Stage, int]
+    reused: int
+
+    @property
+    def submitted(self) -> int:
+        return sum(self.stages.values())
+
+    @property
+    def finished(self) -> int:
+        return sum(count for stage, count in self.stages.items() if stage.is_final)
+
+    def has_finished(self, sweep: Sweep) -> bool:
+        """Failed and cancelled rows count, or one bad row would keep a nightly sweep from running again."""
+        return self.finished == self.submitted >= (sweep.rows or 1)
+
+
+class FailedRow(Struct, frozen=True):
+    row: int
+    id: str
+    stage: str
+    kind: str | None
+    cause: str | None
+    ending: str | None  # Of its details.
+
+
+def get(tx: Transaction, sweep_id: str) -> Sweep | None:
+    return _first(tx, _SWEEPS.where(sweeps.c.id == sweep_id))
+
+
+def latest_of(tx: Transaction, owner: str | None) -> Sweep | None:
+    """The sweep that this caller last started or resumed."""
+    query = _SWEEPS.where(sweeps.c.owner == owner, sweeps.c.requested_at.is_not(None))
+    return _first(tx, query.order_by(sweeps.c.requested_at.desc(), sweeps.c.seq.desc()).limit(1))
+
+
+def start_or_resume(tx: Transaction, wanted: Sweep, start: SweepStart) -> Sweep:
+    with_key = _SWEEPS.where(sweeps.c.resume_key == start.key if start.key else sa.false())
+    sweep = get(tx, wanted.id)
+    if sweep is None:
+        # The key is taken from the sweep that was judged, and from no other. If two requests find the same
+        # finished sweep, the second therefore leaves the first one's new sweep alone, and joins it.
+        if (earlier := _first(tx, with_key)) and not _is_resumed(tx, earlier, start):
+            _drop_key(tx, earlier.id)
+        row = {name: value for name, value in structs.asdict(wanted).items() if name != "seq"} | {
+            "resume_key": start.key,
+            "request_digest": start.request_digest,
+            "versions": msgspec.json.encode(start.versions).decode(),
+        }
+        tx.execute(tx.upsert(sweeps).values(row).on_conflict_do_nothing())
+        sweep = get(tx, wanted.id) or _first(tx, with_key)
+        is_a_rivals = sweep and sweep.id != wanted.id and sweep != earlier
+        if sweep is None or (is_a_rivals and not _is_resumed(tx, sweep, start)):
+            raise Unavailable("The same sweep is being started afresh by another request.")
+    if sweep.owner != wanted.owner:
+        return sweep
+    if not start.is_by_run:
+        tx.execute(sweeps.update().where(sweeps.c.id == sweep.id).values(requested_at=tx.now))
+    if wanted.max_parallel not in (None, sweep.max_parallel):
+        _throttle(tx, sweep.id, wanted.max_parallel)
+        return structs.replace(sweep, max_parallel=wanted.max_parallel)
+    return sweep
+
+
+def recount_rows(tx: Transaction, sweep_ids: Collection[str]) -> None:
+    """For finished sweeps that have lost rows, which would otherwise seem not to have been submitted."""
+    left = sa.select(sa.func.count()).where(runs.c.sweep_id == sweeps.c.id, IS_CURRENT_ROW).scalar_subquery()
+    tx.execute(sweeps.update().where(sweeps.c.id.in_(sweep_ids)).values(rows=left, resume_key=None))
+
+
+def finished_among(tx: Transaction, sweep_ids: Collection[str]) -> list[str]:
+    found = [Sweep(*row) for row in tx.execute(_SWEEPS.where(sweeps.c.id.in_(sweep_ids)))]
+    return [sweep.id for sweep in found if progress(tx, sweep.id, ANYONE).has_finished(sweep)]
+
+
+def newest(tx: Transaction, reader: Caller, limit: int, before_seq: int | None) -> list[Sweep]:
+    query = _SWEEPS.where(is_readable_by(reader)).order_by(sweeps.c.seq.desc()).limit(limit)
+    return [
+        Sweep(*row) for row in tx.execute(query.where(sweeps.c.seq < before_seq) if before_seq else query)
+    ]
+
+
+def is_visible(tx: Transaction, sweep_id: str, reader: Caller) -> bool:
+    return _first(tx, _SWEEPS.where(sweeps.c.id == sweep_id, is_readable_by(reader))) is not None
+
+
+def throttled_among(tx: Transaction, sweep_ids: Collection[str], *, lock: bool = True) -> dict[str, int]:
+    """With their limits. The lock keeps a sweep from getting one while runs are let past it."""
+    if not sweep_ids:
+        return {}
+    query = sa.select(sweeps.c.id, sweeps.c.max_parallel).where(sweeps.c.id.in_(sweep_ids))
+    rows = tx.execute(query.with_for_update(read=True) if lock else query)
+    return {sweep_id: limit for sweep_id, limit in rows if limit}
+
+
+def occupants(tx: Transaction, places: Sequence[tuple[str, int]]) -> dict[tuple[str, int], Occupant]:
+    rows_by_sweep = defaultdict(list)
+    for sweep_id, row in places:
+        rows_by_sweep[sweep_id].append(row)
+    # Not `IS_CURRENT_ROW`: SQLite would take its `IS NOT NULL` for a range, and read the whole sweep.
+    query = sa.select(*runs.c["sweep_row", *Occupant.__struct_fields__]).where(runs.c.retried_by.is_(None))
+    return {
+        (sweep_id, row): Occupant(*fields)
+        for sweep_id, rows in rows_by_sweep.items()
+        for chunk in in_chunks(rows)
+        for row, *fields in tx.execute(query.where(runs.c.sweep_id == sweep_id, runs.c.sweep_row.in_(chunk)))
+    }
+
+
+def progress(tx: Transaction, sweep_id: str, reader: Caller) -> Progress:
+    stage = unindexed(runs.c.stage)
+    query = sa.select(stage, sa.func.count(), sa.func.count(runs.c.memo_of))
+    rows = tx.execute(query.where(_is_row_of(sweep_id, reader)).group_by(stage)).all()
+    return Progress({Stage(stage): count for stage, count, _ in rows}, sum(reused for *_, reused in rows))
+
+
+def failed_rows(tx: Transaction, sweep_id: str, reader: Caller, limit: int) -> list[FailedRow]:
+    details = runs.c.failure_details
+    start = sa.func.length(details) - ENDING_CHARACTERS
+    query = sa.select(
+        *runs.c["sweep_row", "id", "stage", "failure_kind"],
+        sa.func.substr(runs.c.failure_cause, 1, ENDING_CHARACTERS),
+        sa.func.substr(details, sa.case((start > 0, start), else_=1)),
+    ).where(_is_row_of(sweep_id, reader), unindexed(runs.c.stage).in_(FAILURES))
+    return [FailedRow(*row) for row in tx.execute(query.order_by(runs.c.sweep_row).limit(limit))]
+
+
+def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
+    """Raises `Conflict` if the request may neither get the earlier sweep nor take its place."""
+    if start.resume is None:
+        return False
+    query = sa.select(sweeps.c.request_digest, sweeps.c.versions).where(sweeps.c.id == earlier.id)
+    digest, stored = tx.execute(query).first() or (None, None)
+    if digest and start.request_digest not in (None, digest):
+        raise Conflict(f"This key was used for a different request, which made sweep {earlier.id}.")
+    if start.resume is Resume.ALWAYS:
+        return True
+    done = progress(tx, earlier.id, ANYONE)
+    if done.has_finished(earlier):
+        return False
+    changed = [
+        name
+        for name, version in msgspec.json.decode(stored or "{}").items()
+        if version and start.versions.get(name) not in (None, version)
+    ]
+    if changed and not done.submitted:  # It has nothing that would be worth keeping.
+        return False
+    if changed and start.resume is Resume.UNCHANGED:
+        what = "its template" if TEMPLATE in changed else changed[0]
+        raise Conflict(
+            f"Sweep {earlier.id} of the same rows is unfinished, and {what} has changed since it began."
+        )
+    return True
+
+
+def _drop_key(tx: Transaction, sweep_id: str) -> None:
+    tx.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(resume_key=None))
+
+
+def _is_row_of(sweep_id: str, reader: Caller) -> sa.ColumnElement[bool]:
+    return sa.and_(runs.c.sweep_id == sweep_id, IS_CURRENT_ROW, is_visible_to(reader, is_narrowed=True))
+
+
+def is_readable_by(reader: Caller) -> sa.ColumnElement[bool]:
+    if not reader.attempt and reader.holds_everywhere(Role.VIEWER):
+        return sa.true()
+    has_visible_run = sa.exists().where(
+        runs.c.sweep_id == sweeps.c.id, is_visible_to(reader, is_narrowed=True)
+    )
+    return (sweeps.c.owner == reader.title) | has_visible_run
+
+
+def _throttle(tx: Transaction, sweep_id: str, limit: int | None) -> None:
+    """Its runs that are still in their queue go back to wait for a slot. Those with a shard fill one."""
+    tx.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(max_parallel=limit))
+    let_in = runs.update().where(
+        runs.c.sweep_id == sweep_id, runs.c.finished_at.is_(None), runs.c.held_lane.is_(None)
+    )
+    back = {"held_lane": runs.c.lane, "lane": None, "awaits_slot_of": sweep_id, "start_by": None}
+    tx.execute(let_in.where(runs.c.attempt.is_(None)).values(**back, has_slot_of=None))
+    tx.execute(let_in.values(has_slot_of=sweep_id))
+
+
+def _first(tx: Transaction, query: sa.Executable) -> Sweep | None:
+    row = tx.execute(query).first()
+    return Sweep(*row) if row else None

@@ -1,0 +1,72 @@
+"""What past runs asked for, and when: all that it takes to play them again."""
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from nexus.runs.records import AttemptId
+from nexus.store.database import Transaction
+from nexus.store.schema import attempts, history, runs
+from nexus.store.transitions.gates import GIVEN_A_SLOT, LET_IN
+
+PAGE = 1000
+
+_LET_IN_AT = (
+    sa.select(sa.func.max(history.c.at))
+    .where(history.c.run_seq == runs.c.seq, history.c.message.in_((LET_IN, GIVEN_A_SLOT)))
+    .scalar_subquery()
+)
+_STINTS = (
+    sa.select(
+        *runs.c["id", "rank", "configuration_id"],
+        *attempts.c["number", "queue", "requests", "assigned_at", "started_at", "ended_at"],
+        sa.func.coalesce(_LET_IN_AT, runs.c.received_at).label("queued_at"),
+        sa.func.coalesce(runs.c.parent_id, runs.c.spawned_by).label("parent"),
+    )
+    .join_from(attempts, runs)
+    .where(attempts.c.assigned_at.is_not(None))
+    .order_by(attempts.c.run_seq, attempts.c.number)
+)
+
+
+class Stint(Struct):
+    """An attempt. One that has yet to start or to end is taken to do so now."""
+
+    id: AttemptId
+    parent: str | None
+    configuration_id: str
+    queue: str
+    requests: str
+    priority: int
+    queued_at: float
+    assigned_at: float
+    started_at: float
+    ended_at: float
+
+
+def page(tx: Transaction, after_seq: int, last_seq: int, since: float) -> tuple[list[Stint], int | None]:
+    """Those of the next runs, and the `seq` to go on from."""
+    is_ahead = (runs.c.seq > after_seq) & (runs.c.seq <= last_seq)
+    seqs = tx.execute(sa.select(runs.c.seq).where(is_ahead).order_by(runs.c.seq).limit(PAGE)).scalars().all()
+    if not seqs:
+        return [], None
+    stints: list[Stint] = []
+    for row in tx.execute(
+        _STINTS.where(attempts.c.run_seq.between(seqs[0], seqs[-1]), runs.c.received_at >= since)
+    ):
+        is_further = bool(stints) and stints[-1].id.run_id == row.id
+        ended_at = max(row.assigned_at, row.ended_at or tx.now)
+        stints.append(
+            Stint(
+                AttemptId(row.id, row.number),
+                row.parent,
+                row.configuration_id,
+                row.queue,
+                row.requests,
+                -row.rank,
+                min(row.assigned_at, stints[-1].ended_at if is_further else row.queued_at),
+                row.assigned_at,
+                min(ended_at, max(row.assigned_at, row.started_at or ended_at)),
+                ended_at,
+            )
+        )
+    return stints, seqs[-1]

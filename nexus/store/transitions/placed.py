@@ -1,0 +1,130 @@
+"""Live attempts as the dispatcher sees them, and taking one back from its shard."""
+
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from nexus.admission.moves import Placed
+from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Trouble
+from nexus.runs.records import Allowance, AttemptId, Seat
+from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
+from nexus.store.database import Transaction, in_chunks
+from nexus.store.queries import history
+from nexus.store.queries.runs import allowance_of, back_in_line
+from nexus.store.schema import attempts, runs
+from nexus.store.transitions import attempts as attempt_queries
+
+# The news that a pod has started can overtake the news that it is on a node.
+SURVEY_LAG_SECONDS = 3
+
+_parent, _parents_attempt = runs.alias("parent"), attempts.alias("parents_attempt")
+PARENT_SHARD = (
+    sa.select(_parents_attempt.c.shard)
+    .select_from(_parent.join(_parents_attempt, _parents_attempt.c.run_seq == _parent.c.seq))
+    .where(_parents_attempt.c.number == _parent.c.attempt)
+    .where(_parent.c.id == sa.func.coalesce(runs.c.parent_id, runs.c.spawned_by))
+    .correlate(runs)
+    .scalar_subquery()
+)
+_PLACED = (
+    sa.select(
+        *runs.c["id", "retries_left", "seconds_left"],
+        *attempts.c["number", "state", "run_seq", "shard"],
+        *runs.c["queue", "depth", "configuration_id"],
+        PARENT_SHARD,
+        attempts.c.note.is_not(None),
+        *attempts.c["trouble", "assigned_at", "launched_at", "started_at", "failures"],
+        runs.c.finished_at.is_(None) & attempts.c.verdict_due_at.is_(None),
+        attempts.c.trouble_since,
+    )
+    .join_from(attempts, runs)
+    .order_by(runs.c.rank, attempts.c.run_seq)
+)
+_IS_LIVE = attempts.c.state.in_(LIVE)
+_IS_STUCK = attempts.c.trouble.in_([*LACK_OF_ROOM, *SHARD_BLOCKERS, Trouble.NODE_LOST]) | (
+    (attempts.c.state == AttemptState.ASSIGNED) & attempts.c.note.is_not(None)
+)
+_UNSEATED = (
+    sa.select(runs.c.id, attempts.c.number, attempts.c.shard, attempts.c.node)
+    .add_columns(runs.c.configuration_id, runs.c.queue, attempts.c.seat)
+    .join_from(attempts, runs)
+    .where(_IS_LIVE, attempts.c.shard.in_(sa.bindparam("shards", expanding=True)))
+    .where(attempts.c.state.in_(NOT_STARTED) | (attempts.c.started_at > sa.bindparam("lately")))
+)
+
+
+class Newcomer(Struct, frozen=True):
+    """An attempt whose pod may not be on a node yet."""
+
+    job_name: str
+    shard: str
+    node: str | None
+    configuration_id: str
+    queue: str
+    seat: Seat
+
+
+class Withdrawal(Struct, frozen=True):
+    attempt: Placed
+    lane: str
+    allowance: Allowance | None
+    motive: str
+
+
+def newcomers(tx: Transaction, shards: Collection[str]) -> list[Newcomer]:
+    rows = tx.execute(_UNSEATED, {"shards": list(shards), "lately": tx.now - SURVEY_LAG_SECONDS})
+    return [Newcomer(AttemptId(row.id, row.number).job_name, *row[2:]) for row in rows]
+
+
+def in_difficulty(tx: Transaction, lost: Collection[str], draining: Collection[str]) -> list[Placed]:
+    """The stuck, all on the lost shards, and those on draining shards that have not started."""
+    suspicions: list[sa.ColumnElement[bool]] = [_IS_STUCK]
+    if lost:
+        suspicions.append(attempts.c.shard.in_(lost))
+    if draining:
+        suspicions.append(attempts.c.state.in_(NOT_STARTED) & attempts.c.shard.in_(draining))
+    return _read(tx, _IS_LIVE & sa.or_(*suspicions))
+
+
+def blocking_shards(tx: Transaction, run_seqs: Sequence[int]) -> dict[int, set[str]]:
+    """For each run, the shards on which an attempt of it could not start."""
+    query = sa.select(attempts.c.run_seq, attempts.c.shard).where(attempts.c.trouble.in_(SHARD_BLOCKERS))
+    found: dict[int, set[str]] = {seq: set() for seq in run_seqs}
+    for chunk in in_chunks(run_seqs):
+        for seq, shard in tx.execute(query.where(attempts.c.run_seq.in_(chunk))):
+            found[seq].add(shard)
+    return found
+
+
+def withdraw(tx: Transaction, withdrawals: Sequence[Withdrawal]) -> list[Withdrawal]:
+    """Put their runs back in their lanes, and return those for which that was done.
+
+    It is not done for an attempt that has changed since it was read: it may have started, or reported.
+    """
+    attempt_queries.lock(tx, [each.attempt.id.run_id for each in withdrawals])
+    current = {
+        attempt
+        for chunk in in_chunks([each.attempt.run_seq for each in withdrawals])
+        for attempt in _read(tx, attempts.c.run_seq.in_(chunk))
+    }
+    done = [each for each in withdrawals if each.attempt in current]
+    attempt_queries.withdraw(tx, [each.attempt.id for each in done])
+    for each in done:
+        left = (
+            {"retries_left": each.allowance.retries, "seconds_left": each.allowance.seconds}
+            if each.allowance
+            else {}
+        )
+        back = runs.update().where(runs.c.seq == each.attempt.run_seq)
+        tx.execute(back.values(**back_in_line(each.lane), modified_at=tx.now, **left))
+        message = f"Attempt {each.attempt.id.number} was withdrawn: {each.motive}."
+        history.append(tx, [each.attempt.id.run_id], message)
+    return done
+
+
+def _read(tx: Transaction, condition: sa.ColumnElement[bool]) -> list[Placed]:
+    return [
+        Placed(AttemptId(run_id, number), AttemptState(state), allowance_of(retries, seconds), *rest)
+        for run_id, retries, seconds, number, state, *rest in tx.execute(_PLACED.where(condition))
+    ]

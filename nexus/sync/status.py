@@ -1,0 +1,154 @@
+"""Status: write on each template and workgroup whether it can run, and which shards have it."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import structlog
+
+from nexus.catalog.manifests import Entry, read_manifest
+from nexus.catalog.snapshot import Snapshot
+from nexus.errors import InvalidRequest
+from nexus.kube.cluster import ClusterError, Object
+from nexus.kube.object_cache import View
+from nexus.runtime.context import AT_ONCE, Context, Origin, Pause
+from nexus.store.queries.fleet import leases, sync_statuses
+from nexus.store.queries.fleet import shards as shard_queries
+from nexus.sync.rules.conditions import ShardStock, Subject, status_of
+from nexus.sync.rules.digests import RESOURCE_KINDS, Holding
+from nexus.templates.models import TEMPLATE_KIND
+from nexus.templates.needs import kind_and_name, needs_of
+
+log = structlog.get_logger()
+
+# A change in passing, such as a shard that moves to another worker, turns no condition false.
+DOUBT_SECONDS = 3
+WRITING_SECONDS = 2
+RETRY_SECONDS = 10
+
+
+class StatusWriter:
+    def __init__(self, context: Context, origin: Origin) -> None:
+        self._context = context
+        self._shelf = origin.shelf
+        self._last_seen: object = None
+        self._entries: dict[str, Entry] = {}  # By version.
+        self._doubted_since: dict[str, float] = {}
+        self._trouble: str | None = None
+
+    def step(self) -> Pause:
+        database, source = self._context.database, self._shelf.view()
+        if source.outages.keys() & RESOURCE_KINDS:
+            return None
+        removed = database.read(shard_queries.removed)
+        shards = [shard for shard in database.read(shard_queries.statuses) if shard.terms.name not in removed]
+        seen = (
+            source.revision,
+            [(each.terms.name, each.problem, each.refusal, each.supplied_at) for each in shards],
+        )
+        if seen == self._last_seen and not self._doubted_since:
+            return None
+        if self._context.lease:
+            database.read(leases.require, self._context.lease)
+        by_shard = database.read(sync_statuses.of_all)
+        stocks = [
+            ShardStock(
+                shard.terms.name,
+                shard.problem,
+                by_shard[shard.terms.name] if shard.supplied_at else None,
+                shard.terms.is_local,
+                shard.refusal,
+            )
+            for shard in shards
+        ]
+        began, trouble = time.monotonic(), None
+        doubts: dict[str, float] = {}
+        for subject in self._subjects(source):
+            holding = subject.holding
+            if time.monotonic() > began + WRITING_SECONDS:
+                self._doubted_since |= doubts
+                return AT_ONCE
+            status = status_of(subject, stocks, source.holdings)
+            since = self._doubted_since.get(holding.item, began)
+            if _turns_false(holding, status) and began < since + DOUBT_SECONDS:
+                doubts[holding.item] = since
+                continue
+            try:
+                self._write(holding, status)
+            except ClusterError as error:
+                trouble = trouble if error.status == 404 else str(error)
+                if error.status not in (404, 422):  # The rest would fail alike.
+                    break
+        if trouble and trouble != self._trouble:
+            log.warning("status_not_written", reason=trouble)
+        self._trouble, self._doubted_since, self._last_seen = trouble, doubts, None if trouble else seen
+        return RETRY_SECONDS if trouble else None
+
+    def _subjects(self, source: View) -> list[Subject]:
+        resources = [(holding, holding.resource) for holding in source.holdings.values() if holding.resource]
+        self._entries = {
+            holding.version: self._entries.get(holding.version) or read_manifest(resource, "", "ignore")
+            for holding, resource in resources
+        }
+        snapshot, subjects = Snapshot(self._entries.values()), []
+        for holding, resource in resources:
+            kind, name = kind_and_name(holding.item)
+            fault = "; ".join(map(str, self._entries[holding.version].problems)) or None
+            shards: tuple[str, ...] = ()
+            try:
+                if not fault:
+                    is_template = kind == TEMPLATE_KIND
+                    shards = (
+                        snapshot.configuration(name, None) if is_template else snapshot.workgroups[name]
+                    ).shards
+            except InvalidRequest as refusal:
+                fault = str(refusal)
+            subjects.append(Subject(holding, needs_of(resource.get("spec") or {}), shards, fault))
+        return subjects
+
+    def _write(self, holding: Holding, status: Object) -> None:
+        resource, before = holding.resource or {}, _conditions_of(holding)
+        now = datetime.fromtimestamp(self._context.database.clock(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        for condition in status["conditions"]:
+            earlier = before.get(condition["type"], {})
+            is_same = earlier.get("status") == condition["status"]
+            condition["lastTransitionTime"] = earlier.get("lastTransitionTime", now) if is_same else now
+            condition["observedGeneration"] = resource["metadata"]["generation"]
+        if all((resource.get("status") or {}).get(field) == value for field, value in status.items()):
+            return
+        self._shelf.set_status(holding.item, status)
+        synced = status["conditions"][-1]
+        if synced["reason"] not in ("Syncing", before.get("Synced", {}).get("reason")):
+            with suppress(ClusterError):  # The condition says the same.
+                self._shelf.add_event(_event(resource, synced, now))
+
+
+def _conditions_of(holding: Holding) -> dict[str, Object]:
+    status = (holding.resource or {}).get("status") or {}
+    return {condition.get("type"): condition for condition in status.get("conditions") or ()}
+
+
+def _turns_false(holding: Holding, status: Object) -> bool:
+    """And not because the resource itself has changed."""
+    before, generation = _conditions_of(holding), (holding.resource or {})["metadata"]["generation"]
+    return any(
+        condition["status"] == "False"
+        and (earlier := before.get(condition["type"], {})).get("status") == "True"
+        and earlier.get("observedGeneration") == generation
+        for condition in status["conditions"]
+    )
+
+
+def _event(resource: Object, condition: Object, now: str) -> Object:
+    metadata = resource["metadata"]
+    return {
+        "metadata": {"generateName": f"{metadata['name'][:200].rstrip('.-')}."},
+        "involvedObject": {field: resource[field] for field in ("apiVersion", "kind")}
+        | {field: metadata[field] for field in ("namespace", "name", "uid")},
+        "type": "Normal" if condition["status"] == "True" else "Warning",
+        "reason": condition["reason"],
+        "message": condition["message"],
+        "source": {"component": "nexus"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+    }

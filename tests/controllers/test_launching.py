@@ -1,0 +1,229 @@
+import io
+
+import msgspec
+import pytest
+
+from nexus.controllers import launch as launch_stage
+from nexus.controllers.commit import commit
+from nexus.controllers.late_submission import take_over
+from nexus.dispatcher.schedule import Scheduler
+from nexus.errors import Forbidden
+from nexus.runs import outcomes
+from nexus.runs.records import AttemptId
+from nexus.runs.stages import Propagation
+from nexus.service.cancel import cancel
+from nexus.service.reports import receive_outcome, receive_result
+from nexus.shards.protocol import ShardUnavailable, Sighting
+from nexus.store.queries import runs, waiting
+from nexus.store.queries.fleet import leases
+from nexus.store.transitions import launches
+
+
+def claim_as(pipeline, holder):
+    pipeline.schedule()
+    (claim,) = pipeline.database.write(launches.claim, "local", holder, 10, launch_stage.CLAIM_SECONDS)
+    return claim
+
+
+def create(pipeline, claim):
+    return launch_stage._create(pipeline.context, pipeline.shard, claim)
+
+
+def cancel_run(pipeline, run_id):
+    cancel(pipeline.context, run_id, "test", "because", Propagation.BACKGROUND)
+
+
+def test_a_job_stays_for_a_while_after_its_outcome_is_stored(pipeline):
+    run_id = pipeline.start("pass")
+    pipeline.await_job_end(run_id)
+    pipeline.supervise()
+
+    assert pipeline.stages(run_id) == ["COMPLETED"]
+    assert pipeline.signals.finished == [run_id]
+    assert pipeline.history(run_id)[:4] == [
+        "Accepted.", "Assigned to shard local.", "Its Job was created.", "The algorithm started.",
+    ]  # fmt: skip
+    pipeline.clock.now += 299
+    pipeline.clean_up()
+    assert pipeline.job(run_id)
+    pipeline.clock.now += 1
+    pipeline.clean_up()
+    assert (pipeline.job(run_id), pipeline.run(run_id).attempt.state) == (None, "REMOVED")
+
+
+def test_output_that_a_database_could_not_store_does_not_stop_supervision(pipeline):
+    run_id = pipeline.start("fail")
+    pipeline.await_job_end(run_id)
+
+    pipeline.supervise()
+
+    assert pipeline.run(run_id).failure_details.endswith("a\ufffdb")
+
+
+def test_runs_beyond_the_slots_wait_and_start_by_priority(pipeline):
+    ids = [pipeline.submit(priority=priority) for priority in (0, 0, 5, 0)]
+    pipeline.advance()
+    assert pipeline.stages(*ids) == ["RUNNING", "BUFFERED", "RUNNING", "BUFFERED"]
+
+    cancel_run(pipeline, ids[0])
+    pipeline.advance()
+    assert pipeline.stages(ids[1]) == ["BUFFERED"], "the slot is taken until the process is gone"
+    pipeline.clean_up()
+    pipeline.advance()
+    assert pipeline.stages(*ids) == ["CANCELLED", "RUNNING", "RUNNING", "BUFFERED"]
+
+
+def test_a_dispatcher_that_lost_its_lease_mid_round_assigns_nothing(pipeline, monkeypatch):
+    def take_lease(holder):
+        return pipeline.database.write(leases.take, leases.DISPATCHER, holder, 15)
+
+    run_id, head, taken = pipeline.submit(), waiting.first_pages, []
+    ours = take_lease("us")
+    assert take_lease("rival") is None
+
+    def stall_while_the_rival_takes_over(*arguments):
+        monkeypatch.setattr(waiting, "first_pages", head)
+        pipeline.clock.now += 15
+        taken.append(take_lease("rival"))
+        pipeline.clock.now -= 15  # Our own clock has not moved, as after a suspend.
+        return head(*arguments)
+
+    monkeypatch.setattr(waiting, "first_pages", stall_while_the_rival_takes_over)
+    with pytest.raises(leases.LeaseLost):
+        Scheduler(pipeline.context.under(ours)).step()
+    assert pipeline.run(run_id).attempt is None
+
+    Scheduler(pipeline.context.under(*taken)).step()
+    assert pipeline.run(run_id).attempt
+
+
+def test_the_job_of_a_launcher_that_died_is_adopted_once_its_claim_runs_out(pipeline):
+    run_id = pipeline.submit()
+    uid = create(pipeline, claim_as(pipeline, "dead"))
+
+    take_over(pipeline.context)
+    pipeline.launch()
+    assert pipeline.stages(run_id) == ["BUFFERED"]
+    pipeline.clock.now += launch_stage.CLAIM_SECONDS
+    take_over(pipeline.context)
+    pipeline.launch()
+
+    assert (pipeline.stages(run_id), pipeline.run(run_id).attempt.job_uid) == (["RUNNING"], uid)
+
+
+def test_a_launcher_that_was_taken_over_records_nothing(pipeline):
+    run_id = pipeline.submit()
+    stale = claim_as(pipeline, "stalled")
+    take_over(pipeline.context, "local")
+    claim_as(pipeline, "successor")
+
+    commit(pipeline.context, "local", [(stale, "some-uid")])
+
+    assert pipeline.run(run_id).attempt.job_uid is None
+
+
+def test_a_create_whose_reply_is_lost_is_repeated_and_adopts_its_job(pipeline, monkeypatch):
+    real_create, uids = pipeline.shard.create, []
+
+    def lose_first_reply(*arguments):
+        uids.append(real_create(*arguments))
+        if len(uids) == 1:
+            raise ShardUnavailable("connection reset")
+        return uids[-1]
+
+    monkeypatch.setattr(pipeline.shard, "create", lose_first_reply)
+    run_id = pipeline.submit()
+    pipeline.schedule()
+    pipeline.launch()
+    pipeline.launch()
+    assert (len(uids), pipeline.run(run_id).attempt.note) == (1, "connection reset")
+    pipeline.clock.now += 1
+    pipeline.launch()
+
+    assert uids == [pipeline.run(run_id).attempt.job_uid] * 2
+
+
+def test_a_cancel_survives_a_late_commit_and_the_late_job_is_removed(pipeline):
+    run_id = pipeline.submit()
+    claim = claim_as(pipeline, "slow")
+    cancel_run(pipeline, run_id)
+    pipeline.clean_up()
+
+    commit(pipeline.context, "local", [(claim, create(pipeline, claim))])
+    assert pipeline.job(run_id)
+    pipeline.supervise()
+
+    assert (pipeline.stages(run_id), pipeline.job(run_id)) == (["CANCELLED"], None)
+
+
+def test_a_run_that_finished_before_its_launch_gets_no_job(pipeline):
+    run_id = pipeline.submit()
+    pipeline.schedule()
+    receive_outcome(pipeline.context, pipeline.run(run_id), outcomes.reported("uri", "", ""), None)
+
+    pipeline.launch()
+
+    assert (pipeline.job(run_id), pipeline.run(run_id).attempt.state) == (None, "ENDED")
+
+
+def test_a_process_that_hangs_after_its_report_is_named_and_can_be_stopped(pipeline):
+    hanging, _, behind = (pipeline.start() for _ in range(3))
+    receive_outcome(pipeline.context, pipeline.run(hanging), outcomes.reported("uri", "", ""), None)
+    assert f"{hanging} has finished" in pipeline.reason(behind)
+
+    cancel_run(pipeline, hanging)
+    pipeline.clean_up()
+    pipeline.advance()
+
+    assert (pipeline.stages(hanging, behind), pipeline.job(hanging)) == (["COMPLETED", "RUNNING"], None)
+
+
+def test_a_job_newer_than_a_listing_is_not_taken_for_vanished(pipeline):
+    run_id = pipeline.start()
+
+    pipeline.supervisor.observe(Sighting([], is_listing=True))
+
+    assert pipeline.stages(run_id) == ["RUNNING"]
+
+
+def test_a_vanished_job_fails_its_run_and_is_not_created_again(pipeline):
+    run_id = pipeline.start()
+    pipeline.shard.remove(run_id, pipeline.job(run_id).uid, Propagation.BACKGROUND)
+
+    pipeline.supervise()
+    pipeline.advance()
+
+    assert (pipeline.stages(run_id), pipeline.job(run_id)) == (["FAILED"], None)
+    assert "outcome is unknown" in pipeline.run(run_id).failure_cause
+
+
+def test_a_job_whose_run_we_do_not_know_is_left_alone(pipeline):
+    run_id = pipeline.submit()
+    claim = claim_as(pipeline, "before a restore")
+    unknown = AttemptId("unknown", 1)
+    create(pipeline, msgspec.structs.replace(claim, attempt=unknown))
+
+    pipeline.supervise()
+    pipeline.clean_up()
+
+    assert pipeline.shard.find(unknown)
+    assert pipeline.stages(run_id) == ["BUFFERED"]
+
+
+def test_a_report_beats_the_jobs_verdict_and_holds_the_slot_until_the_process_ends(pipeline):
+    run_id = pipeline.submit("fail")
+    pipeline.schedule()
+    pipeline.launch()
+    attempt = AttemptId(run_id, 1)
+
+    assert receive_result(pipeline.context, attempt, io.BytesIO(b"first"), 5, "text/plain")
+    assert not receive_result(pipeline.context, attempt, io.BytesIO(b"x" * 99_999), 99_999, "text/plain")
+    assert pipeline.run(run_id).is_live(attempt)
+    pipeline.await_job_end(run_id)
+    pipeline.supervise()
+
+    assert pipeline.stages(run_id) == ["COMPLETED"]
+    assert (pipeline.database.read(runs.result, run_id).body, pipeline.objects()) == (b"first", [])
+    assert pipeline.history(run_id)[-1] == "The algorithm returned its result."
+    with pytest.raises(Forbidden):
+        receive_result(pipeline.context, attempt, io.BytesIO(b"late"), 4, "text/plain")

@@ -1,0 +1,26 @@
+from nexus.maintenance.activity import Sampler
+from nexus.runtime.context import AT_ONCE
+from nexus.store.queries.fleet import activity
+from nexus.store.queries.fleet.activity import Point
+from tests.dispatcher.test_gates import fail, succeed
+
+
+def test_each_end_is_counted_once_in_its_own_step_across_an_outage(pipeline):
+    start = int(pipeline.clock())
+    pipeline.clock.now += 9.9
+    succeed(pipeline, pipeline.submit())
+    pipeline.clock.now += 7200
+    fail(pipeline, pipeline.submit())
+    pipeline.submit(after=(pipeline.start(),))
+    pipeline.submit()
+    pipeline.clock.now += 5
+
+    for sampler in (Sampler(pipeline.context), Sampler(pipeline.context)):
+        while sampler.step() == AT_ONCE:
+            pass
+
+    assert pipeline.database.read(activity.by_step, 0, None) == {
+        start: Point(completed=1),
+        start + 7200: Point(waiting=2, running=1, failed=1),
+    }
+    assert pipeline.database.read(activity.by_step, 0, ["other"]) == {}

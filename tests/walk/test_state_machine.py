@@ -1,0 +1,91 @@
+import pytest
+import sqlalchemy as sa
+from msgspec import structs
+
+from nexus.admission.moves import Motive
+from nexus.admission.queues import QueueLoad
+from nexus.controllers import reconcile
+from nexus.dispatcher import moves
+from nexus.runs.jobs import Verdict
+from nexus.service import reports
+from nexus.store import schema
+from nexus.store.queries import deliveries
+from nexus.store.queries.fleet import leases
+from nexus.store.transitions import attempts, endings, job_results, submissions
+from tests.walk.walk import walk, walk_afresh
+
+SEEDS = range(30)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:2])
+def test_the_invariants_hold_after_every_step(database, tmp_path, seed):
+    assert +walk(database, tmp_path, seed), "the walk did too little to show anything"
+
+
+def without_first_final_stage_wins(patch):
+    unguarded = schema.runs.update().where(schema.runs.c.id.in_(sa.bindparam("ids", expanding=True)))
+    patch.setattr(endings, "_FINISH", unguarded.returning(*schema.runs.c))
+    patch.setattr(endings, "_ADD_RESULT", schema.results.insert().prefix_with("OR REPLACE"))
+
+
+def without_the_lease_fence(patch):
+    patch.setattr(leases, "require", lambda *_: None)
+
+
+def without_refusing_ended_attempts(patch):
+    patch.setattr(reports, "_require_may_report", lambda tx, each: attempts.lock(tx, [each.run_id])[each])
+
+
+def without_hearing_late_reports(patch):
+    patch.setattr(attempts.Recorded, "may_report", property(lambda self: self.state in attempts.LIVE))
+
+
+def without_storing_verdicts(patch):
+    patch.setattr(job_results, "hold", lambda *_: None)
+
+
+def without_quotas(patch):
+    patch.setattr(QueueLoad, "short_of", lambda *_: [])
+
+
+def without_asking_the_template(patch):
+    patch.setattr(moves, "motive_to_move", lambda attempt, *_, **__: attempt.may_move and Motive("lost"))
+
+
+def without_telling_evictions(patch):
+    def as_success(job, *_):
+        return structs.replace(job, verdict=Verdict.SUCCEEDED) if job.verdict is Verdict.INTERRUPTED else job
+
+    patch.setattr(reconcile, "_interpreted", as_success)
+
+
+def without_holding(patch):
+    row = submissions._row
+    patch.setattr(submissions, "_row", lambda run, *rest: row(structs.replace(run, after=()), *rest))
+
+
+def without_owing_webhooks(patch):
+    patch.setattr(deliveries, "add", lambda *_: None)
+
+
+PLANTS = {
+    without_first_final_stage_wins: "a final stage changed|changed an outcome",
+    without_the_lease_fence: "without its lease",
+    without_refusing_ended_attempts: "had ended was heard",
+    without_hearing_late_reports: "a report lost to a verdict",
+    without_storing_verdicts: "deleted before its outcome was stored|a report lost to a verdict",
+    without_quotas: "over its limit",
+    without_asking_the_template: "was to stay moved",
+    without_telling_evictions: "explains a run's end",
+    without_holding: "was held got a shard",
+    without_owing_webhooks: "the webhooks are not",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plant", PLANTS)
+def test_a_planted_bug_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+
+    with pytest.raises(AssertionError, match=PLANTS[plant]):
+        list(map(walk_afresh, SEEDS))

@@ -1,0 +1,1 @@
+"""The adapter that carries notifications between processes, as Celery tasks on Redis."""

@@ -1,0 +1,129 @@
+"""The posts that one process holds. Both hosts run the pipeline through this, and differ in their nudges."""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
+
+import structlog
+
+from nexus.errors import Unavailable
+from nexus.runtime.context import Context, Duty
+from nexus.shards.discovery import ShardSource
+from nexus.store.queries.fleet import bindings, leases, members
+from nexus.store.queries.fleet import shards as shard_queries
+from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX, lease_name
+from nexus.workers.control_loop import Routine
+from nexus.workers.controller_groups import Host, Post
+from nexus.workers.membership import LEASE_SECONDS, Membership
+from nexus.workers.sharing import share_out
+
+log = structlog.get_logger()
+
+HANDOVER_SECONDS = 3
+
+
+class Crew:
+    def __init__(
+        self,
+        context: Context,
+        membership: Membership,
+        shard_sources: Callable[[], dict[str, ShardSource]],
+        host: Host,
+    ) -> None:
+        self._context = context
+        self._membership = membership
+        self._shard_sources = shard_sources
+        self._host = host
+        self._misfits: set[str] = set()
+        self._posts: dict[str, Post] = {}
+        # Given up, and not to be taken again until they come back to life.
+        self._stalled: dict[str, Post] = {}
+
+    @property
+    def routines(self) -> list[Routine]:
+        posts = (*self._posts.values(), *self._stalled.values())
+        return [routine for post in posts for routine in post.routines.values()]
+
+    def routine(self, duty: Duty, shard: str | None) -> Routine | None:
+        post = self._posts.get(lease_name(shard))
+        return post.routines.get(duty) if post else None
+
+    def beat(self) -> None:
+        """Renew what we hold, give up what we should not, and take our share of what is free."""
+        database, name = self._context.database, self._context.holder
+        sources = self._able_to_hold()
+        self._membership.renew(sorted(sources))
+        renewed = database.write(leases.renew, [post.lease for post in self._posts.values()], LEASE_SECONDS)
+        offers = {member.name: member.profile.offers for member in database.read(members.living)}
+        holders = database.read(leases.holders)
+        ours = {lease for lease, holder in share_out(offers, holders).items() if holder == name}
+        self._give_up(
+            [
+                post
+                for lease, post in self._posts.items()
+                if post.lease not in renewed or lease not in ours or post.source != sources[lease]
+            ]
+        )
+        for lease in sorted(ours - self._posts.keys()):
+            if holders.get(lease, name) == name:
+                self._take(lease, sources[lease])
+        if lease_name(None) in self._posts:
+            offered = {lease.removeprefix(SHARD_LEASE_PREFIX) for each in offers.values() for lease in each}
+            database.write(shard_queries.forget_all_but, offered)
+
+    def stop(self) -> None:
+        with suppress(Unavailable):
+            self._give_up(list(self._posts.values()))
+
+    def _able_to_hold(self) -> dict[str, ShardSource | None]:
+        self._stalled = {
+            lease: post
+            for lease, post in (self._stalled | self._posts).items()
+            if any(routine.is_stalled for routine in post.routines.values())
+        }
+        sources = {lease_name(None): None} | {
+            lease_name(name): each for name, each in self._fitting_sources().items()
+        }
+        return {lease: source for lease, source in sources.items() if lease not in self._stalled}
+
+    def _fitting_sources(self) -> dict[str, ShardSource]:
+        """Looking for a shard's Jobs in the wrong place would fail all of its runs as vanished."""
+        sources, places = self._shard_sources(), self._context.database.read(shard_queries.places_in_use)
+        misfits = {name for name, source in sources.items() if places.get(name, source.place) != source.place}
+        for name in misfits - self._misfits:
+            fix = "correct --namespace or the shard's name, or cancel its runs"
+            log.error("shard_left_alone", shard=name, runs_in=places[name], here=sources[name].place, fix=fix)
+        self._misfits = misfits
+        rebinds = {name: each.rebinds for name, each in self._context.database.read(bindings.of_all).items()}
+        return {
+            name: replace(source, rebinds=rebinds.get(name, 0))
+            for name, source in sources.items()
+            if name not in misfits
+        }
+
+    def _take(self, name: str, source: ShardSource | None) -> None:
+        database = self._context.database
+        if not (lease := database.write(leases.take, name, self._context.holder, LEASE_SECONDS)):
+            return
+        try:
+            post = Post(self._context, lease, source, self._host)
+        except OSError as error:
+            log.error("shard_not_opened", lease=name, reason=str(error))
+            database.write(leases.release, [lease])
+            return
+        self._posts = self._posts | {name: post}  # A new dictionary, since other threads read it.
+        post.start()
+        log.info("lease_taken", lease=name, epoch=lease.epoch)
+
+    def _give_up(self, posts: Collection[Post]) -> None:
+        if not posts:
+            return
+        self._posts = {name: post for name, post in self._posts.items() if post not in posts}
+        for post in posts:
+            post.stop()
+        deadline = time.monotonic() + HANDOVER_SECONDS
+        for post in posts:
+            post.close(deadline)
+            log.info("lease_given_up", lease=post.lease.name, stalled=post.lease.name in self._stalled)
+        self._context.database.write(leases.release, [post.lease for post in posts])
