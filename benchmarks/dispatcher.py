@@ -18,7 +18,7 @@ from nexus.dispatcher.schedule import Scheduler
 from nexus.placement import Node
 from nexus.runs.ids import run_ids
 from nexus.runs.records import Blob
-from nexus.runtime.context import Context, Duty, Periods
+from nexus.runtime.context import Context, Controller, Periods
 from nexus.store import migrate
 from nexus.store.database import Database, Transaction
 from nexus.store.objects import FolderStore
@@ -56,7 +56,7 @@ FILL_HISTORY = """
 
 
 class NoSignals:
-    def nudge(self, duty: Duty, shard: str | None = None) -> None:
+    def notify(self, controller: Controller, shard: str | None = None) -> None:
         pass
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
@@ -93,7 +93,7 @@ class Dispatcher:
     def add_shard(self, name: str, max_pending: int, its_nodes: Sequence[Node] = ()) -> None:
         write = self.database.write
         write(leases.take, leases.lease_name(name), "bench", math.inf)
-        write(shard_queries.register, ShardTerms(name, max_pending), "bench", is_surveyed=True)
+        write(shard_queries.register, ShardTerms(name, max_pending), "bench", has_node_cache=True)
         write(shard_queries.set_problem, name, None)
         write(nodes.replace, name, its_nodes)
 

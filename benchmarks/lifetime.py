@@ -29,7 +29,7 @@ def echo(**options: str) -> object:
     )
 
 
-def whole_life(host: Host, turns: int) -> None:
+def whole_life(host: Host, deficits: int) -> None:
     """Only one installation is up at a time, since each would watch the other's pods."""
 
     def live(installation: Installation) -> tuple[float, float]:
@@ -56,7 +56,7 @@ def whole_life(host: Host, turns: int) -> None:
             with host.install(
                 [echo()], "--shards", shards, "--keep-jobs-seconds", 1, is_loaded=is_loaded
             ) as each:
-                _, *measured = [live(each) for _ in range(turns + 1)]
+                _, *measured = [live(each) for _ in range(deficits + 1)]
                 megabytes.append(each.peak_megabytes())
             ours, theirs = zip(*measured, strict=True)
             costs.append(median(ours))
@@ -70,7 +70,7 @@ def whole_life(host: Host, turns: int) -> None:
     show_memory(*megabytes)
 
 
-def locally(host: Host, turns: int) -> None:
+def locally(host: Host, deficits: int) -> None:
     def ours(installation: Installation) -> tuple[float, int]:
         finished, began = FINISHED.format(installation.last_seq()), time.time()
         installation.submit_batch("trivial", LOCALLY)
@@ -89,5 +89,10 @@ def locally(host: Host, turns: int) -> None:
             )
 
         compare(
-            "Trivial runs a second on the local shard", "at least 0.25", turns, baseline, ours, installations
+            "Trivial runs a second on the local shard",
+            "at least 0.25",
+            deficits,
+            baseline,
+            ours,
+            installations,
         )

@@ -107,20 +107,20 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--runs", type=int, default=1000, help="In each turn.")
     arguments = parser.parse_args()
-    print(f"{SHARDS} shards of {NODES_EACH} nodes, SQLite, medians of {arguments.turns} turns")
+    print(f"{SHARDS} shards of {NODES_EACH} nodes, SQLite, medians of {arguments.deficits} turns")
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         kubernetes(with_crds=False, with_controllers=False) as plane,
         closing(Cluster(plane.kubeconfig)) as api,
     ):
         for name, workload in WORKLOADS.items():
-            fleet = Fleet(Path(folder), workload, arguments.turns * (arguments.runs + 500))
+            fleet = Fleet(Path(folder), workload, arguments.deficits * (arguments.runs + 500))
             pairs = [
                 (
                     fleet.placed_per_second(arguments.runs),
                     jobs_per_second(api, fleet.dispatcher, arguments.runs),
                 )
-                for _ in range(arguments.turns)
+                for _ in range(arguments.deficits)
             ]
             fleet.dispatcher.database.close()
             ours, theirs = (statistics.median(each) for each in zip(*pairs, strict=True))

@@ -23,7 +23,7 @@ FAILING_SECONDS = 15.0
 SUMMONS_SECONDS = 0.5
 
 
-class Routine:
+class ControlLoop:
     """Steps never overlap, and all the nudges that come during one lead to one more.
 
     When a step is due, `summon` may have another thread call `perform`. If it returns False, or nobody
@@ -119,7 +119,7 @@ class Routine:
         except Exception:
             self._note_failure(is_outage=False)
             if not self._stopped:
-                log.exception("duty_failed", duty=self.name)
+                log.exception("duty_failed", controller=self.name)
             return REST_SECONDS
         self.succeeded_at, self._last_step_failed = time.monotonic(), False
         return self._rest() if pause is None else pause

@@ -13,37 +13,41 @@ from nexus.controllers.clean_up import clean_up
 from nexus.controllers.late_submission import take_over
 from nexus.controllers.launch import launch
 from nexus.controllers.logs import LogCollector
-from nexus.controllers.nodes import Surveyor
+from nexus.controllers.nodes import NodeCacheWriter
 from nexus.controllers.probe import Prober
 from nexus.controllers.supervise import Supervisor
 from nexus.dispatcher.conclude import conclude
-from nexus.dispatcher.gates import Releaser
+from nexus.dispatcher.gates import GateController
 from nexus.dispatcher.schedule import Scheduler
 from nexus.maintenance.activity import Sampler
 from nexus.maintenance.retention import Retention
-from nexus.maintenance.webhooks import Courier
-from nexus.runtime.context import Context, Duty, Pause
+from nexus.maintenance.webhooks import WebhookSender
+from nexus.runtime.context import Context, Controller, Pause
 from nexus.shards.discovery import ShardSource
 from nexus.shards.protocol import GATHER_SECONDS
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX, Lease
 from nexus.sync.copier import Sync
 from nexus.sync.status import StatusWriter
-from nexus.workers.control_loop import Routine
+from nexus.workers.control_loop import ControlLoop
 
-CALLS_PER_DUTY = 16
+CALLS_PER_CONTROLLER = 16
 
-_WATCHES = (Duty.SUPERVISE, Duty.SURVEY, Duty.SYNC)  # They wait for news, until their shard is closed.
+_WATCHES = (
+    Controller.SUPERVISE,
+    Controller.NODES,
+    Controller.SYNC,
+)  # They wait for news, until their shard is closed.
 
 
 class Host(Protocol):
     def rest_seconds(self) -> float: ...
 
-    def summon(self, duty: Duty, shard: str | None) -> bool:
+    def summon(self, controller: Controller, shard: str | None) -> bool:
         """Ask for the duty's next step, without blocking. False leaves it to the duty's own thread."""
 
 
-class Post:
+class ControllerGroup:
     """Each duty has threads of its own, so a slow or dead shard delays no other."""
 
     def __init__(self, context: Context, lease: Lease, source: ShardSource | None, host: Host) -> None:
@@ -58,79 +62,85 @@ class Post:
                 else _dispatcher_steps(context)
             )
             self._resources = resources.pop_all()
-        self.routines = {
-            duty: Routine(
-                f"{duty} ({lease.name})",
+        self.loops = {
+            controller: ControlLoop(
+                f"{controller} ({lease.name})",
                 step,
                 host.rest_seconds,
-                partial(host.summon, duty, shard),
-                gap=GATHER_SECONDS if duty in (Duty.CLEAN_UP, Duty.RELAY) else 0,
+                partial(host.summon, controller, shard),
+                gap=GATHER_SECONDS if controller in (Controller.CLEAN_UP, Controller.LOGS) else 0,
             )
-            for duty, step in steps.items()
+            for controller, step in steps.items()
         }
 
     def start(self) -> None:
-        for routine in self.routines.values():
-            routine.start()
+        for loop in self.loops.values():
+            loop.start()
 
     def stop(self) -> None:
-        for routine in self.routines.values():
-            routine.stop()
+        for loop in self.loops.values():
+            loop.stop()
 
     def close(self, deadline: float) -> None:
         """A step that outlasts the deadline is finished by the next holder, as after a crash."""
-        for duty, routine in self.routines.items():
-            if duty not in _WATCHES:
-                routine.join(deadline)
+        for controller, loop in self.loops.items():
+            if controller not in _WATCHES:
+                loop.join(deadline)
         # A shard that is stuck in a call may not close, and our caller has all other leases to renew.
         closing = threading.Thread(target=self._resources.close, name=f"close {self.lease.name}", daemon=True)
         closing.start()
         closing.join(max(0, deadline - time.monotonic()))
-        for routine in self.routines.values():
-            routine.join(deadline)
+        for loop in self.loops.values():
+            loop.join(deadline)
 
 
-def _dispatcher_steps(context: Context) -> Mapping[Duty, Callable[[], Pause]]:
-    steps: dict[Duty, Callable[[], Pause]] = {
-        Duty.SCHEDULE: Scheduler(context).step,
-        Duty.LATE_SUBMISSION: partial(take_over, context),
-        Duty.CONCLUDE: partial(conclude, context),
-        Duty.RETENTION: Retention(context).step,
-        Duty.RELEASE: Releaser(context).step,
-        Duty.WEBHOOKS: Courier(context).step,
-        Duty.SAMPLE: Sampler(context).step,
+def _dispatcher_steps(context: Context) -> Mapping[Controller, Callable[[], Pause]]:
+    steps: dict[Controller, Callable[[], Pause]] = {
+        Controller.SCHEDULE: Scheduler(context).step,
+        Controller.LATE_SUBMISSION: partial(take_over, context),
+        Controller.CONCLUDE: partial(conclude, context),
+        Controller.RETENTION: Retention(context).step,
+        Controller.GATES: GateController(context).step,
+        Controller.WEBHOOKS: WebhookSender(context).step,
+        Controller.SAMPLE: Sampler(context).step,
     }
-    if context.origin:
-        steps[Duty.STATUS] = StatusWriter(context, context.origin).step
+    if context.source_cluster:
+        steps[Controller.STATUS] = StatusWriter(context, context.source_cluster).step
     return steps
 
 
 def _shard_steps(
     context: Context, name: str, source: ShardSource, resources: ExitStack
-) -> Mapping[Duty, Callable[[], Pause]]:
+) -> Mapping[Controller, Callable[[], Pause]]:
     shard = source.open(Binder(context, name, source.rebinds))
     resources.callback(shard.close)
-    is_surveyed = not shard.terms.is_local
+    has_node_cache = not shard.terms.is_local
     context.write(
-        shard_queries.register, shard.terms, source.place, bool(context.origin and shard.shelf), is_surveyed
+        shard_queries.register,
+        shard.terms,
+        source.place,
+        bool(context.source_cluster and shard.object_cache),
+        has_node_cache,
     )
     take_over(context, shard.terms.name)
-    steps: dict[Duty, Callable[[], Pause]] = {Duty.SUPERVISE: Supervisor(context, shard).step}
-    if is_surveyed:
-        steps[Duty.SURVEY] = Surveyor(context, shard).step
-        steps[Duty.PROBE] = Prober(context, shard).step
-    if context.origin and shard.shelf:
-        steps[Duty.SYNC] = Sync(context, context.origin, shard.terms.name, shard.shelf).step
+    steps: dict[Controller, Callable[[], Pause]] = {Controller.SUPERVISE: Supervisor(context, shard).step}
+    if has_node_cache:
+        steps[Controller.NODES] = NodeCacheWriter(context, shard).step
+        steps[Controller.PROBE] = Prober(context, shard).step
+    if context.source_cluster and shard.object_cache:
+        steps[Controller.SYNC] = Sync(
+            context, context.source_cluster, shard.terms.name, shard.object_cache
+        ).step
 
-    def threads_for(duty: Duty) -> ThreadPoolExecutor:
-        calls = ThreadPoolExecutor(CALLS_PER_DUTY, f"{duty} {shard.terms.name}")
+    def threads_for(controller: Controller) -> ThreadPoolExecutor:
+        calls = ThreadPoolExecutor(CALLS_PER_CONTROLLER, f"{controller} {shard.terms.name}")
         resources.callback(calls.shutdown, wait=False, cancel_futures=True)
         return calls
 
-    logs = LogCollector(context, shard, threads_for(Duty.RELAY))
+    logs = LogCollector(context, shard, threads_for(Controller.LOGS))
     resources.callback(logs.close)
     return steps | {
-        Duty.LAUNCH: partial(launch, context, shard, threads_for(Duty.LAUNCH)),
-        Duty.CLEAN_UP: partial(clean_up, context, shard, threads_for(Duty.CLEAN_UP), logs),
-        Duty.RELAY: logs.step,
+        Controller.LAUNCH: partial(launch, context, shard, threads_for(Controller.LAUNCH)),
+        Controller.CLEAN_UP: partial(clean_up, context, shard, threads_for(Controller.CLEAN_UP), logs),
+        Controller.LOGS: logs.step,
     }

@@ -10,7 +10,7 @@ from socket import socket
 import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from nexus.workers.control_loop import Routine
+from nexus.workers.control_loop import ControlLoop
 
 HEARTBEAT = "heartbeat"
 
@@ -21,7 +21,7 @@ class Health(msgspec.Struct, rename="camel"):
     broken: list[str]  # Those of the failing ones that no outage explains.
     set_aside: dict[str, int]  # How many bad rows each loop is passing over.
     full_disks: list[str]  # What is kept on them.
-    hears_nudges: bool | None  # Only a worker listens for any.
+    hears_notifications: bool | None = msgspec.field(name="hearsNudges")  # Only a worker listens for any.
     seconds_since_progress: dict[str, float]
 
     @property
@@ -31,19 +31,19 @@ class Health(msgspec.Struct, rename="camel"):
 
 
 def health_of(
-    routines: Sequence[Routine],
-    hears_nudges: bool | None,
+    loops: Sequence[ControlLoop],
+    hears_notifications: bool | None,
     set_aside: dict[str, int],
     full_disks: Sequence[str] = (),
 ) -> Health:
-    ages = {routine.name: round(time.monotonic() - routine.succeeded_at, 1) for routine in routines}
+    ages = {loop.name: round(time.monotonic() - loop.succeeded_at, 1) for loop in loops}
     return Health(
-        stalled=[routine.name for routine in routines if routine.is_stalled],
-        failing=[routine.name for routine in routines if routine.is_failing],
-        broken=[routine.name for routine in routines if routine.is_broken],
+        stalled=[loop.name for loop in loops if loop.is_stalled],
+        failing=[loop.name for loop in loops if loop.is_failing],
+        broken=[loop.name for loop in loops if loop.is_broken],
         set_aside=set_aside,
         full_disks=list(full_disks),
-        hears_nudges=hears_nudges,
+        hears_notifications=hears_notifications,
         seconds_since_progress=ages,
     )
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 import structlog
 
 from nexus.errors import Unavailable
-from nexus.runtime.context import Context, Duty
+from nexus.runtime.context import Context, Controller
 from nexus.shards.discovery import ShardSource
 from nexus.store.queries.fleet import bindings, leases, members
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX, lease_name
-from nexus.workers.control_loop import Routine
-from nexus.workers.controller_groups import Host, Post
+from nexus.workers.control_loop import ControlLoop
+from nexus.workers.controller_groups import ControllerGroup, Host
 from nexus.workers.membership import LEASE_SECONDS, Membership
 from nexus.workers.sharing import share_out
 
@@ -23,7 +23,7 @@ log = structlog.get_logger()
 HANDOVER_SECONDS = 3
 
 
-class Crew:
+class LeaseManager:
     def __init__(
         self,
         context: Context,
@@ -36,51 +36,53 @@ class Crew:
         self._shard_sources = shard_sources
         self._host = host
         self._misfits: set[str] = set()
-        self._posts: dict[str, Post] = {}
+        self._groups: dict[str, ControllerGroup] = {}
         # Given up, and not to be taken again until they come back to life.
-        self._stalled: dict[str, Post] = {}
+        self._stalled: dict[str, ControllerGroup] = {}
 
     @property
-    def routines(self) -> list[Routine]:
-        posts = (*self._posts.values(), *self._stalled.values())
-        return [routine for post in posts for routine in post.routines.values()]
+    def loops(self) -> list[ControlLoop]:
+        groups = (*self._groups.values(), *self._stalled.values())
+        return [loop for group in groups for loop in group.loops.values()]
 
-    def routine(self, duty: Duty, shard: str | None) -> Routine | None:
-        post = self._posts.get(lease_name(shard))
-        return post.routines.get(duty) if post else None
+    def loop(self, controller: Controller, shard: str | None) -> ControlLoop | None:
+        group = self._groups.get(lease_name(shard))
+        return group.loops.get(controller) if group else None
 
     def beat(self) -> None:
         """Renew what we hold, give up what we should not, and take our share of what is free."""
         database, name = self._context.database, self._context.holder
         sources = self._able_to_hold()
         self._membership.renew(sorted(sources))
-        renewed = database.write(leases.renew, [post.lease for post in self._posts.values()], LEASE_SECONDS)
+        renewed = database.write(
+            leases.renew, [group.lease for group in self._groups.values()], LEASE_SECONDS
+        )
         offers = {member.name: member.profile.offers for member in database.read(members.living)}
         holders = database.read(leases.holders)
         ours = {lease for lease, holder in share_out(offers, holders).items() if holder == name}
         self._give_up(
             [
-                post
-                for lease, post in self._posts.items()
-                if post.lease not in renewed or lease not in ours or post.source != sources[lease]
+                group
+                for lease, group in self._groups.items()
+                if group.lease not in renewed or lease not in ours or group.source != sources[lease]
             ]
         )
-        for lease in sorted(ours - self._posts.keys()):
+        for lease in sorted(ours - self._groups.keys()):
             if holders.get(lease, name) == name:
                 self._take(lease, sources[lease])
-        if lease_name(None) in self._posts:
+        if lease_name(None) in self._groups:
             offered = {lease.removeprefix(SHARD_LEASE_PREFIX) for each in offers.values() for lease in each}
             database.write(shard_queries.forget_all_but, offered)
 
     def stop(self) -> None:
         with suppress(Unavailable):
-            self._give_up(list(self._posts.values()))
+            self._give_up(list(self._groups.values()))
 
     def _able_to_hold(self) -> dict[str, ShardSource | None]:
         self._stalled = {
-            lease: post
-            for lease, post in (self._stalled | self._posts).items()
-            if any(routine.is_stalled for routine in post.routines.values())
+            lease: group
+            for lease, group in (self._stalled | self._groups).items()
+            if any(loop.is_stalled for loop in group.loops.values())
         }
         sources = {lease_name(None): None} | {
             lease_name(name): each for name, each in self._fitting_sources().items()
@@ -107,23 +109,23 @@ class Crew:
         if not (lease := database.write(leases.take, name, self._context.holder, LEASE_SECONDS)):
             return
         try:
-            post = Post(self._context, lease, source, self._host)
+            group = ControllerGroup(self._context, lease, source, self._host)
         except OSError as error:
             log.error("shard_not_opened", lease=name, reason=str(error))
             database.write(leases.release, [lease])
             return
-        self._posts = self._posts | {name: post}  # A new dictionary, since other threads read it.
-        post.start()
+        self._groups = self._groups | {name: group}  # A new dictionary, since other threads read it.
+        group.start()
         log.info("lease_taken", lease=name, epoch=lease.epoch)
 
-    def _give_up(self, posts: Collection[Post]) -> None:
-        if not posts:
+    def _give_up(self, groups: Collection[ControllerGroup]) -> None:
+        if not groups:
             return
-        self._posts = {name: post for name, post in self._posts.items() if post not in posts}
-        for post in posts:
-            post.stop()
+        self._groups = {name: group for name, group in self._groups.items() if group not in groups}
+        for group in groups:
+            group.stop()
         deadline = time.monotonic() + HANDOVER_SECONDS
-        for post in posts:
-            post.close(deadline)
-            log.info("lease_given_up", lease=post.lease.name, stalled=post.lease.name in self._stalled)
-        self._context.database.write(leases.release, [post.lease for post in posts])
+        for group in groups:
+            group.close(deadline)
+            log.info("lease_given_up", lease=group.lease.name, stalled=group.lease.name in self._stalled)
+        self._context.database.write(leases.release, [group.lease for group in groups])

@@ -92,7 +92,7 @@ ANYONE = Caller(None, UNLIMITED)
 
 
 @lru_cache(maxsize=1024)
-def bequest_of(grants: Grants) -> str | None:
+def delegated_grants_of(grants: Grants) -> str | None:
     """What a run keeps of its submitter's rights, for its own children. None if they have no limits."""
     passed_on = _grants_as(grants, Role.SUBMITTER)
     if not all(grant.is_limited for grant in passed_on):
@@ -100,8 +100,8 @@ def bequest_of(grants: Grants) -> str | None:
     return msgspec.json.encode(passed_on).decode()
 
 
-def inherited(bequest: str | None) -> Grants:
-    return UNLIMITED if bequest is None else msgspec.json.decode(bequest, type=Grants)
+def inherited(delegated_grants: str | None) -> Grants:
+    return UNLIMITED if delegated_grants is None else msgspec.json.decode(delegated_grants, type=Grants)
 
 
 @lru_cache(maxsize=1024)

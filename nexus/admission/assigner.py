@@ -10,8 +10,8 @@ from nexus.placement import Demand, Node
 from nexus.placement.amounts import Amounts
 from nexus.placement.engine import Engine
 from nexus.placement.filters import NOT_IN_WORKGROUP, ShardState, WorkgroupMembership
-from nexus.placement.score_cache import Appraisal
-from nexus.runs.records import Seat
+from nexus.placement.score_cache import ShardScore
+from nexus.runs.records import PlacementConstraints
 from nexus.templates.tiers import EXCLUSIVE_CPUS
 
 MAX_ALLOWED_NODES = 32  # Each is a term of the Job's affinity.
@@ -22,7 +22,7 @@ class Explanation(Struct, frozen=True, array_like=True):
 
     filters: tuple[str, ...]
     scorers: tuple[tuple[str, int], ...]  # With their weights.
-    appraisals: Sequence[Appraisal]
+    shard_scores: Sequence[ShardScore]
 
 
 class Assignment(Struct, frozen=True):
@@ -33,14 +33,14 @@ class Assignment(Struct, frozen=True):
     requests: Amounts
     node: str | None  # The one that we expect. The cluster's own scheduler chooses.
     explanation: Explanation
-    seat: Seat = Seat()
+    constraints: PlacementConstraints = PlacementConstraints()
     configuration_id: str = ""  # The one that the decision went by.
 
 
 class Offer(Struct, frozen=True):
     load: ShardLoad
-    appraisal: Appraisal
-    appraisals: Sequence[Appraisal]  # Of all the shards that were considered.
+    shard_score: ShardScore
+    shard_scores: Sequence[ShardScore]  # Of all the shards that were considered.
 
 
 class _Reservation(Struct, frozen=True):
@@ -49,7 +49,7 @@ class _Reservation(Struct, frozen=True):
     scarce: frozenset[str]  # What it lacks on the one that is nearest to fitting it.
 
 
-class Allotment:
+class Assigner:
     """For one round. It counts what it assigns in `loads` and in the engine."""
 
     def __init__(self, loads: Sequence[ShardLoad], engine: Engine) -> None:
@@ -94,28 +94,28 @@ class Allotment:
             and load.terms.name != besides
             and not self._is_kept_from(load, lane, demand)
         }
-        appraisals = self._engine.appraise(demand, roomy)
+        shard_scores = self._engine.score_shards(demand, roomy)
         fits = [
             each
-            for each in appraisals
+            for each in shard_scores
             if each.best and (may_crowd or each.is_sure or not roomy[each.shard][0].is_crowded_by(lane))
         ]
         best = max(fits, key=lambda each: (each.is_sure, each.total, roomy[each.shard][1]), default=None)
-        return Offer(roomy[best.shard][0], best, appraisals) if best else None
+        return Offer(roomy[best.shard][0], best, shard_scores) if best else None
 
     def accept(
         self, offer: Offer, lane: Lane, run_seq: int, demand: Demand, configuration_id: str
     ) -> Assignment:
-        shard, node = offer.appraisal.shard, offer.appraisal.best
+        shard, node = offer.shard_score.shard, offer.shard_score.best
         assert node
-        appraised = {each.shard for each in offer.appraisals}
-        others = [
-            self._left_out(load, lane, demand) for load in self._loads if load.terms.name not in appraised
-        ]
-        explanation = Explanation(self._filters, self._scorers, [*offer.appraisals, *others])
-        is_real = offer.appraisal.is_sure and not offer.load.terms.is_local
+        scored = {each.shard for each in offer.shard_scores}
+        others = [self._left_out(load, lane, demand) for load in self._loads if load.terms.name not in scored]
+        explanation = Explanation(self._filters, self._scorers, [*offer.shard_scores, *others])
+        is_real = offer.shard_score.is_sure and not offer.load.terms.is_local
         is_pinned = is_real and EXCLUSIVE_CPUS in demand.requests
-        seat = Seat(demand.has_fallen_back, self._fitting(demand, shard) if is_pinned else ())
+        constraints = PlacementConstraints(
+            demand.has_fallen_back, self._fitting(demand, shard) if is_pinned else ()
+        )
         offer.load.held[lane.shape] += 1
         self._engine.assume(demand, shard, node)
         return Assignment(
@@ -126,7 +126,7 @@ class Allotment:
             demand.requests,
             node if is_real else None,
             explanation,
-            seat,
+            constraints,
             configuration_id,
         )
 
@@ -150,9 +150,9 @@ class Allotment:
         passing = [each for each in self._engine.examine(demand, [shard])[shard] if not each.rejection]
         return tuple(each.name for each in sorted(passing, key=lambda each: -each.total)[:MAX_ALLOWED_NODES])
 
-    def _left_out(self, load: ShardLoad, lane: Lane, demand: Demand) -> Appraisal:
+    def _left_out(self, load: ShardLoad, lane: Lane, demand: Demand) -> ShardScore:
         if not load.facts.serves(demand.shards):
-            return Appraisal(
+            return ShardScore(
                 load.terms.name, rejections=((WorkgroupMembership.__name__, NOT_IN_WORKGROUP, 0),)
             )
         if not load.serves(lane):
@@ -165,7 +165,7 @@ class Allotment:
             state = "is reserved for a run that has waited long"
         else:
             state = "is the one that the run left"
-        return Appraisal(load.terms.name, rejections=((ShardState.__name__, f"the shard {state}", 0),))
+        return ShardScore(load.terms.name, rejections=((ShardState.__name__, f"the shard {state}", 0),))
 
     def _options(self, demand: Demand, loads: Sequence[ShardLoad]) -> dict[str, list[Node]]:
         """Without the shards where a node has room for it already: there it waits for something else."""

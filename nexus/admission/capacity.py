@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from nexus.admission.lanes import Lane
 from nexus.placement import ShardFacts
-from nexus.sync.rules.statuses import Lack
+from nexus.sync.rules.statuses import MissingDependency
 
 
 class ShardTerms(Struct, frozen=True):
@@ -28,16 +28,16 @@ class Cordon(Struct, frozen=True):
     removal_problem: str | None = None  # Why it may still have some.
 
 
-class Survey(Struct, frozen=True):
+class NodeCache(Struct, frozen=True):
     """The state of our view of a cluster's nodes."""
 
     id: str | None = None  # None until they have been listed. Another id voids all that was read before.
     revision: int = 0
-    blind_spot: str | None = None  # Why they cannot be listed.
+    list_error: str | None = None  # Why they cannot be listed.
 
     @property
     def is_awaited(self) -> bool:
-        return not (self.id or self.blind_spot)
+        return not (self.id or self.list_error)
 
 
 class ShardLoad(Struct):
@@ -47,11 +47,11 @@ class ShardLoad(Struct):
     held: Counter[str] = field(default_factory=Counter)  # Places under the limit, by resource shape.
     lenders: list[int] = []  # The depth of each run there that has unfinished children.
     lingering: list[str] = []  # Finished runs whose local process still holds a slot.
-    is_supplied: bool = False  # Whether Secrets and ConfigMaps are copied to it.
-    lacks: dict[str, Lack] = {}  # By the id of a lane's needs.
+    is_synced: bool = False  # Whether Secrets and ConfigMaps are copied to it.
+    missing_dependencies: dict[str, MissingDependency] = {}  # By the id of a lane's needs.
     since: float | None = None  # When it became reachable or unreachable.
     cordon: Cordon | None = None
-    survey: Survey | None = None  # None for a shard without nodes of its own.
+    node_cache: NodeCache | None = None  # None for a shard without nodes of its own.
     has_only_lenders: bool = False  # Whether every run that holds room there has unfinished children.
     stalled: Counter[str] = field(default_factory=Counter)  # The part of `held` that may never start.
 
@@ -64,8 +64,8 @@ class ShardLoad(Struct):
         return self.terms.takes_every_run or not lane.shards or self.terms.name in lane.shards
 
     def is_usable_by(self, lane: Lane) -> bool:
-        is_closed = self.problem or self.cordon or (self.survey and self.survey.is_awaited)
-        return self.serves(lane) and not is_closed and lane.needs not in self.lacks
+        is_closed = self.problem or self.cordon or (self.node_cache and self.node_cache.is_awaited)
+        return self.serves(lane) and not is_closed and lane.needs not in self.missing_dependencies
 
     def closure(self, needs: str = "") -> str:
         """Why it is not considered, whatever room it has. Follows "shard NAME"."""
@@ -76,8 +76,8 @@ class ShardLoad(Struct):
         if cordon := self.cordon:
             state = "being drained" if cordon.is_draining else "cordoned"
             return f"is {state}" + (f" ({cordon.reason})" if cordon.reason else "")
-        if needs in self.lacks:
-            return f"lacks {self.lacks[needs]}"
+        if needs in self.missing_dependencies:
+            return f"lacks {self.missing_dependencies[needs]}"
         if self.create_error:
             return f"is failing to create Jobs ({self.create_error})"
         return "has yet to list its nodes"
@@ -94,13 +94,13 @@ class ShardLoad(Struct):
         return self.held[lane.shape] * 2 >= self.terms.limit
 
 
-def missing_everywhere(lane: Lane, loads: Sequence[ShardLoad]) -> dict[str, Lack]:
+def missing_everywhere(lane: Lane, loads: Sequence[ShardLoad]) -> dict[str, MissingDependency]:
     """By shard. Empty unless each of the lane's shards is known to lack something that it will never get."""
-    lacks = {}
+    missing_dependencies = {}
     for load in loads:
         if load.serves(lane) and not (load.cordon and load.cordon.is_removed):
-            lack = load.lacks.get(lane.needs)
-            if load.problem or lack is None or not lack.is_hopeless:
+            missing_dependency = load.missing_dependencies.get(lane.needs)
+            if load.problem or missing_dependency is None or not missing_dependency.is_hopeless:
                 return {}
-            lacks[load.terms.name] = lack
-    return lacks
+            missing_dependencies[load.terms.name] = missing_dependency
+    return missing_dependencies

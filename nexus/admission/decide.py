@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from nexus.admission.assigner import Allotment, Assignment
+from nexus.admission.assigner import Assigner, Assignment
 from nexus.admission.lanes import Lane, Waiting
 from nexus.admission.queues import QueueLoad, beyond_quota
-from nexus.admission.shares import Turns
-from nexus.admission.snapshot import Reservations, Situation
+from nexus.admission.shares import Deficits
+from nexus.admission.snapshot import FleetSnapshot, Reservations
 from nexus.placement import Demand
 
 # So many of a lane's runs are passed over in a round. The rest are about as large, and mostly fare alike.
@@ -46,16 +46,16 @@ class Round:
 
     def __init__(
         self,
-        situation: Situation,
-        turns: Turns,
+        snapshot: FleetSnapshot,
+        deficits: Deficits,
         patience: float,
         look_further: LookFurther = lambda *_: iter(()),
     ) -> None:
-        self.allotment = Allotment(situation.shards, situation.engine)
-        self._situation = situation
-        self._turns = turns
-        self._starving_since = situation.now - patience
-        self._shard_kept_for = {seq: shard for shard, seq in situation.reservations.shards.items()}
+        self.assigner = Assigner(snapshot.shards, snapshot.engine)
+        self._snapshot = snapshot
+        self._deficits = deficits
+        self._starving_since = snapshot.now - patience
+        self._shard_kept_for = {seq: shard for shard, seq in snapshot.reservations.shards.items()}
         self._kept = Reservations()
         self._look_further = look_further
         self._started = 0
@@ -63,12 +63,12 @@ class Round:
 
     def is_open_to(self, lane: Lane) -> bool:
         """If not, the lane need not be read."""
-        queue = self._situation.queues.get(lane.queue)
-        return queue is not None and not queue.is_paused and self.allotment.has_room(lane)
+        queue = self._snapshot.queues.get(lane.queue)
+        return queue is not None and not queue.is_paused and self.assigner.has_room(lane)
 
     def admit(self, lanes: Mapping[Lane, Iterable[Waiting]]) -> Iterator[Assignment]:
         """Each lane lists its runs in order, and is read only as needed. The caller may stop early."""
-        queues, heads = self._situation.queues, self._first_heads(lanes)
+        queues, heads = self._snapshot.queues, self._first_heads(lanes)
         order = [self._turn_of(queues[name], heads[name]) for name in heads]
         heapq.heapify(order)
         self._rivals, blocked, served = set(heads), set(), set()
@@ -88,9 +88,9 @@ class Round:
             yield assignment
 
     def close(self) -> Reservations:
-        situation = self._situation
-        self._turns.settle(situation.queues, situation.capacity, self._started, self._rivals)
-        return Reservations(self.allotment.reserved, self._kept.quotas)
+        snapshot = self._snapshot
+        self._deficits.settle(snapshot.queues, snapshot.capacity, self._started, self._rivals)
+        return Reservations(self.assigner.reserved, self._kept.quotas)
 
     def _first_heads(self, lanes: Mapping[Lane, Iterable[Waiting]]) -> dict[str, list[_Head]]:
         heads: dict[str, list[_Head]] = defaultdict(list)
@@ -103,7 +103,7 @@ class Round:
 
     def _turn_of(self, queue: QueueLoad, heads: list[_Head]) -> tuple[float, float, int, str]:
         return (
-            self._turns.standing(queue, self._situation.capacity),
+            self._deficits.standing(queue, self._snapshot.capacity),
             -queue.weight,
             heads[0].run.seq,
             queue.name,
@@ -113,7 +113,7 @@ class Round:
         while heads:
             head = heapq.heappop(heads)
             lane, run = head.lane, head.run
-            if not self.allotment.has_room(lane):
+            if not self.assigner.has_room(lane):
                 continue
             forms = [
                 each
@@ -122,10 +122,10 @@ class Round:
             ]
             within_quota = [each for each in forms if not queue.short_of(each.requests, lane.depth)]
             for demand in within_quota:
-                if offer := self.allotment.offer(lane, demand, may_crowd=head.may_crowd):
+                if offer := self.assigner.offer(lane, demand, may_crowd=head.may_crowd):
                     _advance(head, heads)
-                    return self.allotment.accept(offer, lane, run.seq, demand, run.configuration_id)
-            if not head.may_crowd and any(self.allotment.offer(lane, each) for each in within_quota):
+                    return self.assigner.accept(offer, lane, run.seq, demand, run.configuration_id)
+            if not head.may_crowd and any(self.assigner.offer(lane, each) for each in within_quota):
                 head.may_crowd = True  # Which puts it behind the queue's other shapes.
                 heapq.heappush(heads, head)
                 continue
@@ -138,12 +138,12 @@ class Round:
         """For a run that could not start even in an empty fleet, it would be wasted again and again."""
         lane, seq = head.lane, head.run.seq
         for demand in forms:
-            if not beyond_quota(queue.name, queue.limits, demand.requests) and self.allotment.has_home(
+            if not beyond_quota(queue.name, queue.limits, demand.requests) and self.assigner.has_home(
                 lane, demand
             ):
                 if shortages := queue.short_of(demand.requests, lane.depth):
                     return self._kept.save(queue, shortages, seq)
-                return self.allotment.reserve(lane, seq, demand, self._shard_kept_for.get(seq))
+                return self.assigner.reserve(lane, seq, demand, self._shard_kept_for.get(seq))
         return None
 
     def _pass_over(self, head: _Head, heads: list[_Head]) -> None:

@@ -1,40 +1,40 @@
 """From the compact form in which a decision is stored, to each shard's verdicts."""
 
 from nexus.admission.assigner import Explanation
-from nexus.placement.score_cache import Appraisal
+from nexus.placement.score_cache import ShardScore
 from nexus.runs.placements import FilterVerdict, Refusal, Score, ShardVerdict
 
 
 def verdicts_of(explanation: Explanation, chosen: str | None) -> list[ShardVerdict]:
-    verdicts = [_verdict(explanation, each, each.shard == chosen) for each in explanation.appraisals]
+    verdicts = [_verdict(explanation, each, each.shard == chosen) for each in explanation.shard_scores]
     return sorted(verdicts, key=lambda each: (not each.chosen, not each.fits, -(each.total or 0), each.name))
 
 
-def _verdict(explanation: Explanation, appraisal: Appraisal, is_chosen: bool) -> ShardVerdict:
+def _verdict(explanation: Explanation, shard_score: ShardScore, is_chosen: bool) -> ShardVerdict:
     filters = [
         FilterVerdict(
             name,
             [
-                Refusal(reason, count if appraisal.nodes else None)
-                for by, reason, count in appraisal.rejections
+                Refusal(reason, count if shard_score.nodes else None)
+                for by, reason, count in shard_score.rejections
                 if by == name
             ],
-            name in appraisal.skipped,
+            name in shard_score.skipped,
         )
         for name in explanation.filters
     ]
-    while not appraisal.best and filters and not filters[-1].refusals:  # No node was left to show to these.
+    while not shard_score.best and filters and not filters[-1].refusals:  # No node was left to show to these.
         filters.pop()
     return ShardVerdict(
-        appraisal.shard,
+        shard_score.shard,
         is_chosen,
-        bool(appraisal.best),
-        appraisal.nodes,
-        appraisal.best if appraisal.is_sure and appraisal.nodes else None,
+        bool(shard_score.best),
+        shard_score.nodes,
+        shard_score.best if shard_score.is_sure and shard_score.nodes else None,
         filters,
         [
-            Score(name, score, weight, name in appraisal.skipped)
-            for (name, weight), score in zip(explanation.scorers, appraisal.scores, strict=False)
+            Score(name, score, weight, name in shard_score.skipped)
+            for (name, weight), score in zip(explanation.scorers, shard_score.scores, strict=False)
         ],
-        appraisal.total if appraisal.best else None,
+        shard_score.total if shard_score.best else None,
     )

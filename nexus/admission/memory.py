@@ -6,11 +6,15 @@ from nexus.templates import memory
 from nexus.templates.configuration import Configuration
 
 
-def taught(
+def with_recommended_memory(
     configuration: Configuration, enough: int | None, limits: Amounts
 ) -> tuple[Configuration, str] | None:
     """With the line for the run's history. None if the lesson changes nothing."""
-    size = memory.capped(configuration.spec, enough) if enough and memory.learns(configuration) else None
+    size = (
+        memory.capped(configuration.spec, enough)
+        if enough and memory.takes_recommendations(configuration)
+        else None
+    )
     if not size or never_within_quota("", limits, larger := memory.resized(configuration, size)):
         return None
     before = memory.in_units(memory.limit_of(configuration.spec))

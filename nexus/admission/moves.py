@@ -5,10 +5,10 @@ import math
 from msgspec import Struct
 
 from nexus.admission.capacity import ShardLoad
-from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Trouble
-from nexus.runs.records import Allowance, AttemptId
+from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Reason
+from nexus.runs.records import AttemptId, RetryBudget
 from nexus.runs.stages import AttemptState
-from nexus.templates.job import full_allowance
+from nexus.templates.job import full_retry_budget
 from nexus.templates.models import TemplateSpec
 
 # A shard that nobody watches is usually on its way from one worker to another.
@@ -21,7 +21,7 @@ class Placed(Struct, frozen=True):
 
     id: AttemptId
     state: AttemptState
-    allowance: Allowance | None
+    retry_budget: RetryBudget | None
     run_seq: int
     shard: str
     queue: str
@@ -29,28 +29,28 @@ class Placed(Struct, frozen=True):
     configuration_id: str
     parent_shard: str | None
     has_note: bool
-    trouble: str | None
+    reason_code: str | None
     assigned_at: float | None
     launched_at: float | None
     started_at: float | None  # Also set when it has asked for its payload before its shard told us.
     failures: int
     may_move: bool  # Not once its run has finished, or its Job has a verdict.
-    trouble_since: float | None = None
+    condition_since: float | None = None
 
     @property
     def is_stuck(self) -> bool:
         """Whether, when last seen, it could not be created, or its newest pod had no room."""
         if self.started_at is not None and self.state is not AttemptState.STARTED:
             return False  # What its shard last told us is out of date.
-        return self.has_note if self.state is AttemptState.ASSIGNED else self.trouble in LACK_OF_ROOM
+        return self.has_note if self.state is AttemptState.ASSIGNED else self.reason_code in LACK_OF_ROOM
 
     @property
     def is_blocked(self) -> bool:
         """Whether its shard will not start it. Unless it moves, it fails when the start grace ends."""
-        return self.started_at is None and self.trouble in SHARD_BLOCKERS
+        return self.started_at is None and self.reason_code in SHARD_BLOCKERS
 
 
-class Motive(Struct, frozen=True):
+class MoveReason(Struct, frozen=True):
     text: str
     is_urgent: bool = False  # Then it leaves even if no other shard has room, and waits in its queue.
 
@@ -61,9 +61,9 @@ class Watch(Struct, frozen=True):
     move_after: float
 
 
-def motive_to_move(
+def reason_to_move(
     attempt: Placed, shard: ShardLoad, spec: TemplateSpec, watch: Watch, *, is_watched: bool
-) -> Motive | None:
+) -> MoveReason | None:
     """`is_watched` is false if the shard's problem is only that no worker has heard from it."""
     if not attempt.may_move:
         return None
@@ -73,41 +73,47 @@ def motive_to_move(
         # Any other may have started since we last heard of it.
         is_idle = attempt.started_at is None and (attempt.state is AttemptState.ASSIGNED or attempt.is_stuck)
         if is_idle and (is_watched or lost_for >= HANDOVER_SECONDS):
-            return Motive(f"shard {name} is unreachable, and it had not started there")
+            return MoveReason(f"shard {name} is unreachable, and it had not started there")
         if dispatch.on_lost_shard == "relaunch" and lost_for >= dispatch.lost_shard_grace_seconds:
-            return Motive(f"shard {name} has been unreachable for {lost_for:.0f} s")
+            return MoveReason(f"shard {name} has been unreachable for {lost_for:.0f} s")
         return None
     if shard.cordon and shard.cordon.is_draining and attempt.started_at is None:
-        return Motive(f"shard {name} is being drained", is_urgent=True)
-    if attempt.trouble == Trouble.NODE_LOST:
-        lost_for = watch.now - max(attempt.trouble_since or 0, watch.began_at)
+        return MoveReason(f"shard {name} is being drained", is_urgent=True)
+    if attempt.reason_code == Reason.NODE_LOST:
+        lost_for = watch.now - max(attempt.condition_since or 0, watch.began_at)
         if attempt.started_at is None:
-            return Motive(f"its node on shard {name} does not answer, and it had not started", is_urgent=True)
+            return MoveReason(
+                f"its node on shard {name} does not answer, and it had not started", is_urgent=True
+            )
         if dispatch.on_lost_shard == "relaunch" and lost_for >= dispatch.lost_shard_grace_seconds:
-            return Motive(f"its node on shard {name} has not answered for {lost_for:.0f} s", is_urgent=True)
+            return MoveReason(
+                f"its node on shard {name} has not answered for {lost_for:.0f} s", is_urgent=True
+            )
         return None
     if attempt.is_blocked:
-        return Motive(f"it cannot start on shard {name} ({attempt.trouble})")
+        return MoveReason(f"it cannot start on shard {name} ({attempt.reason_code})")
     waited = watch.now - (attempt.assigned_at or watch.began_at)
     # A run that fits nowhere would otherwise go back and forth at a steady pace.
     if not attempt.is_stuck or waited < watch.move_after * 2 ** min(attempt.id.number - 1, MAX_DOUBLINGS):
         return None
     if attempt.started_at is None:
-        return Motive(f"it could not start on shard {name} for {waited:.0f} s")
+        return MoveReason(f"it could not start on shard {name} for {waited:.0f} s")
     # One with a claim stays by its data, since its Job can take whatever room there comes to be.
     if dispatch.exclusive_cpus or dispatch.fallback or not spec.runtime_environment.claims:
-        return Motive(f"its pod on shard {name} ended, and the next has no room", is_urgent=True)
+        return MoveReason(f"its pod on shard {name} ended, and the next has no room", is_urgent=True)
     return None
 
 
-def allowance_after(attempt: Placed, shard: ShardLoad, spec: TemplateSpec, now: float) -> Allowance | None:
+def retry_budget_after(
+    attempt: Placed, shard: ShardLoad, spec: TemplateSpec, now: float
+) -> RetryBudget | None:
     """The time for which its shard or its node has been lost is not counted."""
     if attempt.started_at is None:
-        return attempt.allowance
-    had = attempt.allowance or full_allowance(spec)
+        return attempt.retry_budget
+    had = attempt.retry_budget or full_retry_budget(spec)
     began_at = attempt.launched_at or attempt.started_at
-    last_seen_at = attempt.trouble_since if attempt.trouble == Trouble.NODE_LOST else now
+    last_seen_at = attempt.condition_since if attempt.reason_code == Reason.NODE_LOST else now
     spent = max(0, ((shard.since if shard.problem else last_seen_at) or began_at) - began_at)
-    return Allowance(
+    return RetryBudget(
         max(0, had.retries - attempt.failures), had.seconds and max(1, math.ceil(had.seconds - spent))
     )

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from nexus.admission.assigner import Allotment
+from nexus.admission.assigner import Assigner
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.lanes import Lane
 from nexus.admission.queues import beyond_quota
-from nexus.admission.snapshot import Situation
+from nexus.admission.snapshot import FleetSnapshot
 from nexus.placement import Demand
 from nexus.placement.amounts import PODS, in_words
 from nexus.placement.filters import INSUFFICIENT, TOO_MANY_PODS
-from nexus.placement.score_cache import Appraisal
-from nexus.runs.jobs import LACK_OF_ROOM, Trouble
+from nexus.placement.score_cache import ShardScore
+from nexus.runs.jobs import LACK_OF_ROOM, Reason
 from nexus.runs.records import Attempt
 from nexus.runs.stages import AttemptState
 from nexus.templates.models import TemplateSpec
@@ -51,10 +51,10 @@ class Wait(Struct, frozen=True):
 
 
 def wait_of(
-    run_seq: int, lane: Lane, demand: Demand, situation: Situation, *, tells_counts: bool = True
+    run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, *, tells_counts: bool = True
 ) -> Wait:
     """Without `tells_counts` it does not say how many other runs there are, nor how much they use."""
-    in_tier, *others = (_wait_as(run_seq, lane, each, situation, tells_counts) for each in demand.forms)
+    in_tier, *others = (_wait_as(run_seq, lane, each, snapshot, tells_counts) for each in demand.forms)
     if not others or in_tier.is_over:
         return in_tier
     (ordinary,) = others
@@ -74,30 +74,30 @@ def _both(in_tier: str | None, ordinary: str | None, subject: str) -> str | None
     return f"{in_tier}, and for a fallback {ordinary.removeprefix(subject).lstrip(': ')}"
 
 
-def _wait_as(run_seq: int, lane: Lane, demand: Demand, situation: Situation, tells_counts: bool) -> Wait:
-    allotment = Allotment(situation.shards, situation.engine)
-    serving = [load for load in situation.shards if load.serves(lane)]
-    candidates = {load.terms.name for load in allotment.candidates(lane, demand)}
-    appraisals = {each.shard: each for each in situation.engine.appraise(demand, sorted(candidates))}
+def _wait_as(run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, tells_counts: bool) -> Wait:
+    assigner = Assigner(snapshot.shards, snapshot.engine)
+    serving = [load for load in snapshot.shards if load.serves(lane)]
+    candidates = {load.terms.name for load in assigner.candidates(lane, demand)}
+    shard_scores = {each.shard: each for each in snapshot.engine.score_shards(demand, sorted(candidates))}
     obstacles = {
-        load.terms.name: _lack_of_room(run_seq, lane, demand, load, appraisals[load.terms.name], situation)
+        load.terms.name: _lack_of_room(run_seq, lane, demand, load, shard_scores[load.terms.name], snapshot)
         if load.terms.name in candidates
         else f"shard {load.terms.name} {load.closure(lane.needs)}"
         for load in serving
     }
-    of_queue, queue_will_pass = _queue_obstacle(run_seq, lane, demand, situation, tells_counts)
+    of_queue, queue_will_pass = _queue_obstacle(run_seq, lane, demand, snapshot, tells_counts)
     homes = [
         load
         for load in serving
-        if load.terms.name in candidates and situation.engine.fits_once_vacated(demand, load.terms.name)
+        if load.terms.name in candidates and snapshot.engine.fits_once_vacated(demand, load.terms.name)
     ]
     is_deadlock = bool(homes and lane.depth) and all(
-        load.has_only_lenders and not appraisals[load.terms.name].best for load in homes
+        load.has_only_lenders and not shard_scores[load.terms.name].best for load in homes
     )
-    if not situation.shards:
+    if not snapshot.shards:
         otherwise: str | None = _NO_SHARDS
     elif not serving:
-        configured = ", ".join(load.terms.name for load in situation.shards)
+        configured = ", ".join(load.terms.name for load in snapshot.shards)
         otherwise = f"its workgroup needs shard {' or '.join(lane.shards)}, but there is only {configured}"
     elif lane.depth and not candidates and any(load.cordon and load.lenders for load in serving):
         otherwise = "a parent that waits for it there cannot end, so uncordon the shard or cancel the parent"
@@ -112,7 +112,7 @@ def reason_on_shard(
     attempt: Attempt, depth: int, spec: TemplateSpec, load: ShardLoad | None, *, tells_counts: bool = True
 ) -> str:
     dispatch = spec.dispatch
-    if attempt.verdict_due_at is not None:
+    if attempt.result_due_at is not None:
         return (
             f"Its Job is over on shard {attempt.shard}. The algorithm has a moment left in which to report."
         )
@@ -123,7 +123,7 @@ def reason_on_shard(
         return f"Waiting for news: shard {attempt.shard} {load.closure()}." + grace * (
             dispatch.on_lost_shard == "relaunch"
         )
-    if attempt.trouble == Trouble.NODE_LOST:
+    if attempt.reason_code == Reason.NODE_LOST:
         relaunch = f"It returns to its queue after {dispatch.lost_shard_grace_seconds} s of that."
         wait = "It runs again if that Node is deleted, and ends if it is cancelled."
         plan = relaunch if dispatch.on_lost_shard == "relaunch" else wait
@@ -132,21 +132,21 @@ def reason_on_shard(
         AttemptState.ASSIGNED: "Its Job is being created",
         AttemptState.PENDING: "Its Job is waiting to start",
     }.get(AttemptState.STARTED if attempt.started_at else attempt.state, "Running")
-    if attempt.started_at and attempt.trouble in LACK_OF_ROOM:
+    if attempt.started_at and attempt.reason_code in LACK_OF_ROOM:
         claims = spec.runtime_environment.claims
         tie = f", and its claim {claims[0]} keeps it from moving" if claims else ""
         activity = f"Its pod has ended{tie}. The next is waiting for room"
     reason = f"{activity} on shard {attempt.shard}" + (f": {attempt.note}" if attempt.note else ".")
-    if depth and attempt.trouble in LACK_OF_ROOM and load.has_only_lenders:
+    if depth and attempt.reason_code in LACK_OF_ROOM and load.has_only_lenders:
         return f"{reason.rstrip('. ')}; {_deadlock([load], tells_counts)}."
     return reason
 
 
 def _queue_obstacle(
-    run_seq: int, lane: Lane, demand: Demand, situation: Situation, tells_counts: bool
+    run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, tells_counts: bool
 ) -> tuple[str | None, bool]:
     """With whether it passes by itself."""
-    queue = situation.queues.get(lane.queue)
+    queue = snapshot.queues.get(lane.queue)
     if queue is None:
         return "is not defined", False
     if queue.is_paused:
@@ -164,21 +164,25 @@ def _queue_obstacle(
             return f"is at its quota of {in_words(name, limit)}", True
         left, asked = in_words(name, limit - used), in_words(name, demand.requests[name])
         return f"has {left} left of its quota of {in_words(name, limit)}, and the run asks for {asked}", True
-    if kept := situation.reservations.from_run(queue, demand.requests, lane.depth, run_seq):
+    if kept := snapshot.reservations.from_run(queue, demand.requests, lane.depth, run_seq):
         what = "next place" if kept == PODS else f"quota of {kept}"
         return f"is saving its {what} for a run that has waited long", True
     return None, True
 
 
 def _lack_of_room(
-    run_seq: int, lane: Lane, demand: Demand, load: ShardLoad, appraisal: Appraisal, situation: Situation
+    run_seq: int,
+    lane: Lane,
+    demand: Demand,
+    load: ShardLoad,
+    shard_score: ShardScore,
+    snapshot: FleetSnapshot,
 ) -> str | None:
     name, limit = load.terms.name, load.terms.limit
-    kept_for = situation.reservations.shards.get(name)
-    if not appraisal.best:
-        return (
-            f"shard {name}{' (reserved for this run)' * (kept_for == run_seq)}: {_misfit(demand, appraisal)}"
-        )
+    kept_for = snapshot.reservations.shards.get(name)
+    if not shard_score.best:
+        remark = " (reserved for this run)" * (kept_for == run_seq)
+        return f"shard {name}{remark}: {_misfit(demand, shard_score)}"
     if not load.room_for(lane) and load.terms.is_local:
         lingering = "".join(f"; {each} has finished, but its process lives on" for each in load.lingering[:3])
         return f"shard {name} has no free slot (--local-slots is {limit}{lingering})"
@@ -189,14 +193,14 @@ def _lack_of_room(
     return None
 
 
-def _misfit(demand: Demand, appraisal: Appraisal) -> str:
+def _misfit(demand: Demand, shard_score: ShardScore) -> str:
     counts: Counter[str] = Counter()
-    for _, reason, nodes in appraisal.rejections:
+    for _, reason, nodes in shard_score.rejections:
         counts[reason] += nodes
-    total = f"0 of {appraisal.nodes:,} nodes"
+    total = f"0 of {shard_score.nodes:,} nodes"
     wants = {INSUFFICIENT + name: in_words(name, asked, "free") for name, asked in demand.requests.items()}
     wants[TOO_MANY_PODS] = "room for another pod"
-    if not appraisal.nodes:
+    if not shard_score.nodes:
         return ", ".join(
             f"no node is seen to have {wants[each]}" if each in wants else each for each in counts
         )

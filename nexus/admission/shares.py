@@ -11,7 +11,7 @@ from nexus.admission.queues import QueueLoad
 from nexus.placement.amounts import PODS, Amounts
 
 # A lead only evens out rounding. A larger one would punish a queue for having used what others left idle.
-MAX_LEAD_IN_RUNS = 2
+MAX_DEFICIT_IN_RUNS = 2
 
 
 def dominant_share(used: Amounts, capacity: Amounts) -> float:
@@ -19,7 +19,7 @@ def dominant_share(used: Amounts, capacity: Amounts) -> float:
     return max((amount / capacity[name] for name, amount in used.items() if capacity.get(name)), default=0)
 
 
-class Turns:
+class Deficits:
     """Kept from round to round. Losing it costs a queue a run or two of its share, once."""
 
     def __init__(self) -> None:
@@ -41,5 +41,5 @@ class Turns:
             leads[name] = max(0, self._leads.get(name, 0) - floor)
             if running := queue.used[PODS]:
                 share = dominant_share(queue.used, capacity) / queue.weight
-                leads[name] = min(leads[name] + share * turnover, MAX_LEAD_IN_RUNS * share / running)
+                leads[name] = min(leads[name] + share * turnover, MAX_DEFICIT_IN_RUNS * share / running)
         self._leads = leads

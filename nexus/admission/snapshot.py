@@ -32,7 +32,7 @@ class Reservations(Struct, frozen=True):
 
 
 @dataclass
-class Situation:
+class FleetSnapshot:
     now: float
     shards: list[ShardLoad]
     queues: dict[str, QueueLoad]

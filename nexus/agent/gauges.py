@@ -28,8 +28,8 @@ class AgentGauges(Collector):
             "Whether the last step of cpu_report, mid_capacity or mid_limits failed.",
             labels=["duty"],
         )
-        for duty, problem in self._problems.items():
-            problems.add_metric([duty], bool(problem))
+        for controller, problem in self._problems.items():
+            problems.add_metric([controller], bool(problem))
         yield problems
         if not is_aside:
             yield from self._of_tiers()

@@ -66,13 +66,13 @@ def run_agent(options: Options) -> None:
             if view.sign_of_koordinator() or not limiter.may_have_work:
                 view.news.wait(STEP_SECONDS)
 
-    duties = _Duties(view, stop)
-    duties.start("cpu_report", reporter.step, rest)
-    advertising = duties.start("mid_capacity", advertiser.step, rest, advertiser.withdraw)
+    controllers = _Duties(view, stop)
+    controllers.start("cpu_report", reporter.step, rest)
+    advertising = controllers.start("mid_capacity", advertiser.step, rest, advertiser.withdraw)
     if options.limits_mid_pods:
-        duties.start("mid_limits", limiter.step, await_pods)
+        controllers.start("mid_limits", limiter.step, await_pods)
     if options.metrics_address:
-        _serve_metrics(AgentGauges(view, duties.problems), *options.metrics_address)
+        _serve_metrics(AgentGauges(view, controllers.problems), *options.metrics_address)
     log.info("agent_started", node=options.node, limits_mid_pods=options.limits_mid_pods)
     sign = None
     while not stop.is_set():
@@ -116,9 +116,9 @@ class _Duties:
         self.problems[name] = problem = (str(failure) or type(failure).__name__) if failure else None
         if problem and problem != before:
             is_bug = not isinstance(failure, ClusterError | OSError | ValueError)
-            log.warning("duty_failed", duty=name, reason=problem, exc_info=is_bug and failure)
+            log.warning("duty_failed", controller=name, reason=problem, exc_info=is_bug and failure)
         elif before and not problem:
-            log.info("duty_recovered", duty=name)
+            log.info("duty_recovered", controller=name)
 
 
 def _serve_metrics(gauges: AgentGauges, host: str, port: int) -> None:

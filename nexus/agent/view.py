@@ -86,7 +86,7 @@ def _read_machine(node: Object) -> Machine:
     return Machine(metadata["uid"], *sizes, metadata.get("annotations") or {})
 
 
-class Mirror(Generic[T]):
+class Informer(Generic[T]):
     def __init__(self, kind: str) -> None:
         self.items: Mapping[str, T] = {}  # Replaced and never changed, so any thread may read it.
         self.problem: str | None = f"{kind} have yet to be listed"
@@ -114,11 +114,13 @@ class View:
     def __init__(self, cluster: Cluster, node: str, stop: threading.Event) -> None:
         self.name = node
         self.news = threading.Condition()
-        self.pods: Mirror[Pod] = Mirror("pods")
-        self.nodes: Mirror[Machine] = Mirror("nodes")
-        self.topologies: Mirror[Object] = Mirror("noderesourcetopologies")
+        self.pods: Informer[Pod] = Informer("pods")
+        self.nodes: Informer[Machine] = Informer("nodes")
+        self.topologies: Informer[Object] = Informer("noderesourcetopologies")
 
-        def start(mirror: Mirror[Any], path: str, field: str, read: Callable[[Object], object]) -> None:
+        def start(
+            list_and_watch: Informer[Any], path: str, field: str, read: Callable[[Object], object]
+        ) -> None:
             selector = {"fieldSelector": f"{field}={node}"}
             arguments = (
                 cluster,
@@ -127,7 +129,7 @@ class View:
                 path,
                 selector,
                 lambda each: (each["metadata"]["uid"], read(each)),
-                mirror.apply,
+                list_and_watch.apply,
             )
             threading.Thread(target=follow, args=arguments, name="watch", daemon=True).start()
 

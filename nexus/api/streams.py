@@ -43,11 +43,11 @@ def frame(position: Position, data: object = None, event: str | None = None) -> 
 
 
 def stream_response(frames: AsyncIterator[bytes]) -> StreamingResponse:
-    async def until_trouble() -> AsyncIterator[bytes]:
+    async def until_error() -> AsyncIterator[bytes]:
         with suppress(Unavailable, NotFound):  # The reader comes back, and is then told with a status.
             async for each in frames:
                 yield each
 
     return StreamingResponse(
-        until_trouble(), media_type=MEDIA_TYPE, headers=INERT | {"X-Accel-Buffering": "no"}
+        until_error(), media_type=MEDIA_TYPE, headers=INERT | {"X-Accel-Buffering": "no"}
     )

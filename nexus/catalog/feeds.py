@@ -14,7 +14,7 @@ from nexus.catalog.cache import Feed, Outage
 from nexus.catalog.files import SUFFIXES, manifest_files, read_file
 from nexus.catalog.manifests import KINDS, Entry, read_manifest, resources_path
 from nexus.kube.cluster import Cluster, ClusterError, Object
-from nexus.kube.informer import Changed, Listed, mirror
+from nexus.kube.informer import Changed, Listed, list_and_watch
 from nexus.templates.models import QUEUE_KIND
 
 RESCAN_SECONDS = 5
@@ -62,7 +62,7 @@ def _follow_resources(
         return read_manifest(resource, f"{kind} {namespace}/{resource['metadata']['name']}", "ignore")
 
     entries: dict[str, Entry] = {}
-    for event in mirror(cluster, resources_path(kind, namespace), {}, read, stop):
+    for event in list_and_watch(cluster, resources_path(kind, namespace), {}, read, stop):
         match event:
             # Queues are optional: a cluster that was set up for upstream has neither their CRD nor the right.
             case ClusterError(status=404) if kind == QUEUE_KIND:

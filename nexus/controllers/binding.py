@@ -5,7 +5,7 @@ import structlog
 from nexus.errors import Unavailable
 from nexus.kube.bound import JobUids
 from nexus.kube.identity import Identity
-from nexus.runtime.context import Context, Duty
+from nexus.runtime.context import Context, Controller
 from nexus.store.database import Database, Transaction
 from nexus.store.queries.fleet import bindings
 from nexus.store.queries.fleet.bindings import Bound
@@ -65,7 +65,7 @@ class Binder:
             log.warning("shard_rebound", shard=self._shard)
         if aliases := self._context.database.read(bindings.aliases_of, self._shard):
             log.warning("cluster_has_several_names", shards=[self._shard, *aliases])
-        self._context.signals.nudge(Duty.SCHEDULE)
+        self._context.notifier.notify(Controller.SCHEDULE)
 
 
 def refuse_other_clusters(database: Database, shard: str, found: Identity, job_uids: JobUids) -> str | None:

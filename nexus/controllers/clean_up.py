@@ -9,7 +9,7 @@ from nexus.controllers.logs import LogCollector
 from nexus.controllers.marking import mark_finished_jobs
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
-from nexus.runtime.context import AT_ONCE, Context, Duty, Pause
+from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
 from nexus.runtime.quarantine import RETRY_SECONDS
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store.transitions import removals
@@ -38,9 +38,9 @@ def clean_up(context: Context, shard: Shard, calls: Executor, logs: LogCollector
 
     context.quarantine.handle("removals", attempts, lambda attempt: attempt.job_name, settle)
     if None in waits.values():
-        context.signals.nudge(Duty.SCHEDULE)
+        context.notifier.notify(Controller.SCHEDULE)
     if any(removal.needs_log and waits[removal.attempt] is None for removal in due):
-        context.signals.nudge(Duty.RELAY, shard.terms.name)
+        context.notifier.notify(Controller.LOGS, shard.terms.name)
     return AT_ONCE if len(due) >= batch else RECHECK_SECONDS
 
 

@@ -6,7 +6,7 @@ import structlog
 
 from nexus.runs import outcomes
 from nexus.runs.stages import AttemptState
-from nexus.runtime.context import Context, Duty
+from nexus.runtime.context import Context, Controller
 from nexus.shards.protocol import JobRefused, ShardUnavailable
 from nexus.store.database import Transaction
 from nexus.store.transitions import attempts, endings, launches, telemetry
@@ -32,7 +32,7 @@ def commit(context: Context, shard: str, results: Sequence[tuple[Claim, Launched
         log.warning(
             "jobs_not_created", shard=shard, count=len(failures), run=claim.run.id, reason=str(result)
         )
-        context.signals.nudge(Duty.SCHEDULE)
+        context.notifier.notify(Controller.SCHEDULE)
 
 
 def _record(tx: Transaction, shard: str, results: Sequence[tuple[Claim, Launched]]) -> endings.Endings:

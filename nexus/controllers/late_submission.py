@@ -5,7 +5,7 @@ The create is then repeated. If the first got through, the repeat meets that Job
 
 import structlog
 
-from nexus.runtime.context import Context, Duty
+from nexus.runtime.context import Context, Controller
 from nexus.store.transitions import launches
 
 log = structlog.get_logger()
@@ -15,4 +15,4 @@ def take_over(context: Context, shard: str | None = None) -> None:
     """A shard's new holder names it: the last one is fenced off, so its claims need not run out first."""
     for concerned in context.write(launches.void_claims, shard):
         log.info("launches_taken_over", shard=concerned)
-        context.signals.nudge(Duty.LAUNCH, concerned)
+        context.notifier.notify(Controller.LAUNCH, concerned)

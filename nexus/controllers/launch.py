@@ -7,7 +7,7 @@ import structlog
 
 from nexus.controllers.commit import Launched, commit
 from nexus.errors import Unavailable
-from nexus.runs.records import Seat
+from nexus.runs.records import PlacementConstraints
 from nexus.runs.stages import Propagation
 from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.service.submit.sources import withdraw_outdated_memos
@@ -44,15 +44,15 @@ def _create(context: Context, shard: Shard, claim: Claim) -> Launched:
             found = shard.find(claim.attempt)
             return found.uid if found else None
         configuration = context.configuration(run.configuration_id)
-        seat = run.attempt.seat if run.attempt else Seat()
+        constraints = run.attempt.constraints if run.attempt else PlacementConstraints()
         placement = Placement(
             context.installation,
             claim.attempt,
             shard.terms.name,
             run.parent,
             claim.owner,
-            run.allowance,
-            seat,
+            run.retry_budget,
+            constraints,
             run.attempt.assigned_at if run.attempt else None,
         )
         access = context.credentials.access_for(run.algorithm, claim.attempt, bool(run.has_dependencies))

@@ -18,7 +18,7 @@ from nexus.errors import Unavailable
 from nexus.runs.logs import notice
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
-from nexus.runtime.context import AT_ONCE, Context, Duty, Pause
+from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
 from nexus.shards.logs import Chunk, LogReader, LogRequest
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store.queries import logs
@@ -93,7 +93,7 @@ class LogCollector:
             has_had_last_read = each.caught_up_in not in (None, *LIVE) and not each.buffer.is_finished
             if each.reader.is_attached or has_had_last_read or each.failures >= TRIES_BEFORE_REMOVAL:
                 return True
-        self._nudge()
+        self._notify()
         return False
 
     def close(self) -> None:
@@ -112,7 +112,7 @@ class LogCollector:
         new = [attempt for attempt in rows if attempt not in self._logs]
         ends = context.database.read(logs.ends, new) if new else {}
         for attempt in new:
-            buffer = LogBuffer(attempt, ends.get(attempt, End()), context.log_limit, self._nudge)
+            buffer = LogBuffer(attempt, ends.get(attempt, End()), context.log_limit, self._notify)
             self._logs[attempt] = _Log(rows[attempt], buffer)
         for attempt, row in rows.items():
             each = self._logs[attempt]
@@ -137,7 +137,7 @@ class LogCollector:
                 del self._logs[addition.attempt]
                 self._discard(addition.attempt)
         if any(self._logs[each.attempt].buffer.has_news for each in stored if not each.is_last):
-            self._nudge()
+            self._notify()
         return size >= BYTES_PER_TRANSACTION // 4
 
     def _add(self, additions: Sequence[Addition]) -> None:
@@ -213,7 +213,7 @@ class LogCollector:
         has_moved_on = each.row.state is not row.state
         each.due_at, each.request = 0 if has_moved_on else time.monotonic() + pause, None
         if not each.buffer.is_finished and (has_moved_on or request.follow or row.state not in LIVE):
-            self._nudge()
+            self._notify()
 
     def _copy(self, each: _Log, request: LogRequest) -> bool:
         """Return False if the read was cut short because the log has just passed its limit."""
@@ -277,9 +277,9 @@ class LogCollector:
         except OSError as error:
             log.warning("output_not_deleted", job=attempt.job_name, reason=str(error))
 
-    def _nudge(self) -> None:
+    def _notify(self) -> None:
         if not self._is_closed:
-            self._context.signals.nudge(Duty.RELAY, self._name)
+            self._context.notifier.notify(Controller.LOGS, self._name)
 
 
 def _note_growth(each: _Log, now: float) -> None:

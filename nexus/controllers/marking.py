@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 import structlog
 
 from nexus.runs.records import AttemptId
-from nexus.runtime.context import Context, Duty
+from nexus.runtime.context import Context, Controller
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store.transitions import reported
 
@@ -34,4 +34,4 @@ def mark_finished_jobs(context: Context, shard: Shard, calls: Executor) -> None:
     if done or refused:
         context.write(reported.settle, done, refused)
     if len(done) + len(refused) >= batch:
-        context.signals.nudge(Duty.CLEAN_UP, name)
+        context.notifier.notify(Controller.CLEAN_UP, name)

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import structlog
 
-from nexus.runtime.context import AT_ONCE, Context, Duty, Pause
+from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
 from nexus.shards.protocol import NodeReport, Shard
 from nexus.store.queries.fleet import nodes
 
 log = structlog.get_logger()
 
 
-class Surveyor:
+class NodeCacheWriter:
     def __init__(self, context: Context, shard: Shard) -> None:
         self._context = context
         self._shard = shard
@@ -30,13 +30,13 @@ class Surveyor:
     def store(self, report: NodeReport) -> None:
         name = self._shard.terms.name
         if report.is_whole:
-            self._context.write(nodes.replace, name, report.nodes, report.blind_spot)
+            self._context.write(nodes.replace, name, report.nodes, report.list_error)
         elif report.nodes:
             self._context.write(nodes.update, name, report.nodes)
         else:
             return
-        if report.blind_spot:
+        if report.list_error:
             log.warning(
-                "nodes_not_seen", shard=name, reason=report.blind_spot, effect="only --max-pending applies"
+                "nodes_not_seen", shard=name, reason=report.list_error, effect="only --max-pending applies"
             )
-        self._context.signals.nudge(Duty.SCHEDULE)
+        self._context.notifier.notify(Controller.SCHEDULE)

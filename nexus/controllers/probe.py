@@ -2,7 +2,7 @@
 
 import structlog
 
-from nexus.runtime.context import Context, Duty, Pause
+from nexus.runtime.context import Context, Controller, Pause
 from nexus.shards.protocol import Shard
 from nexus.store.queries.fleet import shards as shard_queries
 
@@ -26,5 +26,5 @@ class Prober:
             else:
                 log.info("shard_accepts_jobs", shard=name)
             self._refusal = refusal
-            self._context.signals.nudge(Duty.SCHEDULE)
+            self._context.notifier.notify(Controller.SCHEDULE)
         return PROBE_SECONDS

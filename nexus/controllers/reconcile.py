@@ -9,7 +9,7 @@ from msgspec import structs
 from nexus.controllers.restarts import is_undecided, restart_undecided
 from nexus.metrics import Step
 from nexus.runs.job_results import judged, patience
-from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
 from nexus.runtime.context import Context
@@ -49,11 +49,11 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Co
     attempts.set_failures(
         tx, {job.attempt: job.failures for job in live if job.failures > recorded[job.attempt].failures}
     )
-    _record_notes(tx, [job for job in live if not (job.verdict or job.gone)], recorded)
+    _record_notes(tx, [job for job in live if not (job.result or job.gone)], recorded)
 
-    over = [_with_record(job, recorded[job.attempt]) for job in live if job.verdict or job.gone]
+    over = [_with_record(job, recorded[job.attempt]) for job in live if job.result or job.gone]
     last_lines = {
-        job.attempt: job.setback.last_lines for job in over if job.setback and job.setback.last_lines
+        job.attempt: job.condition.last_lines for job in over if job.condition and job.condition.last_lines
     }
     logs.keep_last_lines(tx, last_lines)
     held = [
@@ -70,7 +70,7 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Co
         Step.RUN,
         [recorded[job.attempt].started_at or tx.now for job in over if job.ended and job.started],
     )
-    if due := [verdict.attempt.run_id for verdict in held if verdict.due_at <= tx.now]:
+    if due := [result.attempt.run_id for result in held if result.due_at <= tx.now]:
         findings.ended = job_results.apply_due(tx, due)
     findings.has_starts, findings.has_ends = bool(started), bool(over or undecided)
     if undecided or unwanted:
@@ -102,47 +102,49 @@ def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Reco
 def _interpreted(job: JobState, recorded: Recorded, context: Context) -> JobState:
     """With the verdict that follows from its run, where that is not the shard's."""
     if recorded.run_is_final:  # The verdict then says only that the Job is over.
-        return structs.replace(job, verdict=Verdict.UNKNOWN) if job.verdict is Verdict.INTERRUPTED else job
+        return structs.replace(job, result=JobResult.UNKNOWN) if job.result is JobResult.INTERRUPTED else job
     if job.is_marked_finished:  # A Job is marked only after its run's end has been committed.
-        return structs.replace(job, verdict=Verdict.REPORT_LOST)
-    is_exit_0 = job.verdict in (Verdict.SUCCEEDED, Verdict.UNKNOWN)
+        return structs.replace(job, result=JobResult.REPORT_LOST)
+    is_exit_0 = job.result in (JobResult.SUCCEEDED, JobResult.UNKNOWN)
     if is_exit_0 and context.configuration(recorded.configuration_id).spec.requires_result:
-        return structs.replace(job, verdict=Verdict.NO_RESULT)
+        return structs.replace(job, result=JobResult.NO_RESULT)
     return job
 
 
 def _would_start_again(job: JobState, recorded: Recorded) -> bool:
     """Whether the Job of a finished run has no running container, and is about to start one."""
-    is_idle = job.setback is not None or not (job.started or recorded.started_at)
-    return recorded.run_is_final and is_idle and not (job.verdict or job.gone)
+    is_idle = job.condition is not None or not (job.started or recorded.started_at)
+    return recorded.run_is_final and is_idle and not (job.result or job.gone)
 
 
 def _record_notes(tx: Transaction, jobs: Sequence[JobState], recorded: _Records) -> None:
-    changes: dict[tuple[str | None, Trouble | None], list[AttemptId]] = defaultdict(list)
+    changes: dict[tuple[str | None, Reason | None], list[AttemptId]] = defaultdict(list)
     for job in jobs:
-        note = (job.setback.text, job.setback.kind) if job.setback else (job.message, None)
-        if note != (recorded[job.attempt].note, recorded[job.attempt].trouble):
+        note = (job.condition.text, job.condition.kind) if job.condition else (job.message, None)
+        if note != (recorded[job.attempt].note, recorded[job.attempt].reason_code):
             changes[note].append(job.attempt)
-    for (text, trouble), which in changes.items():
-        attempts.set_note(tx, which, text, trouble)
-        if text and trouble:
-            in_new_trouble = [attempt.run_id for attempt in which if recorded[attempt].trouble != trouble]
-            history.append(tx, in_new_trouble, text, unless_finished=True)
+    for (text, reason_code), which in changes.items():
+        attempts.set_note(tx, which, text, reason_code)
+        if text and reason_code:
+            with_new_reason = [
+                attempt.run_id for attempt in which if recorded[attempt].reason_code != reason_code
+            ]
+            history.append(tx, with_new_reason, text, unless_finished=True)
 
 
 def _with_record(job: JobState, recorded: Recorded) -> JobState:
     """Adds what we saw earlier of pods that have since been deleted, as they are at a deadline."""
-    setback = job.setback
-    if not setback and job.verdict is Verdict.OUT_OF_TIME and recorded.trouble:
-        setback = Setback(Trouble(recorded.trouble), f"When last seen: {recorded.note}")
+    condition = job.condition
+    if not condition and job.result is JobResult.OUT_OF_TIME and recorded.reason_code:
+        condition = Condition(Reason(recorded.reason_code), f"When last seen: {recorded.note}")
     has_started = job.started or recorded.started_at is not None or recorded.has_run_before
-    return structs.replace(job, started=has_started, setback=setback)
+    return structs.replace(job, started=has_started, condition=condition)
 
 
 def _held(job: JobState, recorded: Recorded, due_at: float) -> job_results.Held:
-    if recorded.verdict_due_at is None:
+    if recorded.result_due_at is None:
         return job_results.Held(job.attempt, judged(job), due_at)
     # A Job that is deleted after its verdict has not vanished with an unknown outcome.
     return job_results.Held(
-        job.attempt, judged(job) if job.verdict else None, min(due_at, recorded.verdict_due_at)
+        job.attempt, judged(job) if job.result else None, min(due_at, recorded.result_due_at)
     )

@@ -4,24 +4,24 @@ import math
 from collections.abc import Sequence
 
 from nexus.admission.lanes import Lane
-from nexus.runs.jobs import JobState, Verdict
-from nexus.runs.records import Allowance
+from nexus.runs.jobs import JobResult, JobState
+from nexus.runs.records import RetryBudget
 from nexus.runtime.context import Context
 from nexus.store.database import Transaction
 from nexus.store.queries import runs
 from nexus.store.transitions import restarts
 from nexus.store.transitions.attempts import Recorded
 from nexus.store.transitions.resizing import Change
-from nexus.templates.job import full_allowance
+from nexus.templates.job import full_retry_budget
 
 
 def is_undecided(job: JobState, recorded: Recorded) -> bool:
     if recorded.run_is_final:
         return False
     # After `nexus restore`, an operator decides about a run whose outcome the backup does not have.
-    is_unknown = job.verdict in (Verdict.REPORT_LOST, Verdict.UNKNOWN) or (job.gone and not job.verdict)
-    is_held = recorded.is_restored and is_unknown and recorded.verdict_due_at is None
-    return is_held or job.verdict is Verdict.INTERRUPTED
+    is_unknown = job.result in (JobResult.REPORT_LOST, JobResult.UNKNOWN) or (job.gone and not job.result)
+    is_held = recorded.is_restored and is_unknown and recorded.result_due_at is None
+    return is_held or job.result is JobResult.INTERRUPTED
 
 
 def restart_undecided(tx: Transaction, context: Context, jobs: Sequence[JobState]) -> None:
@@ -29,12 +29,12 @@ def restart_undecided(tx: Transaction, context: Context, jobs: Sequence[JobState
     for job in jobs:
         run = by_id[job.attempt.run_id]
         configuration = context.configuration(run.configuration_id)
-        left = run.allowance or full_allowance(configuration.spec)
-        if job.verdict is Verdict.INTERRUPTED:
+        left = run.retry_budget or full_retry_budget(configuration.spec)
+        if job.result is JobResult.INTERRUPTED:
             news = "was stopped by its cluster, so its exit code 0 is no success. That costs no retry."
             spent = tx.now - ((run.attempt and run.attempt.launched_at) or tx.now)
             seconds = left.seconds and max(1, math.ceil(left.seconds - spent))
-            left = Allowance(max(0, left.retries - job.failures), seconds)
+            left = RetryBudget(max(0, left.retries - job.failures), seconds)
         else:
             news = "ended after the backup was made, and its outcome is not in the restored database."
         lane = Lane.of(run.queue, configuration, run.depth)

@@ -13,18 +13,18 @@ from msgspec import structs
 from nexus.controllers.memory import restart_killed
 from nexus.controllers.reconcile import reconcile
 from nexus.errors import Unavailable
-from nexus.runs.jobs import JobState, Trouble, Verdict
+from nexus.runs.jobs import JobResult, JobState, Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
-from nexus.runtime.context import AT_ONCE, Context, Duty, Pause
-from nexus.shards.protocol import Shard, ShardUnavailable, Sighting
+from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
+from nexus.shards.protocol import Shard, ShardUnavailable, WatchUpdate
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.transitions import attempts
 
 log = structlog.get_logger()
 
 BATCH = 500
-CHORES_PER_SIGHTING = 20
+CALLS_PER_UPDATE = 20
 OUTAGE_SECONDS = 2
 
 _Job = tuple[AttemptId, str]  # With its UID.
@@ -36,8 +36,8 @@ class Supervisor:
         self._shard = shard
         self._name = shard.terms.name
         self._problem: str | None = shard_queries.NOT_YET_HEARD_FROM
-        self._sightings: Iterator[Sighting] | None = None
-        self._unapplied: Sighting | None = None
+        self._updates: Iterator[WatchUpdate] | None = None
+        self._unapplied: WatchUpdate | None = None
         self._missing: set[_Job] = set()  # From a listing, which may be older than they are.
         # Kept in memory only: a grace period counts while we watch, and starts again after an outage.
         self._grace_ends: dict[_Job, float] = {}
@@ -47,29 +47,29 @@ class Supervisor:
 
     def step(self) -> Pause:
         """Wait for the next sighting, and act on it."""
-        self._sightings = self._sightings or self._shard.watch()
+        self._updates = self._updates or self._shard.watch()
         try:
-            self._unapplied = self._unapplied or next(self._sightings, None)
+            self._unapplied = self._unapplied or next(self._updates, None)
             if self._unapplied is None:
                 return None
             self.observe(self._unapplied)
         except Unavailable:  # The same sighting is tried again.
             raise
         except Exception:
-            self._sightings = self._unapplied = None  # A new watch starts with a listing.
+            self._updates = self._unapplied = None  # A new watch starts with a listing.
             raise
         self._unapplied = None
         return AT_ONCE
 
-    def observe(self, sighting: Sighting) -> None:
-        if sighting.is_listing:
+    def observe(self, update: WatchUpdate) -> None:
+        if update.is_listing:
             self._set_aside = {}
-        strays = self._apply([*(self._set_aside | {job.uid: job for job in sighting.jobs}).values()])
+        strays = self._apply([*(self._set_aside | {job.uid: job for job in update.jobs}).values()])
         # Only now, or a shard that is back would seem to have Jobs that have not started.
-        if sighting.is_listing or sighting.problem:
-            self._note_health(sighting.problem)
-        if sighting.is_listing or strays:
-            self._note_missing(sighting, strays)
+        if update.is_listing or update.problem:
+            self._note_health(update.problem)
+        if update.is_listing or strays:
+            self._note_missing(update, strays)
         now = self._context.database.clock()
         if not self._problem and now >= self._chores_resume_at:
             try:
@@ -89,7 +89,7 @@ class Supervisor:
             self._grace_ends.clear()
         else:
             log.info("shard_ready", shard=self._name)
-        self._context.signals.nudge(Duty.SCHEDULE)
+        self._context.notifier.notify(Controller.SCHEDULE)
 
     def _apply(self, jobs: Sequence[JobState]) -> list[JobState]:
         """Return the strays."""
@@ -111,11 +111,11 @@ class Supervisor:
         context.announce(findings.ended)
         # A cluster's limit is on Jobs yet to start, and a local shard's on those yet to end.
         if findings.has_ends or (findings.has_starts and not self._shard.terms.is_local):
-            context.signals.nudge(Duty.SCHEDULE)
+            context.notifier.notify(Controller.SCHEDULE)
         if any(job.ended or job.gone for job in findings.live):
-            context.signals.nudge(Duty.CLEAN_UP, self._name)
+            context.notifier.notify(Controller.CLEAN_UP, self._name)
         if any(job.started or job.ended or job.gone for job in findings.live):
-            context.signals.nudge(Duty.RELAY, self._name)
+            context.notifier.notify(Controller.LOGS, self._name)
         for job in findings.unknown:
             log.warning("unknown_job_left_alone", shard=self._name, job=job.attempt.job_name)
         self._time_graces(batch, findings.live)
@@ -128,15 +128,17 @@ class Supervisor:
             key = job.attempt, job.uid
             if job.uid not in blocked:
                 self._grace_ends.pop(key, None)
-            elif job.setback and job.setback.kind is Trouble.INVALID_IMAGE:  # A pod's image cannot be mended.
+            elif (
+                job.condition and job.condition.kind is Reason.INVALID_IMAGE
+            ):  # A pod's image cannot be mended.
                 self._grace_ends[key] = now
             else:
                 self._grace_ends.setdefault(key, now + self._context.periods.start_grace)
 
-    def _note_missing(self, sighting: Sighting, strays: list[JobState]) -> None:
-        seen, displaced = {job.uid for job in sighting.jobs}, {job.attempt for job in strays}
+    def _note_missing(self, update: WatchUpdate, strays: list[JobState]) -> None:
+        seen, displaced = {job.uid for job in update.jobs}, {job.attempt for job in strays}
         for attempt, uid in self._context.database.read(attempts.with_live_jobs, self._name).items():
-            if uid not in seen and (sighting.is_listing or attempt in displaced):
+            if uid not in seen and (update.is_listing or attempt in displaced):
                 self._missing.add((attempt, uid))
 
     def _look_into_doubts(self, now: float) -> None:
@@ -146,19 +148,19 @@ class Supervisor:
         due = (
             key for key in self._missing | out_of_grace if not quarantine.holds("supervise", key[0].job_name)
         )
-        for key in list(islice(due, CHORES_PER_SIGHTING)):
+        for key in list(islice(due, CALLS_PER_UPDATE)):
             attempt, uid = key
             with quarantine.guard("supervise", attempt.job_name):
                 job = self._shard.find(attempt)
                 if job is None or job.uid != uid:
                     job = JobState(attempt, uid, gone=True)
                 elif job.is_blocked and key in out_of_grace:
-                    job = structs.replace(job, verdict=Verdict.CANNOT_START)
+                    job = structs.replace(job, result=JobResult.CANNOT_START)
                 self._apply([job])
                 self._missing.discard(key)
 
     def _remove_strays(self) -> None:
-        for uid, attempt in list(islice(self._strays.items(), CHORES_PER_SIGHTING)):
+        for uid, attempt in list(islice(self._strays.items(), CALLS_PER_UPDATE)):
             with self._context.quarantine.guard("supervise", uid):
                 if self._shard.remove(attempt.job_name, uid, Propagation.BACKGROUND):
                     log.info("stray_job_removed", shard=self._name, job=attempt.job_name)

@@ -5,13 +5,13 @@ from functools import partial
 
 from msgspec import structs
 
-from nexus.admission.assigner import Allotment, Assignment
+from nexus.admission.assigner import Assigner, Assignment
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.lanes import Lane
-from nexus.admission.moves import Motive, Placed, Watch, allowance_after, motive_to_move
-from nexus.admission.snapshot import Situation
+from nexus.admission.moves import MoveReason, Placed, Watch, reason_to_move, retry_budget_after
+from nexus.admission.snapshot import FleetSnapshot
 from nexus.placement import Demand
-from nexus.runs.jobs import Trouble
+from nexus.runs.jobs import Reason
 from nexus.runtime.context import Context
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import shards as shard_queries
@@ -43,7 +43,7 @@ class Relocator:
             if (
                 attempt.shard in loads
                 and self._context.is_readable(attempt.configuration_id, attempt.queue)
-                and self._motive(attempt, loads[attempt.shard], now)
+                and self._reason_to_move(attempt, loads[attempt.shard], now)
             ):
                 lane = self._lane_of(attempt)
                 if narrowed := _without(lane, blocking[attempt.run_seq], loads):
@@ -51,35 +51,35 @@ class Relocator:
                 elif not attempt.is_blocked or loads[attempt.shard].cordon or loads[attempt.shard].problem:
                     self._movers[attempt] = lane
 
-    def moves(self, situation: Situation, allotment: Allotment) -> Iterator[Move]:
-        loads = {load.terms.name: load for load in situation.shards}
+    def moves(self, snapshot: FleetSnapshot, assigner: Assigner) -> Iterator[Move]:
+        loads = {load.terms.name: load for load in snapshot.shards}
         without_room = set()
         for attempt, lane in list(self._movers.items()):
             load = loads.get(attempt.shard)
-            if not (load and (motive := self._motive(attempt, load, situation.now))):
+            if not (load and (move_reason := self._reason_to_move(attempt, load, snapshot.now))):
                 continue
             kind, assignment = (lane, attempt.configuration_id, attempt.shard), None
             demand = self._context.demand(attempt.configuration_id, attempt.queue, attempt.parent_shard)
             # From a shard that works, it does not go to where its like are pending already.
-            offer_for = partial(allotment.offer, lane, may_crowd=bool(load.problem), besides=attempt.shard)
-            may_leave = motive.is_urgent or (
-                not load.problem and _is_better_off_queued(attempt, lane, demand, allotment)
+            offer_for = partial(assigner.offer, lane, may_crowd=bool(load.problem), besides=attempt.shard)
+            may_leave = move_reason.is_urgent or (
+                not load.problem and _is_better_off_queued(attempt, lane, demand, assigner)
             )
             if demand.fallback or EXCLUSIVE_CPUS in demand.requests:
                 # Another seat on the same shard may do, or may use another quota. So a round decides.
                 may_leave |= (attempt.is_stuck and not load.problem) or any(map(offer_for, demand.forms))
             elif kind not in without_room and (offer := offer_for(demand)):
-                assignment = allotment.accept(offer, lane, attempt.run_seq, demand, attempt.configuration_id)
+                assignment = assigner.accept(offer, lane, attempt.run_seq, demand, attempt.configuration_id)
             else:
                 without_room.add(kind)
             if assignment or may_leave:
                 del self._movers[attempt]
                 spec = self._context.configuration(attempt.configuration_id).spec
-                allowance = allowance_after(attempt, load, spec, situation.now)
-                yield Withdrawal(attempt, lane.key, allowance, motive.text), assignment
+                retry_budget = retry_budget_after(attempt, load, spec, snapshot.now)
+                yield Withdrawal(attempt, lane.key, retry_budget, move_reason.text), assignment
 
-    def _motive(self, attempt: Placed, load: ShardLoad, now: float) -> Motive | None:
-        return motive_to_move(
+    def _reason_to_move(self, attempt: Placed, load: ShardLoad, now: float) -> MoveReason | None:
+        return reason_to_move(
             attempt,
             load,
             self._context.configuration(attempt.configuration_id).spec,
@@ -102,12 +102,12 @@ def _without(lane: Lane, blocking: set[str], loads: dict[str, ShardLoad]) -> Lan
     return structs.replace(lane, shards=others) if others else None
 
 
-def _is_better_off_queued(attempt: Placed, lane: Lane, demand: Demand, allotment: Allotment) -> bool:
+def _is_better_off_queued(attempt: Placed, lane: Lane, demand: Demand, assigner: Assigner) -> bool:
     """Whether it should give up its place even though no other shard has room just now."""
     if attempt.is_blocked:
-        return any(allotment.has_home(lane, each) for each in demand.forms)
+        return any(assigner.has_home(lane, each) for each in demand.forms)
     # It was sent while the shard's nodes were others, or were not known.
-    return attempt.trouble == Trouble.UNSCHEDULABLE and not allotment.could_hold(attempt.shard, demand)
+    return attempt.reason_code == Reason.UNSCHEDULABLE and not assigner.could_hold(attempt.shard, demand)
 
 
 def _suspects(tx: Transaction) -> tuple[dict[str, ShardLoad], list[Placed], dict[int, set[str]]]:

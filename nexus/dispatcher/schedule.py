@@ -12,12 +12,12 @@ from typing import TypeVar
 from nexus.admission.assigner import Assignment
 from nexus.admission.decide import Round
 from nexus.admission.lanes import Lane
-from nexus.admission.shares import Turns
+from nexus.admission.shares import Deficits
 from nexus.dispatcher.lane_reader import LaneReader
 from nexus.dispatcher.moves import Relocator
-from nexus.dispatcher.timeouts import end_overdue, end_unsupplied
-from nexus.runtime.context import AT_ONCE, Context, Duty, Pause
-from nexus.runtime.snapshots import Observer
+from nexus.dispatcher.timeouts import end_missing_dependencies, end_overdue
+from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
+from nexus.runtime.snapshots import SnapshotReader
 from nexus.service.explain import Explainer
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting
@@ -35,11 +35,11 @@ CHORE_SECONDS = 1
 class Scheduler:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._observer = Observer(context)
-        self._explainer = Explainer(context, self._observer)
+        self._snapshots = SnapshotReader(context)
+        self._explainer = Explainer(context, self._snapshots)
         self._relocator = Relocator(context)
         self._reader = LaneReader(context)
-        self._turns = Turns()
+        self._deficits = Deficits()
         self._chores_due_at = -math.inf
         self._has_more_overdue = False
 
@@ -61,15 +61,15 @@ class Scheduler:
     def _decide(self, lanes: Sequence[Lane]) -> bool:
         """True if it stopped short."""
         context = self._context
-        situation = self._observer.situation({*lanes, *self._relocator.lanes})
+        snapshot = self._snapshots.snapshot({*lanes, *self._relocator.lanes})
         # Not known if the lane was empty a moment ago. Whatever has entered it since has sent a nudge.
         lanes = [lane for lane in lanes if not lane.needs or lane.needs in context.known_needs]
-        this_round = Round(situation, self._turns, context.periods.reserve_after, self._reader.look_further)
-        moves, _ = _a_rounds_worth(self._relocator.moves(situation, this_round.allotment))
+        this_round = Round(snapshot, self._deficits, context.periods.reserve_after, self._reader.look_further)
+        moves, _ = _a_rounds_worth(self._relocator.moves(snapshot, this_round.assigner))
         in_order = self._reader.open([lane for lane in lanes if this_round.is_open_to(lane)])
         assignments, has_more = _a_rounds_worth(this_round.admit(in_order))
         reservations = this_round.close()
-        is_reserving_anew = reservations != situation.reservations
+        is_reserving_anew = reservations != snapshot.reservations
         decisions: list[_Decision] = [*moves, *((None, each) for each in assignments)]
         recorded = context.quarantine.handle(
             "schedule", decisions, _key_of, lambda some: context.write(_record, some)
@@ -77,10 +77,12 @@ class Scheduler:
         if is_reserving_anew:
             context.write(queues.set_reserved, reservations)
         for shard in {each.shard for each in (*assignments, *(onward for _, onward in moves)) if each}:
-            context.signals.nudge(Duty.LAUNCH, shard)
+            context.notifier.notify(Controller.LAUNCH, shard)
         for shard in {withdrawal.attempt.shard for withdrawal, _ in moves}:
-            context.signals.nudge(Duty.CLEAN_UP, shard)
-        unfinished = [end_unsupplied(context, lane, situation.shards) for lane in lanes if lane.needs]
+            context.notifier.notify(Controller.CLEAN_UP, shard)
+        unfinished = [
+            end_missing_dependencies(context, lane, snapshot.shards) for lane in lanes if lane.needs
+        ]
         has_moved = any(withdrawal for withdrawal, _ in recorded)
         return (has_more and bool(recorded)) or has_moved or any(unfinished)
 

@@ -7,7 +7,7 @@ from nexus.access.rights import Caller
 from nexus.admission.capacity import ShardLoad, missing_everywhere
 from nexus.admission.lanes import Lane
 from nexus.runs import job_results, outcomes
-from nexus.runs.jobs import Trouble
+from nexus.runs.jobs import Reason
 from nexus.runs.records import Run
 from nexus.runs.stages import AttemptState
 from nexus.runtime.context import Context
@@ -53,21 +53,29 @@ def _end_overdue(context: Context, explainer: Explainer, run_ids: Sequence[str])
     context.announce(context.write(overdue.settle, run_ids, endings_by_run, postponed))
 
 
-def end_unsupplied(context: Context, lane: Lane, loads: Sequence[ShardLoad]) -> bool:
+def end_missing_dependencies(context: Context, lane: Lane, loads: Sequence[ShardLoad]) -> bool:
     """Those that have waited out their grace for a Secret or a ConfigMap. True if there may be more."""
-    lacks = missing_everywhere(lane, loads)
-    is_reserved = all(lack.supply.state is State.RESERVED for lack in lacks.values())
+    missing_dependencies = missing_everywhere(lane, loads)
+    is_reserved = all(
+        missing_dependency.sync_status.state is State.RESERVED
+        for missing_dependency in missing_dependencies.values()
+    )
     cutoff = context.database.clock() - (0 if is_reserved else context.periods.start_grace)
-    if not lacks or any(lack.supply.since > cutoff for lack in lacks.values()):
+    if not missing_dependencies or any(
+        missing_dependency.sync_status.since > cutoff for missing_dependency in missing_dependencies.values()
+    ):
         return False
-    first_shard, first_lack = next(iter(lacks.items()))
+    first_shard, first_missing = next(iter(missing_dependencies.items()))
     if is_reserved:
-        outcome = outcomes.refused(first_shard, why_refused(first_lack.item))
+        outcome = outcomes.refused(first_shard, why_refused(first_missing.item))
     else:
-        kind, _ = kind_and_name(first_lack.item)
-        outcome = job_results.never_supplied(
-            Trouble.MISSING_SECRET if kind == SECRET else Trouble.MISSING_CONFIG_MAP,
-            "\n".join(f"Shard {shard} lacks {lack}." for shard, lack in lacks.items()),
+        kind, _ = kind_and_name(first_missing.item)
+        outcome = job_results.dependency_missing(
+            Reason.MISSING_SECRET if kind == SECRET else Reason.MISSING_CONFIG_MAP,
+            "\n".join(
+                f"Shard {shard} lacks {missing_dependency}."
+                for shard, missing_dependency in missing_dependencies.items()
+            ),
         )
     run_ids = context.database.read(waiting.arrived_before, lane, cutoff, BATCH)
     if run_ids:
@@ -77,5 +85,5 @@ def end_unsupplied(context: Context, lane: Lane, loads: Sequence[ShardLoad]) -> 
 
 def _is_unstarted(run: Run) -> bool:
     attempt = run.attempt
-    has_news = attempt is not None and (attempt.started_at or attempt.verdict_due_at)
-    return not (run.stage.is_final or run.allowance or has_news)
+    has_news = attempt is not None and (attempt.started_at or attempt.result_due_at)
+    return not (run.stage.is_final or run.retry_budget or has_news)

@@ -23,7 +23,7 @@ from nexus.store.queries.fleet import bindings, members, sync_statuses, tokens
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.members import Profile, Role
 from nexus.store.transitions import restored
-from nexus.sync.rules.statuses import Lack, State
+from nexus.sync.rules.statuses import MissingDependency, State
 
 COPYING_SECONDS = 30
 
@@ -186,19 +186,19 @@ def check_access(settings: Settings, records: Records) -> Iterator[Finding]:
 def check_copies(records: Records) -> Iterator[Finding]:
     """As the shards' workers last reported."""
     for shard in records.shards:
-        if not shard.supplied_at or shard.problem:
+        if not shard.synced_at or shard.problem:
             continue
         check, items = f"copies on {shard.terms.name}", records.copies.get(shard.terms.name, {})
-        lacks = [
-            Lack(item, supply)
-            for item, supply in sorted(items.items())
-            if supply.state not in (State.CURRENT, State.OWN)
-            and not (supply.state is State.PENDING and supply.since > time.time() - COPYING_SECONDS)
+        missing_dependencies = [
+            MissingDependency(item, sync_status)
+            for item, sync_status in sorted(items.items())
+            if sync_status.state not in (State.CURRENT, State.OWN)
+            and not (sync_status.state is State.PENDING and sync_status.since > time.time() - COPYING_SECONDS)
         ]
-        if lacks:
-            more = f", and {len(lacks) - 3} more" if len(lacks) > 3 else ""
+        if missing_dependencies:
+            more = f", and {len(missing_dependencies) - 3} more" if len(missing_dependencies) > 3 else ""
             fix = "Create what is not found beside the templates, and mend the rest on the shard."
-            yield warning(check, f"It lacks {', '.join(map(str, lacks[:3]))}{more}.", fix)
+            yield warning(check, f"It lacks {', '.join(map(str, missing_dependencies[:3]))}{more}.", fix)
         else:
             yield fine(check, f"All {len(items)} are there, or were changed just now.")
 

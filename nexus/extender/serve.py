@@ -88,8 +88,8 @@ def _watch_nodes(cluster: Cluster, stack: ExitStack) -> dict[str, Node]:
             nodes.update(news)
             for gone in nodes.keys() - news.keys() if report.is_whole else ():
                 del nodes[gone]
-            if report.blind_spot:
-                log.warning("nodes_not_seen", reason=report.blind_spot, effect="plugins see them as empty")
+            if report.list_error:
+                log.warning("nodes_not_seen", reason=report.list_error, effect="plugins see them as empty")
             elif report.is_whole:
                 log.info("nodes_listed", nodes=len(nodes))
 

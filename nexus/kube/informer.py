@@ -35,7 +35,7 @@ class Changed(Generic[T]):
     deleted: bool
 
 
-def mirror(
+def list_and_watch(
     cluster: Cluster, path: str, query: Query, digest: Callable[[Object], T], stop: threading.Event
 ) -> Iterator[Listed[T] | Changed[T] | ClusterError]:
     """Yield a full list, then its changes, and so on until `stop`. After an error comes a new list.
@@ -75,7 +75,7 @@ def follow(
     """For a thread of its own: apply each event while holding `news`, and notify whoever waits on that."""
     while not stop.is_set():
         try:
-            for event in mirror(cluster, path, query, digest, stop):
+            for event in list_and_watch(cluster, path, query, digest, stop):
                 with news:
                     apply(event)
                     news.notify()

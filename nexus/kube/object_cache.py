@@ -9,9 +9,9 @@ from weakref import WeakSet
 import structlog
 
 from nexus.kube.cluster import Cluster, ClusterError, Object
-from nexus.kube.informer import MAX_PAUSE_SECONDS, Changed, Listed, mirror
+from nexus.kube.informer import MAX_PAUSE_SECONDS, Changed, Listed, list_and_watch
 from nexus.kube.reserved import behind_token
-from nexus.sync.rules.digests import CONTENT, RESOURCE_KINDS, Holding, holding_of, reserved_among
+from nexus.sync.rules.digests import CONTENT, RESOURCE_KINDS, ObjectDigest, digest_object, reserved_among
 from nexus.templates.models import API_VERSION
 from nexus.templates.needs import SECRET, kind_and_name
 
@@ -26,7 +26,7 @@ _SELECTORS = {SECRET: {"fieldSelector": "type!=helm.sh/release.v1"}}
 @dataclass(frozen=True)
 class View:
     revision: int  # Grows with every change.
-    holdings: Mapping[str, Holding]
+    digests: Mapping[str, ObjectDigest]
     outages: Mapping[str, str]  # By kind: why its holdings may be out of date.
     never_listed: frozenset[str]  # The kinds of which nothing at all is known.
     reserved: frozenset[str] = frozenset()  # The items that are Nexus's own.
@@ -36,7 +36,7 @@ def no_crd(kind: str) -> str:
     return f"it has no CRD for {kind}"
 
 
-class Shelf:
+class ObjectCache:
     """Nothing is watched until the first `view`."""
 
     def __init__(self, cluster: Cluster, namespace: str) -> None:
@@ -46,7 +46,7 @@ class Shelf:
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._unwatched = list(CONTENT)
-        self._holdings: dict[str, dict[str, Holding]] = {kind: {} for kind in CONTENT}
+        self._digests: dict[str, dict[str, ObjectDigest]] = {kind: {} for kind in CONTENT}
         self._outages = dict.fromkeys(CONTENT, NOT_YET_LISTED)
         self._never_listed = frozenset(CONTENT)
         self._revision = 0
@@ -61,9 +61,9 @@ class Shelf:
                     target=self._follow, args=[self._unwatched.pop()], name="shelf", daemon=True
                 ).start()
             if self._view.revision != self._revision:
-                holdings = {item: each for kind in self._holdings.values() for item, each in kind.items()}
-                reserved = reserved_among(holdings, behind_token(self._cluster, self.namespace))
-                self._view = View(self._revision, holdings, dict(self._outages), self._never_listed, reserved)
+                digests = {item: each for kind in self._digests.values() for item, each in kind.items()}
+                reserved = reserved_among(digests, behind_token(self._cluster, self.namespace))
+                self._view = View(self._revision, digests, dict(self._outages), self._never_listed, reserved)
             return self._view
 
     def get(self, item: str) -> Object | None:
@@ -109,7 +109,9 @@ class Shelf:
         path, query = self._path_of(kind), _SELECTORS.get(kind, {})
         while not self._stop.is_set():
             try:
-                for event in mirror(self._cluster, path, query, partial(holding_of, kind), self._stop):
+                for event in list_and_watch(
+                    self._cluster, path, query, partial(digest_object, kind), self._stop
+                ):
                     self._apply(kind, event)
             except Exception as error:
                 log.exception("watch_failed", kind=kind)
@@ -118,20 +120,20 @@ class Shelf:
                 )
                 self._stop.wait(MAX_PAUSE_SECONDS)
 
-    def _apply(self, kind: str, event: Listed[Holding] | Changed[Holding] | ClusterError) -> None:
+    def _apply(self, kind: str, event: Listed[ObjectDigest] | Changed[ObjectDigest] | ClusterError) -> None:
         with self._lock:
             match event:
                 case ClusterError():
                     lacks_crd = event.status == 404 and kind in RESOURCE_KINDS
                     self._outages[kind] = no_crd(kind) if lacks_crd else str(event)
-                case Listed(holdings):
-                    self._holdings[kind] = {holding.item: holding for holding in holdings}
+                case Listed(digests):
+                    self._digests[kind] = {digested.item: digested for digested in digests}
                     self._outages.pop(kind, None)
                     self._never_listed -= {kind}
-                case Changed(holding, deleted=True):
-                    self._holdings[kind].pop(holding.item, None)
-                case Changed(holding):
-                    self._holdings[kind][holding.item] = holding
+                case Changed(digested, deleted=True):
+                    self._digests[kind].pop(digested.item, None)
+                case Changed(digested):
+                    self._digests[kind][digested.item] = digested
             self._note_change()
 
     def _note_change(self) -> None:

@@ -12,7 +12,7 @@ from nexus.access.webhooks import prefix_of
 from nexus.errors import NexusError
 from nexus.outgoing import CallFailed, HttpClient
 from nexus.runs.records import Run, timestamp
-from nexus.runtime.context import Context, Duty, Pause
+from nexus.runtime.context import Context, Controller, Pause
 from nexus.service.links import result_link
 from nexus.store.queries import deliveries, runs
 from nexus.store.queries.deliveries import Delivery, Receipt
@@ -27,7 +27,7 @@ GONE = 410
 MAX_PAUSE_SECONDS = 5
 
 
-class Courier:
+class WebhookSender:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._under_way: Counter[str] = Counter()
@@ -74,7 +74,7 @@ class Courier:
         except Exception as error:  # Its text may repeat the address.
             trouble = f"it could not be sent ({type(error).__name__})"
         self._receipts.put(_receipt(delivery, trouble, is_refused=status == GONE))
-        self._context.signals.nudge(Duty.WEBHOOKS)
+        self._context.notifier.notify(Controller.WEBHOOKS)
 
     def _post(self, http: HttpClient, run: Run) -> int:
         context, address = self._context, run.webhook or ""

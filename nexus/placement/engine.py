@@ -12,7 +12,7 @@ from msgspec import structs
 from nexus.placement.facts import ANY_NODE, Demand, Node, ShardFacts
 from nexus.placement.filters import fitting
 from nexus.placement.plugins import PluginFailed, Policy
-from nexus.placement.score_cache import Appraisal, Sheet
+from nexus.placement.score_cache import ScoreCache, ShardScore
 from nexus.runs.placements import NodeVerdict
 
 FETCH_SECONDS = 10
@@ -45,7 +45,7 @@ class Engine:
         self._reads = policy.reads
         self._filtering = Policy(policy.filters)
         self._shards: dict[str, _Shard] = {}
-        self._sheets: OrderedDict[bytes, dict[str, Sheet]] = OrderedDict()
+        self._caches: OrderedDict[bytes, dict[str, ScoreCache]] = OrderedDict()
         self.now = 0.0
 
     def show(
@@ -60,17 +60,17 @@ class Engine:
         shard.facts, shard.is_vacated_current = facts, False
         shard.positions = {node.name: position for position, node in enumerate(current)}
         if nodes:
-            _seat(facts, current, shard.positions, unbound)
+            _assume_unbound(facts, current, shard.positions, unbound)
         shard.nodes = _reusing(shard.nodes, current)
 
-    def appraise(self, demand: Demand, shards: Iterable[str]) -> list[Appraisal]:
-        sheets, peaks = self._current_sheets(demand, shards)
-        return [sheet.appraise(peaks) for sheet in sheets]
+    def score_shards(self, demand: Demand, shards: Iterable[str]) -> list[ShardScore]:
+        caches, peaks = self._current_caches(demand, shards)
+        return [cache.score_shards(peaks) for cache in caches]
 
     def examine(self, demand: Demand, shards: Sequence[str]) -> dict[str, list[NodeVerdict]]:
         """What `appraise` sums up, node by node."""
-        sheets, peaks = self._current_sheets(demand, shards)
-        return {name: sheet.verdicts(peaks) for name, sheet in zip(shards, sheets, strict=True)}
+        caches, peaks = self._current_caches(demand, shards)
+        return {name: cache.verdicts(peaks) for name, cache in zip(shards, caches, strict=True)}
 
     def node(self, shard_name: str, node_name: str) -> Node:
         shard = self._shards[shard_name]
@@ -90,40 +90,42 @@ class Engine:
 
     def fits_once_vacated(self, demand: Demand, shard_name: str) -> list[Node]:
         """The nodes, as they are now, that would pass every filter if none of our runs were there."""
-        shard, by_shard, key = self._shards[shard_name], self._sheets_for(demand), f"{shard_name} vacated"
+        shard, by_shard, key = self._shards[shard_name], self._caches_for(demand), f"{shard_name} vacated"
         if not shard.is_vacated_current:
             vacated = [node.without_runs() if node.held_by_runs else node for node in shard.nodes]
             shard.vacated, shard.is_vacated_current = _reusing(shard.vacated, vacated), True
         if key not in by_shard:
-            by_shard[key] = Sheet(self._filtering, demand)
+            by_shard[key] = ScoreCache(self._filtering, demand)
         by_shard[key].bring_up_to(shard.facts, shard.vacated, self.now)
         return [shard.nodes[index] for index in by_shard[key].passing()]
 
-    def _current_sheets(self, demand: Demand, shards: Iterable[str]) -> tuple[list[Sheet], tuple[float, ...]]:
+    def _current_caches(
+        self, demand: Demand, shards: Iterable[str]
+    ) -> tuple[list[ScoreCache], tuple[float, ...]]:
         """With each scorer's highest count on any of them."""
-        by_shard, sheets = self._sheets_for(demand), []
+        by_shard, caches = self._caches_for(demand), []
         for name in shards:
-            if (sheet := by_shard.get(name)) is None:
-                sheet = by_shard[name] = Sheet(self.policy, demand)
+            if (cache := by_shard.get(name)) is None:
+                cache = by_shard[name] = ScoreCache(self.policy, demand)
             shard = self._shards[name]
-            sheet.bring_up_to(shard.facts, shard.nodes, self.now)
-            sheets.append(sheet)
-        return sheets, tuple(map(max, zip(*(sheet.peaks for sheet in sheets), strict=True)))
+            cache.bring_up_to(shard.facts, shard.nodes, self.now)
+            caches.append(cache)
+        return caches, tuple(map(max, zip(*(cache.peaks for cache in caches), strict=True)))
 
-    def _sheets_for(self, demand: Demand) -> dict[str, Sheet]:
+    def _caches_for(self, demand: Demand) -> dict[str, ScoreCache]:
         key = msgspec.json.encode(
             demand if self._reads is None else [getattr(demand, name) for name in self._reads]
         )
-        if key in self._sheets:
-            self._sheets.move_to_end(key)
+        if key in self._caches:
+            self._caches.move_to_end(key)
         else:
             nodes = sum(len(shard.nodes) + 20 for shard in self._shards.values())  # A sheet has its own cost.
-            while self._sheets and len(self._sheets) >= min(
+            while self._caches and len(self._caches) >= min(
                 MAX_DEMANDS, self._remembered_nodes // (nodes or 1)
             ):
-                self._sheets.popitem(last=False)
-            self._sheets[key] = {}
-        return self._sheets[key]
+                self._caches.popitem(last=False)
+            self._caches[key] = {}
+        return self._caches[key]
 
     def _with_facts(self, shard: _Shard, nodes: list[Node]) -> list[Node]:
         if not self.policy.fetchers:
@@ -145,9 +147,9 @@ def examine_once(
     policy: Policy, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]
 ) -> list[NodeVerdict]:
     """For a question that brings its own nodes. Nothing is fetched or kept, so any thread may ask."""
-    sheet = Sheet(policy, demand)
-    sheet.bring_up_to(shard, tuple(nodes), 0)
-    return sheet.verdicts(sheet.peaks)
+    cache = ScoreCache(policy, demand)
+    cache.bring_up_to(shard, tuple(nodes), 0)
+    return cache.verdicts(cache.peaks)
 
 
 def _reusing(before: tuple[Node, ...], now: Sequence[Node]) -> tuple[Node, ...]:
@@ -157,7 +159,7 @@ def _reusing(before: tuple[Node, ...], now: Sequence[Node]) -> tuple[Node, ...]:
     return before if tuple(now) == before else tuple(now)
 
 
-def _seat(
+def _assume_unbound(
     shard: ShardFacts, nodes: list[Node], positions: Mapping[str, int], unbound: Iterable[Unbound]
 ) -> None:
     """The cluster's scheduler may have given a run's node to another. It then counts on any other."""

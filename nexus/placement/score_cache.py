@@ -22,7 +22,7 @@ _UNFIT = -1
 _REQUIRED = frozenset(each.name for each in REQUIRED_FILTERS)
 
 
-class Appraisal(Struct, frozen=True, array_like=True):
+class ShardScore(Struct, frozen=True, array_like=True):
     """Stored with attempts, so a field may be added only at the end."""
 
     shard: str
@@ -35,7 +35,7 @@ class Appraisal(Struct, frozen=True, array_like=True):
     skipped: tuple[str, ...] = ()
 
 
-class Sheet:
+class ScoreCache:
     def __init__(self, policy: Policy, demand: Demand) -> None:
         self._policy = policy
         self._demand = demand
@@ -45,7 +45,7 @@ class Sheet:
         self._good_until = -math.inf
         self._totalled_by: tuple[float, ...] | None = None
         self._untotalled: set[int] = set()
-        self._appraisal: Appraisal | None = None
+        self._shard_score: ShardScore | None = None
 
     def bring_up_to(self, shard: ShardFacts, nodes: tuple[Node, ...], now: float) -> None:
         is_void = now > self._good_until or shard != self._shard or len(nodes) != len(self._nodes)
@@ -59,17 +59,17 @@ class Sheet:
         else:
             self._examine(list(compress(count(), map(is_not, before, nodes))), now)
 
-    def appraise(self, peaks: tuple[float, ...]) -> Appraisal:
+    def score_shards(self, peaks: tuple[float, ...]) -> ShardScore:
         """`peaks` has each scorer's highest count on any shard."""
         if peaks != self._totalled_by:
-            self._totalled_by, self._untotalled, self._appraisal = peaks, set(range(len(self._nodes))), None
-        if self._appraisal is None:
+            self._totalled_by, self._untotalled, self._shard_score = peaks, set(range(len(self._nodes))), None
+        if self._shard_score is None:
             self._add_up(peaks)
-            self._appraisal = self._summarise(peaks)
-        return self._appraisal
+            self._shard_score = self._summarise(peaks)
+        return self._shard_score
 
     def verdicts(self, peaks: tuple[float, ...]) -> list[NodeVerdict]:
-        self.appraise(peaks)
+        self.score_shards(peaks)
         return [
             NodeVerdict(node.name, rejection)
             if rejection
@@ -97,7 +97,7 @@ class Sheet:
         self._skipped: set[str] = set()
 
     def _examine(self, indexes: Sequence[int], now: float) -> None:
-        self._appraisal = None
+        self._shard_score = None
         self._untotalled.update(indexes)
         for index in indexes:
             if rejection := self._rejections[index]:
@@ -170,7 +170,7 @@ class Sheet:
         for index, summed in zip(indexes, sums, strict=True):
             self._totals[index] = _UNFIT if self._rejections[index] else summed + same_for_all
 
-    def _summarise(self, peaks: tuple[float, ...]) -> Appraisal:
+    def _summarise(self, peaks: tuple[float, ...]) -> ShardScore:
         """`ANY_NODE`, if the shard has it, comes last, and is the best only when no real node fits."""
         nodes, totals = self._nodes, self._totals
         real = len(nodes) - (bool(nodes) and not nodes[-1].is_real)
@@ -187,10 +187,10 @@ class Sheet:
         )
         skipped = tuple(sorted(self._skipped))
         if index == len(nodes) or totals[index] == _UNFIT or (index == real and not self._may_grow()):
-            return Appraisal(self._shard.name, real, rejections, skipped=skipped)
+            return ShardScore(self._shard.name, real, rejections, skipped=skipped)
         scores = self._scores_of(index, peaks)
         is_sure = index < real or self._shard.is_local
-        return Appraisal(
+        return ShardScore(
             self._shard.name, real, rejections, nodes[index].name, is_sure, totals[index], scores, skipped
         )
 

@@ -9,7 +9,7 @@ from nexus.runs.records import AttemptId
 KILLED = 137  # The exit code after any SIGKILL, the one for want of memory included.
 
 
-class Verdict(StrEnum):
+class JobResult(StrEnum):
     SUCCEEDED = "succeeded"
     FATAL_EXIT = "fatal-exit"
     OUT_OF_RETRIES = "out-of-retries"
@@ -22,7 +22,7 @@ class Verdict(StrEnum):
     REPORT_LOST = "report-lost"
 
 
-class Trouble(StrEnum):
+class Reason(StrEnum):
     """What went wrong with a Job. These names are stored, and served as an error's `kind`."""
 
     # A container ended.
@@ -65,24 +65,24 @@ class Trouble(StrEnum):
     INTERNAL_ERROR = "internal-error"
 
 
-LACK_OF_ROOM = frozenset({Trouble.QUOTA, Trouble.UNSCHEDULABLE, Trouble.ADMISSION_DOWN})
+LACK_OF_ROOM = frozenset({Reason.QUOTA, Reason.UNSCHEDULABLE, Reason.ADMISSION_DOWN})
 # These lie with one shard, so another may well start the run.
 SHARD_BLOCKERS = frozenset(
-    {Trouble.MISSING_CLAIM, Trouble.BEYOND_QUOTA, Trouble.MISSING_SERVICE_ACCOUNT, Trouble.POD_REFUSED}
+    {Reason.MISSING_CLAIM, Reason.BEYOND_QUOTA, Reason.MISSING_SERVICE_ACCOUNT, Reason.POD_REFUSED}
 )
 BLOCKERS = SHARD_BLOCKERS | frozenset(
     {
-        Trouble.INVALID_IMAGE,
-        Trouble.IMAGE_PULL,
-        Trouble.MISSING_SECRET,
-        Trouble.MISSING_CONFIG_MAP,
-        Trouble.CONTAINER_REFUSED,
+        Reason.INVALID_IMAGE,
+        Reason.IMAGE_PULL,
+        Reason.MISSING_SECRET,
+        Reason.MISSING_CONFIG_MAP,
+        Reason.CONTAINER_REFUSED,
     }
 )
 
 
-class Setback(Struct, frozen=True):
-    kind: Trouble
+class Condition(Struct, frozen=True):
+    kind: Reason
     text: str  # In the shard's own words, as far as it has any.
     last_lines: str = ""  # Of a container that has ended.
     exit_code: int | None = None
@@ -92,15 +92,17 @@ class JobState(Struct, frozen=True):
     attempt: AttemptId
     uid: str
     started: bool = False
-    verdict: Verdict | None = None
+    result: JobResult | None = None
     ended: bool = False  # Can lag the verdict: a pod past its deadline gets a grace period to stop.
     gone: bool = False
     message: str | None = None  # Why it has the verdict or, before that, what it is busy with.
-    setback: Setback | None = None  # How its newest container ended, or why that has not started.
+    condition: Condition | None = None  # How its newest container ended, or why that has not started.
     failures: int = 0  # Those that count against its retries.
     is_marked_finished: bool = False  # See `Shard.mark_finished`.
     assigned_at: str | None = None  # From its label. See `labels.is_outdated`.
 
     @property
     def is_blocked(self) -> bool:
-        return not (self.verdict or self.gone) and self.setback is not None and self.setback.kind in BLOCKERS
+        return (
+            not (self.result or self.gone) and self.condition is not None and self.condition.kind in BLOCKERS
+        )

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from nexus.redaction import without_our_tokens
-from nexus.runs.jobs import Trouble
+from nexus.runs.jobs import Reason
 from nexus.runs.records import Run
 from nexus.runs.stages import Stage
 
@@ -25,16 +25,16 @@ class Outcome(Struct, frozen=True):
     cause: str | None = None
     details: str | None = None
     result_uri: str | None = None
-    kind: Trouble | None = None  # None for an end that the algorithm or a caller chose.
+    kind: Reason | None = None  # None for an end that the algorithm or a caller chose.
     v1_cause: str | None = None  # What the v1 protocol shows, if that is not the cause.
 
 
 RESULT_STORED = Outcome(Stage.COMPLETED, "The algorithm returned its result.")
-UNREADABLE_VERDICT = Outcome(
+UNREADABLE_JOB_RESULT = Outcome(
     Stage.FAILED,
     "Its Job has ended, but the stored record of how cannot be read.",
     "Its outcome is unknown: the stored record of its Job's end cannot be read.",
-    kind=Trouble.INTERNAL_ERROR,
+    kind=Reason.INTERNAL_ERROR,
 )
 
 
@@ -70,13 +70,13 @@ def cancelled_with(ancestor_id: str, ancestor_stage: Stage) -> Outcome:
 
 def refused(shard: str, message: str, *, has_run: bool = False) -> Outcome:
     stage = Stage.FAILED if has_run else Stage.SCHEDULING_FAILED
-    return Outcome(stage, f"Shard {shard} refused the Job.", LAUNCH_FAILED, message, kind=Trouble.JOB_REFUSED)
+    return Outcome(stage, f"Shard {shard} refused the Job.", LAUNCH_FAILED, message, kind=Reason.JOB_REFUSED)
 
 
 def waited_too_long(seconds: int | None, reason: str | None) -> Outcome:
     summary = f"It did not start within its template's maxWaitSeconds of {seconds}."
     return Outcome(
-        Stage.SCHEDULING_FAILED, summary, f"{START_FAILED}. {summary}", reason, kind=Trouble.MAX_WAIT
+        Stage.SCHEDULING_FAILED, summary, f"{START_FAILED}. {summary}", reason, kind=Reason.MAX_WAIT
     )
 
 
@@ -95,4 +95,4 @@ def dependency_failed_too(upstream_id: str) -> Outcome:
 def _after(upstream_id: str, fate: str) -> Outcome:
     summary = f"It was to start after run {upstream_id}, which {fate}."
     # Not the other run's cause, which this one's readers may have no right to.
-    return Outcome(Stage.SCHEDULING_FAILED, summary, summary, kind=Trouble.DEPENDENCY)
+    return Outcome(Stage.SCHEDULING_FAILED, summary, summary, kind=Reason.DEPENDENCY)

@@ -30,14 +30,14 @@ class Blob(Struct, frozen=True):
     content_type: str = "application/json"
 
 
-class Allowance(Struct, frozen=True):
+class RetryBudget(Struct, frozen=True):
     """What earlier attempts have left of a run's retries and time. Only one that started spends any."""
 
     retries: int
     seconds: int | None
 
 
-class Seat(Struct, frozen=True, omit_defaults=True):
+class PlacementConstraints(Struct, frozen=True, omit_defaults=True):
     """What placement decided for an attempt, beyond its shard. Stored as JSON."""
 
     has_fallen_back: bool = False  # From its tier to ordinary resources.
@@ -53,9 +53,9 @@ class Attempt(Struct, frozen=True):
     launched_at: float | None
     started_at: float | None
     ended_at: float | None
-    verdict_due_at: float | None  # Set while its Job's verdict waits for a report to beat it.
-    trouble: str | None  # The kind of setback that the note tells of.
-    seat: Seat = Seat()
+    result_due_at: float | None  # Set while its Job's verdict waits for a report to beat it.
+    reason_code: str | None  # The kind of setback that the note tells of.
+    constraints: PlacementConstraints = PlacementConstraints()
     assigned_at: float | None = None
 
 
@@ -73,7 +73,7 @@ class Run(Struct, frozen=True):
     parent: Parent | None
     spawned_by: str | None
     submitted_by: str | None  # For a run that an attempt submitted, that one's submitter.
-    bequest: str | None
+    delegated_grants: str | None
     depth: int
     refuses_children: bool
     api_version: str | None
@@ -94,13 +94,13 @@ class Run(Struct, frozen=True):
     sweep_row: int | None
     retry_of: str | None
     retried_by: str | None
-    held_lane: str | None  # Set while its dependencies, its time or its sweep keep it out of that lane.
+    gated_lane: str | None  # Set while its dependencies, its time or its sweep keep it out of that lane.
     awaits_slot_of: str | None
     not_before: float | None
     has_dependencies: bool | None
     memo_of: str | None
     webhook: str | None
-    allowance: Allowance | None
+    retry_budget: RetryBudget | None
     attempt: Attempt | None  # The latest.
 
     def is_live(self, attempt: AttemptId) -> bool:

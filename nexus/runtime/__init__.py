@@ -1,1 +1,1 @@
-"""What the service, the dispatcher and the controllers all work with: the context, and snapshots of the fleet."""
+"""What the service, the dispatcher and the controllers share: their context, and snapshots of the fleet."""

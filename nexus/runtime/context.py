@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from nexus.credentials import Credentials
-from nexus.kube.object_cache import Shelf
+from nexus.kube.object_cache import ObjectCache
 from nexus.placement import Demand
 from nexus.plugins.policy_file import PolicyFile
 from nexus.runs.logs import LogLimit
@@ -31,30 +31,30 @@ Pause = float | None
 AT_ONCE = 0.0
 
 
-class Duty(StrEnum):
+class Controller(StrEnum):
     # Under the dispatcher's lease.
     SCHEDULE = "schedule"
     LATE_SUBMISSION = "late-submission"
     CONCLUDE = "conclude"
     RETENTION = "retention"
     STATUS = "status"
-    RELEASE = "release"
+    GATES = "release"
     WEBHOOKS = "webhooks"
     SAMPLE = "sample"
     # Under a shard's.
     LAUNCH = "launch"
     SUPERVISE = "supervise"
-    SURVEY = "survey"
+    NODES = "survey"
     PROBE = "probe"
     CLEAN_UP = "clean-up"
     SYNC = "sync"
-    RELAY = "relay"  # Collects logs.
+    LOGS = "relay"  # Collects logs.
 
 
-class Signals(Protocol):
+class Notifier(Protocol):
     """Sent after a commit, from any thread. They only save time: any may be lost or repeated."""
 
-    def nudge(self, duty: Duty, shard: str | None = None) -> None: ...
+    def notify(self, controller: Controller, shard: str | None = None) -> None: ...
 
     def runs_finished(self, run_ids: Sequence[str]) -> None: ...
 
@@ -72,10 +72,10 @@ class Periods:
 
 
 @dataclass(frozen=True)
-class Origin:
+class SyncSource:
     """Where the objects are that shards get copies of."""
 
-    shelf: Shelf
+    object_cache: ObjectCache
     alias: str  # Marks a copy as ours.
 
 
@@ -84,11 +84,11 @@ class Context:
     database: Database
     objects: ObjectStore
     credentials: Credentials
-    signals: Signals
+    notifier: Notifier
     installation: str
     holder: str  # This process's name on leases and claims.
     periods: Periods
-    origin: Origin | None = None  # None if this process copies nothing.
+    source_cluster: SyncSource | None = None  # None if this process copies nothing.
     lease: leases.Lease | None = None
     webhook_prefixes: tuple[str, ...] = ()
     log_limit: LogLimit = field(default_factory=LogLimit)
@@ -132,20 +132,20 @@ class Context:
 
     def announce(self, endings: Endings) -> None:
         if endings.run_ids:
-            self.signals.runs_finished(endings.run_ids)
+            self.notifier.runs_finished(endings.run_ids)
         for shard in endings.shards_to_clean_up:
-            self.signals.nudge(Duty.CLEAN_UP, shard)
+            self.notifier.notify(Controller.CLEAN_UP, shard)
         if endings.concerns_waiting_runs:
-            self.signals.nudge(Duty.RELEASE)
+            self.notifier.notify(Controller.GATES)
         if endings.owes_webhooks:
-            self.signals.nudge(Duty.WEBHOOKS)
+            self.notifier.notify(Controller.WEBHOOKS)
 
     def announce_arrival(self, new_runs: Sequence[NewRun]) -> None:
         """Of what the scheduler's own nudge does not cover."""
         if any(run.after or run.not_before or run.sweep_id for run in new_runs):
-            self.signals.nudge(Duty.RELEASE)
+            self.notifier.notify(Controller.GATES)
         if any(run.webhook and (run.memo or run.dry_run) for run in new_runs):
-            self.signals.nudge(Duty.WEBHOOKS)
+            self.notifier.notify(Controller.WEBHOOKS)
 
     def _load_configuration(self, configuration_id: str) -> Configuration:
         return Configuration.from_document(self.database.read(runs.configuration_document, configuration_id))

@@ -7,7 +7,7 @@ from nexus.admission.lanes import Lane
 from nexus.runtime.context import Context
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import sync_statuses
-from nexus.sync.rules.statuses import first_lack
+from nexus.sync.rules.statuses import first_missing
 from nexus.templates.needs import Needs
 
 
@@ -26,13 +26,15 @@ def needs_of_lanes(context: Context, lanes: Iterable[Lane]) -> dict[str, Needs]:
     return found
 
 
-def note_lacks(context: Context, loads: Sequence[ShardLoad], needs_by_id: Mapping[str, Needs]) -> None:
-    supplied = [load for load in loads if load.is_supplied]
-    if not (supplied and needs_by_id):
+def note_missing_dependencies(
+    context: Context, loads: Sequence[ShardLoad], needs_by_id: Mapping[str, Needs]
+) -> None:
+    synced = [load for load in loads if load.is_synced]
+    if not (synced and needs_by_id):
         return
     items = sorted({item for needs in needs_by_id.values() for item in needs})
     by_shard = context.database.read(sync_statuses.of_items, items)
-    for load in supplied:
+    for load in synced:
         for needs_id, needs in needs_by_id.items():
-            if lack := first_lack(needs, by_shard[load.terms.name]):
-                load.lacks[needs_id] = lack
+            if missing_dependency := first_missing(needs, by_shard[load.terms.name]):
+                load.missing_dependencies[needs_id] = missing_dependency

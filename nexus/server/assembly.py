@@ -19,10 +19,10 @@ from nexus.disk import is_full
 from nexus.errors import SetupError, Unavailable
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.kube.key_secret import shared_keys
-from nexus.kube.object_cache import Shelf
+from nexus.kube.object_cache import ObjectCache
 from nexus.plugins.policy_file import PolicyFile
 from nexus.runtime.budget import MemoryBudget
-from nexus.runtime.context import Context, Origin, Periods, Signals
+from nexus.runtime.context import Context, Notifier, Periods, SyncSource
 from nexus.server.connections import raise_file_limit
 from nexus.server.gauges import InstallationGauges, ProcessGauges
 from nexus.settings import Settings
@@ -31,9 +31,9 @@ from nexus.store.database import Database
 from nexus.store.objects import open_object_store
 from nexus.store.queries.fleet.leases import lease_name
 from nexus.store.queries.fleet.members import Profile, Role
-from nexus.workers.control_loop import Routine
+from nexus.workers.control_loop import ControlLoop
 from nexus.workers.health import HEARTBEAT, Health, health_of, serving_health
-from nexus.workers.lease_manager import Crew
+from nexus.workers.lease_manager import LeaseManager
 from nexus.workers.membership import BEAT_SECONDS, Membership
 
 STOP_SECONDS = 3
@@ -50,7 +50,7 @@ class Process(ExitStack):
         super().__init__()
         self._settings = settings
         self._role = role
-        self._crew: Crew | None = None
+        self._lease_manager: LeaseManager | None = None
         self._health_listener: socket.socket | None = None
         self._eviction: SetupError | None = None
 
@@ -60,7 +60,7 @@ class Process(ExitStack):
         self._placement = PolicyFile(settings.placement)
         self._placement.require_good()
         if settings.placement:
-            self.callback(Routine("placement", self._placement.refresh).start().stop)
+            self.callback(ControlLoop("placement", self._placement.refresh).start().stop)
         self.database = self.enter_context(closing(Database(settings.effective_database_url)))
         if self._role is not Role.EMBEDDED:
             _require_shared_services(settings, self.database)
@@ -80,13 +80,13 @@ class Process(ExitStack):
             _fetch_keys(secret, settings.signing_keys_file)
         self._keys = SigningKeys.from_file(settings.signing_keys_file)
 
-    def context(self, signals: Signals, public_url: Callable[[], str]) -> Context:
+    def context(self, notifier: Notifier, public_url: Callable[[], str]) -> Context:
         settings = self._settings
         self._context = Context(
             database=self.database,
             objects=open_object_store(settings.object_store_url, settings.data / "objects"),
             credentials=Credentials(self._keys, public_url),
-            signals=signals,
+            notifier=notifier,
             installation=self.installation,
             holder=self.name,
             periods=Periods(
@@ -101,7 +101,9 @@ class Process(ExitStack):
             memory=MemoryBudget(settings.max_bytes_in_flight),
             placement=self._placement,
             webhook_prefixes=settings.webhook_prefixes,
-            origin=self._open_origin() if settings.syncs and self._role is not Role.API else None,
+            source_cluster=self._open_sync_source()
+            if settings.syncs and self._role is not Role.API
+            else None,
         )
         return self._context
 
@@ -121,10 +123,10 @@ class Process(ExitStack):
         self.callback(_leave, membership)
         return membership
 
-    def run_crew(self, crew: Crew) -> None:
-        self._crew = crew
-        self.callback(crew.stop)
-        self.keep_beating(crew.beat)
+    def run_lease_manager(self, lease_manager: LeaseManager) -> None:
+        self._lease_manager = lease_manager
+        self.callback(lease_manager.stop)
+        self.keep_beating(lease_manager.beat)
 
     def keep_beating(self, beat: Callable[[], None]) -> None:
         """The first beat is taken here, so that a process which is up has its leases."""
@@ -134,29 +136,29 @@ class Process(ExitStack):
                 beat()
             except SetupError as error:
                 self._eviction = SetupError(f"This process has to stop. {error}")
-                routine.stop()
+                loop.stop()
                 os.kill(os.getpid(), signal.SIGTERM)
 
         beat()
-        routine = Routine(HEARTBEAT, step, lambda: BEAT_SECONDS)
-        self.callback(lambda: routine.join(time.monotonic() + STOP_SECONDS))
-        self.callback(routine.stop)
-        self._heartbeat = routine.start()
+        loop = ControlLoop(HEARTBEAT, step, lambda: BEAT_SECONDS)
+        self.callback(lambda: loop.join(time.monotonic() + STOP_SECONDS))
+        self.callback(loop.stop)
+        self._heartbeat = loop.start()
 
-    def show_health(self, hears_nudges: Callable[[], bool | None] = lambda: None) -> None:
-        current = partial(self.health, hears_nudges)
+    def show_health(self, hears_notifications: Callable[[], bool | None] = lambda: None) -> None:
+        current = partial(self.health, hears_notifications)
         REGISTRY.register(ProcessGauges(self._role, current))
         if self._role is not Role.WORKER:
             REGISTRY.register(InstallationGauges(self.database))
         if self._health_listener:
             self.enter_context(serving_health(self._health_listener, current))
 
-    def routines(self) -> list[Routine]:
-        return [self._heartbeat, *(self._crew.routines if self._crew else ())]
+    def loops(self) -> list[ControlLoop]:
+        return [self._heartbeat, *(self._lease_manager.loops if self._lease_manager else ())]
 
-    def health(self, hears_nudges: Callable[[], bool | None] = lambda: None) -> Health:
+    def health(self, hears_notifications: Callable[[], bool | None] = lambda: None) -> Health:
         set_aside = dict(self._context.quarantine.sizes())
-        return health_of(self.routines(), hears_nudges(), set_aside, self._full_disks())
+        return health_of(self.loops(), hears_notifications(), set_aside, self._full_disks())
 
     def _full_disks(self) -> list[str]:
         places = {"data folder": self._settings.data, "local shard": self._settings.local_folder}
@@ -168,10 +170,10 @@ class Process(ExitStack):
         if self._eviction:
             raise self._eviction
 
-    def _open_origin(self) -> Origin:
+    def _open_sync_source(self) -> SyncSource:
         settings = self._settings
-        shelf = Shelf(Cluster(settings.kubeconfig), settings.namespace)
-        return Origin(self.enter_context(closing(shelf)), settings.sync_alias or self.installation)
+        object_cache = ObjectCache(Cluster(settings.kubeconfig), settings.namespace)
+        return SyncSource(self.enter_context(closing(object_cache)), settings.sync_alias or self.installation)
 
     def _own(self, folder: Path, fix: str) -> None:
         folder.mkdir(exist_ok=True)

@@ -73,12 +73,12 @@ class ProcessGauges(Collector):
             [],
             {(): sum(health.set_aside.values())},
         )
-        if health.hears_nudges is not None:
+        if health.hears_notifications is not None:
             yield _gauge(
                 "nexus_redis_up",
                 "On a worker, whether nudges arrive through Redis.",
                 [],
-                {(): health.hears_nudges},
+                {(): health.hears_notifications},
             )
 
 
@@ -174,7 +174,7 @@ def _fleet_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
             (shard.terms.name, state): items.get((shard.terms.name, state), 0)
             for shard in shards
             for state in State
-            if shard.supplied_at
+            if shard.synced_at
         },
     )
     yield _gauge("nexus_processes", "Live processes.", ["role"], {(role,): roles[role] for role in Role})
@@ -184,7 +184,7 @@ def _node_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
     seen = {
         shard.terms.name: nodes.changed_since(tx, shard.terms.name, 0)
         for shard in shard_queries.loads(tx)
-        if shard.survey and shard.survey.id
+        if shard.node_cache and shard.node_cache.id
     }
     uses = [(shard, use) for shard, of_shard in seen.items() for use in tier_uses(of_shard)]
     for side, meaning in (

@@ -32,20 +32,20 @@ from nexus.errors import SetupError
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.loopback import is_loopback
 from nexus.runtime.context import Context
-from nexus.runtime.snapshots import Observer
+from nexus.runtime.snapshots import SnapshotReader
 from nexus.server.assembly import Process, listen, listening_url
 from nexus.server.connections import Connection, drop_stalled, max_connections
 from nexus.service.explain import Explainer
 from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake
-from nexus.service.submit.queue_publisher import QueueBook
+from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.settings import Settings
 from nexus.shards.discovery import Discovery
 from nexus.store.queries.fleet import tokens
 from nexus.store.queries.fleet.members import Role
-from nexus.workers.control_loop import Routine
+from nexus.workers.control_loop import ControlLoop
 from nexus.workers.embedded import EmbeddedHost
-from nexus.workers.lease_manager import Crew
+from nexus.workers.lease_manager import LeaseManager
 
 log = structlog.get_logger()
 
@@ -78,7 +78,7 @@ def serve(settings: Settings) -> None:
         waiters = Waiters(process.database)
         start = _start_beside_workers if settings.redis_url else _start_pipeline
         context = start(settings, process, waiters, public_url)
-        queues = QueueBook(context, catalog)
+        queues = QueuePublisher(context, catalog)
         _follow_catalog(catalog, queues, process)
         buffer = process.enter_context(closing(Buffer(context, settings.max_buffered_runs)))
         bodies = Bodies(settings.max_body_size, context.memory)
@@ -87,7 +87,7 @@ def serve(settings: Settings) -> None:
             context,
             catalog,
             Intake(context, catalog, queues, buffer),
-            Explainer(context, Observer(context)),
+            Explainer(context, SnapshotReader(context)),
             bodies,
             waiters,
             Feed(process.database),
@@ -123,37 +123,37 @@ def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, publ
         log.warning("pods_may_not_reach_the_server", public_url=public_url, fix="set --public-url")
     host = EmbeddedHost(on_finished=waiters.runs_finished)
     context = process.context(host, lambda: public_url)
-    host.crew = Crew(context, process.join(context, public_url), discovery.sources, host)
-    process.run_crew(host.crew)
+    host.lease_manager = LeaseManager(context, process.join(context, public_url), discovery.sources, host)
+    process.run_lease_manager(host.lease_manager)
     return context
 
 
 def _start_beside_workers(settings: Settings, process: Process, waiters: Waiters, public_url: str) -> Context:
-    from nexus.workers.celery.notifier import RedisSignals
+    from nexus.workers.celery.notifier import RedisNotifier
 
     assert settings.redis_url
     if settings.has_clusters or settings.local_shard:
         log.info("shards_left_to_workers", reason="with --redis-url only `nexus worker` launches runs")
-    signals = RedisSignals(settings.redis_url, process.database, process.installation)
-    process.enter_context(closing(signals)).listen(waiters.runs_finished)
-    context = process.context(signals, lambda: public_url)
+    notifier = RedisNotifier(settings.redis_url, process.database, process.installation)
+    process.enter_context(closing(notifier)).listen(waiters.runs_finished)
+    context = process.context(notifier, lambda: public_url)
     process.keep_beating(process.join(context, public_url).renew)
     return context
 
 
-def _follow_catalog(catalog: Catalog, queues: QueueBook, process: Process) -> None:
+def _follow_catalog(catalog: Catalog, queues: QueuePublisher, process: Process) -> None:
     stop = threading.Event()
-    routines = [Routine("catalog", partial(catalog.follow, feed, stop)).start() for feed in catalog.feeds]
-    routines.append(Routine("queues", queues.publish).start())
+    loops = [ControlLoop("catalog", partial(catalog.follow, feed, stop)).start() for feed in catalog.feeds]
+    loops.append(ControlLoop("queues", queues.publish).start())
 
     @process.callback
     def stop_following() -> None:
         deadline = time.monotonic() + FEED_STOP_SECONDS
-        for routine in routines:
-            routine.stop()
+        for loop in loops:
+            loop.stop()
         stop.set()
-        for routine in routines:
-            routine.join(deadline)
+        for loop in loops:
+            loop.join(deadline)
 
 
 def _open_catalog(settings: Settings) -> Catalog:

@@ -15,7 +15,7 @@ from nexus.shards.discovery import Discovery
 from nexus.store.database import Database
 from nexus.store.queries.fleet import members
 from nexus.store.queries.fleet.members import Role
-from nexus.workers.lease_manager import Crew
+from nexus.workers.lease_manager import LeaseManager
 
 log = structlog.get_logger()
 
@@ -48,12 +48,12 @@ def work(settings: Settings) -> None:
     with Process(settings, Role.WORKER) as process:
         process.open()
         from nexus.workers.celery.host import CeleryHost
-        from nexus.workers.celery.notifier import RedisSignals
+        from nexus.workers.celery.notifier import RedisNotifier
 
         assert settings.redis_url
         discovery = Discovery(settings, process.installation)
-        signals = RedisSignals(settings.redis_url, process.database, process.installation)
-        host = CeleryHost(process.enter_context(closing(signals)), process.installation, process.name)
+        notifier = RedisNotifier(settings.redis_url, process.database, process.installation)
+        host = CeleryHost(process.enter_context(closing(notifier)), process.installation, process.name)
         address = _ServersAddress(settings, process.database)
         if not discovery.sources():
             log.warning(
@@ -71,13 +71,13 @@ def work(settings: Settings) -> None:
         host.start()
         process.callback(host.stop)
         membership = process.join(context, shards=discovery.sources())
-        host.crew = Crew(context, membership, discovery.sources, host)
+        host.lease_manager = LeaseManager(context, membership, discovery.sources, host)
 
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
-        process.run_crew(host.crew)
-        process.show_health(lambda: host.hears_nudges)
+        process.run_lease_manager(host.lease_manager)
+        process.show_health(lambda: host.hears_notifications)
         log.info("working", name=process.name, shards=sorted(discovery.sources()))
         # A signal that lands on another thread does not wake this one, which alone runs its handler.
         while not stop.wait(SIGNAL_SECONDS):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from nexus.runtime.context import Context, Duty
+from nexus.runtime.context import Context, Controller
 from nexus.store.transitions import expiry
 
 JOB_REMOVAL_SECONDS = 15
@@ -15,8 +15,8 @@ def delete_runs(context: Context, run_ids: Sequence[str]) -> dict[str, str]:
     database, give_up_at = context.database, time.monotonic() + JOB_REMOVAL_SECONDS
     while database.read(expiry.any_has_job, run_ids) and time.monotonic() < give_up_at:
         for shard in database.write(expiry.hasten_job_removal, run_ids):
-            context.signals.nudge(Duty.CLEAN_UP, shard)
+            context.notifier.notify(Controller.CLEAN_UP, shard)
         time.sleep(POLL_SECONDS)
     staying = database.write(expiry.delete_runs, run_ids)
-    context.signals.nudge(Duty.RETENTION)
+    context.notifier.notify(Controller.RETENTION)
     return staying

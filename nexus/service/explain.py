@@ -13,7 +13,7 @@ from nexus.admission.reasons import Wait, reason_on_shard, wait_of
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
-from nexus.runtime.snapshots import Observer
+from nexus.runtime.snapshots import SnapshotReader
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import queues
@@ -35,9 +35,9 @@ class Answer(Struct, frozen=True):
 
 
 class Explainer:
-    def __init__(self, context: Context, observer: Observer) -> None:
+    def __init__(self, context: Context, snapshots: SnapshotReader) -> None:
         self._context = context
-        self._observer = observer
+        self._snapshots = snapshots
         self._lock = threading.Lock()
 
     def reasons(self, runs: Sequence[Run], reader: Caller = ANYONE) -> list[str | None]:
@@ -75,7 +75,7 @@ class Explainer:
         return not (run.stage.is_final or self._context.is_readable(run.configuration_id, run.queue))
 
     def _held(self, runs: Sequence[Run]) -> dict[str, str]:
-        held = [run for run in runs if run.held_lane]
+        held = [run for run in runs if run.gated_lane]
         return self._context.database.read(gates.reasons, held) if held else {}
 
     def _waits(self, runs: Sequence[Run], reader: Caller) -> dict[str, Wait]:
@@ -84,17 +84,17 @@ class Explainer:
             return {}
         by_run, known = {}, dict[tuple[Lane, str, int], Wait]()
         with self._lock:
-            situation = self._observer.situation(set(lanes.values()))
+            snapshot = self._snapshots.snapshot(set(lanes.values()))
             if reader.reads_all_runs:
-                self._context.database.read(shard_queries.note_lingering, situation.shards)
-            favoured = {*situation.reservations.shards.values(), *situation.reservations.quotas.values()}
+                self._context.database.read(shard_queries.note_lingering, snapshot.shards)
+            favoured = {*snapshot.reservations.shards.values(), *snapshot.reservations.quotas.values()}
             for run in runs:
                 if lane := lanes.get(run.id):
                     kind = lane, run.configuration_id, run.seq if run.seq in favoured else 0
                     if kind not in known:
                         demand = self._context.demand(run.configuration_id, run.queue, None)
                         known[kind] = wait_of(
-                            run.seq, lane, demand, situation, tells_counts=reader.reads_all_runs
+                            run.seq, lane, demand, snapshot, tells_counts=reader.reads_all_runs
                         )
                     by_run[run.id] = known[kind]
         return by_run
@@ -103,7 +103,7 @@ class Explainer:
         context = self._context
         placed = [(run, run.attempt) for run in runs if run.attempt and not (run.lane or run.stage.is_final)]
         loads = context.database.read(shard_queries.loads) if placed else []
-        if any(run.depth and attempt.trouble in LACK_OF_ROOM for run, attempt in placed):
+        if any(run.depth and attempt.reason_code in LACK_OF_ROOM for run, attempt in placed):
             context.database.read(queues.note_lenders, loads, {})
         by_name = {load.terms.name: load for load in loads}
         return {

@@ -27,9 +27,9 @@ def retry(
     """For each run, its retry's id or why it has none. A run is retried once: asking again gives that one."""
 
     @cache
-    def preparer_for(submitter: str | None, bequest: str | None) -> Preparer:
+    def preparer_for(submitter: str | None, delegated_grants: str | None) -> Preparer:
         """Someone else's run stays theirs, and gains none of the rights of the operator who retries it."""
-        owner = caller if submitter == caller.name else Caller(submitter, inherited(bequest))
+        owner = caller if submitter == caller.name else Caller(submitter, inherited(delegated_grants))
         return intake.preparer(owner, caller.attempt)
 
     database, prepared = context.database, list[NewRun]()
@@ -52,7 +52,7 @@ def retry(
                 raise NotFound(f"Run {run.id} has been deleted.")
             require_right(caller, run.algorithm, run.queue)
             after = tuple(successors.get(each, each) for each in upstreams.get(run.id, ()))
-            preparer = preparer_for(run.submitted_by, run.bequest)
+            preparer = preparer_for(run.submitted_by, run.delegated_grants)
             preparer.vouch_for(after)
             with context.memory.hold(payload.size if payload.key else 0, f"Retrying run {run.id}"):
                 new = preparer.prepare(run_id, _request_of(context, run, payload, after, open_parents))

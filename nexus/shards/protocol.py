@@ -4,7 +4,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from nexus.admission.capacity import ShardTerms
-from nexus.kube.object_cache import Shelf
+from nexus.kube.object_cache import ObjectCache
 from nexus.placement import Node
 from nexus.runs.jobs import JobState
 from nexus.runs.records import AttemptId
@@ -38,7 +38,7 @@ class ShardUnavailable(Exception):
     """The call may work later, and may have taken effect."""
 
 
-class Sighting(Struct, frozen=True):
+class WatchUpdate(Struct, frozen=True):
     jobs: Sequence[JobState] = ()
     is_listing: bool = False  # Then it holds every Job that has not been reported as ended.
     problem: str | None = None  # Why the shard cannot be watched. A listing ends the outage.
@@ -47,7 +47,7 @@ class Sighting(Struct, frozen=True):
 class NodeReport(Struct, frozen=True):
     nodes: Sequence[Node] = ()
     is_whole: bool = False  # Otherwise it has those that have changed.
-    blind_spot: str | None = None  # Why there are none.
+    list_error: str | None = None  # Why there are none.
 
 
 class AnyJob(Struct, frozen=True):
@@ -69,7 +69,7 @@ class Shard(Protocol):
     def calls_per_second(self) -> float: ...
 
     @property
-    def shelf(self) -> Shelf | None:
+    def object_cache(self) -> ObjectCache | None:
         """Where its copies of Secrets and the like go. None if it can use none."""
 
     @property
@@ -95,7 +95,7 @@ class Shard(Protocol):
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         """Delete the Job with that UID and kill its processes. Call again until it returns True."""
 
-    def watch(self) -> Iterator[Sighting]:
+    def watch(self) -> Iterator[WatchUpdate]:
         """Of this installation's Jobs: a listing, then changes and further listings, until `close`.
 
         Only a Job's latest state is kept. An empty sighting comes after `TICK_SECONDS` without news.

@@ -45,7 +45,7 @@ class Nodes:
     def bind(self, demand: Demand, shard: str, *, is_extender: bool) -> str | None:
         """An extender outweighs kube-scheduler's own scores, which then settle its ties."""
         if not is_extender:
-            return self.kube_scheduler.appraise(demand, [shard])[0].best
+            return self.kube_scheduler.score_shards(demand, [shard])[0].best
         ours, its_own = (
             engine.examine(demand, [shard])[shard] for engine in (self.engine, self.kube_scheduler)
         )

@@ -75,7 +75,7 @@ class Experiment:
         )
         engine = Engine(Policy(REQUIRED_FILTERS))
         engine.show(_CLUSTER, kinds, (), 0)
-        return sum(not engine.appraise(pod, [_CLUSTER.name])[0].best for pod in self._pods)
+        return sum(not engine.score_shards(pod, [_CLUSTER.name])[0].best for pod in self._pods)
 
     def arrivals(self, chance: random.Random) -> list[Demand]:
         pods = chance.sample(self._pods, len(self._pods))
@@ -107,7 +107,7 @@ class Experiment:
         for pod in pods:
             asked = gpus.asked_gpu(pod)
             arrived += asked
-            if best := engine.appraise(pod, [_CLUSTER.name])[0].best:
+            if best := engine.score_shards(pod, [_CLUSTER.name])[0].best:
                 node = engine.node(_CLUSTER.name, best)
                 room = choose(pod, node) if 0 < asked < gpus.WHOLE else gpus.WHOLE
                 node = node.with_run(pod)

@@ -14,8 +14,8 @@ from nexus.admission.explanations import verdicts_of
 from nexus.admission.lanes import Lane, Waiting
 from nexus.admission.queues import QueueLoad, limits_of
 from nexus.admission.reasons import wait_of
-from nexus.admission.shares import Turns
-from nexus.admission.snapshot import Reservations, Situation, capacity_of
+from nexus.admission.shares import Deficits
+from nexus.admission.snapshot import FleetSnapshot, Reservations, capacity_of
 from nexus.placement import Demand
 from nexus.placement.engine import Engine
 from nexus.placement.plugins import Policy
@@ -81,7 +81,7 @@ class Replay:
         self._nodes = Nodes(fleet, seed, load_policy(), None if explained is None else load_policy())
         self._outcome = Outcome([None] * len(runs), {}, Timeline(self._nodes.usable), Story())
         self._events = [(run.at, _Event.ARRIVAL, index) for index, run in enumerate(runs)]
-        self._backlog, self._turns, self._reservations = Backlog(), Turns(), Reservations()
+        self._backlog, self._deficits, self._reservations = Backlog(), Deficits(), Reservations()
         self._holding: dict[int, Assignment] = {}
         self._unfinished_children: Counter[int] = Counter()
         self._busy: Counter[str] = Counter()
@@ -100,12 +100,12 @@ class Replay:
                 ended += event is _Event.END
             while self._is_round_due and self._backlog.runs:
                 self._decide()
-            situation = self._situation(self._nodes.for_reasons)
+            snapshot = self._snapshot(self._nodes.for_reasons)
             if self._explained in self._backlog.runs:
-                self._note_wait(self._explained, situation)
-            self._outcome.timeline.record(situation, self._backlog.by_queue, self._busy)
+                self._note_wait(self._explained, snapshot)
+            self._outcome.timeline.record(snapshot, self._backlog.by_queue, self._busy)
             on_progress(ended)
-        self._outcome.stranded = {index: self._reason(index, situation) for index in self._backlog.runs}
+        self._outcome.stranded = {index: self._reason(index, snapshot) for index in self._backlog.runs}
         return self._outcome
 
     def _arrive(self, index: int) -> None:
@@ -118,7 +118,7 @@ class Replay:
         self._is_round_due = self._is_round_due or run.parent is not None or self._fits(demand)
 
     def _fits(self, demand: Demand) -> bool:
-        return any(each.best for each in self._nodes.engine.appraise(demand, self._loads))
+        return any(each.best for each in self._nodes.engine.score_shards(demand, self._loads))
 
     def _decide(self) -> None:
         self._note_lenders()
@@ -130,7 +130,7 @@ class Replay:
                 yield run
 
         this_round, admitted = (
-            Round(self._situation(self._nodes.engine), self._turns, self._patience, look_further),
+            Round(self._snapshot(self._nodes.engine), self._deficits, self._patience, look_further),
             [],
         )
         for assignment in this_round.admit(self._backlog.lanes):
@@ -188,19 +188,19 @@ class Replay:
             self._loads[assignment.shard].lenders.append(depth)
             self._queues[assignment.queue].lenders.append((depth, assignment.requests))
 
-    def _situation(self, engine: Engine) -> Situation:
+    def _snapshot(self, engine: Engine) -> FleetSnapshot:
         capacity = capacity_of(self._nodes.sizes, self._queues.values())
-        return Situation(
+        return FleetSnapshot(
             self._now, list(self._loads.values()), self._queues, engine, capacity, self._reservations
         )
 
-    def _reason(self, index: int, situation: Situation) -> str:
+    def _reason(self, index: int, snapshot: FleetSnapshot) -> str:
         lane, run = self._backlog.runs[index]
-        return wait_of(index, lane, run.demand, situation).reason(lane.queue)
+        return wait_of(index, lane, run.demand, snapshot).reason(lane.queue)
 
-    def _note_wait(self, index: int, situation: Situation) -> None:
+    def _note_wait(self, index: int, snapshot: FleetSnapshot) -> None:
         """The first reasons are kept, and the latest."""
-        waits, reason = self._outcome.story.waits, self._reason(index, situation)
+        waits, reason = self._outcome.story.waits, self._reason(index, snapshot)
         if not waits or waits[-1][1] != reason:
             waits[MAX_REASONS - 1 :] = [(self._now, reason)]
 

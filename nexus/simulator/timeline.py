@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 
 from nexus.admission.shares import dominant_share
-from nexus.admission.snapshot import Situation
+from nexus.admission.snapshot import FleetSnapshot
 from nexus.placement.amounts import CPU, MEMORY, Amounts
 
 SLOTS = "slots"  # Of local shards.
@@ -22,12 +22,12 @@ class Timeline:
         self.fairness = array("d")  # NaN while fewer than two queues have runs waiting.
         self.utilisation = {name: array("d") for name in self._usable}  # In percent.
 
-    def record(self, situation: Situation, waiting: Mapping[str, int], busy: Mapping[str, int]) -> None:
-        rivals = [situation.queues[name] for name, runs in waiting.items() if runs]
-        self.times.append(situation.now)
+    def record(self, snapshot: FleetSnapshot, waiting: Mapping[str, int], busy: Mapping[str, int]) -> None:
+        rivals = [snapshot.queues[name] for name, runs in waiting.items() if runs]
+        self.times.append(snapshot.now)
         self.waiting.append(sum(waiting.values()))
         self.fairness.append(
-            jain_index([dominant_share(each.used, situation.capacity) / each.weight for each in rivals])
+            jain_index([dominant_share(each.used, snapshot.capacity) / each.weight for each in rivals])
         )
         for name, usable in self._usable.items():
             self.utilisation[name].append(100 * busy.get(name, 0) / usable)

@@ -29,7 +29,7 @@ def insert_new(
     for start in range(0, len(rows), MAX_ROWS):
         some = rows[start : start + MAX_ROWS]
         columns = {
-            name: values
+            table.c[name].name: values
             for name, values in zip(names, zip(*some, strict=True), strict=True)
             if values.count(None) < len(some)
         }
@@ -51,7 +51,7 @@ def _as_json(tx: Transaction, table: sa.Table, columns: Columns) -> tuple[str, t
 
     Binary values follow in an array, which spares encoding them.
     """
-    binary = [name for name in columns if isinstance(table.c[name].type, sa.LargeBinary)]
+    binary = [name for name in columns if isinstance(_types_of(table)[name], sa.LargeBinary)]
     plain = tuple(name for name in columns if name not in binary)
     rows = [
         dict(zip(plain, row, strict=True)) for row in zip(*(columns[name] for name in plain), strict=True)
@@ -65,7 +65,13 @@ def _as_json(tx: Transaction, table: sa.Table, columns: Columns) -> tuple[str, t
 
 @cache
 def _json_source(dialect: sa.Dialect, table: sa.Table, names: tuple[str, ...], plain: tuple[str, ...]) -> str:
-    fields = ",".join(f"{name} {table.c[name].type.compile(dialect)}" for name in plain)
+    fields = ",".join(f"{name} {_types_of(table)[name].compile(dialect)}" for name in plain)
     binary = [name for name in names if name not in plain]
     sources = ",".join([f"json_to_recordset(%s::json) AS ({fields})", *["unnest(%b::bytea[])"] * len(binary)])
     return f"SELECT {','.join(names)} FROM ROWS FROM ({sources}) AS given ({','.join([*plain, *binary])})"
+
+
+@cache
+def _types_of(table: sa.Table) -> dict[str, sa.types.TypeEngine[Any]]:
+    """By the columns' names in SQL, which may differ from their keys in Python."""
+    return {column.name: column.type for column in table.c}

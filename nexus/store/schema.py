@@ -1,4 +1,7 @@
-"""The tables. Times are Unix seconds. A change here needs a migration, and a test compares the two."""
+"""The tables. Times are Unix seconds. A change here needs a migration, and a test compares the two.
+
+A migration only adds, so a column keeps its name in SQL for good. Its `key` is the name that the code uses.
+"""
 
 import msgspec
 from sqlalchemy import (
@@ -21,9 +24,9 @@ from sqlalchemy import (
 )
 
 from nexus.redaction import without_tokens
-from nexus.runs.records import Seat
+from nexus.runs.records import PlacementConstraints
 
-_ANY_SEAT = Seat()
+_NO_CONSTRAINTS = PlacementConstraints()
 
 metadata = MetaData(
     naming_convention={
@@ -55,17 +58,17 @@ class ForeignText(TypeDecorator[str]):
         return value and storable(value)
 
 
-class StoredSeat(TypeDecorator[Seat]):
+class StoredConstraints(TypeDecorator[PlacementConstraints]):
     """Null for nearly all."""
 
     impl = Text
     cache_ok = True
 
-    def process_bind_param(self, value: Seat | None, dialect: Dialect) -> str | None:
-        return None if value in (None, _ANY_SEAT) else msgspec.json.encode(value).decode()
+    def process_bind_param(self, value: PlacementConstraints | None, dialect: Dialect) -> str | None:
+        return None if value in (None, _NO_CONSTRAINTS) else msgspec.json.encode(value).decode()
 
-    def process_result_value(self, value: str | None, dialect: Dialect) -> Seat:
-        return msgspec.json.decode(value, type=Seat) if value else _ANY_SEAT
+    def process_result_value(self, value: str | None, dialect: Dialect) -> PlacementConstraints:
+        return msgspec.json.decode(value, type=PlacementConstraints) if value else _NO_CONSTRAINTS
 
 
 def _index_where(name: str, condition: str, *columns: str, unique: bool = False) -> Index:
@@ -139,7 +142,7 @@ runs = Table(
     Column("payload_body", LargeBinary),  # SQLite passes over it to read a later column that is not null.
     Column("failure_kind", Text),
     Column("submitted_by", Text),
-    Column("bequest", Text),  # The limits on what its attempts may submit.
+    Column("bequest", Text, key="delegated_grants"),  # The limits on what its attempts may submit.
     Column("start_by", Double),  # From its template's maxWaitSeconds. Cleared at that time, or at its end.
     # Set when an attempt that had started is given up: what the next one may still spend.
     Column("retries_left", Integer),
@@ -149,7 +152,8 @@ runs = Table(
     Column("sweep_row", BigInteger),
     Column("retry_of", Text),
     Column("retried_by", Text),
-    Column("held_lane", Text),  # In place of `lane`, until its dependencies, time and sweep let it in.
+    # In place of `lane`, until its dependencies, time and sweep let it in.
+    Column("held_lane", Text, key="gated_lane"),
     Column("review_at", Double),  # When what holds it is next to be looked at.
     Column("not_before", Double),
     Column("has_dependencies", Boolean),
@@ -159,7 +163,7 @@ runs = Table(
     Column("has_slot_of", Text),
     Column("memo_key", Text),  # Under which later runs may reuse its result.
     Column("memo_of", Text),  # The run whose result it reuses.
-    Column("memory_lesson", Text),  # What its success would prove.
+    Column("memory_lesson", Text, key="memory_recommendation"),  # What its success would prove.
     Column("webhook", Text),
     Column("restored_at", Double),  # Set from a restore until an operator releases it, or it ends.
     Column("v1_cause", ForeignText),  # Upstream's fixed text, where the cause is the algorithm's own error.
@@ -179,7 +183,7 @@ runs = Table(
     _index_where(
         "ix_runs_row", "sweep_row IS NOT NULL AND retried_by IS NULL", "sweep_id", "sweep_row", unique=True
     ),
-    _index_where_set("ix_runs_held", "held_lane"),
+    _index_where("ix_runs_held", "held_lane IS NOT NULL", "gated_lane"),
     _index_where_set("ix_runs_review", "review_at"),
     _index_where_set("ix_runs_awaits_slot", "awaits_slot_of", "rank", "seq"),
     _index_where_set("ix_runs_has_slot", "has_slot_of"),
@@ -221,7 +225,7 @@ dependencies = Table(
     Index("ix_dependencies_upstream", "upstream_id"),
 )
 
-lessons = Table(
+recommendations = Table(
     "lessons",
     metadata,
     Column("algorithm", Text, primary_key=True),
@@ -318,9 +322,10 @@ attempts = Table(
     Column("launched_at", Double),
     Column("started_at", Double),
     Column("ended_at", Double),
-    Column("trouble", Text),  # The kind of setback that the note tells of.
-    Column("verdict", Text),  # As JSON: the run's outcome at `verdict_due_at`, unless it has one by then.
-    Column("verdict_due_at", Double),
+    Column("trouble", Text, key="reason_code"),  # The kind of setback that the note tells of.
+    # As JSON: the run's outcome at `verdict_due_at`, unless it has one by then.
+    Column("verdict", Text, key="result"),
+    Column("verdict_due_at", Double, key="result_due_at"),
     Column("kept_until", Double),  # When its Job is to go.
     Column("needs_log", Boolean, nullable=False, server_default=false()),
     Column("log_tail", ForeignText),  # Its last lines, while the whole log is not in `log_pieces`.
@@ -330,14 +335,14 @@ attempts = Table(
     Column("node", Text),  # The one that placement expected.
     Column("placement", Text),  # Why it got its shard.
     Column("failures", Integer, nullable=False, server_default="0"),  # Of its Job's pods, so far.
-    Column("seat", StoredSeat),
-    Column("trouble_since", Double),
+    Column("seat", StoredConstraints, key="constraints"),
+    Column("trouble_since", Double, key="condition_since"),
     Column("reported_at", Double),  # Set from its run's report until its Job has been marked as finished.
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     _index_where("ix_attempts_log", "needs_log", "shard"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
     Index("ix_attempts_queue", "queue", "assigned_at"),
-    _index_where_set("ix_attempts_verdict", "verdict_due_at"),
+    _index_where("ix_attempts_verdict", "verdict_due_at IS NOT NULL", "result_due_at"),
     _index_where("ix_attempts_reported", "reported_at IS NOT NULL", "shard", "reported_at"),
 )
 
@@ -376,10 +381,11 @@ shards = Table(
     Column("problem", ForeignText),
     Column("place", Text),  # Where its Jobs are: in which namespace, or local.
     Column("changed_at", Double),  # When it last became reachable or unreachable.
-    Column("supplied_at", Double),  # When its supplies last changed. Null if nothing is copied to it.
-    Column("survey_id", Text),
-    Column("survey_revision", BigInteger),  # Null if it has no nodes to list.
-    Column("blind_spot", ForeignText),
+    # When its supplies last changed. Null if nothing is copied to it.
+    Column("supplied_at", Double, key="synced_at"),
+    Column("survey_id", Text, key="node_cache_id"),
+    Column("survey_revision", BigInteger, key="node_cache_revision"),  # Null if it has no nodes to list.
+    Column("blind_spot", ForeignText, key="list_error"),
     Column("identity", Text),  # Of the cluster to which it is bound.
     Column("refused_identity", Text),  # Of another one, to which its kubeconfig leads now.
     Column("rebinds", Integer, nullable=False, server_default="0"),
@@ -427,7 +433,7 @@ reservations = Table(
     Column("run_seq", BigInteger, nullable=False),
 )
 
-supplies = Table(
+sync_statuses = Table(
     "supplies",
     metadata,
     Column("item", Text, primary_key=True),  # KIND/NAME

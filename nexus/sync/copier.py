@@ -13,23 +13,23 @@ from dataclasses import replace
 import structlog
 
 from nexus.kube.cluster import ClusterError, Object
-from nexus.kube.object_cache import NOT_YET_LISTED, Shelf, View, no_crd
-from nexus.runtime.context import Context, Duty, Origin, Pause
+from nexus.kube.object_cache import NOT_YET_LISTED, ObjectCache, View, no_crd
+from nexus.runtime.context import Context, Controller, Pause, SyncSource
 from nexus.runtime.readiness import needs_of_lanes
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import bindings, sync_statuses
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.sync.rules.destinations import wanted_on
-from nexus.sync.rules.digests import CONTENT, Holding, copy_of, holding_of
+from nexus.sync.rules.digests import CONTENT, ObjectDigest, copy_of, digest_object
 from nexus.sync.rules.statuses import (
     PENDING,
     RESERVED,
-    Chore,
+    Action,
     State,
-    Supply,
+    SyncStatus,
     judge,
-    judge_blind,
     judge_unwanted,
+    judge_without_original,
 )
 from nexus.templates.needs import CONFIG_MAP, SECRET, kind_and_name
 from nexus.templates.reserved import is_reserved
@@ -38,22 +38,24 @@ log = structlog.get_logger()
 
 LOOK_SECONDS = 2  # For what no watch shows: the needs of runs whose template has changed since.
 BREATH_SECONDS = 0.05  # A burst of changes makes one pass.
-CHORES_SECONDS = 2  # Then what has been done so far is told, so that runs can start.
+PASS_SECONDS = 2  # Then what has been done so far is told, so that runs can start.
 RETRY_SECONDS = 10
 
 
 class Sync:
-    def __init__(self, context: Context, origin: Origin, shard: str, shelf: Shelf) -> None:
+    def __init__(
+        self, context: Context, source_cluster: SyncSource, shard: str, object_cache: ObjectCache
+    ) -> None:
         self._context = context
-        self._origin = origin
+        self._source_cluster = source_cluster
         self._shard = shard
-        self._shelf = shelf
+        self._object_cache = object_cache
         self._news = threading.Event()
         self._news.set()
         self._last_seen: object = None
         self._retry_at = math.inf
-        self._recorded: dict[str, Supply] = {}
-        self._failures: dict[str, tuple[float, Supply]] = {}  # With the time to try again.
+        self._recorded: dict[str, SyncStatus] = {}
+        self._failures: dict[str, tuple[float, SyncStatus]] = {}  # With the time to try again.
         # A shard's older CRD drops fields, so a copy can be as good as it gets and still differ.
         self._as_stored: dict[str, tuple[bytes, bytes]] = {}  # The digests of an original and of its copy.
 
@@ -61,7 +63,10 @@ class Sync:
         """Wait for a change in either cluster, and act on it."""
         self._news.wait(LOOK_SECONDS)
         self._news.clear()
-        source, target = (_cautious(each.view(self._news)) for each in (self._origin.shelf, self._shelf))
+        source, target = (
+            _cautious(each.view(self._news))
+            for each in (self._source_cluster.object_cache, self._object_cache)
+        )
         database = self._context.database
         # Under two names, one cluster has one set of copies. Each would delete what only the other wants.
         names = {self._shard, *database.read(bindings.aliases_of, self._shard)}
@@ -71,7 +76,7 @@ class Sync:
         seen = (source.revision, target.revision, of_runs, in_service, removed.get(self._shard))
         if seen != self._last_seen or time.monotonic() > self._retry_at:
             self._last_seen = None
-            named = of_runs | wanted_on(in_service, source.holdings)
+            named = of_runs | wanted_on(in_service, source.digests)
             reserved = source.reserved | target.reserved
             wanted = {item for item in named if not is_reserved(item, reserved)}
             self._record(self._mend(source, target, wanted) | dict.fromkeys(named - wanted, RESERVED))
@@ -100,8 +105,9 @@ class Sync:
     def _unwanted(self, source: View, target: View, wanted: Collection[str]) -> list[str]:
         return [
             item
-            for item, holding in target.holdings.items()
-            if item not in wanted and judge_unwanted(source.holdings.get(item), holding, self._origin.alias)
+            for item, digested in target.digests.items()
+            if item not in wanted
+            and judge_unwanted(source.digests.get(item), digested, self._source_cluster.alias)
         ]
 
     def _why_not_empty(self, source: View, target: View, kept: Collection[str]) -> str | None:
@@ -110,96 +116,98 @@ class Sync:
                 return f"its copies cannot be listed: {outage}"
         if not (left := self._unwanted(source, target, kept)):
             return None
-        failures = (supply.problem for _, supply in self._failures.values())
+        failures = (sync_status.problem for _, sync_status in self._failures.values())
         cause = next(filter(None, (*source.outages.values(), *failures)), None)
         return f"copies left: {len(left):,}" + (f" ({cause})" if cause else "")
 
-    def _mend(self, source: View, target: View, wanted: set[str]) -> dict[str, Supply]:
+    def _mend(self, source: View, target: View, wanted: set[str]) -> dict[str, SyncStatus]:
         found, chores = {}, []
         for item in wanted:
             verdict = self._judge_by_mirrors(item, source, target)
-            if isinstance(verdict, Chore):
+            if isinstance(verdict, Action):
                 chores.append(item)
-            found[item] = PENDING if isinstance(verdict, Chore) else verdict
+            found[item] = PENDING if isinstance(verdict, Action) else verdict
         chores.sort(key=lambda item: list(CONTENT).index(kind_and_name(item)[0]))
         if not source.outages:  # Or else we could not tell what is unwanted.
             chores += self._unwanted(source, target, wanted)
         self._as_stored = {item: pair for item, pair in self._as_stored.items() if item in wanted}
-        done = self._do_chores(chores, wanted, source)
-        return found | {item: supply for item, supply in done.items() if item in wanted}
+        done = self._act_on_all(chores, wanted, source)
+        return found | {item: sync_status for item, sync_status in done.items() if item in wanted}
 
-    def _judge_by_mirrors(self, item: str, source: View, target: View) -> Supply | Chore:
+    def _judge_by_mirrors(self, item: str, source: View, target: View) -> SyncStatus | Action:
         kind, _ = kind_and_name(item)
         if NOT_YET_LISTED in (source.outages.get(kind), target.outages.get(kind)):
             return PENDING
         if kind in target.outages:
-            return Supply(State.FAILING, None, f"the shard's cannot be read: {target.outages[kind]}")
-        found = target.holdings.get(item)
+            return SyncStatus(State.FAILING, None, f"the shard's cannot be read: {target.outages[kind]}")
+        found = target.digests.get(item)
         if kind not in source.outages:
-            return self._judge(item, source.holdings.get(item), found)
-        last = None if kind in source.never_listed else self._judge(item, source.holdings.get(item), found)
-        is_ours = found is not None and found.owner == self._origin.alias
-        return judge_blind(last, is_ours, f"the original cannot be read: {source.outages[kind]}")
+            return self._judge(item, source.digests.get(item), found)
+        last = None if kind in source.never_listed else self._judge(item, source.digests.get(item), found)
+        is_ours = found is not None and found.owner == self._source_cluster.alias
+        return judge_without_original(last, is_ours, f"the original cannot be read: {source.outages[kind]}")
 
-    def _judge(self, item: str, original: Holding | None, found: Holding | None) -> Supply | Chore:
+    def _judge(
+        self, item: str, original: ObjectDigest | None, found: ObjectDigest | None
+    ) -> SyncStatus | Action:
         is_settled = original and found and self._as_stored.get(item) == (original.digest, found.digest)
         if original and found and is_settled and not found.has_owner_references:
-            return Supply(State.CURRENT, original.version)
-        return judge(original, found, self._origin.alias)
+            return SyncStatus(State.CURRENT, original.version)
+        return judge(original, found, self._source_cluster.alias)
 
-    def _do_chores(self, items: list[str], wanted: Collection[str], source: View) -> dict[str, Supply]:
+    def _act_on_all(self, items: list[str], wanted: Collection[str], source: View) -> dict[str, SyncStatus]:
         done, began = {}, time.monotonic()
         failures = {item: self._failures[item] for item in items if item in self._failures}
         self._retry_at = math.inf
         for item in items:
-            version = source.holdings[item].version if item in source.holdings else None
+            version = source.digests[item].version if item in source.digests else None
             retry_at, failure = failures.get(item, (0, PENDING))
-            if time.monotonic() > began + CHORES_SECONDS:
+            if time.monotonic() > began + PASS_SECONDS:
                 self._retry_at = 0
                 self._news.set()
             elif time.monotonic() > retry_at or failure.version != version:
                 try:
-                    done[item] = self._do_chore(item, item in wanted)
+                    done[item] = self._act(item, item in wanted)
                     failures.pop(item, None)
                 except ClusterError as error:
                     # A first conflict means that it has just changed, and the watch is about to say how.
                     if error.status == 409 and item not in failures:
-                        failures[item] = time.monotonic() + 1, Supply(State.PENDING, version)
+                        failures[item] = time.monotonic() + 1, SyncStatus(State.PENDING, version)
                     else:
-                        failure = Supply(State.FAILING, version, str(error))
+                        failure = SyncStatus(State.FAILING, version, str(error))
                         failures[item] = time.monotonic() + RETRY_SECONDS, failure
         self._failures = failures
         self._retry_at = min([self._retry_at, *(retry_at for retry_at, _ in failures.values())])
-        return done | {item: supply for item, (_, supply) in failures.items()}
+        return done | {item: sync_status for item, (_, sync_status) in failures.items()}
 
-    def _do_chore(self, item: str, is_wanted: bool) -> Supply:
+    def _act(self, item: str, is_wanted: bool) -> SyncStatus:
         kind, _ = kind_and_name(item)
         # In this order: if both are one cluster, whatever the first read finds, the second finds too.
-        present, original = self._shelf.get(item), self._origin.shelf.get(item)
-        found, wanted = (holding_of(kind, each) if each else None for each in (present, original))
-        alias = self._origin.alias
-        chore = self._judge(item, wanted, found) if is_wanted else judge_unwanted(wanted, found, alias)
-        if chore is Chore.DELETE and present:
-            self._shelf.delete(item, present)
+        present, original = self._object_cache.get(item), self._source_cluster.object_cache.get(item)
+        found, wanted = (digest_object(kind, each) if each else None for each in (present, original))
+        alias = self._source_cluster.alias
+        action = self._judge(item, wanted, found) if is_wanted else judge_unwanted(wanted, found, alias)
+        if action is Action.DELETE and present:
+            self._object_cache.delete(item, present)
             log.info("copy_deleted", shard=self._shard, item=item)
-        elif isinstance(chore, Chore) and original and wanted:
+        elif isinstance(action, Action) and original and wanted:
             self._as_stored[item] = (
                 wanted.digest,
-                holding_of(kind, self._write(item, original, present)).digest,
+                digest_object(kind, self._write(item, original, present)).digest,
             )
             log.info("copy_written", shard=self._shard, item=item)
-            return Supply(State.CURRENT, wanted.version)
-        return chore if isinstance(chore, Supply) else Supply(State.ABSENT)
+            return SyncStatus(State.CURRENT, wanted.version)
+        return action if isinstance(action, SyncStatus) else SyncStatus(State.ABSENT)
 
     def _write(self, item: str, original: Object, present: Object | None) -> Object:
-        (kind, _), alias = kind_and_name(item), self._origin.alias
+        (kind, _), alias = kind_and_name(item), self._source_cluster.alias
         if present and (present.get("immutable") or present.get("type") != original.get("type")):
-            self._shelf.delete(item, present)  # Kubernetes lets neither of those be changed.
+            self._object_cache.delete(item, present)  # Kubernetes lets neither of those be changed.
         elif present:
-            return self._shelf.replace(item, copy_of(kind, original, alias, replaces=present))
-        return self._shelf.create(copy_of(kind, original, alias))
+            return self._object_cache.replace(item, copy_of(kind, original, alias, replaces=present))
+        return self._object_cache.create(copy_of(kind, original, alias))
 
-    def _record(self, current: dict[str, Supply]) -> None:
+    def _record(self, current: dict[str, SyncStatus]) -> None:
         changes = {
             item: current.get(item)
             for item in current.keys() | self._recorded.keys()
@@ -212,8 +220,8 @@ class Sync:
         problems = {each.problem: item for item, each in changes.items() if each and each.problem}
         for problem, item in problems.items():
             log.warning("not_synced", shard=self._shard, item=item, reason=problem)
-        self._context.signals.nudge(Duty.SCHEDULE)
-        self._context.signals.nudge(Duty.STATUS)
+        self._context.notifier.notify(Controller.SCHEDULE)
+        self._context.notifier.notify(Controller.STATUS)
 
 
 def _cautious(view: View) -> View:

@@ -11,11 +11,11 @@ from nexus.catalog.snapshot import Snapshot
 from nexus.errors import InvalidRequest
 from nexus.kube.cluster import ClusterError, Object
 from nexus.kube.object_cache import View
-from nexus.runtime.context import AT_ONCE, Context, Origin, Pause
+from nexus.runtime.context import AT_ONCE, Context, Pause, SyncSource
 from nexus.store.queries.fleet import leases, sync_statuses
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.sync.rules.conditions import ShardStock, Subject, status_of
-from nexus.sync.rules.digests import RESOURCE_KINDS, Holding
+from nexus.sync.rules.conditions import ShardCopies, Subject, status_of
+from nexus.sync.rules.digests import RESOURCE_KINDS, ObjectDigest
 from nexus.templates.models import TEMPLATE_KIND
 from nexus.templates.needs import kind_and_name, needs_of
 
@@ -28,72 +28,78 @@ RETRY_SECONDS = 10
 
 
 class StatusWriter:
-    def __init__(self, context: Context, origin: Origin) -> None:
+    def __init__(self, context: Context, source_cluster: SyncSource) -> None:
         self._context = context
-        self._shelf = origin.shelf
+        self._object_cache = source_cluster.object_cache
         self._last_seen: object = None
         self._entries: dict[str, Entry] = {}  # By version.
         self._doubted_since: dict[str, float] = {}
         self._trouble: str | None = None
 
     def step(self) -> Pause:
-        database, source = self._context.database, self._shelf.view()
+        database, source = self._context.database, self._object_cache.view()
         if source.outages.keys() & RESOURCE_KINDS:
             return None
         removed = database.read(shard_queries.removed)
         shards = [shard for shard in database.read(shard_queries.statuses) if shard.terms.name not in removed]
         seen = (
             source.revision,
-            [(each.terms.name, each.problem, each.refusal, each.supplied_at) for each in shards],
+            [(each.terms.name, each.problem, each.refusal, each.synced_at) for each in shards],
         )
         if seen == self._last_seen and not self._doubted_since:
             return None
         if self._context.lease:
             database.read(leases.require, self._context.lease)
         by_shard = database.read(sync_statuses.of_all)
-        stocks = [
-            ShardStock(
+        copies = [
+            ShardCopies(
                 shard.terms.name,
                 shard.problem,
-                by_shard[shard.terms.name] if shard.supplied_at else None,
+                by_shard[shard.terms.name] if shard.synced_at else None,
                 shard.terms.is_local,
                 shard.refusal,
             )
             for shard in shards
         ]
-        began, trouble = time.monotonic(), None
+        began, reason_code = time.monotonic(), None
         doubts: dict[str, float] = {}
         for subject in self._subjects(source):
-            holding = subject.holding
+            digested = subject.digested
             if time.monotonic() > began + WRITING_SECONDS:
                 self._doubted_since |= doubts
                 return AT_ONCE
-            status = status_of(subject, stocks, source.holdings)
-            since = self._doubted_since.get(holding.item, began)
-            if _turns_false(holding, status) and began < since + DOUBT_SECONDS:
-                doubts[holding.item] = since
+            status = status_of(subject, copies, source.digests)
+            since = self._doubted_since.get(digested.item, began)
+            if _turns_false(digested, status) and began < since + DOUBT_SECONDS:
+                doubts[digested.item] = since
                 continue
             try:
-                self._write(holding, status)
+                self._write(digested, status)
             except ClusterError as error:
-                trouble = trouble if error.status == 404 else str(error)
+                reason_code = reason_code if error.status == 404 else str(error)
                 if error.status not in (404, 422):  # The rest would fail alike.
                     break
-        if trouble and trouble != self._trouble:
-            log.warning("status_not_written", reason=trouble)
-        self._trouble, self._doubted_since, self._last_seen = trouble, doubts, None if trouble else seen
-        return RETRY_SECONDS if trouble else None
+        if reason_code and reason_code != self._trouble:
+            log.warning("status_not_written", reason=reason_code)
+        self._trouble, self._doubted_since, self._last_seen = (
+            reason_code,
+            doubts,
+            None if reason_code else seen,
+        )
+        return RETRY_SECONDS if reason_code else None
 
     def _subjects(self, source: View) -> list[Subject]:
-        resources = [(holding, holding.resource) for holding in source.holdings.values() if holding.resource]
+        resources = [
+            (digested, digested.resource) for digested in source.digests.values() if digested.resource
+        ]
         self._entries = {
-            holding.version: self._entries.get(holding.version) or read_manifest(resource, "", "ignore")
-            for holding, resource in resources
+            digested.version: self._entries.get(digested.version) or read_manifest(resource, "", "ignore")
+            for digested, resource in resources
         }
         snapshot, subjects = Snapshot(self._entries.values()), []
-        for holding, resource in resources:
-            kind, name = kind_and_name(holding.item)
-            fault = "; ".join(map(str, self._entries[holding.version].problems)) or None
+        for digested, resource in resources:
+            kind, name = kind_and_name(digested.item)
+            fault = "; ".join(map(str, self._entries[digested.version].problems)) or None
             shards: tuple[str, ...] = ()
             try:
                 if not fault:
@@ -103,11 +109,11 @@ class StatusWriter:
                     ).shards
             except InvalidRequest as refusal:
                 fault = str(refusal)
-            subjects.append(Subject(holding, needs_of(resource.get("spec") or {}), shards, fault))
+            subjects.append(Subject(digested, needs_of(resource.get("spec") or {}), shards, fault))
         return subjects
 
-    def _write(self, holding: Holding, status: Object) -> None:
-        resource, before = holding.resource or {}, _conditions_of(holding)
+    def _write(self, digested: ObjectDigest, status: Object) -> None:
+        resource, before = digested.resource or {}, _conditions_of(digested)
         now = datetime.fromtimestamp(self._context.database.clock(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         for condition in status["conditions"]:
             earlier = before.get(condition["type"], {})
@@ -116,21 +122,21 @@ class StatusWriter:
             condition["observedGeneration"] = resource["metadata"]["generation"]
         if all((resource.get("status") or {}).get(field) == value for field, value in status.items()):
             return
-        self._shelf.set_status(holding.item, status)
+        self._object_cache.set_status(digested.item, status)
         synced = status["conditions"][-1]
         if synced["reason"] not in ("Syncing", before.get("Synced", {}).get("reason")):
             with suppress(ClusterError):  # The condition says the same.
-                self._shelf.add_event(_event(resource, synced, now))
+                self._object_cache.add_event(_event(resource, synced, now))
 
 
-def _conditions_of(holding: Holding) -> dict[str, Object]:
-    status = (holding.resource or {}).get("status") or {}
+def _conditions_of(digested: ObjectDigest) -> dict[str, Object]:
+    status = (digested.resource or {}).get("status") or {}
     return {condition.get("type"): condition for condition in status.get("conditions") or ()}
 
 
-def _turns_false(holding: Holding, status: Object) -> bool:
+def _turns_false(digested: ObjectDigest, status: Object) -> bool:
     """And not because the resource itself has changed."""
-    before, generation = _conditions_of(holding), (holding.resource or {})["metadata"]["generation"]
+    before, generation = _conditions_of(digested), (digested.resource or {})["metadata"]["generation"]
     return any(
         condition["status"] == "False"
         and (earlier := before.get(condition["type"], {})).get("status") == "True"

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from nexus.runs.jobs import KILLED
-from nexus.runs.records import Allowance, AttemptId, Parent, Seat
+from nexus.runs.records import AttemptId, Parent, PlacementConstraints, RetryBudget
 from nexus.templates.configuration import Configuration
 from nexus.templates.labels import ASSIGNED_AT, job_labels, time_label
 from nexus.templates.memory import next_size
@@ -42,8 +42,8 @@ class Placement(Struct, frozen=True):
     shard: str
     parent: Parent | None = None
     owner: OwnerJob | None = None  # The parent's Job, if that is live on the same shard.
-    allowance: Allowance | None = None  # None gives it all that its template allows.
-    seat: Seat = Seat()
+    retry_budget: RetryBudget | None = None  # None gives it all that its template allows.
+    constraints: PlacementConstraints = PlacementConstraints()
     assigned_at: float | None = None
 
 
@@ -51,34 +51,34 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
     """The Job has no time-to-live: it must stay until its outcome is stored, however long that takes."""
     environment = configuration.spec.runtime_environment
     labels = job_labels(placement.installation, configuration.algorithm, placement.attempt)
-    qos = None if placement.seat.has_fallen_back else qos_of(configuration.spec.dispatch)
+    qos = None if placement.constraints.has_fallen_back else qos_of(configuration.spec.dispatch)
     labels |= _filled(**{QOS_LABEL: qos, ASSIGNED_AT: time_label(placement.assigned_at)})
     metadata = _filled(labels=labels, annotations=environment.annotations)
-    owner, allowance = placement.owner, placement.allowance
+    owner, retry_budget = placement.owner, placement.retry_budget
     owners = owner and [{"apiVersion": "batch/v1", "kind": "Job", "name": owner.name, "uid": owner.uid}]
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
         "metadata": _filled(name=placement.attempt.job_name, **metadata, ownerReferences=owners),
         "spec": _filled(
-            backoffLimit=allowance.retries if allowance else environment.maximum_retries,
-            activeDeadlineSeconds=allowance.seconds if allowance else environment.deadline_seconds,
+            backoffLimit=retry_budget.retries if retry_budget else environment.maximum_retries,
+            activeDeadlineSeconds=retry_budget.seconds if retry_budget else environment.deadline_seconds,
             podFailurePolicy={"rules": list(_failure_rules(configuration.spec, placement.attempt.run_id))},
             template={"metadata": metadata, "spec": _pod(configuration, placement, access)},
         ),
     }
 
 
-def full_allowance(spec: TemplateSpec) -> Allowance:
+def full_retry_budget(spec: TemplateSpec) -> RetryBudget:
     limits = spec.runtime_environment
     retries = DEFAULT_BACKOFF_LIMIT if limits.maximum_retries is None else limits.maximum_retries
-    return Allowance(retries, limits.deadline_seconds)
+    return RetryBudget(retries, limits.deadline_seconds)
 
 
 def _pod(configuration: Configuration, placement: Placement, access: Access) -> Manifest:
     spec, workgroup, run_id = configuration.spec, configuration.workgroup, placement.attempt.run_id
-    mounts, seat = list(_mounts(spec)), placement.seat
-    tier = None if seat.has_fallen_back else spec.dispatch.tier
+    mounts, constraints = list(_mounts(spec)), placement.constraints
+    tier = None if constraints.has_fallen_back else spec.dispatch.tier
     container = _filled(
         name=run_id,
         image=spec.container.reference,
@@ -87,7 +87,7 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         args=[_fill_placeholder(argument, run_id, access.payload_url) for argument in spec.args],
         env=_environment(spec, _variables(configuration, placement, access)),
         envFrom=spec.runtime_environment.mapped_environment_variables,
-        resources=_filled(**resources_of(spec, has_fallen_back=seat.has_fallen_back)),
+        resources=_filled(**resources_of(spec, has_fallen_back=constraints.has_fallen_back)),
         volumeMounts=[mount for mount, _ in mounts],
         # Puts a failure's last lines into the pod's status, which we see even if the pod then goes at once.
         terminationMessagePolicy="FallbackToLogsOnError",
@@ -100,7 +100,7 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         containers=[container],
         volumes=[{"name": mount["name"], **source} for mount, source in mounts],
         priorityClassName=tier and class_name(tier),
-        affinity=_kept_to(seat.nodes, workgroup.affinity if workgroup else None),
+        affinity=_kept_to(constraints.nodes, workgroup.affinity if workgroup else None),
         tolerations=workgroup and workgroup.tolerations,
     )
 

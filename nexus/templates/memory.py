@@ -43,7 +43,7 @@ def resized(configuration: Configuration, size: int) -> Configuration:
     return Configuration.model_validate(document)
 
 
-def learns(configuration: Configuration) -> bool:
+def takes_recommendations(configuration: Configuration) -> bool:
     """A run whose request has set its memory neither takes from other runs nor speaks for them."""
     given = (configuration.overrides or {}).get("computeResources", {})
     is_set = "memoryLimit" in given or any("memory" in given.get(side, ()) for side in ("limits", "requests"))

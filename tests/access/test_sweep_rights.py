@@ -26,7 +26,7 @@ def planners(server):
 def test_a_sweep_beyond_a_callers_limits_shows_nowhere(server, planners, caller):
     sweep, run_id = planners
 
-    def sightings(caller):
+    def updates(caller):
         answers = [
             get(server, caller, f"sweeps/{sweep}/failures"),
             get(server, caller, "results", sweep=sweep),
@@ -41,8 +41,8 @@ def test_a_sweep_beyond_a_callers_limits_shows_nowhere(server, planners, caller)
             get(server, caller, f"sweeps/{sweep}").is_success,
         }
 
-    eventually(lambda: sightings("viewer") == {True})
-    assert sightings(caller) == {False}
+    eventually(lambda: updates("viewer") == {True})
+    assert updates(caller) == {False}
     assert "that you may read" in post(server, "echoer", "runs", algorithm="echo", after=[run_id]).text
 
 
@@ -98,7 +98,7 @@ def test_a_server_without_authentication_refuses_other_sites_on_any_address(star
 
     def status(origin):
         return server.http.post(
-            "/api/v1/runs", json={"algorithm": "silent"}, headers={"Origin": origin}
+            "/api/v1/runs", json={"algorithm": "silent"}, headers={"SyncSource": origin}
         ).status_code
 
     assert list(map(status, (server.url, "http://other.example.test", "null"))) == [202, 403, 403]

@@ -168,7 +168,7 @@ def test_a_pod_is_bound_exactly_when_our_filters_pass_its_node():
 def refusing_filter(pod, node):
     engine = Engine(DEFAULT_POLICY)
     engine.show(ShardFacts("s"), [node], (), 0)
-    (found,) = engine.appraise(Demand.of_pod(pod["spec"]), ["s"])
+    (found,) = engine.score_shards(Demand.of_pod(pod["spec"]), ["s"])
     return None if found.best else found.rejections[0][0]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from nexus.kube import informer as mirroring
 from nexus.kube.cluster import Cluster, ClusterError
-from nexus.kube.informer import Changed, Listed, mirror
+from nexus.kube.informer import Changed, Listed, list_and_watch
 from tests.support.manifests import API_VERSION, workgroup
 from tests.support.proxy import Proxy
 
@@ -23,7 +23,7 @@ class Watched:
         self.cluster = Cluster(control_plane.write_kubeconfig(folder / "kubeconfig", port=self.proxy.port))
         self.add(*"abcde")
         selector = {"labelSelector": f"test={self.prefix}"}
-        self.events = mirror(
+        self.events = list_and_watch(
             self.cluster, PATH, selector, lambda each: each["metadata"]["name"][-1], threading.Event()
         )
 

@@ -21,7 +21,7 @@ from nexus.service.reports import receive_result
 from nexus.service.retry import retry
 from nexus.store.queries import recommendations
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.queries.recommendations import Lesson
+from nexus.store.queries.recommendations import MemoryRecommendation
 from nexus.store.queries.runs import RunFilter
 from nexus.store.transitions import submissions
 from tests.maintenance.test_retention import LARGE, stop
@@ -193,8 +193,8 @@ def test_a_size_that_is_learnt_during_a_round_is_not_admitted_as_the_old_one(pip
 
     def learn_and_write(*arguments):
         monkeypatch.undo()
-        lesson = Lesson("grows", "localhost/busybox:local", 4 << 30)
-        pipeline.database.write(recommendations.learn, [lesson.document])
+        recommendation = MemoryRecommendation("grows", "localhost/busybox:local", 4 << 30)
+        pipeline.database.write(recommendations.recommend, [recommendation.document])
         pipeline.release()
         return write(*arguments)
 
@@ -216,7 +216,7 @@ def test_an_object_that_a_watch_cannot_read_hides_no_other():
                 for n in ({}, {"n": 3})
             )
 
-    events = informer.mirror(Cluster(), "/things", {}, lambda thing: thing["n"], threading.Event())
+    events = informer.list_and_watch(Cluster(), "/things", {}, lambda thing: thing["n"], threading.Event())
 
     assert [next(events), next(events)] == [informer.Listed([1, 2]), informer.Changed(3, deleted=False)]
 

@@ -13,7 +13,7 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.service.cancel import cancel
 from nexus.service.reports import receive_outcome, receive_result
-from nexus.shards.protocol import ShardUnavailable, Sighting
+from nexus.shards.protocol import ShardUnavailable, WatchUpdate
 from nexus.store.queries import runs, waiting
 from nexus.store.queries.fleet import leases
 from nexus.store.transitions import launches
@@ -39,7 +39,7 @@ def test_a_job_stays_for_a_while_after_its_outcome_is_stored(pipeline):
     pipeline.supervise()
 
     assert pipeline.stages(run_id) == ["COMPLETED"]
-    assert pipeline.signals.finished == [run_id]
+    assert pipeline.notifier.finished == [run_id]
     assert pipeline.history(run_id)[:4] == [
         "Accepted.", "Assigned to shard local.", "Its Job was created.", "The algorithm started.",
     ]  # fmt: skip
@@ -181,7 +181,7 @@ def test_a_process_that_hangs_after_its_report_is_named_and_can_be_stopped(pipel
 def test_a_job_newer_than_a_listing_is_not_taken_for_vanished(pipeline):
     run_id = pipeline.start()
 
-    pipeline.supervisor.observe(Sighting([], is_listing=True))
+    pipeline.supervisor.observe(WatchUpdate([], is_listing=True))
 
     assert pipeline.stages(run_id) == ["RUNNING"]
 

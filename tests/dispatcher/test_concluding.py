@@ -8,11 +8,11 @@ import pytest
 from nexus.errors import Forbidden
 from nexus.runs import outcomes
 from nexus.runs.job_results import STOPPING_SECONDS
-from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.service.reports import receive_outcome, receive_result
-from nexus.shards.protocol import Sighting
+from nexus.shards.protocol import WatchUpdate
 from nexus.store.queries.fleet import shards as shard_queries
 from tests.support.pipeline import PERIODS
 
@@ -38,7 +38,7 @@ def conclude_after(pipeline, seconds):
 
 def show(pipeline, run_id, **state):
     job = JobState(AttemptId(run_id, 1), pipeline.run(run_id).attempt.job_uid, **state)
-    pipeline.supervisor.observe(Sighting([job]))
+    pipeline.supervisor.observe(WatchUpdate([job]))
     return job
 
 
@@ -77,7 +77,7 @@ def test_without_a_report_the_verdict_stands_and_only_then_does_the_job_go(pipel
 
 def test_a_job_that_is_deleted_after_its_verdict_keeps_it(pipeline):
     run_id = pipeline.start()
-    job = show(pipeline, run_id, verdict=Verdict.OUT_OF_TIME)
+    job = show(pipeline, run_id, result=JobResult.OUT_OF_TIME)
 
     pipeline.shard.remove(run_id, job.uid, Propagation.BACKGROUND)
     pipeline.supervise()
@@ -88,9 +88,9 @@ def test_a_job_that_is_deleted_after_its_verdict_keeps_it(pipeline):
 
 def test_a_pod_that_never_stops_after_its_deadline_is_given_up_on(pipeline):
     run_id = pipeline.start()
-    show(pipeline, run_id, verdict=Verdict.OUT_OF_TIME)
+    show(pipeline, run_id, result=JobResult.OUT_OF_TIME)
     conclude_after(pipeline, STOPPING_SECONDS)
-    show(pipeline, run_id, verdict=Verdict.OUT_OF_TIME)
+    show(pipeline, run_id, result=JobResult.OUT_OF_TIME)
     assert pipeline.stages(run_id) == ["RUNNING"]
 
     conclude_after(pipeline, GRACE)
@@ -101,19 +101,19 @@ def test_a_pod_that_never_stops_after_its_deadline_is_given_up_on(pipeline):
 
 def test_a_start_grace_begins_again_after_an_outage_and_a_stale_watch_fails_no_run(pipeline, monkeypatch):
     blocked, healthy = pipeline.start(), pipeline.start()
-    stuck = {"setback": Setback(Trouble.MISSING_SECRET, "no such secret")}
+    stuck = {"condition": Condition(Reason.MISSING_SECRET, "no such secret")}
     job, find = show(pipeline, blocked, **stuck), pipeline.shard.find
     monkeypatch.setattr(
         pipeline.shard, "find", lambda attempt: job if attempt == job.attempt else find(attempt)
     )
 
-    pipeline.supervisor.observe(Sighting(problem="cut off"))
+    pipeline.supervisor.observe(WatchUpdate(problem="cut off"))
     pipeline.clock.now += 10 * PERIODS.start_grace
-    pipeline.supervisor.observe(Sighting([job], is_listing=True))
+    pipeline.supervisor.observe(WatchUpdate([job], is_listing=True))
     show(pipeline, healthy, **stuck)
     assert pipeline.stages(blocked, healthy) == ["RUNNING", "RUNNING"]
     pipeline.clock.now += PERIODS.start_grace
-    pipeline.supervisor.observe(Sighting())
+    pipeline.supervisor.observe(WatchUpdate())
 
     assert pipeline.stages(blocked, healthy) == ["FAILED", "RUNNING"], "one of its containers had started"
     assert pipeline.run(blocked).failure_cause == f"{outcomes.FATAL_ERROR}: BackOff. A Secret is missing."

@@ -3,8 +3,8 @@
 import pytest
 from msgspec import structs
 
-from nexus.runs.jobs import Setback, Trouble, Verdict
-from nexus.shards.protocol import Sighting
+from nexus.runs.jobs import Condition, JobResult, Reason
+from nexus.shards.protocol import WatchUpdate
 from nexus.templates.resources import container_resources
 from tests.dispatcher.test_gates import DAY, succeed
 from tests.support.manifests import queue, template
@@ -18,14 +18,14 @@ def define(pipeline, *others, **spec):
     )
 
 
-def kill(pipeline, run_id, kind=Trouble.OUT_OF_MEMORY, verdict=Verdict.FATAL_EXIT):
+def kill(pipeline, run_id, kind=Reason.OUT_OF_MEMORY, result=JobResult.FATAL_EXIT):
     pipeline.advance()
     job = pipeline.shard.find(pipeline.run(run_id).attempt.id)
     job = structs.replace(
-        job, verdict=verdict, ended=True, failures=1, setback=Setback(kind, "killed", "", 137)
+        job, result=result, ended=True, failures=1, condition=Condition(kind, "killed", "", 137)
     )
     for _ in range(2):  # A repeated sighting must change nothing.
-        pipeline.supervisor.observe(Sighting([job]))
+        pipeline.supervisor.observe(WatchUpdate([job]))
     pipeline.clean_up()
 
 
@@ -42,11 +42,11 @@ def test_memory_doubles_up_to_the_cap_without_spending_retries_or_resetting_the_
     for _ in range(2):
         kill(pipeline, run_id)
         sizes.append(memory(pipeline, run_id))
-    kill(pipeline, run_id, verdict=Verdict.OUT_OF_RETRIES)
+    kill(pipeline, run_id, result=JobResult.OUT_OF_RETRIES)
 
     run = pipeline.run(run_id)
     assert sizes == [["200Mi", "100Mi"], ["300Mi", "150Mi"]]
-    assert (run.failure_kind, run.attempt.id.number, structs.astuple(run.allowance)) == (
+    assert (run.failure_kind, run.attempt.id.number, structs.astuple(run.retry_budget)) == (
         "out-of-memory",
         3,
         (0, 900),
@@ -83,7 +83,7 @@ def test_another_sigkill_gets_no_memory_and_is_treated_as_its_template_says(pipe
     run_id = pipeline.submit("big")
 
     for _ in range(attempts):
-        kill(pipeline, run_id, Trouble.EXIT)
+        kill(pipeline, run_id, Reason.EXIT)
 
     run = pipeline.run(run_id)
     assert (run.stage, run.attempt.id.number, memory(pipeline, run_id)[0]) == (stage, attempts, "100Mi")

@@ -5,8 +5,8 @@ import pytest
 from nexus.admission.capacity import Cordon
 from nexus.dispatcher.schedule import Scheduler
 from nexus.errors import Forbidden
-from nexus.runs.jobs import Trouble
-from nexus.runs.records import Allowance, AttemptId
+from nexus.runs.jobs import Reason
+from nexus.runs.records import AttemptId, RetryBudget
 from nexus.service.reports import receive_result
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.transitions import attempts, placed
@@ -72,7 +72,7 @@ def test_a_shard_lost_across_a_restart_causes_one_move_and_is_cleared_when_it_is
         pipeline.scheduler = Scheduler(pipeline.context)
 
     assert where(pipeline, run_id) == ("spare", 2)
-    assert pipeline.run(run_id).allowance == Allowance(retries=3, seconds=900)
+    assert pipeline.run(run_id).retry_budget == RetryBudget(retries=3, seconds=900)
     with pytest.raises(Forbidden):
         report(pipeline, run_id, 1)
     pipeline.supervise()
@@ -111,7 +111,7 @@ def test_a_run_that_was_not_launched_moves_at_once_and_ahead_of_the_queue(pipeli
     later(pipeline, 1)
 
     assert (where(pipeline, run_id), pipeline.run(behind).attempt) == (("spare", 2), None)
-    assert pipeline.run(run_id).allowance is None
+    assert pipeline.run(run_id).retry_budget is None
     assert pipeline.history(run_id)[-2:] == [
         "Attempt 1 was withdrawn: shard local is unreachable, and it had not started there.",
         "Assigned to shard spare.",
@@ -143,7 +143,7 @@ def test_a_pinned_run_whose_next_pod_has_no_room_is_placed_again_unless_that_has
     limits = {"deadline": 1000, "retries": 3, "computeResources": asking()}
     pipeline.define(template("pinned", "exec sleep 600", dispatch={"exclusiveCpus": 1}, **limits))
     run_id = running("pinned")
-    pipeline.database.write(attempts.set_note, [AttemptId(run_id, 1)], "No node.", Trouble.UNSCHEDULABLE)
+    pipeline.database.write(attempts.set_note, [AttemptId(run_id, 1)], "No node.", Reason.UNSCHEDULABLE)
     if has_asked:
         pipeline.database.write(attempts.note_sign_of_life, AttemptId(run_id, 1))
 
@@ -151,7 +151,7 @@ def test_a_pinned_run_whose_next_pod_has_no_room_is_placed_again_unless_that_has
     later(pipeline, 1)
 
     assert where(pipeline, run_id)[1] == number
-    assert pipeline.run(run_id).allowance == (None if has_asked else Allowance(retries=3, seconds=900))
+    assert pipeline.run(run_id).retry_budget == (None if has_asked else RetryBudget(retries=3, seconds=900))
 
 
 def test_a_drain_sends_back_what_has_not_started_and_lets_the_rest_finish(pipeline):

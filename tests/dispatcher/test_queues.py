@@ -104,7 +104,7 @@ def test_a_run_that_may_fall_back_is_refused_only_if_it_fits_neither_quota(pipel
         ),
     )
 
-    assert pipeline.run(pipeline.start("of-4", queue="q")).attempt.seat.has_fallen_back
+    assert pipeline.run(pipeline.start("of-4", queue="q")).attempt.constraints.has_fallen_back
     with pytest.raises(InvalidRequest, match="could never start"):
         pipeline.start("of-5", queue="q")
 

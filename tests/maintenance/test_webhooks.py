@@ -1,6 +1,6 @@
 import pytest
 
-from nexus.maintenance.webhooks import CALLS_PER_ORIGIN, CLAIM_SECONDS, RETRY_SECONDS, Courier
+from nexus.maintenance.webhooks import CALLS_PER_ORIGIN, CLAIM_SECONDS, RETRY_SECONDS, WebhookSender
 from nexus.store.queries import deliveries
 from tests.dispatcher.test_gates import fail
 from tests.support.processes import eventually
@@ -21,10 +21,10 @@ def ended(pipeline, hooks):
 
 def try_once(pipeline):
     """With a new courier each time, as after a restart."""
-    courier, nudges = Courier(pipeline.context), len(pipeline.signals.nudges)
-    courier.step()
-    eventually(lambda: len(pipeline.signals.nudges) > nudges)
-    courier.step()
+    sender, notifications = WebhookSender(pipeline.context), len(pipeline.notifier.notifications)
+    sender.step()
+    eventually(lambda: len(pipeline.notifier.notifications) > notifications)
+    sender.step()
 
 
 def test_a_redirect_is_not_followed_and_the_signed_call_is_repeated_after_a_restart(pipeline, hooks):
@@ -62,13 +62,13 @@ def test_a_hanging_receiver_holds_up_no_other_and_a_crash_loses_no_call(pipeline
     with receiver() as healthy:
         pipeline.context.webhook_prefixes += (healthy.prefix,)
         ended(pipeline, healthy)
-        Courier(pipeline.context).step()
+        WebhookSender(pipeline.context).step()
         eventually(lambda: healthy.calls and len(hooks.calls) == CALLS_PER_ORIGIN)
 
         hooks.calls.clear()
         hooks.answering.set()
         pipeline.clock.now += CLAIM_SECONDS
-        successor = Courier(pipeline.context)
+        successor = WebhookSender(pipeline.context)
         eventually(lambda: successor.step() is None and not pipeline.database.read(deliveries.next_due))
 
     assert {call.data["id"] for call in hooks.calls} == stuck

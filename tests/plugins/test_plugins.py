@@ -26,8 +26,8 @@ def engine_for(document):
     return engine
 
 
-def appraise(document, wanted=None):
-    return engine_for(document).appraise(wanted or demand(), ["s"])[0]
+def score_shards(document, wanted=None):
+    return engine_for(document).score_shards(wanted or demand(), ["s"])[0]
 
 
 def skips(name, cause):
@@ -37,7 +37,7 @@ def skips(name, cause):
 def test_a_fetchers_facts_reach_a_filter():
     zones = sample("Zones", zones={"roomy": "a", "tight": "b", "full": "b"})
 
-    found = appraise({"fetchers": [zones], "filters": [sample("InZone", zone="b")]})
+    found = score_shards({"fetchers": [zones], "filters": [sample("InZone", zone="b")]})
 
     assert found.best == "tight"
     assert (f"{samples.__name__}:InZone", "not in b", 1) in found.rejections
@@ -45,13 +45,13 @@ def test_a_fetchers_facts_reach_a_filter():
 
 @pytest.mark.parametrize("name", ["MostAllocated", "nexus.placement.scorers:MostAllocated"])
 def test_our_own_scorers_are_named_as_any_other_is(name):
-    assert (appraise({}).best, appraise({"scorers": [{"name": name}]}).best) == ("roomy", "tight")
+    assert (score_shards({}).best, score_shards({"scorers": [{"name": name}]}).best) == ("roomy", "tight")
 
 
 def test_weights_decide_between_scorers():
     def best(weight):
         scorers = [{"name": "LeastAllocated", "weight": weight}, sample("Answers", answer=[0, 60])]
-        return appraise({"scorers": scorers}).best
+        return score_shards({"scorers": scorers}).best
 
     assert (best(1), best(2)) == ("tight", "roomy")
 
@@ -71,7 +71,7 @@ def test_weights_decide_between_scorers():
 def test_a_plugin_that_fails_is_skipped_and_counted(section, plugin, cause):
     before = skips(plugin["name"], cause)
 
-    assert appraise({section: [plugin]}).best == "roomy"
+    assert score_shards({section: [plugin]}).best == "roomy"
     assert skips(plugin["name"], cause) == before + 1
 
 
@@ -80,7 +80,7 @@ def test_a_plugin_that_hangs_is_waited_for_once():
     engine = engine_for({"scorers": [hangs, {"name": "MostAllocated"}]})
 
     try:
-        found = [engine.appraise(demand(memory=0, algorithm=str(index)), ["s"])[0] for index in range(5)]
+        found = [engine.score_shards(demand(memory=0, algorithm=str(index)), ["s"])[0] for index in range(5)]
     finally:
         samples.Hangs.release.set()
 
@@ -91,13 +91,13 @@ def test_a_plugin_that_hangs_is_waited_for_once():
 def test_a_plugin_that_is_always_only_just_in_time_is_skipped_too():
     engine = engine_for({"filters": [sample("Dawdles") | {"timeoutSeconds": 0.1}]})
 
-    found = [engine.appraise(demand(algorithm=str(index)), ["s"])[0] for index in range(40)]
+    found = [engine.score_shards(demand(algorithm=str(index)), ["s"])[0] for index in range(40)]
 
     assert found[-1].skipped or found[-2].skipped
 
 
 def test_a_filter_that_must_not_be_ignored_stops_runs_while_it_fails():
-    found = appraise({"filters": [sample("Raises") | {"ignorable": False}]})
+    found = score_shards({"filters": [sample("Raises") | {"ignorable": False}]})
 
     assert (found.best, "no luck" in found.rejections[0][1]) == (None, True)
 
@@ -106,7 +106,7 @@ def test_no_plugin_can_make_an_unfit_node_fit():
     engine = engine_for({"fetchers": [sample("Forges")], "filters": [sample("Forges")]})
     fits, too_large = demand(2), demand(65)
 
-    assert [engine.appraise(each, ["s"])[0].best for each in (fits, too_large)] == ["roomy", None]
+    assert [engine.score_shards(each, ["s"])[0].best for each in (fits, too_large)] == ["roomy", None]
     assert (fits, NODES[0].allocatable["cpu"]) == (demand(2), 64_000)
 
 
@@ -178,7 +178,7 @@ def extender():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.questions, server.answers = [], {}
-        server.appraise = lambda **fields: appraise(
+        server.score_shards = lambda **fields: score_shards(
             {"extenders": [{"urlPrefix": f"http://127.0.0.1:{server.server_port}/x/", **fields}]}
         )
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -194,7 +194,7 @@ def test_an_extender_sees_the_nodes_that_fit_and_can_bring_back_no_other(extende
         "Error": "",
     }
 
-    found = extender.appraise(filterVerb="filter")
+    found = extender.score_shards(filterVerb="filter")
 
     (question,) = extender.questions
     assert [each["metadata"]["name"] for each in question["Nodes"]["items"]] == ["roomy", "tight"]
@@ -210,7 +210,7 @@ def test_an_extender_with_a_cache_gets_names_and_its_points_count_tenfold(extend
     extender.answers["/x/f"] = {"nodenames": ["roomy", "tight"], "failedNodes": None}
     extender.answers["/x/p"] = [{"host": "tight", "score": 7}]
 
-    found = extender.appraise(filterVerb="f", prioritizeVerb="p", nodeCacheCapable=True, weight=2)
+    found = extender.score_shards(filterVerb="f", prioritizeVerb="p", nodeCacheCapable=True, weight=2)
 
     assert [(each["Nodes"], each["NodeNames"]) for each in extender.questions] == [
         (None, ["roomy", "tight"])
@@ -222,12 +222,12 @@ def test_an_extender_with_a_cache_gets_names_and_its_points_count_tenfold(extend
 def test_a_failing_extender_is_skipped_unless_it_must_not_be(extender, answers):
     extender.answers = answers
 
-    assert [extender.appraise(filterVerb="f", ignorable=each).best for each in (True, False)] == [
+    assert [extender.score_shards(filterVerb="f", ignorable=each).best for each in (True, False)] == [
         "roomy",
         None,
     ]
 
 
 def test_an_extender_is_not_asked_about_runs_without_its_resources(extender):
-    assert extender.appraise(filterVerb="f", ignorable=False, managedResources=[{"name": GPU}]).best
+    assert extender.score_shards(filterVerb="f", ignorable=False, managedResources=[{"name": GPU}]).best
     assert extender.questions == []

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from nexus import metrics
 from nexus.agent.gauges import AgentGauges
-from nexus.agent.view import Mirror
+from nexus.agent.view import Informer
 from nexus.server.gauges import InstallationGauges, ProcessGauges
 from nexus.store.database import Database
 from nexus.store.migrate import upgrade
@@ -32,7 +32,9 @@ def listed(*collectors):
 
 def blocks():
     worker = ProcessGauges(Role.WORKER, lambda: health_of([], True, {}))
-    bare_node = SimpleNamespace(sign_of_koordinator=lambda: None, nodes=Mirror("nodes"), pods=Mirror("pods"))
+    bare_node = SimpleNamespace(
+        sign_of_koordinator=lambda: None, nodes=Informer("nodes"), pods=Informer("pods")
+    )
     yield "# Metrics"
     yield "[Monitoring](../monitoring.md#metrics) says where they are served."
     yield "## Of each process"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nexus.admission.capacity import Cordon, ShardLoad, ShardTerms, Survey
+from nexus.admission.capacity import Cordon, NodeCache, ShardLoad, ShardTerms
 from nexus.admission.queues import QueueLoad
 from nexus.admission.snapshot import Reservations
 from nexus.placement.defaults import REQUIRED_FILTERS
@@ -19,7 +19,7 @@ from tests.support.situations import (
     node,
     placed,
     shard,
-    situation,
+    snapshot,
     started,
     waiting,
 )
@@ -32,7 +32,7 @@ def test_priority_goes_first_then_children_then_the_oldest():
         lane(depth=1): waiting(7),
     }
 
-    assert started(heads, situation(local(4))) == [9, 7, 1, 2]
+    assert started(heads, snapshot(local(4))) == [9, 7, 1, 2]
 
 
 def test_a_lent_slot_goes_only_to_a_run_deeper_than_its_lender():
@@ -42,14 +42,14 @@ def test_a_lent_slot_goes_only_to_a_run_deeper_than_its_lender():
         lane(depth=2): waiting(3, 4),
     }
 
-    assert started(heads, situation(local(1, held=2, lenders=[0, 1]))) == [3]
+    assert started(heads, snapshot(local(1, held=2, lenders=[0, 1]))) == [3]
 
 
 def test_a_shard_that_fails_to_create_jobs_gets_only_the_runs_without_a_choice():
     failing = ShardLoad(ShardTerms("failing", 100), create_error="forbidden")
 
     assignments = decide(
-        {lane(): waiting(1, 2), lane(shards=("failing",)): waiting(3)}, situation(failing, local(1))
+        {lane(): waiting(1, 2), lane(shards=("failing",)): waiting(3)}, snapshot(failing, local(1))
     )
 
     assert [(each.run_seq, each.shard) for each in assignments] == [(1, "local"), (3, "failing")]
@@ -58,7 +58,7 @@ def test_a_shard_that_fails_to_create_jobs_gets_only_the_runs_without_a_choice()
 def test_no_shape_fills_a_cluster_while_another_waits():
     heads = {lane("gpu"): waiting(*range(100)), lane("cpu"): waiting(200, 201)}
 
-    shapes = Counter(each.shape for each in decide(heads, situation(shard("a", 10))))
+    shapes = Counter(each.shape for each in decide(heads, snapshot(shard("a", 10))))
 
     assert shapes == {"gpu": 8, "cpu": 2}
 
@@ -67,7 +67,7 @@ def test_a_run_with_a_choice_avoids_a_dead_or_fuller_shard():
     dead = ShardLoad(ShardTerms("dead", 10), problem="down")
     busy = ShardLoad(ShardTerms("busy", 10), held=Counter(other=3))
 
-    (assignment,) = decide({lane(): waiting(1)}, situation(dead, busy, shard("idle", 10)))
+    (assignment,) = decide({lane(): waiting(1)}, snapshot(dead, busy, shard("idle", 10)))
 
     assert assignment.shard == "idle"
 
@@ -87,7 +87,7 @@ def test_limits_hold_and_no_room_is_left_unused(counts, limit, held):
     heads = {each: waiting(*(next(seqs) for _ in range(count))) for each, count in counts.items()}
     loads = [ShardLoad(ShardTerms("a", limit), held=Counter(x=held)), ShardLoad(ShardTerms("b", limit))]
 
-    assignments = decide(heads, situation(*loads))
+    assignments = decide(heads, snapshot(*loads))
 
     shard_of = {each.run_seq: each.shard for each in assignments}
     room = {"a": max(0, limit - held), "b": limit}
@@ -105,7 +105,7 @@ def test_limits_hold_and_no_room_is_left_unused(counts, limit, held):
 
 
 def test_runs_spill_over_when_a_shard_is_full_and_the_rest_wait():
-    given = situation(shard("a"), shard("b"), nodes={"a": [node(cpus=4)], "b": [node(cpus=2)]})
+    given = snapshot(shard("a"), shard("b"), nodes={"a": [node(cpus=4)], "b": [node(cpus=2)]})
 
     shards = placed({lane(): waiting(*range(1, 6), asks=demand(2))}, given)
 
@@ -113,25 +113,25 @@ def test_runs_spill_over_when_a_shard_is_full_and_the_rest_wait():
 
 
 def test_room_that_is_spread_over_nodes_is_no_fit():
-    given = situation(shard("a"), nodes={"a": [node("x", cpus=4, others=2), node("y", cpus=4, others=2)]})
+    given = snapshot(shard("a"), nodes={"a": [node("x", cpus=4, others=2), node("y", cpus=4, others=2)]})
 
     assert started({lane(): waiting(1, asks=demand(3))}, given) == []
 
 
 def test_a_fit_that_is_seen_beats_a_shard_whose_nodes_are_not():
-    given = situation(shard("blind", 2), shard("seen"), nodes={"seen": [node(cpus=1)]})
+    given = snapshot(shard("blind", 2), shard("seen"), nodes={"seen": [node(cpus=1)]})
 
     assert placed({lane(): waiting(1, 2, 3, 4)}, given) == {1: "seen", 2: "blind", 3: "blind"}
 
 
 def test_a_shard_that_is_cordoned_or_has_yet_to_list_its_nodes_gets_nothing():
-    given = situation(shard("a", cordon=Cordon()), shard("b", survey=Survey()))
+    given = snapshot(shard("a", cordon=Cordon()), shard("b", node_cache=NodeCache()))
 
     assert started({lane(): waiting(1)}, given) == []
 
 
 def test_a_paused_queue_starts_nothing_and_holds_no_other_up():
-    given = situation(local(9), queues=[QueueLoad("paused", is_paused=True)])
+    given = snapshot(local(9), queues=[QueueLoad("paused", is_paused=True)])
 
     assert started({lane(queue="paused"): waiting(1), lane(): waiting(2)}, given) == [2]
 
@@ -143,7 +143,7 @@ def test_a_quota_holds_and_only_what_would_break_it_waits(sizes, quota, max_runn
     )
     heads = {lane(str(seq)): waiting(seq, asks=demand(size)) for seq, size in enumerate(sizes)}
 
-    seqs = started(heads, situation(local(99), queues=[queue]))
+    seqs = started(heads, snapshot(local(99), queues=[queue]))
 
     left = quota - used - sum(sizes[seq] for seq in seqs)
     assert len(seqs) <= max_running
@@ -156,12 +156,12 @@ def test_a_child_borrows_the_quota_that_its_parent_holds_and_a_peer_does_not():
     queue = QueueLoad("default", limits=held, used=Counter(held), lenders=[(0, held)])
     heads = {lane(): waiting(1, priority=9), lane(depth=1): waiting(2, 3)}
 
-    assert started(heads, situation(local(9), queues=[queue])) == [2]
+    assert started(heads, snapshot(local(9), queues=[queue])) == [2]
 
 
 def two_half_full_shards():
     nodes = {"a": [node(cpus=8, ours=6)], "b": [node(cpus=8, ours=5)]}
-    return situation(shard("a"), shard("b"), nodes=nodes)
+    return snapshot(shard("a"), shard("b"), nodes=nodes)
 
 
 def test_smaller_runs_pass_one_that_cannot_start():
@@ -194,7 +194,7 @@ def test_nothing_is_kept_for_a_run_that_no_node_could_ever_fit():
 
 
 def test_a_reservation_does_not_keep_out_the_child_that_would_end_it():
-    given = situation(shard("a", lenders=[0]), nodes={"a": [node(cpus=8, ours=4)]})
+    given = snapshot(shard("a", lenders=[0]), nodes={"a": [node(cpus=8, ours=4)]})
     heads = {lane("big"): waiting(1, priority=9, waited=PATIENCE, asks=demand(8)), lane(depth=1): waiting(2)}
 
     assert started(heads, given) == [2]
@@ -204,7 +204,7 @@ def test_quota_is_saved_up_for_a_run_that_has_waited_long():
     def start_with(waited):
         queue = QueueLoad("default", limits=amounts(8), used=Counter(amounts(4, pods=1)))
         heads = {lane("big"): waiting(1, waited=waited, asks=demand(8)), lane(): waiting(2)}
-        return started(heads, situation(local(9), queues=[queue]))
+        return started(heads, snapshot(local(9), queues=[queue]))
 
     assert (start_with(0), start_with(PATIENCE)) == ([2], [])
 
@@ -217,7 +217,7 @@ def test_saving_up_one_resource_does_not_stop_runs_that_ask_for_none_of_it():
         lane(): waiting(3),
     }
 
-    assert started(heads, situation(local(9), queues=[queue])) == [3]
+    assert started(heads, snapshot(local(9), queues=[queue])) == [3]
 
 
 class NotOn:
@@ -230,7 +230,7 @@ class NotOn:
 @pytest.mark.parametrize(("refused", "reserved"), [("idle", {"a": 1}), ("busy", {})])
 def test_a_reservation_counts_only_the_nodes_that_plugins_allow(refused, reserved):
     nodes = [node("busy", ours=1), node("idle", cpus=8 if refused == "idle" else 2)]
-    given = situation(
+    given = snapshot(
         shard("a"), nodes={"a": nodes}, policy=Policy((*REQUIRED_FILTERS, Enabled("it", NotOn(refused))))
     )
 
@@ -243,4 +243,4 @@ def test_an_autoscaler_is_no_way_around_a_plugin():
     policy = Policy((*REQUIRED_FILTERS, Enabled("it", NotOn("n"))), autoscaled=frozenset("a"))
     heads = {lane("refused"): waiting(1, asks=demand(2)), lane("large"): waiting(2, asks=demand(9))}
 
-    assert started(heads, situation(shard("a"), nodes={"a": [node("n")]}, policy=policy)) == [2]
+    assert started(heads, snapshot(shard("a"), nodes={"a": [node("n")]}, policy=policy)) == [2]

@@ -6,7 +6,7 @@ from nexus.admission.capacity import ShardLoad, ShardTerms
 from nexus.admission.lanes import Lane
 from nexus.agent.cgroups import _weight
 from nexus.shards.kubernetes.nodes import read_tenant
-from nexus.shards.kubernetes.pods import trouble_named_in
+from nexus.shards.kubernetes.pods import reason_named_in
 
 INFEASIBLE = {"conditions": [{"type": "PodResizePending", "status": "True", "reason": "Infeasible"}]}
 
@@ -51,7 +51,7 @@ def test_a_pod_is_weighted_as_by_the_kubelet_and_a_container_as_by_runc():
 def test_a_quota_that_is_too_small_is_told_from_one_that_is_full(requested, limited, kind):
     message = f"forbidden: exceeded quota: q, requested: {requested}, used: {limited}, limited: {limited}"
 
-    assert trouble_named_in(message) == kind
+    assert reason_named_in(message) == kind
 
 
 def test_stalled_jobs_hold_back_only_their_own_shape():

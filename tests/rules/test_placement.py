@@ -24,7 +24,7 @@ def engine_of(policy=DEFAULT_POLICY, unbound=(), **nodes):
 
 
 def best_shard(wanted, policy=DEFAULT_POLICY, **nodes):
-    return max(engine_of(policy, **nodes).appraise(wanted, nodes), key=lambda each: each.total).shard
+    return max(engine_of(policy, **nodes).score_shards(wanted, nodes), key=lambda each: each.total).shard
 
 
 def only(scorer):
@@ -81,7 +81,7 @@ def test_each_node_is_put_down_to_the_first_filter_that_refuses_it():
         node("right", gpus=1, labels={"zone": "a"}),
     ]
 
-    (found,) = engine_of(s=nodes).appraise(demand(gpus=1, node_selector={"zone": "a"}), ["s"])
+    (found,) = engine_of(s=nodes).score_shards(demand(gpus=1, node_selector={"zone": "a"}), ["s"])
 
     assert found.best == "right"
     assert set(found.rejections) == {
@@ -93,7 +93,7 @@ def test_each_node_is_put_down_to_the_first_filter_that_refuses_it():
 
 
 def test_a_node_name_leaves_that_node_alone_in_the_running():
-    (found,) = engine_of(s=[node("a", cpus=99), node("b")]).appraise(demand(node_name="b"), ["s"])
+    (found,) = engine_of(s=[node("a", cpus=99), node("b")]).score_shards(demand(node_name="b"), ["s"])
 
     assert found.best == "b"
 
@@ -118,7 +118,7 @@ def test_each_scorer_sways_the_choice_its_own_way():
 def test_runs_that_are_not_yet_bound_count_even_if_their_node_was_taken():
     nodes = [node("meant", cpus=2, others=2), node("other", cpus=2)]
 
-    (found,) = engine_of(unbound=[(demand(2), "meant")], s=nodes).appraise(demand(), ["s"])
+    (found,) = engine_of(unbound=[(demand(2), "meant")], s=nodes).score_shards(demand(), ["s"])
 
     assert found.best is None
 
@@ -126,7 +126,7 @@ def test_runs_that_are_not_yet_bound_count_even_if_their_node_was_taken():
 def test_an_autoscaled_shard_takes_what_none_of_its_nodes_fits():
     policy = Policy(REQUIRED_FILTERS, autoscaled=frozenset({"s"}))
 
-    found = [engine_of(policy, s=[node(cpus=2)]).appraise(demand(cpus), ["s"])[0] for cpus in (2, 3)]
+    found = [engine_of(policy, s=[node(cpus=2)]).score_shards(demand(cpus), ["s"])[0] for cpus in (2, 3)]
 
     assert [(bool(each.best), each.is_sure) for each in found] == [(True, True), (True, False)]
 
@@ -146,16 +146,16 @@ def test_what_the_engine_remembers_never_changes_its_answer(unpromised, first, s
     nodes, policy = {"a": first, "b": second}, Policy(REQUIRED_FILTERS, DEFAULT_POLICY.scorers + unpromised)
     engine = engine_of(policy, **nodes)
 
-    def plain(appraisals):
-        return [structs.replace(each, rejections=tuple(sorted(each.rejections))) for each in appraisals]
+    def plain(shard_scores):
+        return [structs.replace(each, rejections=tuple(sorted(each.rejections))) for each in shard_scores]
 
     for event in events:
         if isinstance(event, list):
             nodes["a"] = event
             engine.show(ShardFacts("a"), event, (), 0)
             continue
-        found = engine.appraise(event, nodes)
-        assert plain(found) == plain(engine_of(policy, **nodes).appraise(event, nodes))
+        found = engine.score_shards(event, nodes)
+        assert plain(found) == plain(engine_of(policy, **nodes).score_shards(event, nodes))
         assert engine.examine(event, list(nodes)) == engine_of(policy, **nodes).examine(event, list(nodes))
         if (best := max(found, key=lambda each: each.total)).best:
             engine.assume(event, best.shard, best.best)

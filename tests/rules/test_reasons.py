@@ -8,13 +8,13 @@ from nexus.admission.queues import QueueLoad
 from nexus.admission.reasons import wait_of
 from nexus.admission.snapshot import Reservations
 from nexus.placement import Taint
-from tests.support.situations import amounts, demand, lane, node, shard, situation
+from tests.support.situations import amounts, demand, lane, node, shard, snapshot
 
 
 def test_one_reason_covers_the_quota_and_each_shard():
     research = QueueLoad("research", limits=amounts(200), used=Counter(amounts(200)))
     nodes = {"a": [node(str(index), gpus=1) for index in range(13)] + [node(gpus=2).with_run(demand(gpus=1))]}
-    given = situation(shard("a"), shard("b", cordon=Cordon()), nodes=nodes, queues=[research])
+    given = snapshot(shard("a"), shard("b", cordon=Cordon()), nodes=nodes, queues=[research])
 
     wait = wait_of(1, lane(queue="research"), demand(gpus=2), given)
 
@@ -28,7 +28,7 @@ def test_one_reason_covers_the_quota_and_each_shard():
 def test_a_run_that_nothing_would_ever_fit_is_told_so():
     nodes = {"a": [node("x", cpus=2), node("y", taints=(Taint("gpu", "NoSchedule"),))]}
 
-    wait = wait_of(1, lane(), demand(4), situation(shard("a"), nodes=nodes))
+    wait = wait_of(1, lane(), demand(4), snapshot(shard("a"), nodes=nodes))
 
     assert wait.clauses() == [
         "shard a: 0 of 2 nodes fit (1: untolerated taint gpu, 1 without 4 free CPUs)",
@@ -38,7 +38,7 @@ def test_a_run_that_nothing_would_ever_fit_is_told_so():
 
 
 def test_a_reservation_is_told_to_both_sides():
-    given = situation(shard("a"), nodes={"a": [node(ours=4)]})
+    given = snapshot(shard("a"), nodes={"a": [node(ours=4)]})
     given.reservations = Reservations(shards={"a": 1})
 
     assert "reserved for this run" in wait_of(1, lane(), demand(8), given).reason("default")
@@ -47,7 +47,7 @@ def test_a_reservation_is_told_to_both_sides():
 
 @pytest.mark.parametrize("has_only_lenders", [True, False])
 def test_a_deadlock_is_named_only_when_parents_hold_all_the_room(has_only_lenders):
-    given = situation(
+    given = snapshot(
         shard("a", lenders=[0, 0], has_only_lenders=has_only_lenders), nodes={"a": [node(ours=8)]}
     )
 

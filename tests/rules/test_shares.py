@@ -6,7 +6,7 @@ import pytest
 
 from nexus.admission.lanes import Waiting
 from nexus.admission.queues import QueueLoad
-from nexus.admission.shares import Turns
+from nexus.admission.shares import Deficits
 from tests.support.situations import (
     NOW,
     decide,
@@ -15,20 +15,20 @@ from tests.support.situations import (
     local,
     node,
     shard,
-    situation,
+    snapshot,
     started,
     waiting,
 )
 
 
-def time_held(weights, slots, seconds_of, starts=2000, turns=None):
+def time_held(weights, slots, seconds_of, starts=2000, deficits=None):
     """Each queue always has a backlog. Returns the part of all slot time that each held."""
-    turns, seqs, running, held, now = turns or Turns(), itertools.count(), [], Counter(), 0
+    deficits, seqs, running, held, now = deficits or Deficits(), itertools.count(), [], Counter(), 0
     while starts > 0:
         used = Counter(queue for _, queue in running)
         queues = [QueueLoad(name, weight, used=Counter(pods=used[name])) for name, weight in weights.items()]
         heads = {lane(queue=name): (Waiting(seq, 0, NOW) for seq in seqs) for name in weights}
-        for assignment in decide(heads, situation(local(slots, len(running)), queues=queues), turns):
+        for assignment in decide(heads, snapshot(local(slots, len(running)), queues=queues), deficits):
             running.append((now + seconds_of(assignment.queue), assignment.queue))
             starts -= 1
         before, now = now, min(running)[0]
@@ -58,17 +58,17 @@ def test_long_runs_earn_a_queue_no_more_than_short_ones():
 
 
 def test_a_queue_alone_gets_everything_and_is_not_punished_for_it():
-    turns, lengths = Turns(), random.Random(2)
+    deficits, lengths = Deficits(), random.Random(2)
 
-    alone = time_held({"a": 1}, 4, lambda _: lengths.uniform(5, 15), 500, turns)
-    together = time_held({"a": 1, "b": 1}, 4, lambda _: lengths.uniform(5, 15), 100, turns)
+    alone = time_held({"a": 1}, 4, lambda _: lengths.uniform(5, 15), 500, deficits)
+    together = time_held({"a": 1, "b": 1}, 4, lambda _: lengths.uniform(5, 15), 100, deficits)
 
     assert (alone, together) == ({"a": 1}, pytest.approx({"a": 0.5, "b": 0.5}, rel=0.1))
 
 
 def test_each_queue_is_measured_by_the_resource_that_it_uses_most_of():
     """9 CPUs and 18 GB, for runs of 1 and 4 against runs of 3 and 1: each queue gets 2/3 of its own."""
-    given = situation(
+    given = snapshot(
         shard("s"), nodes={"s": [node(cpus=9, memory=18)]}, queues=[QueueLoad("a"), QueueLoad("b")]
     )
     heads = {
@@ -83,4 +83,4 @@ def test_priority_does_not_reach_across_queues():
     busy = QueueLoad("busy", used=Counter(pods=3))
     heads = {lane(queue="busy"): waiting(1, priority=1000), lane(): waiting(2)}
 
-    assert started(heads, situation(local(4, held=3), queues=[busy])) == [2]
+    assert started(heads, snapshot(local(4, held=3), queues=[busy])) == [2]

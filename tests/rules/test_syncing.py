@@ -2,9 +2,17 @@ import pytest
 
 from nexus.admission.capacity import ShardLoad, ShardTerms, missing_everywhere
 from nexus.admission.lanes import Lane, parse_lane
-from nexus.sync.rules.conditions import ShardStock, Subject, status_of
-from nexus.sync.rules.digests import OWNER_LABEL, holding_of
-from nexus.sync.rules.statuses import Chore, Lack, State, Supply, first_lack, judge, judge_blind
+from nexus.sync.rules.conditions import ShardCopies, Subject, status_of
+from nexus.sync.rules.digests import OWNER_LABEL, digest_object
+from nexus.sync.rules.statuses import (
+    Action,
+    MissingDependency,
+    State,
+    SyncStatus,
+    first_missing,
+    judge,
+    judge_without_original,
+)
 from nexus.templates.needs import needs_of
 
 
@@ -16,7 +24,7 @@ def held(uid, content="a", owner=None, kind="Secret", name="x", **fields):
         "generation": 1,
         "labels": {OWNER_LABEL: owner},
     }
-    return holding_of(kind, {"metadata": metadata, "data": {"key": content}, **fields})
+    return digest_object(kind, {"metadata": metadata, "data": {"key": content}, **fields})
 
 
 ORIGINAL = held("original")
@@ -25,9 +33,9 @@ ORIGINAL = held("original")
 @pytest.mark.parametrize(
     ("found", "seeing", "blind", "blind_from_the_start"),
     [
-        (None, Chore.CREATE, State.FAILING, State.FAILING),
+        (None, Action.CREATE, State.FAILING, State.FAILING),
         (held("copy", owner="us"), State.CURRENT, State.UNVERIFIED, State.UNVERIFIED),
-        (held("copy", "stale", owner="us"), Chore.UPDATE, State.FAILING, State.UNVERIFIED),
+        (held("copy", "stale", owner="us"), Action.UPDATE, State.FAILING, State.UNVERIFIED),
         (held("stranger"), State.CURRENT, State.UNVERIFIED, State.FAILING),
         (held("stranger", "other"), State.CLASH, State.CLASH, State.FAILING),
         (held("stranger", "other", owner="them"), State.CLASH, State.CLASH, State.FAILING),
@@ -37,24 +45,28 @@ def test_an_outage_makes_nothing_usable_that_was_known_not_to_be(found, seeing, 
     verdict, is_ours = judge(ORIGINAL, found, "us"), bool(found and found.owner == "us")
 
     assert getattr(verdict, "state", verdict) == seeing
-    assert [judge_blind(last, is_ours, "down").state for last in (verdict, None)] == [
+    assert [judge_without_original(last, is_ours, "down").state for last in (verdict, None)] == [
         blind,
         blind_from_the_start,
     ]
 
 
 def test_during_an_outage_what_was_absent_holds_back_only_runs_that_require_it_and_ends_none():
-    supply = judge_blind(Supply(State.ABSENT), False, "down")
+    sync_status = judge_without_original(SyncStatus(State.ABSENT), False, "down")
     lane = Lane("default", "", 0, (), "needs")
 
-    def load(supply):
-        return ShardLoad(ShardTerms("east", 1), lacks={"needs": Lack("Secret/x", supply)})
+    def load(sync_status):
+        return ShardLoad(
+            ShardTerms("east", 1), missing_dependencies={"needs": MissingDependency("Secret/x", sync_status)}
+        )
 
-    assert [str(first_lack({"Secret/x": each}, {"Secret/x": supply})) for each in (False, True)] == [
+    assert [str(first_missing({"Secret/x": each}, {"Secret/x": sync_status})) for each in (False, True)] == [
         "None",
         "Secret x (down)",
     ]
-    assert [list(missing_everywhere(lane, [load(each)])) for each in (supply, Supply(State.ABSENT))] == [
+    assert [
+        list(missing_everywhere(lane, [load(each)])) for each in (sync_status, SyncStatus(State.ABSENT))
+    ] == [
         [],
         ["east"],
     ]
@@ -77,7 +89,7 @@ def test_a_cluster_to_which_nothing_is_copied_is_not_called_synced_but_a_local_s
     template = held("original", kind="NexusAlgorithmTemplate")
 
     def synced(is_local):
-        status = status_of(Subject(template, {}, (), None), [ShardStock("a", None, None, is_local)], {})
+        status = status_of(Subject(template, {}, (), None), [ShardCopies("a", None, None, is_local)], {})
         return status["conditions"][-1]["status"]
 
     assert (synced(is_local=False), synced(is_local=True)) == ("False", "True")

@@ -11,7 +11,7 @@ from nexus.admission.reasons import wait_of
 from nexus.errors import InvalidRequest
 from nexus.placement import Demand, cpusets
 from nexus.placement.pinning import Pins, read_report, with_pinning
-from nexus.runs.records import AttemptId, Seat
+from nexus.runs.records import AttemptId, PlacementConstraints
 from nexus.templates.checks import template_faults
 from nexus.templates.configuration import Configuration
 from nexus.templates.job import Access, Placement, render_job
@@ -20,7 +20,7 @@ from nexus.templates.overrides import apply_overrides, parse_overrides
 from nexus.templates.tiers import EXCLUSIVE_CPUS, tier_of_pod
 from tests.agent.machine import PAIRED
 from tests.support.manifests import asking, template
-from tests.support.situations import decide, lane, local, node, shard, situation, waiting
+from tests.support.situations import decide, lane, local, node, shard, snapshot, waiting
 
 MID_CPU, MID_MEMORY = "kubernetes.io/mid-cpu", "kubernetes.io/mid-memory"
 WHOLE_CORES = {"full-pcpus-only": "true"}
@@ -34,10 +34,12 @@ def spec(resources=None, **dispatch):
     )
 
 
-def pod(of_spec, workgroup=None, **seat):
+def pod(of_spec, workgroup=None, **constraints):
     configuration = Configuration(algorithm="a", spec=of_spec, workgroup=workgroup)
     return render_job(
-        configuration, Placement("i", AttemptId("r", 1), "s", seat=Seat(**seat)), Access("", "")
+        configuration,
+        Placement("i", AttemptId("r", 1), "s", constraints=PlacementConstraints(**constraints)),
+        Access("", ""),
     )["spec"]["template"]
 
 
@@ -59,7 +61,7 @@ def reported(name="n", reserved="0", options=None, taken=(), pods=(), **changes)
 
 
 def reason(asked, *loads, **fields):
-    return wait_of(1, lane(), asked, situation(*loads, **fields)).reason("default")
+    return wait_of(1, lane(), asked, snapshot(*loads, **fields)).reason("default")
 
 
 def with_mid(cpus, ordinary=8):
@@ -193,7 +195,7 @@ def test_a_broken_report_is_named_and_never_counts_as_free_cpus(changes):
     nodes = {"s": [reported(**changes)]}
 
     assert "its CPU report is unusable" in reason(demand(exclusiveCpus=1), shard("s"), nodes=nodes)
-    assert len(decide({lane(): waiting(1)}, situation(shard("s"), nodes=nodes))) == 1
+    assert len(decide({lane(): waiting(1)}, snapshot(shard("s"), nodes=nodes))) == 1
 
 
 def test_pinned_runs_go_only_where_there_are_cpus_and_the_rest_are_told_why():
@@ -203,9 +205,9 @@ def test_pinned_runs_go_only_where_there_are_cpus_and_the_rest_are_told_why():
         reported("c", "0", WHOLE_CORES),
         reported("d", POLICY='{"policy":"none"}'),
     ]
-    given, asked = situation(shard("s"), shard("unseen"), nodes={"s": nodes}), demand(exclusiveCpus=3)
+    given, asked = snapshot(shard("s"), shard("unseen"), nodes={"s": nodes}), demand(exclusiveCpus=3)
 
-    seats = [set(each.seat.nodes) for each in decide({lane(): waiting(*range(5), asks=asked)}, given)]
+    seats = [set(each.constraints.nodes) for each in decide({lane(): waiting(*range(5), asks=asked)}, given)]
 
     assert seats == [{"a", "b"}, {"b"}, {"b"}]
     assert wait_of(4, lane(), asked, given).shards == {
@@ -218,15 +220,15 @@ def test_pinned_runs_go_only_where_there_are_cpus_and_the_rest_are_told_why():
 def test_a_run_falls_back_only_when_its_tier_is_full_and_then_within_the_ordinary_quota():
     queue = QueueLoad("default", limits={"cpu": 4000})
     given, asked = (
-        situation(shard("s"), nodes={"s": [with_mid(4)]}, queues=[queue]),
+        snapshot(shard("s"), nodes={"s": [with_mid(4)]}, queues=[queue]),
         demand(tier="mid", fallback=True),
     )
 
     found = decide({lane(): waiting(*range(6), asks=asked)}, given)
 
-    assert [(each.seat.has_fallen_back, "cpu" in each.requests) for each in found] == [(False, False)] * 2 + [
-        (True, True)
-    ] * 2
+    assert [(each.constraints.has_fallen_back, "cpu" in each.requests) for each in found] == [
+        (False, False)
+    ] * 2 + [(True, True)] * 2
     assert wait_of(5, lane(), asked, given).reason("default") == (
         "Waiting: queue default is at its quota of 4 CPUs; shard s: 0 of 1 nodes have 2 free mid CPUs."
     )
@@ -239,10 +241,10 @@ def test_reclaimed_capacity_must_be_seen_but_a_local_shard_takes_any_run():
     assert "have 2 free mid CPUs, and for a fallback 0 of 1 nodes have 2 free CPUs" in reason(
         either, shard("s"), nodes={"s": [with_mid(1, ordinary=1)]}
     )
-    assert [each.seat for each in decide({lane(): waiting(1, asks=either)}, situation(shard("unseen")))] == [
-        Seat(True)
-    ]
+    assert [
+        each.constraints for each in decide({lane(): waiting(1, asks=either)}, snapshot(shard("unseen")))
+    ] == [PlacementConstraints(True)]
     for asked in (mid, demand(exclusiveCpus=64)):
-        assert [each.seat for each in decide({lane(): waiting(1, asks=asked)}, situation(local(1)))] == [
-            Seat()
-        ]
+        assert [
+            each.constraints for each in decide({lane(): waiting(1, asks=asked)}, snapshot(local(1)))
+        ] == [PlacementConstraints()]

@@ -9,7 +9,7 @@ from nexus.service.submit import local_files
 from nexus.service.submit.sources import withdraw_outdated_memos
 from nexus.store.queries.fleet import leases, sync_statuses
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.sync.rules.statuses import State, Supply
+from nexus.sync.rules.statuses import State, SyncStatus
 from tests.dispatcher.test_gates import succeed
 from tests.support.manifests import template
 
@@ -111,16 +111,16 @@ def record(pipeline):
     """Two clusters, as a server that cannot read their Secrets and ConfigMaps knows them."""
     for name in ("east", "west"):
         pipeline.database.write(leases.take, leases.lease_name(name), "us", math.inf)
-        pipeline.database.write(shard_queries.register, ShardTerms(name, 10), name, is_supplied=True)
+        pipeline.database.write(shard_queries.register, ShardTerms(name, 10), name, is_synced=True)
         pipeline.database.write(shard_queries.set_problem, name, None)
     mapped = {"mappedEnvironmentVariables": [{"configMapRef": {"name": "settings"}}]}
     pipeline.define(template("memo", dispatch=MEMOIZED, runtimeEnvironment=mapped))
 
-    def record(supply, shards=("east", "west")):
+    def record(sync_status, shards=("east", "west")):
         for shard in shards:
-            pipeline.database.write(sync_statuses.record, shard, {SETTINGS: supply})
+            pipeline.database.write(sync_statuses.record, shard, {SETTINGS: sync_status})
 
-    record(Supply(State.CURRENT, "1"))
+    record(SyncStatus(State.CURRENT, "1"))
     return record
 
 
@@ -128,23 +128,23 @@ def test_a_result_is_reused_only_while_the_version_of_its_config_map_is_known_an
     succeed(pipeline, first := pipeline.submit("memo"))
     assert reused(pipeline) == first
 
-    for doubt in (Supply(State.CURRENT, "2"), Supply(State.OWN), Supply(State.UNVERIFIED), None):
+    for doubt in (SyncStatus(State.CURRENT, "2"), SyncStatus(State.OWN), SyncStatus(State.UNVERIFIED), None):
         record(doubt, ["west"])
         succeed(pipeline, pipeline.submit("memo"))
         assert reused(pipeline) is None, doubt
     pipeline.database.write(shard_queries.set_problem, "west", "no answer")
     assert reused(pipeline) == first
 
-    record(Supply(State.CURRENT, "2"))
+    record(SyncStatus(State.CURRENT, "2"))
     assert reused(pipeline) is None
 
 
 def test_a_result_from_a_shard_that_had_another_version_is_not_reused(pipeline, record):
     run = pipeline.run(pipeline.submit("memo"))
 
-    record(Supply(State.OWN), ["west"])
+    record(SyncStatus(State.OWN), ["west"])
     withdraw_outdated_memos(pipeline.context, ShardTerms("west", 10), [run])
     succeed(pipeline, run.id)
-    record(Supply(State.CURRENT, "1"))
+    record(SyncStatus(State.CURRENT, "1"))
 
     assert reused(pipeline) is None

@@ -60,8 +60,8 @@ class WatchedShard:
         return self.until(attempt, lambda job: job.ended)
 
     def _watch(self):
-        for sighting in self.shard.watch():
-            self.seen += sighting.jobs
+        for update in self.shard.watch():
+            self.seen += update.jobs
 
 
 @pytest.fixture

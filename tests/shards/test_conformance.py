@@ -2,7 +2,7 @@
 
 import pytest
 
-from nexus.runs.jobs import Trouble, Verdict
+from nexus.runs.jobs import JobResult, Reason
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import JobRefused
 from tests.support.manifests import STOPS_WHEN_ASKED
@@ -11,21 +11,21 @@ from tests.support.processes import eventually
 
 def test_exit_codes_decide_the_verdict(either):
     cases = {
-        either.launch("exit 0"): Verdict.SUCCEEDED,
-        either.launch("exit 3", fatal=[3], transient=[3], retries=5): Verdict.FATAL_EXIT,
-        either.launch("exit 4", fatal=[3], retries=0): Verdict.OUT_OF_RETRIES,
-        either.launch("exit 75", transient=[75], retries=0, deadline=6): Verdict.OUT_OF_TIME,
-        either.launch(STOPS_WHEN_ASKED, deadline=4): Verdict.OUT_OF_TIME,
+        either.launch("exit 0"): JobResult.SUCCEEDED,
+        either.launch("exit 3", fatal=[3], transient=[3], retries=5): JobResult.FATAL_EXIT,
+        either.launch("exit 4", fatal=[3], retries=0): JobResult.OUT_OF_RETRIES,
+        either.launch("exit 75", transient=[75], retries=0, deadline=6): JobResult.OUT_OF_TIME,
+        either.launch(STOPS_WHEN_ASKED, deadline=4): JobResult.OUT_OF_TIME,
     }
 
-    assert {attempt: either.ended(attempt).verdict for attempt in cases} == cases
+    assert {attempt: either.ended(attempt).result for attempt in cases} == cases
 
 
 def test_a_failure_is_retried_within_the_budget_and_its_exit_code_is_told(either):
     attempt = either.launch("exit 4", retries=1)
 
-    assert either.until(attempt, lambda job: job.setback and "code 4" in job.setback.text).verdict is None
-    assert either.ended(attempt).verdict is Verdict.OUT_OF_RETRIES
+    assert either.until(attempt, lambda job: job.condition and "code 4" in job.condition.text).result is None
+    assert either.ended(attempt).result is JobResult.OUT_OF_RETRIES
 
 
 def test_arguments_and_variables_are_expanded_alike(either):
@@ -44,7 +44,7 @@ def test_arguments_and_variables_are_expanded_alike(either):
         "", args=[check.replace("$", "$$"), "$(A) b"], runtimeEnvironment={"environmentVariables": variables}
     )
 
-    assert either.ended(attempt).verdict is Verdict.SUCCEEDED
+    assert either.ended(attempt).result is JobResult.SUCCEEDED
 
 
 def test_a_repeated_create_adopts_our_job_but_never_a_strangers(either):
@@ -84,17 +84,17 @@ def test_a_job_that_ended_while_nobody_watched_is_seen_afterwards(either):
     either.start()
 
     job = either.ended(attempt)
-    assert (job.verdict, "code 3" in job.setback.text) == (Verdict.FATAL_EXIT, True)
+    assert (job.result, "code 3" in job.condition.text) == (JobResult.FATAL_EXIT, True)
 
 
 def test_a_failures_last_lines_and_kind_come_with_its_state(either):
     fatal = either.launch("echo first; echo last >&2; exit 3", fatal=[3])
     transient = either.launch("exit 75", transient=[75])
 
-    assert either.ended(fatal).setback.last_lines.split() in (["first", "last"], ["last", "first"])
+    assert either.ended(fatal).condition.last_lines.split() in (["first", "last"], ["last", "first"])
     assert (
-        either.until(transient, lambda job: job.started and job.setback).setback.kind
-        is Trouble.TRANSIENT_EXIT
+        either.until(transient, lambda job: job.started and job.condition).condition.kind
+        is Reason.TRANSIENT_EXIT
     )
 
 

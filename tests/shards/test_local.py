@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nexus.runs.jobs import Verdict
+from nexus.runs.jobs import JobResult
 from nexus.runs.stages import Propagation
 from nexus.shards.protocol import JobRefused, ShardUnavailable
 from tests.support.processes import eventually, is_running
@@ -45,12 +45,12 @@ def test_output_is_captured_over_retries_and_outlasts_the_job(local):
     job = local.ended(attempt)
     local.shard.remove(attempt.job_name, job.uid, Propagation.BACKGROUND)
 
-    assert job.setback.last_lines.endswith("out\nerr\0\ufffd\n")
+    assert job.condition.last_lines.endswith("out\nerr\0\ufffd\n")
     assert (local.folder / f"local/output/{attempt.job_name}.log").read_bytes() == b"out\nerr\0\xff\n" * 3
 
 
 def test_a_death_by_signal_has_a_containers_exit_code(local):
-    assert local.ended(local.launch("kill -9 $$", fatal=[137])).verdict is Verdict.FATAL_EXIT
+    assert local.ended(local.launch("kill -9 $$", fatal=[137])).result is JobResult.FATAL_EXIT
 
 
 def test_nothing_outlives_the_main_process(local):
@@ -64,7 +64,7 @@ def test_at_the_deadline_a_process_under_a_wrapper_gets_its_grace(local):
 
     job = local.ended(local.launch("setsid sh inner.sh; true", deadline=1))
 
-    assert (job.verdict, (local.folder / "state").read_text()) == (Verdict.OUT_OF_TIME, "saved\n")
+    assert (job.result, (local.folder / "state").read_text()) == (JobResult.OUT_OF_TIME, "saved\n")
 
 
 def test_a_daemon_whose_parent_has_gone_is_killed_with_its_job(local):
@@ -104,25 +104,25 @@ def test_a_job_whose_runner_was_killed_is_gone_and_its_process_is_ended(local):
 
 def test_the_shard_recovers_when_the_process_that_starts_runners_dies(local):
     running = local.launch("exec sleep 600")
-    local.shard._forker.kill()
+    local.shard._fork_server.kill()
 
     with pytest.raises(ShardUnavailable):
         local.launch("true")
 
-    assert local.ended(local.launch("true")).verdict is Verdict.SUCCEEDED
+    assert local.ended(local.launch("true")).result is JobResult.SUCCEEDED
     assert not local.shard.find(running).gone
 
 
 def test_a_launch_that_stalls_is_given_up_and_the_next_works(local, monkeypatch):
     local.launch("true")
-    local.shard._forker.send_signal(signal.SIGSTOP)
+    local.shard._fork_server.send_signal(signal.SIGSTOP)
 
     with monkeypatch.context() as patch:
         patch.setattr("nexus.shards.local.shard.START_SECONDS", 0.2)
         with pytest.raises(ShardUnavailable, match="gave no answer"):
             local.launch("true")
 
-    assert local.ended(local.launch("true")).verdict is Verdict.SUCCEEDED
+    assert local.ended(local.launch("true")).result is JobResult.SUCCEEDED
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_a_snapshot_has_the_nodes_without_our_runs(database):
     busy = Node(
         "n", {"cpu": 4500, "pods": 9}, {"cpu": 3000}, {"zone": "1"}, taints, held_by_runs={"cpu": 1000}
     )
-    database.write(shard_queries.register, ShardTerms("east", 7), "here", is_surveyed=True)
+    database.write(shard_queries.register, ShardTerms("east", 7), "here", has_node_cache=True)
     database.write(nodes.replace, "east", [busy])
 
     (shard,) = Fleet.model_validate_json(msgspec.json.encode(database.read(_fleet))).shards

@@ -16,18 +16,18 @@ from nexus.controllers.logs import LogCollector
 from nexus.controllers.supervise import Supervisor
 from nexus.credentials import Credentials, SigningKeys
 from nexus.dispatcher.conclude import conclude
-from nexus.dispatcher.gates import Releaser
+from nexus.dispatcher.gates import GateController
 from nexus.dispatcher.schedule import Scheduler
 from nexus.runs.records import AttemptId
 from nexus.runtime.context import AT_ONCE, Context, Periods
-from nexus.runtime.snapshots import Observer
+from nexus.runtime.snapshots import SnapshotReader
 from nexus.service.explain import Explainer
 from nexus.service.logs import Follower
 from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake, Submission
-from nexus.service.submit.queue_publisher import QueueBook
+from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.shards.local.shard import LocalShard
-from nexus.shards.protocol import Sighting
+from nexus.shards.protocol import WatchUpdate
 from nexus.store.migrate import installation_id
 from nexus.store.objects import FolderStore
 from nexus.store.queries import history, runs
@@ -53,12 +53,12 @@ class Clock:
         return self.now
 
 
-class RecordedSignals:
+class RecordedNotifier:
     def __init__(self):
-        self.nudges, self.finished = [], []
+        self.notifications, self.finished = [], []
 
-    def nudge(self, duty, shard=None):
-        self.nudges.append((duty, shard))
+    def notify(self, controller, shard=None):
+        self.notifications.append((controller, shard))
 
     def runs_finished(self, run_ids):
         self.finished += run_ids
@@ -69,18 +69,18 @@ class Pipeline:
         self.database = database
         self.clock = database.clock
         self.folder = folder
-        self.signals = RecordedSignals()
+        self.notifier = RecordedNotifier()
         credentials = Credentials(SigningKeys(["k" * 32]), lambda: "http://127.0.0.1:1")
         installation = database.read(installation_id)
         self.context = Context(
-            database, FolderStore(folder / "objects"), credentials, self.signals, installation, "us", PERIODS
+            database, FolderStore(folder / "objects"), credentials, self.notifier, installation, "us", PERIODS
         )
         self.scheduler = Scheduler(self.context)
-        self.explainer = Explainer(self.context, Observer(self.context))
+        self.explainer = Explainer(self.context, SnapshotReader(self.context))
         self.catalog = Catalog(
             [lambda _: iter([[read_manifest(each, "test", "forbid") for each in self._manifests]])]
         )
-        self.queues = QueueBook(self.context, self.catalog)
+        self.queues = QueuePublisher(self.context, self.catalog)
         self.define()
         self.buffer = Buffer(self.context, capacity=1000)
         self.intake = Intake(self.context, self.catalog, self.queues, self.buffer)
@@ -106,7 +106,7 @@ class Pipeline:
 
     def lose(self, name):
         """Until it is next supervised."""
-        self._supervisors[name].observe(Sighting(problem="no answer"))
+        self._supervisors[name].observe(WatchUpdate(problem="no answer"))
 
     def close(self):
         self.buffer.close()
@@ -128,8 +128,8 @@ class Pipeline:
             pass
 
     def release(self):
-        releaser = Releaser(self.context)
-        while releaser.step() == AT_ONCE:
+        gate_controller = GateController(self.context)
+        while gate_controller.step() == AT_ONCE:
             pass
 
     def launch(self, name="local"):

@@ -6,8 +6,8 @@ from nexus.admission.capacity import ShardLoad, ShardTerms
 from nexus.admission.decide import Round
 from nexus.admission.lanes import Lane, Waiting
 from nexus.admission.queues import QueueLoad
-from nexus.admission.shares import Turns
-from nexus.admission.snapshot import Situation
+from nexus.admission.shares import Deficits
+from nexus.admission.snapshot import FleetSnapshot
 from nexus.placement import Demand, Node
 from nexus.placement.amounts import total
 from nexus.placement.defaults import DEFAULT_POLICY
@@ -55,7 +55,7 @@ def local(limit, held=0, lenders=()):
     )
 
 
-def situation(*loads, nodes=None, queues=(), policy=DEFAULT_POLICY):
+def snapshot(*loads, nodes=None, queues=(), policy=DEFAULT_POLICY):
     """`nodes` is by shard."""
     engine, nodes = Engine(policy), nodes or {}
     for load in loads:
@@ -63,11 +63,11 @@ def situation(*loads, nodes=None, queues=(), policy=DEFAULT_POLICY):
     capacity = total(each.allocatable for of_shard in nodes.values() for each in of_shard)
     capacity["pods"] += sum(load.terms.limit for load in loads if load.terms.name not in nodes)
     by_name = {queue.name: queue for queue in (QueueLoad("default"), *queues)}
-    return Situation(NOW, list(loads), by_name, engine, capacity)
+    return FleetSnapshot(NOW, list(loads), by_name, engine, capacity)
 
 
-def decide(heads, given, turns=None):
-    this_round = Round(given, turns or Turns(), PATIENCE)
+def decide(heads, given, deficits=None):
+    this_round = Round(given, deficits or Deficits(), PATIENCE)
     assignments = list(this_round.admit(heads))
     given.reservations = this_round.close()
     return assignments

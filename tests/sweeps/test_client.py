@@ -129,7 +129,8 @@ def test_patience_ends():
 
 
 def test_neither_the_client_nor_its_commands_import_the_server():
-    imports = "import sys, nexus.client, nexus.cli.main, nexus.cli.user.runs, nexus.cli.user.submit; print(*sys.modules)"
+    modules = "nexus.client, nexus.cli.main, nexus.cli.user.runs, nexus.cli.user.submit"
+    imports = f"import sys, {modules}; print(*sys.modules)"
 
     assert {"pydantic", "sqlalchemy", "fastapi", "kubernetes"}.isdisjoint(
         run(sys.executable, "-c", imports).split()

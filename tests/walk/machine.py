@@ -16,7 +16,7 @@ from msgspec import structs
 from nexus.access.rights import ANYONE
 from nexus.admission.capacity import Cordon
 from nexus.errors import Forbidden, InvalidRequest
-from nexus.runs.jobs import KILLED, Setback, Trouble, Verdict
+from nexus.runs.jobs import KILLED, Condition, JobResult, Reason
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState, Propagation, Stage
 from nexus.runtime.context import Periods
 from nexus.service.cancel import cancel
@@ -48,9 +48,9 @@ MANIFESTS = [
     template("relaunches", OBEY, fatal=[3], dispatch={"onLostShard": "relaunch", "lostShardGraceSeconds": 2}),
 ]
 STATES = list(AttemptState)
-EVICTED = "verdict", Verdict.INTERRUPTED
-NO_CLAIM = Setback(Trouble.MISSING_CLAIM, "no such claim")
-OUT_OF_MEMORY = "setback", Setback(Trouble.OUT_OF_MEMORY, "killed", "", KILLED)
+EVICTED = "result", JobResult.INTERRUPTED
+NO_CLAIM = Condition(Reason.MISSING_CLAIM, "no such claim")
+OUT_OF_MEMORY = "condition", Condition(Reason.OUT_OF_MEMORY, "killed", "", KILLED)
 
 
 class Machine:
@@ -109,10 +109,10 @@ class Machine:
             worker = worker if worker.leases or self.random.random() < 0.3 else idle[idle.index(worker) - 1]
             if self.random.random() < 0.8:
                 worker.beat()
-            duties = worker.all_duties()
+            controllers = worker.all_controllers()
             try:
-                for duty in [each for each in duties if self.random.random() < 0.6]:
-                    worker.perform(*duty)
+                for controller in [each for each in controllers if self.random.random() < 0.6]:
+                    worker.perform(*controller)
             except Crash:
                 self.workers[self.workers.index(worker)] = Worker(self, f"{worker.name}'")
 
@@ -174,7 +174,7 @@ class Machine:
             except Forbidden:
                 is_stored = False
             else:
-                is_open = is_current and (before.attempt.state in LIVE or before.attempt.verdict_due_at)
+                is_open = is_current and (before.attempt.state in LIVE or before.attempt.result_due_at)
                 assert is_open, "an attempt that had ended was heard"
             assert is_stored == (is_current and not before.stage.is_final), (
                 "a report lost to a verdict, or changed an outcome"
@@ -234,8 +234,8 @@ class Machine:
             self.pipeline.clock.now += 6
             for worker in self.workers:
                 worker.beat()
-                for duty in worker.all_duties():
-                    worker.perform(*duty)
+                for controller in worker.all_controllers():
+                    worker.perform(*controller)
             jobs = [job for job in map(self._job, self.jobs_made) if job]
             for job in jobs:
                 run = self.pipeline.run(job.attempt.run_id)
@@ -252,7 +252,7 @@ class Machine:
 
     def as_reported(self, job):
         if job and job.attempt in self.blocked and not job.ended:
-            return structs.replace(job, started=False, setback=NO_CLAIM)
+            return structs.replace(job, started=False, condition=NO_CLAIM)
         disguise = job and job.ended and self.disguises.get(job.attempt)
         return structs.replace(job, **dict([disguise])) if disguise else job
 
@@ -363,7 +363,7 @@ class Machine:
         assert is_earned.get(run.stage), (
             f"nothing that happened to its last attempt explains a run's end: {run}"
         )
-        if run.failure_kind == Trouble.OUT_OF_MEMORY:
+        if run.failure_kind == Reason.OUT_OF_MEMORY:
             spec = self.pipeline.context.configuration(run.configuration_id).spec
             assert not memory.next_size(spec), "a run failed that could have had more memory"
 
@@ -403,7 +403,7 @@ class Machine:
 
         def has_settled():
             job = self._job(attempt)
-            return (job.ended or (job.failures > before.failures and not job.setback)) and job
+            return (job.ended or (job.failures > before.failures and not job.condition)) and job
 
         job = eventually(has_settled)
         assert job.ended or not before.is_marked_finished, "a run that had finished started again"

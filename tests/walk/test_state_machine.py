@@ -2,11 +2,11 @@ import pytest
 import sqlalchemy as sa
 from msgspec import structs
 
-from nexus.admission.moves import Motive
+from nexus.admission.moves import MoveReason
 from nexus.admission.queues import QueueLoad
 from nexus.controllers import reconcile
 from nexus.dispatcher import moves
-from nexus.runs.jobs import Verdict
+from nexus.runs.jobs import JobResult
 from nexus.service import reports
 from nexus.store import schema
 from nexus.store.queries import deliveries
@@ -49,12 +49,14 @@ def without_quotas(patch):
 
 
 def without_asking_the_template(patch):
-    patch.setattr(moves, "motive_to_move", lambda attempt, *_, **__: attempt.may_move and Motive("lost"))
+    patch.setattr(moves, "reason_to_move", lambda attempt, *_, **__: attempt.may_move and MoveReason("lost"))
 
 
 def without_telling_evictions(patch):
     def as_success(job, *_):
-        return structs.replace(job, verdict=Verdict.SUCCEEDED) if job.verdict is Verdict.INTERRUPTED else job
+        return (
+            structs.replace(job, result=JobResult.SUCCEEDED) if job.result is JobResult.INTERRUPTED else job
+        )
 
     patch.setattr(reconcile, "_interpreted", as_success)
 

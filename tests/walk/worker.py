@@ -15,11 +15,11 @@ from nexus.controllers.launch import launch
 from nexus.controllers.logs import LogCollector
 from nexus.controllers.supervise import Supervisor
 from nexus.dispatcher.conclude import conclude
-from nexus.dispatcher.gates import Releaser
+from nexus.dispatcher.gates import GateController
 from nexus.dispatcher.schedule import Scheduler
-from nexus.maintenance.webhooks import Courier
+from nexus.maintenance.webhooks import WebhookSender
 from nexus.runs.stages import AttemptState
-from nexus.shards.protocol import ShardUnavailable, Sighting
+from nexus.shards.protocol import ShardUnavailable, WatchUpdate
 from nexus.store.queries.fleet import leases
 from nexus.templates.labels import attempt_of
 from nexus.workers.membership import LEASE_SECONDS
@@ -38,7 +38,7 @@ class Worker:
 
     def __init__(self, machine, name):
         self.machine, self.name, self.is_busy = machine, name, False
-        self.leases, self.duties = {}, {}
+        self.leases, self.controllers = {}, {}
         self._database = machine.pipeline.database
         self.context = dataclasses.replace(machine.pipeline.context, database=self, holder=name)
 
@@ -70,16 +70,16 @@ class Worker:
                 lease := self._database.write(leases.take, name, self.name, LEASE_SECONDS)
             ):
                 self.leases[name] = lease
-                self.duties[name] = self._take_up(lease, shard)
+                self.controllers[name] = self._take_up(lease, shard)
 
-    def all_duties(self):
-        return [(name, duty) for name in sorted(self.leases) for duty in self.duties[name]]
+    def all_controllers(self):
+        return [(name, controller) for name in sorted(self.leases) for controller in self.controllers[name]]
 
-    def perform(self, lease_name, duty):
+    def perform(self, lease_name, controller):
         self._acting_for, self.is_busy = lease_name, True
         try:
             with suppress(leases.LeaseLost):
-                duty()
+                controller()
         finally:
             self.is_busy = False
 
@@ -87,11 +87,11 @@ class Worker:
         context = self.context.under(lease)
         if name is None:
             return [
-                Releaser(context).step,
+                GateController(context).step,
                 Scheduler(context).step,
                 partial(take_over, context),
                 partial(conclude, context),
-                partial(_send_webhooks, Courier(context)),
+                partial(_send_webhooks, WebhookSender(context)),
             ]
         shard = FaultyShard(self.machine, name)
         take_over(self.machine.pipeline.context.under(lease), name)
@@ -103,9 +103,9 @@ class Worker:
         ]
 
 
-def _send_webhooks(courier):
+def _send_webhooks(sender):
     """It waits for the answers, so that the seed alone decides in which step they are stored."""
-    courier.step()
+    sender.step()
     for thread in threading.enumerate():
         if thread.name == "webhook":
             thread.join()
@@ -120,11 +120,11 @@ class FaultyShard:
 
     def listing(self):
         if self._name in self._machine.lost:
-            return Sighting(problem="no answer")
+            return WatchUpdate(problem="no answer")
         with closing(self._real.watch()) as watch:
             jobs = map(self._machine.as_reported, next(watch).jobs)
         order = self._machine.accepted.index
-        return Sighting(
+        return WatchUpdate(
             sorted(jobs, key=lambda job: (order(job.attempt.run_id), job.attempt.number)), is_listing=True
         )
 

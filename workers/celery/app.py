@@ -10,24 +10,24 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from celery import Celery
 from kombu import Queue
 
-from nexus.runtime.context import Duty
+from nexus.runtime.context import Controller
 
 SOCKET_SECONDS = 2
 QUEUE_SECONDS = 60  # A dead worker's queue goes by itself.
 PING = "nexus.ping"
 # Supervision, the survey and sync have no task: they follow watches.
 TASKS = {
-    Duty.SCHEDULE: "nexus.schedule",
-    Duty.LAUNCH: "nexus.launch_and_commit",
-    Duty.LATE_SUBMISSION: "nexus.late_submission",
-    Duty.CONCLUDE: "nexus.conclude",
-    Duty.CLEAN_UP: "nexus.clean_up",
-    Duty.RETENTION: "nexus.retention",
-    Duty.STATUS: "nexus.status",
-    Duty.RELEASE: "nexus.release",
-    Duty.WEBHOOKS: "nexus.webhooks",
-    Duty.SAMPLE: "nexus.sample",
-    Duty.RELAY: "nexus.relay",
+    Controller.SCHEDULE: "nexus.schedule",
+    Controller.LAUNCH: "nexus.launch_and_commit",
+    Controller.LATE_SUBMISSION: "nexus.late_submission",
+    Controller.CONCLUDE: "nexus.conclude",
+    Controller.CLEAN_UP: "nexus.clean_up",
+    Controller.RETENTION: "nexus.retention",
+    Controller.STATUS: "nexus.status",
+    Controller.GATES: "nexus.release",
+    Controller.WEBHOOKS: "nexus.webhooks",
+    Controller.SAMPLE: "nexus.sample",
+    Controller.LOGS: "nexus.relay",
 }
 
 
@@ -69,15 +69,15 @@ def queue_of(installation: str, worker: str) -> Queue:
 
 
 def register_tasks(
-    app: Celery, perform: Callable[[Duty, str | None], None], on_ping: Callable[[], None]
+    app: Celery, perform: Callable[[Controller, str | None], None], on_ping: Callable[[], None]
 ) -> None:
-    def register(duty: Duty) -> None:
-        @app.task(name=TASKS[duty], shared=False)
+    def register(controller: Controller) -> None:
+        @app.task(name=TASKS[controller], shared=False)
         def task(shard: str | None) -> None:
-            perform(duty, shard)
+            perform(controller, shard)
 
-    for duty in TASKS:
-        register(duty)
+    for controller in TASKS:
+        register(controller)
 
     @app.task(name=PING, shared=False)
     def ping() -> None:

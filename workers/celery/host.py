@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import structlog
 from celery.worker import state
 
-from nexus.runtime.context import Duty
+from nexus.runtime.context import Controller
 from nexus.workers.celery.app import TASKS, queue_of, register_tasks
-from nexus.workers.celery.notifier import RedisSignals
-from nexus.workers.control_loop import REST_SECONDS, Routine
-from nexus.workers.lease_manager import Crew
+from nexus.workers.celery.notifier import RedisNotifier
+from nexus.workers.control_loop import REST_SECONDS, ControlLoop
+from nexus.workers.lease_manager import LeaseManager
 from nexus.workers.membership import BEAT_SECONDS
 
 log = structlog.get_logger()
@@ -26,39 +26,39 @@ STOP_SECONDS = 2
 class CeleryHost:
     """It pings itself through Redis. While no ping arrives, its duties poll the database instead."""
 
-    def __init__(self, signals: RedisSignals, installation: str, name: str) -> None:
-        self.crew: Crew | None = None
-        self._signals = signals
+    def __init__(self, notifier: RedisNotifier, installation: str, name: str) -> None:
+        self.lease_manager: LeaseManager | None = None
+        self._notifier = notifier
         self._name = name
         self._queue = queue_of(installation, name)
         self._pinged_at = -float(DEAF_SECONDS)
         self._stopping = threading.Event()
-        self._pinger = Routine("ping", lambda: signals.ping(name), lambda: BEAT_SECONDS)
+        self._pinger = ControlLoop("ping", lambda: notifier.ping(name), lambda: BEAT_SECONDS)
         self._consumer = threading.Thread(target=self._consume, name="celery", daemon=True)
 
     @property
-    def hears_nudges(self) -> bool:
+    def hears_notifications(self) -> bool:
         return time.monotonic() < self._pinged_at + DEAF_SECONDS
 
     def rest_seconds(self) -> float:
-        return REST_SECONDS if self.hears_nudges else DEAF_REST_SECONDS
+        return REST_SECONDS if self.hears_notifications else DEAF_REST_SECONDS
 
-    def summon(self, duty: Duty, shard: str | None) -> bool:
-        if is_sent := duty in TASKS and self.hears_nudges:
-            self._signals.nudge(duty, shard)
+    def summon(self, controller: Controller, shard: str | None) -> bool:
+        if is_sent := controller in TASKS and self.hears_notifications:
+            self._notifier.notify(controller, shard)
         return is_sent
 
-    def nudge(self, duty: Duty, shard: str | None = None) -> None:
-        if not self.hears_nudges and (routine := self._routine(duty, shard)):
-            routine.wake()
+    def notify(self, controller: Controller, shard: str | None = None) -> None:
+        if not self.hears_notifications and (loop := self._loop_of(controller, shard)):
+            loop.wake()
         else:
-            self._signals.nudge(duty, shard)
+            self._notifier.notify(controller, shard)
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
-        self._signals.runs_finished(run_ids)
+        self._notifier.runs_finished(run_ids)
 
     def start(self) -> None:
-        app = self._signals.app
+        app = self._notifier.app
         app.set_default()  # Where the pool's threads look tasks up.
         app.conf.update(task_queues=[self._queue], task_default_queue=self._queue.name)
         register_tasks(app, self._perform, self._note_ping)
@@ -75,7 +75,7 @@ class CeleryHost:
     def _consume(self) -> None:
         while not self._stopping.is_set():  # Celery reconnects by itself, and returns on any other error.
             try:
-                self._signals.app.WorkController(
+                self._notifier.app.WorkController(
                     hostname=f"nexus@{self._name}",
                     pool_cls="threads",
                     concurrency=MAX_TASKS,
@@ -87,14 +87,14 @@ class CeleryHost:
                 log.exception("celery_failed")
             self._stopping.wait(REST_SECONDS)
 
-    def _perform(self, duty: Duty, shard: str | None) -> None:
-        self._signals.note_receipt(duty, shard)
+    def _perform(self, controller: Controller, shard: str | None) -> None:
+        self._notifier.note_receipt(controller, shard)
         # Without one the lease has moved on, and its new holder has begun.
-        if routine := self._routine(duty, shard):
-            routine.perform()
+        if loop := self._loop_of(controller, shard):
+            loop.perform()
 
-    def _routine(self, duty: Duty, shard: str | None) -> Routine | None:
-        return self.crew.routine(duty, shard) if self.crew else None
+    def _loop_of(self, controller: Controller, shard: str | None) -> ControlLoop | None:
+        return self.lease_manager.loop(controller, shard) if self.lease_manager else None
 
     def _note_ping(self) -> None:
         self._pinged_at = time.monotonic()

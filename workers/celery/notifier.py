@@ -13,11 +13,11 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from nexus.errors import SetupError
-from nexus.runtime.context import AT_ONCE, Duty, Pause
+from nexus.runtime.context import AT_ONCE, Controller, Pause
 from nexus.store.database import Database
 from nexus.store.queries.fleet import leases
 from nexus.workers.celery.app import PING, SOCKET_SECONDS, TASKS, make_app, queue_of
-from nexus.workers.control_loop import REST_SECONDS, Routine
+from nexus.workers.control_loop import REST_SECONDS, ControlLoop
 
 log = structlog.get_logger()
 
@@ -55,7 +55,7 @@ def _client_of(redis_url: str) -> redis.Redis:
     )
 
 
-class RedisSignals:
+class RedisNotifier:
     """A caller only leaves a note. A thread of our own sends it, or drops it if Redis is down."""
 
     def __init__(self, redis_url: str, database: Database, installation: str) -> None:
@@ -73,7 +73,7 @@ class RedisSignals:
         self._installation = installation
         self._channel = f"nexus:{installation}:finished"
         self._lock = threading.Lock()
-        self._nudges: set[tuple[Duty, str | None]] = set()
+        self._notifications: set[tuple[Controller, str | None]] = set()
         self._finished: list[str] = []
         self._pings: set[str] = set()
         self._holders: dict[str, str] = {}
@@ -82,12 +82,12 @@ class RedisSignals:
         self._subscription: redis.client.PubSub | None = None
         self._heard_at = 0.0
         self._on_finished: Callable[[Sequence[str]], None] = lambda _: None
-        self._receiver = Routine("receive signals", self._receive)
-        self._sender = Routine("send signals", self._send).start()
+        self._receiver = ControlLoop("receive signals", self._receive)
+        self._sender = ControlLoop("send signals", self._send).start()
 
-    def nudge(self, duty: Duty, shard: str | None = None) -> None:
+    def notify(self, controller: Controller, shard: str | None = None) -> None:
         with self._lock:
-            self._nudges.add((duty, shard))
+            self._notifications.add((controller, shard))
         self._sender.wake()
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
@@ -101,10 +101,10 @@ class RedisSignals:
             self._pings.add(worker)
         self._sender.wake()
 
-    def note_receipt(self, duty: Duty, shard: str | None) -> None:
+    def note_receipt(self, controller: Controller, shard: str | None) -> None:
         """Call before the duty's step, so that a nudge which is held back is one that the step serves."""
         try:
-            self._redis.delete(self._key_of(duty, shard))
+            self._redis.delete(self._key_of(controller, shard))
         except _OUTAGES as error:
             self._note_outage(error)
 
@@ -120,18 +120,23 @@ class RedisSignals:
 
     def _send(self) -> None:
         with self._lock:
-            nudges, finished, pings = self._nudges, self._finished, self._pings
-            self._nudges, self._finished, self._pings = set(), [], set()
-        if not (nudges or finished or pings) or time.monotonic() < (self._failed_at or 0) + RETRY_SECONDS:
+            notifications, finished, pings = self._notifications, self._finished, self._pings
+            self._notifications, self._finished, self._pings = set(), [], set()
+        if (
+            not (notifications or finished or pings)
+            or time.monotonic() < (self._failed_at or 0) + RETRY_SECONDS
+        ):
             return
         try:
             if finished:
                 self._redis.publish(self._channel, " ".join(finished))
-            for duty, shard in nudges:
+            for controller, shard in notifications:
                 holder = self._holder_of(shard)
                 # One message in the queue serves all processes' nudges. The key lapses in case it is lost.
-                if holder and self._redis.set(self._key_of(duty, shard), 1, nx=True, ex=int(REST_SECONDS)):
-                    self._send_task(holder, TASKS[duty], shard)
+                if holder and self._redis.set(
+                    self._key_of(controller, shard), 1, nx=True, ex=int(REST_SECONDS)
+                ):
+                    self._send_task(holder, TASKS[controller], shard)
             for worker in pings:
                 self._send_task(worker, PING)
         except _OUTAGES as error:
@@ -172,8 +177,8 @@ class RedisSignals:
             self._holders, self._holders_read_at = self._database.read(leases.holders), time.monotonic()
         return self._holders.get(lease)
 
-    def _key_of(self, duty: Duty, shard: str | None) -> str:
-        return f"nexus:{self._installation}:nudged:{duty}:{shard or ''}"
+    def _key_of(self, controller: Controller, shard: str | None) -> str:
+        return f"nexus:{self._installation}:nudged:{controller}:{shard or ''}"
 
     def _note_outage(self, error: Exception) -> None:
         if self._failed_at is None:

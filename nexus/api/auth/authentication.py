@@ -55,7 +55,7 @@ class Authenticator:
         run = self._context.database.read(runs.get, attempt.run_id)
         if run is None or not run.is_live(attempt):
             raise attempt_has_ended(attempt)
-        return Caller(run.submitted_by, inherited(run.bequest), attempt)
+        return Caller(run.submitted_by, inherited(run.delegated_grants), attempt)
 
 
 def _bearer_token(header: bytes) -> str:

@@ -32,7 +32,7 @@ class Provider:
         self._settings = settings
         self._http = HttpClient(FETCH_SECONDS)
         self._lock = threading.Lock()
-        self._seats = threading.Semaphore(MAX_WAITING)
+        self._waiting_threads = threading.Semaphore(MAX_WAITING)
         self._keys: list[jwt.PyJWK] = []
         self._fetched_at = -math.inf
         self._outage: str | None = None
@@ -100,12 +100,12 @@ class Provider:
     def _key(self, key_id: object) -> jwt.PyJWK:
         if self._find(key_id) is None:
             # These threads serve all other requests too, so only a few may wait for a provider that hangs.
-            if not self._seats.acquire(blocking=False):
+            if not self._waiting_threads.acquire(blocking=False):
                 raise Unavailable("The keys of the identity provider are being fetched.")
             try:
                 self._refresh_if_older(REFETCH_SECONDS, waits=True)
             finally:
-                self._seats.release()
+                self._waiting_threads.release()
         else:
             self._refresh_if_older(KEYS_SECONDS, waits=False)
         if key := self._find(key_id):

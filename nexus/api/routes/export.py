@@ -64,9 +64,9 @@ def _workload(context: Context, last_seq: int, since: float) -> Iterator[str]:
         yield text.getvalue()
 
 
-def _row(context: Context, stint: traces.Stint) -> dict[str, object]:
-    demand = context.demand(stint.configuration_id, stint.queue, None)
-    asked = msgspec.json.decode(stint.requests, type=dict[str, int])
+def _row(context: Context, record: traces.TraceRecord) -> dict[str, object]:
+    demand = context.demand(record.configuration_id, record.queue, None)
+    asked = msgspec.json.decode(record.requests, type=dict[str, int])
     quantities = quantities_of({name: amount for name, amount in asked.items() if name not in (PODS, GPU)})
     constraints = {
         "nodeSelector": demand.node_selector,
@@ -75,13 +75,13 @@ def _row(context: Context, stint: traces.Stint) -> dict[str, object]:
         "annotations": demand.annotations,
     }
     return {
-        "name": stint.id.job_name,
-        "submitted": timestamp(stint.queued_at),
-        "started": timestamp(stint.started_at),
-        "startup": f"{stint.started_at - stint.assigned_at:.4f}",
-        "duration": f"{stint.ended_at - stint.started_at:.4f}",
-        "queue": stint.queue,
-        "priority": stint.priority,
+        "name": record.id.job_name,
+        "submitted": timestamp(record.queued_at),
+        "started": timestamp(record.started_at),
+        "startup": f"{record.started_at - record.assigned_at:.4f}",
+        "duration": f"{record.ended_at - record.started_at:.4f}",
+        "queue": record.queue,
+        "priority": record.priority,
         "algorithm": demand.algorithm,
         "cpu": quantities.pop(CPU, ""),
         "memory": quantities.pop(MEMORY, ""),
@@ -89,7 +89,7 @@ def _row(context: Context, stint: traces.Stint) -> dict[str, object]:
         "resources": _json(quantities),
         "shards": "|".join(demand.shards),
         "constraints": _json(constraints),
-        "parent": stint.parent,
+        "parent": record.parent,
     }
 
 
@@ -105,7 +105,7 @@ def _fleet(tx: Transaction) -> dict[str, Any]:
     shards = []
     for load in shard_queries.loads(tx):
         terms = load.terms
-        seen = nodes.changed_since(tx, terms.name, 0) if load.survey and load.survey.id else []
+        seen = nodes.changed_since(tx, terms.name, 0) if load.node_cache and load.node_cache.id else []
         size = {"slots" if terms.is_local else "maxPending": terms.limit}
         shards.append(
             _given(

@@ -16,7 +16,7 @@ from nexus.api.services import services_of
 from nexus.errors import NotFound, suggest
 from nexus.placement.amounts import PODS, Amounts, quantities_of, total
 from nexus.runs.records import timestamp
-from nexus.runtime.context import Duty
+from nexus.runtime.context import Controller
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import queues, usage
@@ -89,7 +89,7 @@ def _set_paused(request: Request, name: str, *, is_paused: bool) -> Response:
         raise NotFound(f"There is no queue '{name[:253]}'.{suggest(name, known)}")
     context.database.write(queues.set_paused, name, is_paused)
     log.info("queue_paused" if is_paused else "queue_resumed", queue=name, by=caller_of(request).title)
-    context.signals.nudge(Duty.SCHEDULE)
+    context.notifier.notify(Controller.SCHEDULE)
     return json_response(context.database.read(_summaries, ANYONE, name)[name])
 
 

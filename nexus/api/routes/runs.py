@@ -18,7 +18,7 @@ from nexus.api.views.runs import Accepted, RunDetail, RunPage, detail_of, summar
 from nexus.api.views.why import Why, why_of
 from nexus.errors import Conflict, NotFound
 from nexus.runs.stages import Stage
-from nexus.runtime.context import Duty
+from nexus.runtime.context import Controller
 from nexus.service.cancel import cancel
 from nexus.store.queries import runs
 
@@ -106,7 +106,7 @@ async def reprioritise_run(request: Request, run_id: RunId) -> Response:
     await asyncio.to_thread(services.run_to_change, request, run_id)
     if not await asyncio.to_thread(services.context.database.write, runs.reprioritise, run_id, body.priority):
         raise Conflict(f"Run {run_id} no longer waits in its queue, so its priority has no effect.")
-    services.context.signals.nudge(Duty.SCHEDULE)
+    services.context.notifier.notify(Controller.SCHEDULE)
     return await asyncio.to_thread(_show, request, run_id)
 
 

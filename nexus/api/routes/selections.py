@@ -24,7 +24,7 @@ from nexus.errors import Forbidden, InvalidRequest, NexusError, NotFound
 from nexus.runs import outcomes
 from nexus.runs.records import Run
 from nexus.runs.stages import FAILURES, UNFINISHED, Stage
-from nexus.runtime.context import Duty
+from nexus.runtime.context import Controller
 from nexus.service.cancel import cancel_all
 from nexus.service.deletion import delete_runs
 from nexus.service.permissions import require_managing, require_releasing
@@ -195,7 +195,7 @@ def _release(request: Request, selection: Selection) -> Handled:
     found, handled = _select(request, selection, RunFilter(only_held=True), newest_first=True)
     allowed = _permitted(found, partial(require_releasing, caller), handled)
     released = set(context.database.write(restored.release, allowed, caller.title))
-    context.signals.nudge(Duty.RELEASE)
+    context.notifier.notify(Controller.GATES)
     handled.done = {run.id: run.stage for run in found if run.id in released}
     handled.refused |= {run_id: f"Run {run_id} is not held." for run_id in allowed if run_id not in released}
     return handled

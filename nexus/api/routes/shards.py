@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import structlog
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct, field, structs
 
 from nexus.access.rights import Role
 from nexus.admission.capacity import Cordon
@@ -21,7 +21,7 @@ from nexus.placement.amounts import quantities_of, quantity_of, total
 from nexus.placement.tiers import TierUse, tier_uses
 from nexus.runs.records import timestamp
 from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
-from nexus.runtime.context import Duty
+from nexus.runtime.context import Controller
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import bindings, nodes, usage
 from nexus.store.queries.fleet import shards as shard_queries
@@ -66,7 +66,7 @@ class ShardSummary(Struct, rename="camel"):
     limit: Annotated[int, Meta(description="Its `--max-pending`, or its `--local-slots`.")]
     cordon: CordonSummary | None
     nodes: Annotated[int | None, Meta(description="Null if they cannot be seen.")]
-    blind_spot: Annotated[str | None, Meta(description="Why they cannot.")]
+    list_error: Annotated[str | None, Meta(description="Why they cannot.")] = field(name="blindSpot")
     allocatable: dict[str, str]
     requested: Annotated[dict[str, str], Meta(description="By all pods, whoever made them.")]
     tiers: list[TierSummary]
@@ -136,7 +136,7 @@ def remove_shard(request: Request, name: str) -> Response:
                 f"Shard {name} still has runs ({live:,}). Cancel them, or run `nexus drain {name} --wait`."
             )
         _cordon(tx, name, Cordon(is_draining=True, by=caller_of(request).title))
-        shard_queries.begin_removal(tx, name, has_copies=status.supplied_at is not None)
+        shard_queries.begin_removal(tx, name, has_copies=status.synced_at is not None)
 
     return _change(request, name, "shard_removed", remove)
 
@@ -189,7 +189,7 @@ def _change(
     context = services_of(request).context
     summary = context.database.write(apply)
     log.info(event, shard=name, by=caller_of(request).title)
-    context.signals.nudge(Duty.SCHEDULE)
+    context.notifier.notify(Controller.SCHEDULE)
     return json_response(summary)
 
 
@@ -205,8 +205,8 @@ def _summaries(tx: Transaction, only: str | None = None) -> list[ShardSummary]:
 def _summary(
     tx: Transaction, status: shard_queries.ShardStatus, cordon: Cordon | None, aliases: list[str]
 ) -> ShardSummary:
-    survey = status.survey
-    seen = nodes.changed_since(tx, status.terms.name, 0) if survey and survey.id else None
+    node_cache = status.node_cache
+    seen = nodes.changed_since(tx, status.terms.name, 0) if node_cache and node_cache.id else None
     since = cordon.at if cordon and not status.problem else status.since
     problems = Counter(node.pinning_problem for node in seen or () if node.pinning_problem)
     return ShardSummary(
@@ -224,7 +224,7 @@ def _summary(
         limit=status.terms.limit,
         cordon=_cordon_summary(cordon) if cordon else None,
         nodes=None if seen is None else len(seen),
-        blind_spot=survey.blind_spot if survey else None,
+        list_error=node_cache.list_error if node_cache else None,
         allocatable=quantities_of(+total(node.allocatable for node in seen or ())),
         requested=quantities_of(+total(node.requested for node in seen or ())),
         tiers=list(map(_tier_summary, tier_uses(seen or ()))),

@@ -21,7 +21,7 @@ from nexus.runs.causes import gist_of
 from nexus.runs.failure_groups import shared_causes
 from nexus.runs.records import Sweep, timestamp
 from nexus.runs.stages import Stage
-from nexus.runtime.context import Duty
+from nexus.runtime.context import Controller
 from nexus.service.submit.preparation import require_right
 from nexus.service.submit.sources import current_sources
 from nexus.store.queries import sweeps
@@ -124,7 +124,7 @@ async def start_sweep(request: Request) -> Response:
         raise Conflict(f"There is another sweep with the id {sweep.id}.")
     if body.rows not in (None, sweep.rows) and sweep.rows is not None:
         raise Conflict(f"This key is that of sweep {sweep.id}, which has {sweep.rows:,} rows.")
-    context.signals.nudge(Duty.RELEASE)
+    context.notifier.notify(Controller.GATES)
     return json_response(await asyncio.to_thread(_summary, request, sweep))
 
 

@@ -34,7 +34,7 @@ def download_payload(request: Request, algorithm: str, request_id: str) -> Respo
     if attempt and run.stage.is_final:  # Its shard may have started it again before we could stop that.
         raise Forbidden(f"Run {run.id} has finished, so it gets its parameters no more.")
     # The dispatcher may be about to move it as a run that has no pod running. One of the two must lose.
-    seems_idle = run.attempt and (run.attempt.started_at is None or run.attempt.trouble in LACK_OF_ROOM)
+    seems_idle = run.attempt and (run.attempt.started_at is None or run.attempt.reason_code in LACK_OF_ROOM)
     if attempt and seems_idle and not context.database.write(attempts.note_sign_of_life, attempt):
         raise attempt_has_ended(attempt)
     return blob_response(context.database.read(runs.payload, run), context.objects)

@@ -8,7 +8,7 @@ from nexus.access.rights import Caller
 from nexus.api.requests import ParentRequest
 from nexus.api.views.variables import spec_for
 from nexus.runs.outcomes import as_v1
-from nexus.runs.records import AttemptId, Run, Seat, timestamp
+from nexus.runs.records import AttemptId, PlacementConstraints, Run, timestamp
 from nexus.runs.stages import Stage
 from nexus.runtime.context import Context
 from nexus.service.links import payload_link, result_link
@@ -96,9 +96,15 @@ def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
     )
     attempt = run.attempt.id if run.attempt else AttemptId(run.id, 1)
     shard = run.attempt.shard if run.attempt else next(iter(configuration.shards), "")
-    seat = run.attempt.seat if run.attempt else Seat()
+    constraints = run.attempt.constraints if run.attempt else PlacementConstraints()
     placement = Placement(
-        context.installation, attempt, shard, run.parent, _owner_of(context, run, shard), run.allowance, seat
+        context.installation,
+        attempt,
+        shard,
+        run.parent,
+        _owner_of(context, run, shard),
+        run.retry_budget,
+        constraints,
     )
     return render_job(configuration, placement, context.credentials.access_for_display(run.algorithm, run.id))
 

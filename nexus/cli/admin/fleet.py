@@ -46,7 +46,7 @@ class _Shard(msgspec.Struct, rename="camel"):
     limit: int
     cordon: _Cordon | None
     nodes: int | None
-    blind_spot: str | None
+    list_error: str | None = msgspec.field(name="blindSpot")
     allocatable: dict[str, str]
     requested: dict[str, str]
     tiers: list[_Tier] = []
@@ -59,7 +59,7 @@ class _Shard(msgspec.Struct, rename="camel"):
         of_nodes = (f"{count} of its nodes: {problem}" for problem, count in self.cpu_report_problems.items())
         reason = self.cordon.reason if self.cordon else None
         aliases = f"the same cluster as {', '.join(self.same_cluster_as)}" if self.same_cluster_as else None
-        remarks = (self.problem, self.removal_problem, reason, aliases, self.blind_spot, *of_nodes)
+        remarks = (self.problem, self.removal_problem, reason, aliases, self.list_error, *of_nodes)
         return "; ".join(filter(None, remarks))
 
     @property

@@ -16,13 +16,13 @@ import structlog
 
 from nexus import metrics
 from nexus.errors import Unavailable
-from nexus.runtime.context import Context, Duty
+from nexus.runtime.context import Context, Controller
 from nexus.store.transitions.submissions import MAX_BATCH, NewRun, RunWriter
 
 log = structlog.get_logger()
 
 # Large batches mean a flood, and a scheduling round after each would find the same full shards.
-NUDGE_GAP_SECONDS_PER_RUN = 0.003
+NOTIFY_GAP_SECONDS_PER_RUN = 0.003
 
 _Entry = tuple[NewRun, asyncio.Future[str]]
 
@@ -39,8 +39,8 @@ class Buffer:
         self._capacity = capacity
         self._unanswered = 0
         self._queue: SimpleQueue[_Entry | None] = SimpleQueue()
-        self._nudge_pending = False
-        self._last_nudge = 0.0
+        self._is_notification_due = False
+        self._notified_at = 0.0
         self._writer = threading.Thread(target=self._write, name="buffer", daemon=True)
         self._writer.start()
 
@@ -84,14 +84,14 @@ class Buffer:
                 stored.set_result(answer)
             else:
                 stored.set_exception(answer)
-        if not self._nudge_pending:
-            self._nudge_pending = True
-            gap = NUDGE_GAP_SECONDS_PER_RUN * min(len(entries), MAX_BATCH)
-            asyncio.get_running_loop().call_at(self._last_nudge + gap, self._nudge)
+        if not self._is_notification_due:
+            self._is_notification_due = True
+            gap = NOTIFY_GAP_SECONDS_PER_RUN * min(len(entries), MAX_BATCH)
+            asyncio.get_running_loop().call_at(self._notified_at + gap, self._notify)
 
-    def _nudge(self) -> None:
-        self._nudge_pending, self._last_nudge = False, asyncio.get_running_loop().time()
-        self._context.signals.nudge(Duty.SCHEDULE)
+    def _notify(self) -> None:
+        self._is_notification_due, self._notified_at = False, asyncio.get_running_loop().time()
+        self._context.notifier.notify(Controller.SCHEDULE)
 
 
 def note_accepted(context: Context, offered: Sequence[NewRun], answers: Sequence[object]) -> None:

@@ -12,10 +12,10 @@ from nexus.catalog.cache import Catalog
 from nexus.errors import BatchRefused, Conflict, Forbidden, InvalidRequest
 from nexus.runs.ids import run_ids
 from nexus.runs.records import AttemptId, Sweep
-from nexus.runtime.context import Context, Duty
+from nexus.runtime.context import Context, Controller
 from nexus.service.submit.buffer import Buffer, BufferFull, note_accepted
 from nexus.service.submit.preparation import Preparer, Submission, require_right
-from nexus.service.submit.queue_publisher import QueueBook
+from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.store.objects import discard
 from nexus.store.transitions.submissions import Idempotency, NewRun, earlier_submissions, store_all
 
@@ -30,7 +30,7 @@ class Batch(msgspec.Struct, frozen=True):
 
 
 class Intake:
-    def __init__(self, context: Context, catalog: Catalog, queues: QueueBook, buffer: Buffer) -> None:
+    def __init__(self, context: Context, catalog: Catalog, queues: QueuePublisher, buffer: Buffer) -> None:
         self._context = context
         self._catalog = catalog
         self._queues = queues
@@ -97,7 +97,7 @@ class Intake:
     def note_stored(self, offered: Sequence[NewRun], answers: Sequence[str]) -> None:
         self.drop_objects([run for run, answer in zip(offered, answers, strict=True) if answer != run.id])
         note_accepted(self._context, offered, answers)
-        self._context.signals.nudge(Duty.SCHEDULE)
+        self._context.notifier.notify(Controller.SCHEDULE)
 
     def drop_objects(self, unstored: Sequence[NewRun]) -> None:
         for run in unstored:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from nexus.access.rights import Caller, Role, bequest_of
+from nexus.access.rights import Caller, Role, delegated_grants_of
 from nexus.access.webhooks import prefix_of
 from nexus.admission.lanes import Lane
-from nexus.admission.memory import taught
+from nexus.admission.memory import with_recommended_memory
 from nexus.admission.queues import escapes_quota, never_within_quota
 from nexus.catalog.snapshot import Snapshot
 from nexus.errors import Forbidden, InvalidRequest
@@ -16,7 +16,7 @@ from nexus.runs.payloads import canonical_digest, check_parameters, content_hash
 from nexus.runs.records import AttemptId, Blob, Parent, Run
 from nexus.runtime.context import Context
 from nexus.service.permissions import require_parenting
-from nexus.service.submit.queue_publisher import QueueBook
+from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.service.submit.schema_check import check_schema
 from nexus.service.submit.sources import Sources, current_sources
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES
@@ -63,7 +63,7 @@ class Preparer:
         self,
         context: Context,
         snapshot: Snapshot,
-        queues: QueueBook,
+        queues: QueuePublisher,
         caller: Caller,
         spawner: AttemptId | None,
     ) -> None:
@@ -105,18 +105,18 @@ class Preparer:
         parameters, dispatch = memoryview(submission.parameters), configuration.spec.dispatch
         check_parameters(parameters)
         check_schema(self._context.memory, configuration, parameters)
-        parent, elders = self._lineage(submission)
-        depth = max(elder.depth for elder in elders) + 1 if elders else 0
+        parent, ancestors = self._lineage(submission)
+        depth = max(ancestor.depth for ancestor in ancestors) + 1 if ancestors else 0
         if depth > MAX_DEPTH:
             raise InvalidRequest(f"Runs may be nested at most {MAX_DEPTH} deep.")
-        queue = submission.queue or dispatch.queue or (elders[0].queue if elders else DEFAULT_QUEUE)
+        queue = submission.queue or dispatch.queue or (ancestors[0].queue if ancestors else DEFAULT_QUEUE)
         if not submission.queue:
             require_right(caller, submission.algorithm, queue)
         self._check_fit(configuration, queue)
         self._check_conditions(submission, now)
         priority = dispatch.priority if submission.priority is None else submission.priority
         if priority is None:
-            priority = elders[0].priority if elders else 0
+            priority = ancestors[0].priority if ancestors else 0
         memo, remark = None, None
         # A run with `after` has inputs besides its parameters.
         if dispatch.memoize_seconds and not (submission.after or submission.dry_run):
@@ -141,7 +141,7 @@ class Preparer:
             api_version=submission.api_version,
             payload_valid_for=submission.payload_valid_for,
             submitted_by=caller.name,
-            bequest=bequest_of(caller.grants),
+            delegated_grants=delegated_grants_of(caller.grants),
             after=submission.after or (),
             not_before=submission.not_before if (submission.not_before or 0) > now else None,
             memo=memo,
@@ -198,7 +198,7 @@ class Preparer:
         if unknown := sources.unknown:
             return None, f"It is not memoized, because Nexus cannot tell the version of {unknown[0]}."
         # The rights are in the key too, because the algorithm acts with them.
-        scope = (configuration.id, queue, self._caller.name, bequest_of(self._caller.grants))
+        scope = (configuration.id, queue, self._caller.name, delegated_grants_of(self._caller.grants))
         period = min(
             configuration.spec.dispatch.memoize_seconds or 0,
             self._context.periods.retention * MEMO_SHARE_OF_RETENTION,
@@ -211,7 +211,9 @@ class Preparer:
         if (key := (configuration.id, queue)) not in self._sizes:
             version = configuration.algorithm, configuration.spec.container.reference
             enough = self._context.database.read(recommendations.memory_for, *version)
-            self._sizes[key] = taught(configuration, enough, self._queues.limits.get(queue, {}))
+            self._sizes[key] = with_recommended_memory(
+                configuration, enough, self._queues.limits.get(queue, {})
+            )
         return self._sizes[key]
 
     def _lineage(self, submission: Submission) -> tuple[Parent | None, list[Run]]:

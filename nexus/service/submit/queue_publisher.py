@@ -11,12 +11,12 @@ from nexus.catalog.cache import Catalog
 from nexus.catalog.snapshot import Snapshot
 from nexus.errors import Unavailable
 from nexus.placement.amounts import Amounts
-from nexus.runtime.context import Context, Duty, Pause
+from nexus.runtime.context import Context, Controller, Pause
 from nexus.store.queries.fleet import queues
 from nexus.templates.models import DEFAULT_QUEUE
 
 
-class QueueBook:
+class QueuePublisher:
     def __init__(self, context: Context, catalog: Catalog) -> None:
         """Before the catalog is followed."""
         self.limits: dict[str, Amounts] = {DEFAULT_QUEUE: {}}  # Of each queue that takes runs.
@@ -33,7 +33,7 @@ class QueueBook:
                     queues.publish, snapshot.queues, snapshot.broken_queues
                 )
                 self._unpublished = None
-                self._context.signals.nudge(Duty.SCHEDULE)
+                self._context.notifier.notify(Controller.SCHEDULE)
         return None
 
     def _adopt(self, snapshot: Snapshot) -> None:

@@ -18,8 +18,8 @@ from nexus.service.submit.local_files import file_versions
 from nexus.store.queries import memos
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet import sync_statuses
-from nexus.sync.rules.digests import holding_of
-from nexus.sync.rules.statuses import PENDING, State, Supply
+from nexus.sync.rules.digests import digest_object
+from nexus.sync.rules.statuses import PENDING, State, SyncStatus
 from nexus.templates.configuration import Configuration
 from nexus.templates.needs import kind_and_name
 
@@ -108,19 +108,19 @@ def _object_versions(context: Context, configuration: Configuration, shards: Seq
     return versions
 
 
-def _version_of(supply: Supply) -> str | None:
-    return {State.CURRENT: supply.version, State.ABSENT: _ABSENT}.get(supply.state)
+def _version_of(sync_status: SyncStatus) -> str | None:
+    return {State.CURRENT: sync_status.version, State.ABSENT: _ABSENT}.get(sync_status.state)
 
 
 def _original_version(context: Context, item: str, recorded: str) -> str | None:
     """The recorded version follows an edit by a moment, so a process that can read the original does."""
-    if not context.origin:
+    if not context.source_cluster:
         return recorded
     try:
-        original = context.origin.shelf.get(item)
+        original = context.source_cluster.object_cache.get(item)
     except ClusterError:
         return None
-    return holding_of(kind_and_name(item)[0], original).version if original else _ABSENT
+    return digest_object(kind_and_name(item)[0], original).version if original else _ABSENT
 
 
 def _key_part(kind: str, versions: Versions) -> str:

@@ -86,7 +86,7 @@ class NodeWatch:
             while self._unstarted:
                 threading.Thread(target=self._unstarted.pop(), name="watch", daemon=True).start()
         told: dict[str, Node] | None = None
-        told_blind_spot, stale_at = None, time.monotonic() + STALE_SECONDS
+        told_list_error, stale_at = None, time.monotonic() + STALE_SECONDS
         while not self._stop.wait(GATHER_SECONDS):
             with self._news:
                 is_current = len(self._listed) == 2 and not self._failures
@@ -95,12 +95,12 @@ class NodeWatch:
                     is_current = len(self._listed) == 2 and not self._failures
                 if is_current or not self._is_reachable():
                     stale_at = time.monotonic() + STALE_SECONDS
-                report, blind_spot = NodeReport(), self._blind_spot(stale_at)
+                report, list_error = NodeReport(), self._list_error(stale_at)
                 if is_current:
                     report, told = self._take(told)
-                    told_blind_spot = None
-                elif blind_spot not in (None, told_blind_spot):
-                    report, told, told_blind_spot = NodeReport((), True, blind_spot), None, blind_spot
+                    told_list_error = None
+                elif list_error not in (None, told_list_error):
+                    report, told, told_list_error = NodeReport((), True, list_error), None, list_error
             yield report
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class NodeWatch:
             self._stop.set()
             self._news.notify_all()
 
-    def _blind_spot(self, stale_at: float) -> str | None:
+    def _list_error(self, stale_at: float) -> str | None:
         for kind, error in sorted(self._failures.items()):
             if error.status == 403:
                 return f"its kubeconfig may not list and watch the cluster's {kind}"

@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from nexus.kube.cluster import Object
-from nexus.runs.jobs import Setback, Trouble
+from nexus.runs.jobs import Condition, Reason
 from nexus.templates.labels import RUN_ID
 from nexus.templates.tiers import RESOURCES
 from nexus.templates.units import parse_quantity
@@ -17,28 +17,28 @@ MAX_WORDS = 1000
 OVERDUE_SECONDS = 30  # After a deleted pod's grace period. It also covers a difference of clocks.
 
 _WAITING = {
-    "InvalidImageName": Trouble.INVALID_IMAGE,
-    "ErrImagePull": Trouble.IMAGE_PULL,
-    "ImagePullBackOff": Trouble.IMAGE_PULL,
-    "ErrImageNeverPull": Trouble.IMAGE_PULL,
-    "ImageInspectError": Trouble.IMAGE_PULL,
-    "RegistryUnavailable": Trouble.IMAGE_PULL,
-    "SignatureValidationFailed": Trouble.IMAGE_PULL,
-    "CreateContainerConfigError": Trouble.CONTAINER_REFUSED,
-    "CreateContainerError": Trouble.CONTAINER_REFUSED,
+    "InvalidImageName": Reason.INVALID_IMAGE,
+    "ErrImagePull": Reason.IMAGE_PULL,
+    "ImagePullBackOff": Reason.IMAGE_PULL,
+    "ErrImageNeverPull": Reason.IMAGE_PULL,
+    "ImageInspectError": Reason.IMAGE_PULL,
+    "RegistryUnavailable": Reason.IMAGE_PULL,
+    "SignatureValidationFailed": Reason.IMAGE_PULL,
+    "CreateContainerConfigError": Reason.CONTAINER_REFUSED,
+    "CreateContainerError": Reason.CONTAINER_REFUSED,
 }
 # Images come after volumes, but a pod's status may not show that until a long pull has ended.
 _ANSWERS = {"FailedCreate": ("SuccessfulCreate",), "FailedMount": ("Pulling", "Pulled")}
 # Kubernetes tells these apart only in its messages.
 _MESSAGES = {
-    Trouble.QUOTA: re.compile(r"exceeded quota|status unknown for quota"),
-    Trouble.ADMISSION_DOWN: re.compile(r"failed calling webhook"),
-    Trouble.MISSING_CLAIM: re.compile(
+    Reason.QUOTA: re.compile(r"exceeded quota|status unknown for quota"),
+    Reason.ADMISSION_DOWN: re.compile(r"failed calling webhook"),
+    Reason.MISSING_CLAIM: re.compile(
         r'persistentvolumeclaim "[^"]*" (not found|is being deleted|bound to non)'
     ),
-    Trouble.MISSING_SERVICE_ACCOUNT: re.compile(r'serviceaccount "[^"]*" not found'),
-    Trouble.MISSING_SECRET: re.compile(r"secret \"[^\"]*\" not found|couldn't find key \S+ in Secret"),
-    Trouble.MISSING_CONFIG_MAP: re.compile(
+    Reason.MISSING_SERVICE_ACCOUNT: re.compile(r'serviceaccount "[^"]*" not found'),
+    Reason.MISSING_SECRET: re.compile(r"secret \"[^\"]*\" not found|couldn't find key \S+ in Secret"),
+    Reason.MISSING_CONFIG_MAP: re.compile(
         r"configmap \"[^\"]*\" not found|couldn't find key \S+ in ConfigMap"
     ),
 }
@@ -54,7 +54,7 @@ class PodState(Struct, frozen=True):
     is_deleted: bool = False
     is_killed: bool = False  # Deleted without a grace period.
     exit_code: int | None = None  # Of the algorithm's container.
-    exited_unbidden: bool = False  # Otherwise the code may be its answer to the signal that stopped it.
+    exited_by_itself: bool = False  # Otherwise the code may be its answer to the signal that stopped it.
     has_failed: bool = False  # The pod as a whole, which a sidecar's exit code can bring about.
     node: str = ""
     stop_by: float | None = None  # The end of its grace period, while it is deleted and has not stopped.
@@ -62,17 +62,17 @@ class PodState(Struct, frozen=True):
     ended_at: float | None = None
     has_live_sidecar: bool = False
     awaits_volumes: bool = False
-    setback: Setback | None = None
+    condition: Condition | None = None
     activity: str | None = None
 
 
-class Complaint(Struct, frozen=True):
+class WarningEvent(Struct, frozen=True):
     """An event. Only events tell of a pod that could not be created, or of a volume that will not mount."""
 
     name: str
     subject_uid: str
     at: str
-    setback: Setback | None
+    condition: Condition | None
 
 
 def read_pod(pod: Object) -> PodState:
@@ -91,9 +91,9 @@ def read_pod(pod: Object) -> PodState:
     is_stopped = deletion or _is_true(conditions, "DisruptionTarget") or status.get("reason")
     is_live = bool(node) and phase not in ("Succeeded", "Failed")
     if is_live and _has_silent_node(conditions):
-        setback: Setback | None = node_lost(metadata["name"], node)
+        condition: Condition | None = node_lost(metadata["name"], node)
     else:
-        setback = _failure(pod, conditions, ended) or (
+        condition = _failure(pod, conditions, ended) or (
             None if started else _obstacle(status, conditions, own)
         )
     return PodState(
@@ -105,7 +105,7 @@ def read_pod(pod: Object) -> PodState:
         is_deleted="deletionTimestamp" in metadata,
         is_killed=metadata.get("deletionGracePeriodSeconds") == 0,
         exit_code=exit_code,
-        exited_unbidden=exit_code is not None and not is_stopped,
+        exited_by_itself=exit_code is not None and not is_stopped,
         has_failed=phase == "Failed",
         node=node,
         stop_by=datetime.fromisoformat(deletion).timestamp() if deletion and is_live else None,
@@ -113,31 +113,33 @@ def read_pod(pod: Object) -> PodState:
         ended_at=_seconds(ended.get("finishedAt") if ended else None),
         has_live_sidecar=any("terminated" not in state for state in states.values()),
         awaits_volumes=not (started or _is_true(conditions, "PodReadyToStartContainers")),
-        setback=setback,
+        condition=condition,
         activity=_words(waiting) if waiting else None,
     )
 
 
-def node_lost(pod_name: str, node: str) -> Setback:
-    return Setback(Trouble.NODE_LOST, f"Node {node} does not answer, and pod {pod_name} may still run there.")
+def node_lost(pod_name: str, node: str) -> Condition:
+    return Condition(
+        Reason.NODE_LOST, f"Node {node} does not answer, and pod {pod_name} may still run there."
+    )
 
 
 def is_overdue(pod: PodState, now: float) -> bool:
     return pod.stop_by is not None and now > pod.stop_by + OVERDUE_SECONDS
 
 
-def read_event(event: Object) -> Complaint:
-    otherwise = Trouble.POD_REFUSED if event.get("reason") == "FailedCreate" else None
-    kind = trouble_named_in(event.get("message", "")) or otherwise
-    return Complaint(
+def read_event(event: Object) -> WarningEvent:
+    otherwise = Reason.POD_REFUSED if event.get("reason") == "FailedCreate" else None
+    kind = reason_named_in(event.get("message", "")) or otherwise
+    return WarningEvent(
         event["metadata"]["name"],
         event["involvedObject"].get("uid", ""),
         _time_of(event),
-        Setback(kind, _words(event)) if kind else None,
+        Condition(kind, _words(event)) if kind else None,
     )
 
 
-def standing_complaints(events: Sequence[Object]) -> list[Complaint]:
+def current_warnings(events: Sequence[Object]) -> list[WarningEvent]:
     """Of all the events about one object, the complaints that no later success has answered."""
     return [
         read_event(event)
@@ -164,9 +166,9 @@ def was_last_pod_stopped(events: Sequence[Object], job_name: str) -> bool:
     )
 
 
-def trouble_named_in(message: str) -> Trouble | None:
+def reason_named_in(message: str) -> Reason | None:
     if _is_beyond_quota(message):
-        return Trouble.BEYOND_QUOTA
+        return Reason.BEYOND_QUOTA
     return next((kind for kind, pattern in _MESSAGES.items() if pattern.search(message)), None)
 
 
@@ -204,14 +206,14 @@ def _latest(events: Sequence[Object], *reasons: str) -> str:
     return max((_time_of(event) for event in events if event.get("reason") in reasons), default="")
 
 
-def _failure(pod: Object, conditions: dict[str, Object], ended: Object | None) -> Setback | None:
+def _failure(pod: Object, conditions: dict[str, Object], ended: Object | None) -> Condition | None:
     name, status = pod["metadata"]["name"], pod.get("status") or {}
     if ended and ended["exitCode"] == 0 and status.get("phase") != "Failed":
         return None
-    kind, sentences = Trouble.EXIT, []
+    kind, sentences = Reason.EXIT, []
     disruption = conditions.get("DisruptionTarget", {})
     if disruption.get("status") == "True" or status.get("reason") == "Evicted":
-        kind = Trouble.EVICTION
+        kind = Reason.EVICTION
         sentences.append(f"Pod {name} was evicted ({_words(status) or _words(disruption)}).")
     elif status.get("phase") == "Failed" and status.get("reason"):  # Such as a node that turned it away.
         sentences.append(f"Pod {name} failed ({_words(status)}).")
@@ -220,11 +222,11 @@ def _failure(pod: Object, conditions: dict[str, Object], ended: Object | None) -
         how = f"exited with code {ended['exitCode']} ({ended.get('reason', 'no reason given')})"
         sentences.append(f"Container {container} of pod {name} {how}.")
         if ended.get("reason") == "OOMKilled":  # Exit code 137 alone is any SIGKILL.
-            kind = Trouble.OUT_OF_MEMORY
+            kind = Reason.OUT_OF_MEMORY
             sentences.append(_memory_limit(pod, container))
     # Our Jobs have the kubelet put the end of a failed container's log into that message.
     last_lines, exit_code = (ended.get("message", ""), ended["exitCode"]) if ended else ("", None)
-    return Setback(kind, " ".join(sentences), last_lines, exit_code) if sentences else None
+    return Condition(kind, " ".join(sentences), last_lines, exit_code) if sentences else None
 
 
 def _memory_limit(pod: Object, container: str) -> str:
@@ -236,18 +238,16 @@ def _memory_limit(pod: Object, container: str) -> str:
     return f"Its memory limit is {limit}." if limit else "It has no memory limit, so its node ran out."
 
 
-def _obstacle(status: Object, conditions: dict[str, Object], own: Object) -> Setback | None:
+def _obstacle(status: Object, conditions: dict[str, Object], own: Object) -> Condition | None:
     if (scheduled := conditions.get("PodScheduled", {})).get("status") == "False":
-        return Setback(
-            trouble_named_in(scheduled.get("message", "")) or Trouble.UNSCHEDULABLE, _words(scheduled)
+        return Condition(
+            reason_named_in(scheduled.get("message", "")) or Reason.UNSCHEDULABLE, _words(scheduled)
         )
     for state in (*(entry.get("state") or {} for entry in status.get("initContainerStatuses") or ()), own):
         waiting = state.get("waiting", {})
         if kind := _WAITING.get(waiting.get("reason")):
-            named = (
-                trouble_named_in(waiting.get("message", "")) if kind is Trouble.CONTAINER_REFUSED else None
-            )
-            return Setback(named or kind, _words(waiting))
+            named = reason_named_in(waiting.get("message", "")) if kind is Reason.CONTAINER_REFUSED else None
+            return Condition(named or kind, _words(waiting))
     return None
 
 

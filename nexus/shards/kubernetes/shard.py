@@ -10,9 +10,9 @@ from nexus.admission.capacity import ShardTerms
 from nexus.kube.cluster import Cluster, ClusterError, Object, Query
 from nexus.kube.dry_run import concerns_one_job, refusal_of_jobs
 from nexus.kube.informer import list_all
-from nexus.kube.object_cache import Shelf
+from nexus.kube.object_cache import ObjectCache
 from nexus.kube.reserved import ReservedObjects, UsesReserved
-from nexus.runs.jobs import JobState, Trouble, Verdict
+from nexus.runs.jobs import JobResult, JobState, Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.kubernetes.logs import KubernetesLogs
@@ -20,10 +20,10 @@ from nexus.shards.kubernetes.nodes import NodeWatch
 from nexus.shards.kubernetes.pods import (
     JOB_UID_LABEL,
     PodState,
+    current_warnings,
     is_pulling,
     read_pod,
-    standing_complaints,
-    trouble_named_in,
+    reason_named_in,
     was_last_pod_stopped,
 )
 from nexus.shards.kubernetes.status import has_ended, newest_of, read_job, state_of
@@ -35,7 +35,7 @@ from nexus.shards.protocol import (
     NodeReport,
     OutdatedJob,
     ShardUnavailable,
-    Sighting,
+    WatchUpdate,
 )
 from nexus.templates.job import Manifest
 from nexus.templates.labels import ANY_RUN, ASSIGNED_AT, FINISHED, INSTALLATION, attempt_of, is_outdated
@@ -43,14 +43,14 @@ from nexus.templates.labels import ANY_RUN, ASSIGNED_AT, FINISHED, INSTALLATION,
 T = TypeVar("T")
 
 MAX_SELECTED = 50
-IN_DOUBT = (Verdict.INTERRUPTED, Verdict.UNKNOWN)
+IN_DOUBT = (JobResult.INTERRUPTED, JobResult.UNKNOWN)
 
 
 class KubernetesShard:
     def __init__(self, terms: ShardTerms, cluster: Cluster, namespace: str, installation: str) -> None:
         self.terms = terms
         self.calls_per_second = cluster.calls_per_second
-        self.shelf = Shelf(cluster, namespace)
+        self.object_cache = ObjectCache(cluster, namespace)
         self._cluster = cluster
         self._namespace = namespace
         self._reserved = ReservedObjects(cluster, namespace)
@@ -95,11 +95,11 @@ class KubernetesShard:
         if record is None or record.state.attempt != attempt:
             return None
         pods = self._list_pods(record.state.uid)
-        state = state_of(record, pods, lambda uid: standing_complaints(self._list_events(uid)))
+        state = state_of(record, pods, lambda uid: current_warnings(self._list_events(uid)))
         state = self._with_stop_events(state)
-        pod, kind = newest_of(pods), state.setback and state.setback.kind
-        if pod and kind is Trouble.IMAGE_PULL and is_pulling(self._list_events(pod.uid)):
-            return structs.replace(state, setback=None, message="Its image is being pulled.")
+        pod, kind = newest_of(pods), state.condition and state.condition.kind
+        if pod and kind is Reason.IMAGE_PULL and is_pulling(self._list_events(pod.uid)):
+            return structs.replace(state, condition=None, message="Its image is being pulled.")
         return state
 
     def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
@@ -139,19 +139,19 @@ class KubernetesShard:
         except ClusterError as error:
             raise _unavailable(error) from None
 
-    def watch(self) -> Iterator[Sighting]:
+    def watch(self) -> Iterator[WatchUpdate]:
         examined: set[str] = set()
-        for sighting in self._watch.sightings():
-            if sighting.is_listing:
-                examined &= {job.uid for job in sighting.jobs}
+        for update in self._watch.updates():
+            if update.is_listing:
+                examined &= {job.uid for job in update.jobs}
             try:
-                jobs = self._with_last_pods(sighting.jobs, examined)
+                jobs = self._with_last_pods(update.jobs, examined)
             except ShardUnavailable:
-                jobs = [self._postponed(job) if job.verdict in IN_DOUBT else job for job in sighting.jobs]
-            yield (sighting := structs.replace(sighting, jobs=jobs))
+                jobs = [self._postponed(job) if job.result in IN_DOUBT else job for job in update.jobs]
+            yield (update := structs.replace(update, jobs=jobs))
             with suppress(ShardUnavailable):
-                for job in sighting.jobs:
-                    if job.verdict is None and job.setback:
+                for job in update.jobs:
+                    if job.result is None and job.condition:
                         self._stop_sidecars(job.uid)
                 # The garbage collector would give them a grace period, in which they run.
                 for job_uid in self._watch.take_stragglers():
@@ -163,13 +163,13 @@ class KubernetesShard:
     def close(self) -> None:
         self._node_watch.close()
         self._watch.close()
-        self.shelf.close()
+        self.object_cache.close()
         self._cluster.close()
 
     def _with_last_pods(self, jobs: Sequence[JobState], examined: set[str]) -> list[JobState]:
         """The watch of the pods, which know how a Job ended, may lag behind that of the Jobs."""
-        failed = {job.uid for job in jobs if job.ended and job.verdict is not Verdict.SUCCEEDED} - examined
-        wanted = failed | {job.uid for job in jobs if job.verdict in IN_DOUBT}
+        failed = {job.uid for job in jobs if job.ended and job.result is not JobResult.SUCCEEDED} - examined
+        wanted = failed | {job.uid for job in jobs if job.result in IN_DOUBT}
         pods: dict[str, list[PodState]] = {uid: [] for uid in wanted}
         # For many, one list of all our pods is cheaper than a selector that names each Job.
         selector = f"{JOB_UID_LABEL} in ({','.join(wanted)})" if len(wanted) <= MAX_SELECTED else self._ours
@@ -183,16 +183,16 @@ class KubernetesShard:
 
     def _with_stop_events(self, job: JobState) -> JobState:
         """A pod that was evicted while nobody watched is gone, but its events stay for an hour."""
-        if job.verdict is not Verdict.UNKNOWN:
+        if job.result is not JobResult.UNKNOWN:
             return job
         of_container = {"fieldSelector": f"involvedObject.fieldPath=spec.containers{{{job.attempt.run_id}}}"}
         events = self._list_if_allowed("events", of_container, dict)
         is_stopped = was_last_pod_stopped(events, job.attempt.job_name)
-        return structs.replace(job, verdict=Verdict.INTERRUPTED) if is_stopped else job
+        return structs.replace(job, result=JobResult.INTERRUPTED) if is_stopped else job
 
     def _postponed(self, job: JobState) -> JobState:
         self._watch.show_again(job.uid)
-        return structs.replace(job, verdict=None, ended=False)
+        return structs.replace(job, result=None, ended=False)
 
     def _kill_pods(self, job_uid: str) -> None:
         """Costly: the API server goes through all of the namespace's pods."""
@@ -247,7 +247,7 @@ class KubernetesShard:
 
 
 def _unavailable(error: ClusterError) -> ShardUnavailable:
-    if error.status == 403 and trouble_named_in(str(error)) in (Trouble.QUOTA, Trouble.BEYOND_QUOTA):
+    if error.status == 403 and reason_named_in(str(error)) in (Reason.QUOTA, Reason.BEYOND_QUOTA):
         return ShardUnavailable(f"the namespace's quota is full: {error}")
     if error.status == 403 and " cannot " in str(error):
         return ShardUnavailable(f"the kubeconfig lacks a right: {error}")

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterable
 from msgspec import Struct, structs
 
 from nexus.kube.cluster import Object
-from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
-from nexus.shards.kubernetes.pods import Complaint, PodState
+from nexus.runs.jobs import Condition, JobResult, JobState, Reason
+from nexus.shards.kubernetes.pods import PodState, WarningEvent
 from nexus.templates.labels import ASSIGNED_AT, FINISHED, attempt_of
 
-_FAILURES = {"DeadlineExceeded": Verdict.OUT_OF_TIME, "BackoffLimitExceeded": Verdict.OUT_OF_RETRIES}
+_FAILURES = {"DeadlineExceeded": JobResult.OUT_OF_TIME, "BackoffLimitExceeded": JobResult.OUT_OF_RETRIES}
 
 
 class JobRecord(Struct, frozen=True):
@@ -28,22 +28,22 @@ def read_job(job: Object, installation: str) -> JobRecord | None:
     conditions = {
         entry["type"]: entry for entry in status.get("conditions") or () if entry["status"] == "True"
     }
-    verdict, message = None, None
+    result, message = None, None
     # The second of each pair is set as soon as the matter is decided, the first once the pods have stopped.
     if "Complete" in conditions or "SuccessCriteriaMet" in conditions:
-        verdict = Verdict.SUCCEEDED
+        result = JobResult.SUCCEEDED
     elif failure := conditions.get("Failed") or conditions.get("FailureTarget"):
-        verdict = _FAILURES.get(failure.get("reason"), Verdict.FATAL_EXIT)
+        result = _FAILURES.get(failure.get("reason"), JobResult.FATAL_EXIT)
         limit = {
-            Verdict.OUT_OF_TIME: f" (deadlineSeconds is {spec.get('activeDeadlineSeconds')})",
-            Verdict.OUT_OF_RETRIES: f" (maximumRetries is {spec.get('backoffLimit')})",
-        }.get(verdict, "")
+            JobResult.OUT_OF_TIME: f" (deadlineSeconds is {spec.get('activeDeadlineSeconds')})",
+            JobResult.OUT_OF_RETRIES: f" (maximumRetries is {spec.get('backoffLimit')})",
+        }.get(result, "")
         message = f"{failure.get('message') or failure.get('reason')}{limit}."
     state = JobState(
         attempt,
         job["metadata"]["uid"],
         started=bool(status.get("ready") or status.get("succeeded")),
-        verdict=verdict,
+        result=result,
         ended=has_ended(job),
         message=message,
         failures=status.get("failed") or 0,
@@ -71,40 +71,40 @@ def newest_of(pods: Iterable[PodState]) -> PodState | None:
 
 
 def state_of(
-    job: JobRecord, pods: Collection[PodState], complaints_about: Callable[[str], Iterable[Complaint]]
+    job: JobRecord, pods: Collection[PodState], warnings_about: Callable[[str], Iterable[WarningEvent]]
 ) -> JobState:
     state, pod = job.state, newest_of(pods)
-    succeeded = [each for each in pods if each.exit_code == 0 and each.exited_unbidden]
-    if state.verdict is Verdict.SUCCEEDED:
+    succeeded = [each for each in pods if each.exit_code == 0 and each.exited_by_itself]
+    if state.result is JobResult.SUCCEEDED:
         return state if succeeded else _doubtful_success(job, pod)
     started = state.started or any(each.started for each in pods)
     # A sidecar that lives on would keep the Job from completing, and one that fails would have it retried.
     if any(each.has_live_sidecar or each.has_failed for each in succeeded):
-        return structs.replace(state, started=True, verdict=Verdict.SUCCEEDED, message=None)
-    setback = _setback_of(pod, job, complaints_about) if pod else None
-    refusal = max(complaints_about(state.uid), key=lambda complaint: complaint.at, default=None)
+        return structs.replace(state, started=True, result=JobResult.SUCCEEDED, message=None)
+    condition = _condition_of(pod, job, warnings_about) if pod else None
+    refusal = max(warnings_about(state.uid), key=lambda warning: warning.at, default=None)
     needs_a_pod = not job.has_active_pod and (pod is None or pod.is_deleted or pod.exit_code is not None)
     if refusal and needs_a_pod and (pod is None or refusal.at > pod.created):
-        setback = refusal.setback if state.verdict in (None, Verdict.OUT_OF_TIME) else setback
-    message = state.message or (pod.activity if pod and not setback else None)
-    return structs.replace(state, started=started, message=message, setback=setback)
+        condition = refusal.condition if state.result in (None, JobResult.OUT_OF_TIME) else condition
+    message = state.message or (pod.activity if pod and not condition else None)
+    return structs.replace(state, started=started, message=message, condition=condition)
 
 
 def _doubtful_success(job: JobRecord, pod: PodState | None) -> JobState:
     """Kubernetes completes a Job on exit code 0, even if that was the answer to an eviction's SIGTERM."""
     if job.is_being_deleted or job.state.gone:
-        return structs.replace(job.state, verdict=None, ended=False)
+        return structs.replace(job.state, result=None, ended=False)
     is_interrupted = pod is not None and pod.exit_code == 0 and not pod.has_failed
-    return structs.replace(job.state, verdict=Verdict.INTERRUPTED if is_interrupted else Verdict.UNKNOWN)
+    return structs.replace(job.state, result=JobResult.INTERRUPTED if is_interrupted else JobResult.UNKNOWN)
 
 
-def _setback_of(
-    pod: PodState, job: JobRecord, complaints_about: Callable[[str], Iterable[Complaint]]
-) -> Setback | None:
-    if pod.setback is None:
-        mounts = complaints_about(pod.uid) if pod.awaits_volumes else ()
-        return next((complaint.setback for complaint in mounts if complaint.setback), None)
-    is_transient = pod.exit_code in job.transient_codes and pod.exited_unbidden
-    if pod.setback.kind is Trouble.EXIT and is_transient and job.state.verdict is not Verdict.FATAL_EXIT:
-        return structs.replace(pod.setback, kind=Trouble.TRANSIENT_EXIT)
-    return pod.setback
+def _condition_of(
+    pod: PodState, job: JobRecord, warnings_about: Callable[[str], Iterable[WarningEvent]]
+) -> Condition | None:
+    if pod.condition is None:
+        mounts = warnings_about(pod.uid) if pod.awaits_volumes else ()
+        return next((warning.condition for warning in mounts if warning.condition), None)
+    is_transient = pod.exit_code in job.transient_codes and pod.exited_by_itself
+    if pod.condition.kind is Reason.EXIT and is_transient and job.state.result is not JobResult.FATAL_EXIT:
+        return structs.replace(pod.condition, kind=Reason.TRANSIENT_EXIT)
+    return pod.condition

@@ -11,15 +11,18 @@ from msgspec import structs
 
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.kube.informer import Changed, Listed, follow
-from nexus.runs.jobs import JobState, Trouble
-from nexus.shards.kubernetes.pods import Complaint, PodState, is_overdue, node_lost, read_event, read_pod
+from nexus.runs.jobs import JobState, Reason
+from nexus.shards.kubernetes.pods import PodState, WarningEvent, is_overdue, node_lost, read_event, read_pod
 from nexus.shards.kubernetes.status import JobRecord, newest_of, read_job, state_of
-from nexus.shards.protocol import GATHER_SECONDS, TICK_SECONDS, Sighting
+from nexus.shards.protocol import GATHER_SECONDS, TICK_SECONDS, WatchUpdate
 from nexus.templates.labels import INSTALLATION
 
 log = structlog.get_logger()
 
-COMPLAINTS = ("involvedObject.kind=Job,reason=FailedCreate", "involvedObject.kind=Pod,reason=FailedMount")
+WARNING_SELECTORS = (
+    "involvedObject.kind=Job,reason=FailedCreate",
+    "involvedObject.kind=Pod,reason=FailedMount",
+)
 MAX_DEPARTED = 1000
 
 
@@ -38,10 +41,10 @@ class JobWatch:
             partial(self._follow, f"{core_path}/pods", ours, read_pod, self._on_pod),
         ]
         # For each selector: by the UID of what is complained about, then by the event's name.
-        self._complaints: list[dict[str, dict[str, Complaint]]] = []
-        for selector in COMPLAINTS:
-            self._complaints.append({})
-            on_event = partial(self._on_complaint, self._complaints[-1])
+        self._warnings: list[dict[str, dict[str, WarningEvent]]] = []
+        for selector in WARNING_SELECTORS:
+            self._warnings.append({})
+            on_event = partial(self._on_warning, self._warnings[-1])
             self._unstarted.append(
                 partial(
                     self._follow, f"{core_path}/events", {"fieldSelector": selector}, read_event, on_event
@@ -54,10 +57,10 @@ class JobWatch:
         self._changed: set[str] = set()
         self._departed: dict[str, set[str]] = {}  # Deleted Jobs, with the pods that had started by then.
         self._with_stragglers: set[str] = set()
-        self._health: Sighting | None = None  # The last listing or outage.
+        self._health: WatchUpdate | None = None  # The last listing or outage.
         self._health_is_news = False
 
-    def sightings(self) -> Iterator[Sighting]:
+    def updates(self) -> Iterator[WatchUpdate]:
         with self._news:
             self._health_is_news = self._health is not None
             while self._unstarted:
@@ -69,9 +72,9 @@ class JobWatch:
                 )
                 if self._stop.is_set():
                     return
-                sighting, taken_at = self._take(), time.monotonic()
-            yield sighting
-            if sighting.jobs:
+                update, taken_at = self._take(), time.monotonic()
+            yield update
+            if update.jobs:
                 self._stop.wait(taken_at + GATHER_SECONDS - time.monotonic())
 
     def is_reachable(self) -> bool:
@@ -106,20 +109,19 @@ class JobWatch:
                 return job
             known = self._pods.get(job.uid, {})
             merged = known | {pod.uid: _following(known.get(pod.uid), pod) for pod in pods}
-            return state_of(record, merged.values(), self._complaints_about)
+            return state_of(record, merged.values(), self._warnings_about)
 
     def close(self) -> None:
         with self._news:
             self._stop.set()
             self._news.notify_all()
 
-    def _take(self) -> Sighting:
+    def _take(self) -> WatchUpdate:
         self._note_overdue_pods()
-        health = self._health if self._health_is_news and self._health else Sighting()
+        health = self._health if self._health_is_news and self._health else WatchUpdate()
         uids = self._jobs.keys() if health.is_listing else self._changed & self._jobs.keys()
         jobs = [
-            state_of(self._jobs[uid], self._pods.get(uid, {}).values(), self._complaints_about)
-            for uid in uids
+            state_of(self._jobs[uid], self._pods.get(uid, {}).values(), self._warnings_about) for uid in uids
         ]
         for job in jobs:
             if job.gone:
@@ -132,17 +134,17 @@ class JobWatch:
         """A pod on a dead node is never reported to have stopped, so only the clock can tell."""
         for pod in [pod for pod in self._stopping.values() if is_overdue(pod, time.time())]:
             del self._stopping[pod.uid]
-            self._remember(structs.replace(pod, setback=node_lost(pod.name, pod.node)))
+            self._remember(structs.replace(pod, condition=node_lost(pod.name, pod.node)))
 
     def _on_job(self, event: Listed[JobRecord | None] | Changed[JobRecord | None] | ClusterError) -> None:
         match event:
             case ClusterError():
-                self._health, self._health_is_news = Sighting(problem=str(event)), True
+                self._health, self._health_is_news = WatchUpdate(problem=str(event)), True
             case Listed(jobs):
                 # A deleted Job that has not been handed over yet may carry its outcome.
                 unreported = [job for job in self._jobs.values() if job.state.gone]
                 self._jobs = {job.state.uid: job for job in (*unreported, *jobs) if job}
-                self._health, self._health_is_news = Sighting(is_listing=True), True
+                self._health, self._health_is_news = WatchUpdate(is_listing=True), True
             case Changed(JobRecord(state) as job, deleted):
                 self._jobs[state.uid] = structs.replace(job, state=structs.replace(state, gone=deleted))
                 self._changed.add(state.uid)
@@ -186,28 +188,28 @@ class JobWatch:
                     if each.is_deleted and each is not kept:
                         self._forget_pod(each)
 
-    def _on_complaint(
+    def _on_warning(
         self,
-        known: dict[str, dict[str, Complaint]],
-        event: Listed[Complaint] | Changed[Complaint] | ClusterError,
+        known: dict[str, dict[str, WarningEvent]],
+        event: Listed[WarningEvent] | Changed[WarningEvent] | ClusterError,
     ) -> None:
         match event:
             case ClusterError():
                 log.debug("events_not_watched", reason=str(event))
-            case Listed(complaints):
+            case Listed(warnings):
                 known.clear()
-                for complaint in complaints:
-                    self._on_complaint(known, Changed(complaint, deleted=False))
-            case Changed(complaint, deleted=False):
-                known.setdefault(complaint.subject_uid, {})[complaint.name] = complaint
-                self._changed.add(self._job_of_pod.get(complaint.subject_uid, complaint.subject_uid))
-            case Changed(complaint):
-                known.get(complaint.subject_uid, {}).pop(complaint.name, None)
-                if not known.get(complaint.subject_uid):
-                    known.pop(complaint.subject_uid, None)
+                for warning in warnings:
+                    self._on_warning(known, Changed(warning, deleted=False))
+            case Changed(warning, deleted=False):
+                known.setdefault(warning.subject_uid, {})[warning.name] = warning
+                self._changed.add(self._job_of_pod.get(warning.subject_uid, warning.subject_uid))
+            case Changed(warning):
+                known.get(warning.subject_uid, {}).pop(warning.name, None)
+                if not known.get(warning.subject_uid):
+                    known.pop(warning.subject_uid, None)
 
-    def _complaints_about(self, uid: str) -> list[Complaint]:
-        return [complaint for known in self._complaints for complaint in known.get(uid, {}).values()]
+    def _warnings_about(self, uid: str) -> list[WarningEvent]:
+        return [warning for known in self._warnings for warning in known.get(uid, {}).values()]
 
     def _remember(self, pod: PodState) -> None:
         before = self._pods[pod.job_uid].get(pod.uid)
@@ -217,7 +219,7 @@ class JobWatch:
             self._changed.add(pod.job_uid)
             self._note_if_straggler(pod)
             self._stopping.pop(pod.uid, None)
-            if pod.stop_by and not (pod.setback and pod.setback.kind is Trouble.NODE_LOST):
+            if pod.stop_by and not (pod.condition and pod.condition.kind is Reason.NODE_LOST):
                 self._stopping[pod.uid] = pod
 
     def _forget_pod(self, pod: PodState) -> None:
@@ -235,8 +237,8 @@ def _following(before: PodState | None, pod: PodState) -> PodState:
     """A deleted pod no longer shows what it was waiting for, nor whether it had ended by then."""
     if before is None:
         return pod
-    if before.exited_unbidden:
-        pod = structs.replace(pod, exited_unbidden=True)
-    if pod.is_deleted and not (pod.setback or pod.started):
-        pod = structs.replace(pod, setback=before.setback)
+    if before.exited_by_itself:
+        pod = structs.replace(pod, exited_by_itself=True)
+    if pod.is_deleted and not (pod.condition or pod.started):
+        pod = structs.replace(pod, condition=before.condition)
     return pod

@@ -18,7 +18,7 @@ _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _CHECK_URL = "{NEXUS__CLIENT__RECEIVER}/algorithm/v1/check/{NEXUS__ALGORITHM_NAME}/requests/{NEXUS_RUN_ID}"
 
 
-def order_for(job: Manifest, folder: Path, namespace: str) -> dict[str, Any]:
+def process_spec_of(job: Manifest, folder: Path, namespace: str) -> dict[str, Any]:
     spec = job["spec"]
     container = spec["template"]["spec"]["containers"][0]
     variables = _variables(

@@ -18,13 +18,13 @@ import structlog
 
 from nexus.admission.capacity import ShardTerms
 from nexus.disk import is_full
-from nexus.runs.jobs import JobState, Setback, Trouble, Verdict
+from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.logs import LogLimit
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.local import shim, tree
 from nexus.shards.local.output import Outputs
-from nexus.shards.local.process_spec import order_for
+from nexus.shards.local.process_spec import process_spec_of
 from nexus.shards.local.shim import LAST_LINES_BYTES, is_locked
 from nexus.shards.protocol import (
     TICK_SECONDS,
@@ -33,7 +33,7 @@ from nexus.shards.protocol import (
     NodeReport,
     OutdatedJob,
     ShardUnavailable,
-    Sighting,
+    WatchUpdate,
 )
 from nexus.templates.job import Manifest
 from nexus.templates.labels import ASSIGNED_AT, attempt_of, is_outdated
@@ -45,15 +45,15 @@ STOP_SECONDS = 1
 START_SECONDS = 10
 
 # Python starts without its site packages, which is faster, so it has to be told where this package is.
-_FORKER = f"import sys; sys.path.append(sys.argv[1]); from {shim.__name__} import main; main()"
+_FORK_SERVER = f"import sys; sys.path.append(sys.argv[1]); from {shim.__name__} import main; main()"
 
 
 class _Status(msgspec.Struct):
     uid: str
     labels: dict[str, str]
-    runner: int
+    shim: int = msgspec.field(name="runner")
     group: int | None = None
-    verdict: Verdict | None = None
+    result: JobResult | None = msgspec.field(default=None, name="verdict")
     ended: bool = False
     message: str | None = None
     exit_code: int | None = None  # Of the last try, unless another has begun.
@@ -63,7 +63,7 @@ class _Status(msgspec.Struct):
 
 
 class LocalShard:
-    shelf = None
+    object_cache = None
     calls_per_second = math.inf
 
     def __init__(
@@ -77,23 +77,27 @@ class LocalShard:
         self.terms = terms
         self._namespace = namespace
         self._installation = installation
-        self._jobs, self._bell = folder.absolute() / "jobs", folder.absolute() / "bell"
+        self._jobs, self._notification_pipe = folder.absolute() / "jobs", folder.absolute() / "bell"
         self._jobs.mkdir(parents=True, exist_ok=True)
         self.logs = Outputs(folder.absolute() / "output", self._jobs)
         self._file_sizes = {"first_file_bytes": log_limit.size, "later_file_bytes": log_limit.tail}
         self._unreadable: set[str] = set()
         with suppress(FileExistsError):
-            os.mkfifo(self._bell)
+            os.mkfifo(self._notification_pipe)
         self._closed = False
-        self._forker: subprocess.Popen[bytes] | None = None
-        self._forker_lock = threading.Lock()
+        self._fork_server: subprocess.Popen[bytes] | None = None
+        self._fork_server_lock = threading.Lock()
 
     def create(self, job: Manifest, folder: str | None) -> str:
         name = job["metadata"]["name"]
         if (status := self._status(name)) is None:
-            order = order_for(job, Path(folder or Path.cwd()), self._namespace)
-            paths = {"home": self._jobs / name, "output": self.logs.path(name), "bell": self._bell}
-            self._send(order | self._file_sizes | {key: str(path) for key, path in paths.items()})
+            spec = process_spec_of(job, Path(folder or Path.cwd()), self._namespace)
+            paths = {
+                "home": self._jobs / name,
+                "output": self.logs.path(name),
+                "bell": self._notification_pipe,
+            }
+            self._send(spec | self._file_sizes | {key: str(path) for key, path in paths.items()})
             if (status := self._status(name)) is None:
                 cause = ": its disk is full" if is_full(self._jobs) else ""
                 raise ShardUnavailable(f"the process could not be set up in {self._jobs}{cause}")
@@ -115,7 +119,7 @@ class LocalShard:
                 (self._jobs / attempt.job_name / shim.FINISHED_FILE).touch()
             except OSError as error:
                 raise ShardUnavailable(str(error)) from None
-            shim.ring(self._bell, attempt.job_name)
+            shim.notify_server(self._notification_pipe, attempt.job_name)
         return True
 
     def inventory(self) -> list[AnyJob]:
@@ -134,23 +138,23 @@ class LocalShard:
         # The locks prove that these process ids are still the Job's, and have not been reused.
         if is_locked(home / shim.LOCK_FILE):
             with suppress(ProcessLookupError):
-                os.kill(status.runner, signal.SIGTERM)
+                os.kill(status.shim, signal.SIGTERM)
             give_up = time.monotonic() + STOP_SECONDS
             while is_locked(home / shim.LOCK_FILE):
                 if time.monotonic() > give_up:
                     return False
                 time.sleep(0.005)
         elif status.group and not status.ended and is_locked(output):
-            tree.send(tree.members(status.runner), signal.SIGKILL)
+            tree.send(tree.members(status.shim), signal.SIGKILL)
         with suppress(FileNotFoundError):
             shutil.rmtree(home)
         return True
 
-    def watch(self) -> Iterator[Sighting]:
+    def watch(self) -> Iterator[WatchUpdate]:
         # Open for writing too, so that it does not read as closed between one runner and the next.
-        with os.fdopen(os.open(self._bell, os.O_RDWR), "rb", buffering=0) as bell:
+        with os.fdopen(os.open(self._notification_pipe, os.O_RDWR), "rb", buffering=0) as notification_pipe:
             news = select.poll()  # `select.select` refuses a file whose number is above 1,023.
-            news.register(bell, select.POLLIN)
+            news.register(notification_pipe, select.POLLIN)
             ended: set[str] = set()
             next_listing = 0.0
             while not self._closed:
@@ -162,54 +166,54 @@ class LocalShard:
                     names = present - ended
                     self._unreadable &= present
                 elif news.poll(TICK_SECONDS * 1000):
-                    names = set(bell.read(1 << 16).decode(errors="replace").split())
+                    names = set(notification_pipe.read(1 << 16).decode(errors="replace").split())
                 else:
                     names = set()
                 jobs = [job for job in map(self._state_if_readable, names) if job]
                 ended.update(job.attempt.job_name for job in jobs if job.ended)
-                yield Sighting(jobs, is_listing)
+                yield WatchUpdate(jobs, is_listing)
 
     def watch_nodes(self) -> Iterator[NodeReport]:
         return iter(())
 
     def close(self) -> None:
         self._closed = True
-        shim.ring(self._bell, "")
-        with self._forker_lock:
-            self._end_forker()
+        shim.notify_server(self._notification_pipe, "")
+        with self._fork_server_lock:
+            self._end_fork_server()
 
-    def _send(self, order: dict[str, object]) -> None:
+    def _send(self, spec: dict[str, object]) -> None:
         """Returns once the Job exists, or has failed to."""
-        with self._forker_lock:
+        with self._fork_server_lock:
             if self._closed:
                 raise ShardUnavailable("the server is stopping")
             try:
-                self._forker = self._forker or subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-c", _FORKER, Path(__file__).parents[3]],
+                self._fork_server = self._fork_server or subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-c", _FORK_SERVER, Path(__file__).parents[3]],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     env={"LC_ALL": "C.UTF-8"},
                     start_new_session=True,
                 )
-                assert self._forker.stdin
-                assert self._forker.stdout
-                self._forker.stdin.write(msgspec.json.encode(order) + b"\n")
-                self._forker.stdin.flush()
+                assert self._fork_server.stdin
+                assert self._fork_server.stdout
+                self._fork_server.stdin.write(msgspec.json.encode(spec) + b"\n")
+                self._fork_server.stdin.flush()
                 answer = select.poll()
-                answer.register(self._forker.stdout, select.POLLIN)
+                answer.register(self._fork_server.stdout, select.POLLIN)
                 if not answer.poll(START_SECONDS * 1000):
-                    self._forker.kill()
+                    self._fork_server.kill()
                     raise TimeoutError(f"the process that starts them gave no answer in {START_SECONDS} s")
-                if not self._forker.stdout.readline():
+                if not self._fork_server.stdout.readline():
                     raise BrokenPipeError("the process that starts them has died")
             except OSError as error:
-                self._end_forker()
+                self._end_fork_server()
                 raise ShardUnavailable(f"cannot start processes: {error}") from None
 
-    def _end_forker(self) -> None:
-        forker, self._forker = self._forker, None
-        if forker:
-            with suppress(BrokenPipeError), forker:  # Leaving closes its input, which ends it.
+    def _end_fork_server(self) -> None:
+        fork_server, self._fork_server = self._fork_server, None
+        if fork_server:
+            with suppress(BrokenPipeError), fork_server:  # Leaving closes its input, which ends it.
                 pass
 
     def _status(self, name: str) -> _Status | None:
@@ -245,22 +249,22 @@ class LocalShard:
             attempt,
             status.uid,
             True,
-            status.verdict,
+            status.result,
             status.ended,
             abandoned,
             status.message,
-            self._setback(name, status),
+            self._condition(name, status),
             status.failures,
             (self._jobs / name / shim.FINISHED_FILE).exists(),
             status.labels.get(ASSIGNED_AT),
         )
 
-    def _setback(self, name: str, status: _Status) -> Setback | None:
-        if status.verdict is Verdict.SUCCEEDED or not (status.verdict or status.exit_code):
+    def _condition(self, name: str, status: _Status) -> Condition | None:
+        if status.result is JobResult.SUCCEEDED or not (status.result or status.exit_code):
             return None
-        kind = Trouble.TRANSIENT_EXIT if status.is_transient else Trouble.EXIT
+        kind = Reason.TRANSIENT_EXIT if status.is_transient else Reason.EXIT
         text = f"The process exited with code {status.exit_code}." if status.exit_code else ""
         last_lines = (
             self.logs.tail(name, LAST_LINES_BYTES - len(status.unwritten.encode())) + status.unwritten
         )
-        return Setback(kind, text, last_lines, status.exit_code)
+        return Condition(kind, text, last_lines, status.exit_code)

@@ -45,10 +45,10 @@ READ_BYTES = 1 << 20
 OVERFLOW_BYTES_PER_SECOND = 32 << 20
 
 
-class Runner:
-    def __init__(self, order: dict[str, Any], spool: Spool, output_lock: int) -> None:
-        self._order = order
-        self._home = Path(order["home"])
+class Shim:
+    def __init__(self, spec: dict[str, Any], spool: Spool, output_lock: int) -> None:
+        self._spec = spec
+        self._home = Path(spec["home"])
         self._spool = spool
         self._output_lock = output_lock
         self._output: int | None = None  # The pipe from the current process.
@@ -56,8 +56,8 @@ class Runner:
         self._process: subprocess.Popen[bytes] | None = None
         self._known: set[int] = set()
         self._is_published = False
-        self._status = {"uid": os.urandom(16).hex(), "labels": order["labels"], "runner": os.getpid()}
-        self._deadline = time.monotonic() + (order["deadline_seconds"] or float("inf"))
+        self._status = {"uid": os.urandom(16).hex(), "labels": spec["labels"], "runner": os.getpid()}
+        self._deadline = time.monotonic() + (spec["deadline_seconds"] or float("inf"))
         self._removed = False
         self._wakeups, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -85,7 +85,7 @@ class Runner:
 
     def await_output(self) -> None:
         """Wait until a full disk has taken the last output, or the server has given that up."""
-        self._wait(float("inf"), lambda: not (self._spool.unwritten and Path(self._order["output"]).exists()))
+        self._wait(float("inf"), lambda: not (self._spool.unwritten and Path(self._spec["output"]).exists()))
 
     def _write_status(self, name: str, mode: str) -> None:
         last_lines = self._spool.unwritten[-LAST_LINES_BYTES:].decode(errors="replace")
@@ -93,7 +93,7 @@ class Runner:
             draft.write(json.dumps(self._status | {"unwritten": last_lines}))
         (self._home / name).replace(self._home / STATUS_FILE)
         self._is_published = True
-        ring(self._order["bell"], self._home.name)
+        notify_server(self._spec["bell"], self._home.name)
 
     def run(self) -> None:
         failures, pause = 0, FIRST_PAUSE_SECONDS
@@ -107,12 +107,12 @@ class Runner:
                 continue
             if code == 0:
                 return self.publish(verdict="succeeded", ended=True)
-            if code in self._order["fatal_codes"]:
+            if code in self._spec["fatal_codes"]:
                 return self.publish(verdict="fatal-exit", ended=True, exit_code=code)
-            is_transient = code in self._order["transient_codes"]
+            is_transient = code in self._spec["transient_codes"]
             failures += not is_transient
-            if failures > self._order["retries"]:
-                message = f"It failed too often (maximumRetries is {self._order['retries']})."
+            if failures > self._spec["retries"]:
+                message = f"It failed too often (maximumRetries is {self._spec['retries']})."
                 return self.publish(verdict="out-of-retries", ended=True, exit_code=code, message=message)
             self.publish(exit_code=code, is_transient=is_transient, failures=failures)
             self._wait(min(time.monotonic() + pause, self._deadline))
@@ -124,7 +124,7 @@ class Runner:
         import urllib.request  # It is slow to import, and most Jobs are never retried.
 
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with suppress(Exception), opener.open(self._order["check_url"], timeout=CHECK_SECONDS) as answer:
+        with suppress(Exception), opener.open(self._spec["check_url"], timeout=CHECK_SECONDS) as answer:
             return bool(json.load(answer)["is_processed"])
         return (self._home / FINISHED_FILE).exists()
 
@@ -136,9 +136,9 @@ class Runner:
         os.set_blocking(self._output, False)
         try:
             process = self._process = subprocess.Popen(
-                self._order["command"],
-                cwd=self._order["folder"],
-                env=self._order["environment"],
+                self._spec["command"],
+                cwd=self._spec["folder"],
+                env=self._spec["environment"],
                 stdout=sink,
                 stderr=sink,
                 process_group=0,
@@ -211,7 +211,7 @@ class Runner:
             self._output = None
 
     def _publish_deadline(self, *, ended: bool) -> None:
-        message = f"The Job was active for too long (deadlineSeconds is {self._order['deadline_seconds']})."
+        message = f"The Job was active for too long (deadlineSeconds is {self._spec['deadline_seconds']})."
         self.publish(verdict="out-of-time", ended=ended, message=message)
 
     def _wait(self, until: float, is_done: Callable[[], bool] = lambda: False) -> None:
@@ -242,9 +242,9 @@ class Runner:
         self._removed = True
 
 
-def ring(bell: str | Path, job_name: str) -> None:
+def notify_server(notification_pipe: str | Path, job_name: str) -> None:
     """Tell the server, if one is listening on the pipe, to look at a Job. It also lists them by itself."""
-    with suppress(OSError), os.fdopen(os.open(bell, os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
+    with suppress(OSError), os.fdopen(os.open(notification_pipe, os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
         pipe.write(f"{job_name}\n")
 
 
@@ -259,10 +259,10 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-def _become_runner(order: dict[str, Any], created: int) -> None:
+def _become_shim(spec: dict[str, Any], created: int) -> None:
     os.setsid()
     tree.adopt_orphans()
-    home, output = Path(order["home"]), Path(order["output"])
+    home, output = Path(spec["home"]), Path(spec["output"])
     home.mkdir(exist_ok=True)
     with (home / LOCK_FILE).open("w") as lock:
         try:
@@ -273,23 +273,23 @@ def _become_runner(order: dict[str, Any], created: int) -> None:
             return
         for path in (*later_files(output), output):  # A removed Job of the same name may have left them.
             path.unlink(missing_ok=True)
-        spool = Spool(output, order["first_file_bytes"], order["later_file_bytes"])
+        spool = Spool(output, spec["first_file_bytes"], spec["later_file_bytes"])
         # This second lock says that more output may come. The command inherits it, which shows that the
         # command lives on if its runner is killed.
         output_lock = os.open(output, os.O_RDONLY)
         fcntl.flock(output_lock, fcntl.LOCK_EX)
-        runner = Runner(order, spool, output_lock)
-        runner.create()
+        shim = Shim(spec, spool, output_lock)
+        shim.create()
         nowhere = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
             os.dup2(nowhere, stream)
         os.close(created)
         try:
-            runner.run()
+            shim.run()
         except Exception:
             spool.write(traceback.format_exc().encode())
-        runner.await_status()
-    runner.await_output()
+        shim.await_status()
+    shim.await_output()
     fcntl.flock(output_lock, fcntl.LOCK_UN)
 
 
@@ -301,7 +301,7 @@ def main() -> None:
         answer, created = os.pipe()
         if os.fork() == 0:
             try:
-                _become_runner(json.loads(line), created)
+                _become_shim(json.loads(line), created)
             except OSError as error:
                 print(f"A local Job could not be set up: {error}", file=sys.stderr)
             except Exception:

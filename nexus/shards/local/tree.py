@@ -23,20 +23,20 @@ def adopt_orphans() -> None:
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def members(runner: int, known: Collection[int] = ()) -> set[int]:
+def members(shim: int, known: Collection[int] = ()) -> set[int]:
     """The live processes that are in the runner's session or in `known`, and all their descendants."""
     children: dict[int, list[int]] = {}
     unvisited = []
     for pid, parent in _processes_in_proc() if ADOPTS_ORPHANS else _processes_from_ps():
         children.setdefault(parent, []).append(pid)
         with suppress(ProcessLookupError, PermissionError):
-            if pid in known or os.getsid(pid) == runner:
+            if pid in known or os.getsid(pid) == shim:
                 unvisited.append(pid)
     found = set()
     while unvisited:
         found.add(pid := unvisited.pop())
         unvisited += children.pop(pid, ())
-    return found - {runner}
+    return found - {shim}
 
 
 def send(pids: Collection[int], number: int) -> None:

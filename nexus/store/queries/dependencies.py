@@ -11,7 +11,7 @@ from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import dependencies, runs
 
 
-class Standing(IntEnum):
+class DependencyState(IntEnum):
     """The lowest among a run's dependencies decides."""
 
     BROKEN = 0
@@ -24,12 +24,12 @@ def add(tx: Transaction, upstreams_by_run: Mapping[str, Sequence[str]]) -> None:
     upstream_ids = sorted({run_id for each in upstreams_by_run.values() for run_id in each})
     mark = runs.update().values(has_dependents=True).returning(runs.c.id, runs.c.stage, runs.c.dry_run)
     standings = {
-        run_id: Standing.BROKEN if is_dry_run else _standing(Stage(stage))  # A dry run did no work.
+        run_id: DependencyState.BROKEN if is_dry_run else _standing(Stage(stage))  # A dry run did no work.
         for chunk in in_chunks(upstream_ids)
         for run_id, stage, is_dry_run in tx.execute(mark.where(runs.c.id.in_(chunk)))
     }
     rows = [
-        (run_id, position, upstream_id, int(standings.get(upstream_id, Standing.BROKEN)))
+        (run_id, position, upstream_id, int(standings.get(upstream_id, DependencyState.BROKEN)))
         for run_id, upstreams in upstreams_by_run.items()
         for position, upstream_id in enumerate(upstreams)
     ]
@@ -45,11 +45,11 @@ def note_end(tx: Transaction, upstream_ids: Sequence[str], stage: Stage) -> None
         tx.execute(runs.update().where(is_dependent, runs.c.finished_at.is_(None)).values(review_at=tx.now))
 
 
-def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, tuple[str, Standing]]:
+def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, tuple[str, DependencyState]]:
     """For each run that has one: a dependency that is broken or, failing that, one that is pending."""
     worst = (
         sa.select(dependencies.c.position)
-        .where(dependencies.c.run_id == runs.c.id, dependencies.c.standing < int(Standing.MET))
+        .where(dependencies.c.run_id == runs.c.id, dependencies.c.standing < int(DependencyState.MET))
         .order_by(dependencies.c.standing)
         .limit(1)
         .correlate(runs)
@@ -60,7 +60,7 @@ def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, tuple[str, S
         runs, found, (found.c.run_id == runs.c.id) & (found.c.position == worst)
     )
     return {
-        run_id: (upstream_id, Standing(standing))
+        run_id: (upstream_id, DependencyState(standing))
         for chunk in in_chunks(run_ids)
         for run_id, upstream_id, standing in tx.execute(query.where(runs.c.id.in_(chunk)))
     }
@@ -88,7 +88,7 @@ def count_of(tx: Transaction, run_id: str) -> int:
     return tx.execute(last).scalar() or 0
 
 
-def _standing(stage: Stage) -> Standing:
+def _standing(stage: Stage) -> DependencyState:
     if not stage.is_final:
-        return Standing.PENDING
-    return Standing.MET if stage is Stage.COMPLETED else Standing.BROKEN
+        return DependencyState.PENDING
+    return DependencyState.MET if stage is Stage.COMPLETED else DependencyState.BROKEN

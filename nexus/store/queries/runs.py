@@ -7,14 +7,14 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.access.rights import ANYONE, Caller
-from nexus.runs.records import Allowance, Attempt, AttemptId, Blob, Parent, Run
+from nexus.runs.records import Attempt, AttemptId, Blob, Parent, RetryBudget, Run
 from nexus.runs.stages import AttemptState, Stage
 from nexus.store.database import Transaction, in_chunks, unindexed
 from nexus.store.queries import history, lineage
 from nexus.store.schema import IS_IN_NAMED_QUEUE, attempts, configurations, results, runs
 from nexus.templates.models import DEFAULT_QUEUE
 
-_DERIVED = ("stage", "priority", "parent", "allowance", "attempt")
+_DERIVED = ("stage", "priority", "parent", "retry_budget", "attempt")
 _COPIED = [name for name in Run.__struct_fields__ if name not in _DERIVED]
 _ATTEMPT = [attempts.c[name] for name in ("number", *Attempt.__struct_fields__[1:])]
 CURRENT_ATTEMPT = (attempts.c.run_seq == runs.c.seq) & (attempts.c.number == runs.c.attempt)
@@ -135,7 +135,7 @@ def retag(tx: Transaction, run_id: str, tag: str | None) -> None:
 def reprioritise(tx: Transaction, run_id: str, priority: int) -> bool:
     """False if it no longer waits in its queue."""
     change = runs.update().where(
-        runs.c.id == run_id, runs.c.lane.is_not(None) | runs.c.held_lane.is_not(None)
+        runs.c.id == run_id, runs.c.lane.is_not(None) | runs.c.gated_lane.is_not(None)
     )
     is_waiting = bool(tx.execute(change.values(rank=-priority, modified_at=tx.now)).rowcount)
     if is_waiting:
@@ -146,11 +146,11 @@ def reprioritise(tx: Transaction, run_id: str, priority: int) -> bool:
 def back_in_line(lane: str) -> dict[str, Any]:
     """The values that put a run back in its queue or, if it is held since a restore, beside it."""
     is_held = runs.c.restored_at.is_not(None)
-    return {"lane": sa.case((~is_held, lane)), "held_lane": sa.case((is_held, lane))}
+    return {"lane": sa.case((~is_held, lane)), "gated_lane": sa.case((is_held, lane))}
 
 
-def allowance_of(retries: int | None, seconds: int | None) -> Allowance | None:
-    return None if retries is None else Allowance(retries, seconds)
+def retry_budget_of(retries: int | None, seconds: int | None) -> RetryBudget | None:
+    return None if retries is None else RetryBudget(retries, seconds)
 
 
 def is_visible_to(reader: Caller, *, is_narrowed: bool) -> sa.ColumnElement[bool]:
@@ -204,6 +204,6 @@ def _run(row: sa.Row[*tuple[Any, ...]]) -> Run:
         stage=Stage(stage),
         priority=-rank,
         parent=parent_id and Parent(parent_algorithm, parent_id),
-        allowance=allowance_of(retries, seconds),
+        retry_budget=retry_budget_of(retries, seconds),
         attempt=number and Attempt(AttemptId(row.id, number), shard, AttemptState(state), *rest),
     )

@@ -225,9 +225,9 @@ def _throttle(tx: Transaction, sweep_id: str, limit: int | None) -> None:
     """Its runs that are still in their queue go back to wait for a slot. Those with a shard fill one."""
     tx.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(max_parallel=limit))
     let_in = runs.update().where(
-        runs.c.sweep_id == sweep_id, runs.c.finished_at.is_(None), runs.c.held_lane.is_(None)
+        runs.c.sweep_id == sweep_id, runs.c.finished_at.is_(None), runs.c.gated_lane.is_(None)
     )
-    back = {"held_lane": runs.c.lane, "lane": None, "awaits_slot_of": sweep_id, "start_by": None}
+    back = {"gated_lane": runs.c.lane, "lane": None, "awaits_slot_of": sweep_id, "start_by": None}
     tx.execute(let_in.where(runs.c.attempt.is_(None)).values(**back, has_slot_of=None))
     tx.execute(let_in.values(has_slot_of=sweep_id))
 

@@ -15,7 +15,7 @@ _LET_IN_AT = (
     .where(history.c.run_seq == runs.c.seq, history.c.message.in_((LET_IN, GIVEN_A_SLOT)))
     .scalar_subquery()
 )
-_STINTS = (
+_RECORDS = (
     sa.select(
         *runs.c["id", "rank", "configuration_id"],
         *attempts.c["number", "queue", "requests", "assigned_at", "started_at", "ended_at"],
@@ -28,7 +28,7 @@ _STINTS = (
 )
 
 
-class Stint(Struct):
+class TraceRecord(Struct):
     """An attempt. One that has yet to start or to end is taken to do so now."""
 
     id: AttemptId
@@ -43,30 +43,32 @@ class Stint(Struct):
     ended_at: float
 
 
-def page(tx: Transaction, after_seq: int, last_seq: int, since: float) -> tuple[list[Stint], int | None]:
+def page(
+    tx: Transaction, after_seq: int, last_seq: int, since: float
+) -> tuple[list[TraceRecord], int | None]:
     """Those of the next runs, and the `seq` to go on from."""
     is_ahead = (runs.c.seq > after_seq) & (runs.c.seq <= last_seq)
     seqs = tx.execute(sa.select(runs.c.seq).where(is_ahead).order_by(runs.c.seq).limit(PAGE)).scalars().all()
     if not seqs:
         return [], None
-    stints: list[Stint] = []
+    trace_records: list[TraceRecord] = []
     for row in tx.execute(
-        _STINTS.where(attempts.c.run_seq.between(seqs[0], seqs[-1]), runs.c.received_at >= since)
+        _RECORDS.where(attempts.c.run_seq.between(seqs[0], seqs[-1]), runs.c.received_at >= since)
     ):
-        is_further = bool(stints) and stints[-1].id.run_id == row.id
+        is_further = bool(trace_records) and trace_records[-1].id.run_id == row.id
         ended_at = max(row.assigned_at, row.ended_at or tx.now)
-        stints.append(
-            Stint(
+        trace_records.append(
+            TraceRecord(
                 AttemptId(row.id, row.number),
                 row.parent,
                 row.configuration_id,
                 row.queue,
                 row.requests,
                 -row.rank,
-                min(row.assigned_at, stints[-1].ended_at if is_further else row.queued_at),
+                min(row.assigned_at, trace_records[-1].ended_at if is_further else row.queued_at),
                 row.assigned_at,
                 min(ended_at, max(row.assigned_at, row.started_at or ended_at)),
                 ended_at,
             )
         )
-    return stints, seqs[-1]
+    return trace_records, seqs[-1]

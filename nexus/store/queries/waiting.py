@@ -171,7 +171,7 @@ def open_attempts(tx: Transaction, assignments: Sequence[Assignment]) -> None:
     telemetry.passed(tx, Step.QUEUE, [row.received_at for row in leaving if row.attempt == 1])
     for seq, run_id, number, _ in leaving:
         rows.append(_attempt_row(by_seq[seq], number) | {"due_at": tx.now, "assigned_at": tx.now})
-        how = ", on ordinary resources since its tier has no room" * by_seq[seq].seat.has_fallen_back
+        how = ", on ordinary resources since its tier has no room" * by_seq[seq].constraints.has_fallen_back
         ids_by_note[f"Assigned to shard {by_seq[seq].shard}{how}."].append(run_id)
     if rows:
         tx.execute(_OPEN, rows)
@@ -188,6 +188,6 @@ def _attempt_row(assignment: Assignment, number: int) -> dict[str, object]:
         "queue": assignment.queue,
         "requests": msgspec.json.encode(assignment.requests, order="sorted").decode(),
         "node": assignment.node,
-        "seat": assignment.seat,
+        "constraints": assignment.constraints,
         "placement": msgspec.json.encode(assignment.explanation).decode(),
     }

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from nexus.runs.jobs import Trouble
+from nexus.runs.jobs import Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction, in_chunks
@@ -21,8 +21,8 @@ class Recorded(Struct, frozen=True):
     note: str | None
     claimed_by: str | None
     claims: int
-    trouble: str | None
-    verdict_due_at: float | None
+    reason_code: str | None
+    result_due_at: float | None
     kept_until: float | None
     assigned_at: float | None
     launched_at: float | None
@@ -35,7 +35,7 @@ class Recorded(Struct, frozen=True):
 
     @property
     def may_report(self) -> bool:
-        return self.state in LIVE or (self.state is AttemptState.ENDED and self.verdict_due_at is not None)
+        return self.state in LIVE or (self.state is AttemptState.ENDED and self.result_due_at is not None)
 
 
 # Matches the attempt that `key_of` names.
@@ -69,7 +69,7 @@ _SIGN_OF_LIFE = CHANGE_LIVE.values(
     started_at=sa.func.coalesce(attempts.c.started_at, sa.bindparam("now")),
     needs_log=True,
     note=None,
-    trouble=None,
+    reason_code=None,
 )
 
 
@@ -110,9 +110,9 @@ def set_failures(tx: Transaction, counts: Mapping[AttemptId, int]) -> None:
 
 
 def set_note(
-    tx: Transaction, which: Collection[AttemptId], note: str | None, trouble: Trouble | None
+    tx: Transaction, which: Collection[AttemptId], note: str | None, reason_code: Reason | None
 ) -> None:
-    change(tx, CHANGE_LIVE, which, note=note, trouble=trouble, trouble_since=trouble and tx.now)
+    change(tx, CHANGE_LIVE, which, note=note, reason_code=reason_code, condition_since=reason_code and tx.now)
 
 
 def mark_ended(tx: Transaction, ended: Collection[AttemptId], keep_seconds: float) -> None:

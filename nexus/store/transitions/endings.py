@@ -19,7 +19,7 @@ from nexus.store.transitions import telemetry
 _FINISH = (
     runs.update()
     .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)), runs.c.finished_at.is_(None))
-    .returning(*runs.c["id", "has_dependents", "has_slot_of", "webhook", "memory_lesson"])
+    .returning(*runs.c["id", "has_dependents", "has_slot_of", "webhook", "memory_recommendation"])
 )
 _SET_TEXTS = runs.update().where(runs.c.id == sa.bindparam("of_run"))
 _MARK_RESULT = (
@@ -73,7 +73,7 @@ def _move(
     outcome = outcome_by_run[run_ids[0]]
     values = {
         "stage": outcome.stage,
-        **dict.fromkeys(("lane", "start_by", "held_lane", "review_at", "awaits_slot_of", "restored_at")),
+        **dict.fromkeys(("lane", "start_by", "gated_lane", "review_at", "awaits_slot_of", "restored_at")),
         "finished_at": tx.now,
         "modified_at": tx.now,
         "failure_kind": outcome.kind,
@@ -121,9 +121,11 @@ def _follow_up(
         tx.execute(runs.update().where(runs.c.id.in_(chunk)).values(has_slot_of=None))
     deliveries.add(tx, {row.id: row.webhook for row in ended if row.webhook})
     if stage is Stage.COMPLETED:
-        recommendations.learn(tx, [row.memory_lesson for row in ended if row.memory_lesson])
+        recommendations.recommend(
+            tx, [row.memory_recommendation for row in ended if row.memory_recommendation]
+        )
     endings.concerns_waiting_runs |= any(
-        row.has_dependents or row.has_slot_of or row.memory_lesson for row in ended
+        row.has_dependents or row.has_slot_of or row.memory_recommendation for row in ended
     )
     endings.owes_webhooks |= any(row.webhook for row in ended)
 

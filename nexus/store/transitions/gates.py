@@ -11,7 +11,7 @@ from nexus.runs.records import Run, timestamp
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.queries import dependencies, history, sweeps
 from nexus.store.queries import runs as run_queries
-from nexus.store.queries.dependencies import Standing
+from nexus.store.queries.dependencies import DependencyState
 from nexus.store.schema import runs
 from nexus.store.transitions import endings
 
@@ -78,7 +78,9 @@ def review(tx: Transaction, run_ids: Sequence[str]) -> endings.Endings:
     _let_in(tx, [row.id for row in free if row.sweep_id not in throttled], LET_IN)
 
     broken = {
-        run_id: upstream for run_id, (upstream, standing) in obstacles.items() if standing is Standing.BROKEN
+        run_id: upstream
+        for run_id, (upstream, standing) in obstacles.items()
+        if standing is DependencyState.BROKEN
     }
     upstreams = run_queries.get_many(tx, list(set(broken.values())))
     failed = {
@@ -105,9 +107,9 @@ def fill_slots(tx: Transaction, limit: int) -> None:
 
 
 def counts_by_queue(tx: Transaction) -> Counter[str]:
-    query = sa.select(runs.c.held_lane, sa.func.count()).where(runs.c.held_lane.is_not(None))
+    query = sa.select(runs.c.gated_lane, sa.func.count()).where(runs.c.gated_lane.is_not(None))
     counts: Counter[str] = Counter()
-    for lane, count in tx.execute(query.group_by(runs.c.held_lane)):
+    for lane, count in tx.execute(query.group_by(runs.c.gated_lane)):
         counts[parse_lane(lane).queue] += count
     return counts
 
@@ -137,8 +139,8 @@ def _let_in(tx: Transaction, run_ids: Sequence[str], message: str, **more: objec
     _change(
         tx,
         run_ids,
-        lane=runs.c.held_lane,
-        held_lane=None,
+        lane=runs.c.gated_lane,
+        gated_lane=None,
         review_at=None,
         awaits_slot_of=None,
         start_by=sa.literal(tx.now, sa.Double) + runs.c.max_wait_seconds,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import sqlalchemy as sa
 
-from nexus.runs.outcomes import UNREADABLE_VERDICT, Outcome
+from nexus.runs.outcomes import UNREADABLE_JOB_RESULT, Outcome
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import AttemptState
 from nexus.store.database import Transaction
@@ -15,20 +15,20 @@ from nexus.store.transitions.attempts import CHANGE_LIVE, IS_ATTEMPT, change, ke
 
 _HELD = (
     sa.select(runs.c.id, attempts.c.number, attempts.c.shard, attempts.c.state)
-    .add_columns(attempts.c.verdict, attempts.c.verdict_due_at)
+    .add_columns(attempts.c.result, attempts.c.result_due_at)
     .join_from(attempts, runs)
-    .where(attempts.c.verdict_due_at.is_not(None))
+    .where(attempts.c.result_due_at.is_not(None))
 )
 _EARLIEST = (
-    _HELD.with_only_columns(runs.c.id, attempts.c.verdict_due_at)
-    .order_by(attempts.c.verdict_due_at)
+    _HELD.with_only_columns(runs.c.id, attempts.c.result_due_at)
+    .order_by(attempts.c.result_due_at)
     .limit(sa.bindparam("limit"))
 )
 _DUE = _HELD.where(
-    runs.c.id.in_(sa.bindparam("ids", expanding=True)), attempts.c.verdict_due_at <= sa.bindparam("now")
+    runs.c.id.in_(sa.bindparam("ids", expanding=True)), attempts.c.result_due_at <= sa.bindparam("now")
 )
 _HOLD = CHANGE_LIVE.values(
-    verdict=sa.func.coalesce(sa.bindparam("outcome", type_=attempts.c.verdict.type), attempts.c.verdict)
+    result=sa.func.coalesce(sa.bindparam("outcome", type_=attempts.c.result.type), attempts.c.result)
 )
 _CHANGE = attempts.update().where(IS_ATTEMPT)
 
@@ -44,7 +44,7 @@ def hold(tx: Transaction, verdicts: Sequence[Held]) -> None:
         rows = [
             key_of(held.attempt)
             | {"outcome": held.outcome and _encode(held.outcome)}
-            | {"verdict_due_at": held.due_at}
+            | {"result_due_at": held.due_at}
             for held in verdicts
         ]
         tx.execute(_HOLD, rows)
@@ -52,7 +52,7 @@ def hold(tx: Transaction, verdicts: Sequence[Held]) -> None:
 
 def earliest(tx: Transaction, limit: int) -> dict[str, float]:
     """When each is due, by run."""
-    return {row.id: row.verdict_due_at for row in tx.execute(_EARLIEST, {"limit": limit})}
+    return {row.id: row.result_due_at for row in tx.execute(_EARLIEST, {"limit": limit})}
 
 
 def apply_due(tx: Transaction, run_ids: Sequence[str]) -> endings.Endings:
@@ -60,10 +60,10 @@ def apply_due(tx: Transaction, run_ids: Sequence[str]) -> endings.Endings:
     lock(tx, run_ids)
     due = tx.execute(_DUE, {"ids": run_ids, "now": tx.now}).all()
     which = [AttemptId(row.id, row.number) for row in due]
-    change(tx, _CHANGE, which, verdict=None, verdict_due_at=None)
+    change(tx, _CHANGE, which, result=None, result_due_at=None)
     # A Job that has not ended by now never will: its pod cannot start, hangs, or has a sidecar.
     stop(tx, which)
-    ended = endings.finish(tx, {row.id: _decode(row.verdict) for row in due})
+    ended = endings.finish(tx, {row.id: _decode(row.result) for row in due})
     ended.shards_to_clean_up.update(row.shard for row in due if row.state != AttemptState.ENDED)
     return ended
 
@@ -77,4 +77,4 @@ def _decode(document: str | None) -> Outcome:
     try:
         return msgspec.json.decode(document or "", type=Outcome)
     except msgspec.DecodeError:
-        return UNREADABLE_VERDICT
+        return UNREADABLE_JOB_RESULT

@@ -6,17 +6,17 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.admission.moves import Placed
-from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Trouble
-from nexus.runs.records import Allowance, AttemptId, Seat
+from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Reason
+from nexus.runs.records import AttemptId, PlacementConstraints, RetryBudget
 from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.queries import history
-from nexus.store.queries.runs import allowance_of, back_in_line
+from nexus.store.queries.runs import back_in_line, retry_budget_of
 from nexus.store.schema import attempts, runs
 from nexus.store.transitions import attempts as attempt_queries
 
 # The news that a pod has started can overtake the news that it is on a node.
-SURVEY_LAG_SECONDS = 3
+NODE_CACHE_LAG_SECONDS = 3
 
 _parent, _parents_attempt = runs.alias("parent"), attempts.alias("parents_attempt")
 PARENT_SHARD = (
@@ -34,27 +34,27 @@ _PLACED = (
         *runs.c["queue", "depth", "configuration_id"],
         PARENT_SHARD,
         attempts.c.note.is_not(None),
-        *attempts.c["trouble", "assigned_at", "launched_at", "started_at", "failures"],
-        runs.c.finished_at.is_(None) & attempts.c.verdict_due_at.is_(None),
-        attempts.c.trouble_since,
+        *attempts.c["reason_code", "assigned_at", "launched_at", "started_at", "failures"],
+        runs.c.finished_at.is_(None) & attempts.c.result_due_at.is_(None),
+        attempts.c.condition_since,
     )
     .join_from(attempts, runs)
     .order_by(runs.c.rank, attempts.c.run_seq)
 )
 _IS_LIVE = attempts.c.state.in_(LIVE)
-_IS_STUCK = attempts.c.trouble.in_([*LACK_OF_ROOM, *SHARD_BLOCKERS, Trouble.NODE_LOST]) | (
+_IS_STUCK = attempts.c.reason_code.in_([*LACK_OF_ROOM, *SHARD_BLOCKERS, Reason.NODE_LOST]) | (
     (attempts.c.state == AttemptState.ASSIGNED) & attempts.c.note.is_not(None)
 )
-_UNSEATED = (
+_UNBOUND = (
     sa.select(runs.c.id, attempts.c.number, attempts.c.shard, attempts.c.node)
-    .add_columns(runs.c.configuration_id, runs.c.queue, attempts.c.seat)
+    .add_columns(runs.c.configuration_id, runs.c.queue, attempts.c.constraints)
     .join_from(attempts, runs)
     .where(_IS_LIVE, attempts.c.shard.in_(sa.bindparam("shards", expanding=True)))
     .where(attempts.c.state.in_(NOT_STARTED) | (attempts.c.started_at > sa.bindparam("lately")))
 )
 
 
-class Newcomer(Struct, frozen=True):
+class UnboundAttempt(Struct, frozen=True):
     """An attempt whose pod may not be on a node yet."""
 
     job_name: str
@@ -62,19 +62,19 @@ class Newcomer(Struct, frozen=True):
     node: str | None
     configuration_id: str
     queue: str
-    seat: Seat
+    constraints: PlacementConstraints
 
 
 class Withdrawal(Struct, frozen=True):
     attempt: Placed
     lane: str
-    allowance: Allowance | None
-    motive: str
+    retry_budget: RetryBudget | None
+    move_reason: str
 
 
-def newcomers(tx: Transaction, shards: Collection[str]) -> list[Newcomer]:
-    rows = tx.execute(_UNSEATED, {"shards": list(shards), "lately": tx.now - SURVEY_LAG_SECONDS})
-    return [Newcomer(AttemptId(row.id, row.number).job_name, *row[2:]) for row in rows]
+def unbound(tx: Transaction, shards: Collection[str]) -> list[UnboundAttempt]:
+    rows = tx.execute(_UNBOUND, {"shards": list(shards), "lately": tx.now - NODE_CACHE_LAG_SECONDS})
+    return [UnboundAttempt(AttemptId(row.id, row.number).job_name, *row[2:]) for row in rows]
 
 
 def in_difficulty(tx: Transaction, lost: Collection[str], draining: Collection[str]) -> list[Placed]:
@@ -89,7 +89,7 @@ def in_difficulty(tx: Transaction, lost: Collection[str], draining: Collection[s
 
 def blocking_shards(tx: Transaction, run_seqs: Sequence[int]) -> dict[int, set[str]]:
     """For each run, the shards on which an attempt of it could not start."""
-    query = sa.select(attempts.c.run_seq, attempts.c.shard).where(attempts.c.trouble.in_(SHARD_BLOCKERS))
+    query = sa.select(attempts.c.run_seq, attempts.c.shard).where(attempts.c.reason_code.in_(SHARD_BLOCKERS))
     found: dict[int, set[str]] = {seq: set() for seq in run_seqs}
     for chunk in in_chunks(run_seqs):
         for seq, shard in tx.execute(query.where(attempts.c.run_seq.in_(chunk))):
@@ -112,19 +112,19 @@ def withdraw(tx: Transaction, withdrawals: Sequence[Withdrawal]) -> list[Withdra
     attempt_queries.withdraw(tx, [each.attempt.id for each in done])
     for each in done:
         left = (
-            {"retries_left": each.allowance.retries, "seconds_left": each.allowance.seconds}
-            if each.allowance
+            {"retries_left": each.retry_budget.retries, "seconds_left": each.retry_budget.seconds}
+            if each.retry_budget
             else {}
         )
         back = runs.update().where(runs.c.seq == each.attempt.run_seq)
         tx.execute(back.values(**back_in_line(each.lane), modified_at=tx.now, **left))
-        message = f"Attempt {each.attempt.id.number} was withdrawn: {each.motive}."
+        message = f"Attempt {each.attempt.id.number} was withdrawn: {each.move_reason}."
         history.append(tx, [each.attempt.id.run_id], message)
     return done
 
 
 def _read(tx: Transaction, condition: sa.ColumnElement[bool]) -> list[Placed]:
     return [
-        Placed(AttemptId(run_id, number), AttemptState(state), allowance_of(retries, seconds), *rest)
+        Placed(AttemptId(run_id, number), AttemptState(state), retry_budget_of(retries, seconds), *rest)
         for run_id, retries, seconds, number, state, *rest in tx.execute(_PLACED.where(condition))
     ]

@@ -17,7 +17,7 @@ _child = runs.alias("child")
 _DUE = (
     sa.select(
         runs.c.id,
-        *attempts.c["number", "state", "job_uid", "propagation", "kept_until", "verdict_due_at"],
+        *attempts.c["number", "state", "job_uid", "propagation", "kept_until", "result_due_at"],
         (attempts.c.needs_log & attempts.c.started_at.is_not(None)).label("needs_log"),
         sa.exists().where(_child.c.parent_id == runs.c.id, ~runs.c.refuses_children).label("spares_children"),
     )
@@ -52,8 +52,8 @@ def due(tx: Transaction, shard: str, limit: int) -> list[Removal]:
     removals = []
     for row in rows:
         kept_for = (row.kept_until or 0) - tx.now
-        awaits_verdict = row.state == AttemptState.ENDED and row.verdict_due_at is not None
-        stays = kept_for > 0 or awaits_verdict or row.id in launching
+        awaits_result = row.state == AttemptState.ENDED and row.result_due_at is not None
+        stays = kept_for > 0 or awaits_result or row.id in launching
         chosen = Propagation(row.propagation or Propagation.BACKGROUND)
         removals.append(
             Removal(

@@ -30,7 +30,7 @@ def unplaced(
     tx: Transaction, after_seq: int, limit: int, algorithm: str
 ) -> tuple[list[Unplaced], int | None]:
     """The algorithm's among the next `limit` runs that have not started, and where to go on from."""
-    lane = sa.func.coalesce(runs.c.lane, runs.c.held_lane)
+    lane = sa.func.coalesce(runs.c.lane, runs.c.gated_lane)
     query = sa.select(runs.c.algorithm, runs.c.seq, runs.c.id, runs.c.configuration_id, lane)
     query = query.where(runs.c.stage == Stage.BUFFERED, runs.c.seq > after_seq).order_by(runs.c.seq)
     rows = tx.execute(query.limit(limit)).all()
@@ -43,8 +43,8 @@ def change_unplaced(tx: Transaction, changes: Sequence[tuple[Unplaced, Change]])
     keep_configurations(tx, [change.configuration for _, change in changes])
     messages = {}
     for run, change in changes:
-        lanes = {name: sa.case((runs.c[name].is_not(None), change.lane)) for name in ("lane", "held_lane")}
-        waits = sa.func.coalesce(runs.c.lane, runs.c.held_lane) == run.lane
+        lanes = {name: sa.case((runs.c[name].is_not(None), change.lane)) for name in ("lane", "gated_lane")}
+        waits = sa.func.coalesce(runs.c.lane, runs.c.gated_lane) == run.lane
         update = runs.update().where(runs.c.seq == run.seq, waits)
         if tx.execute(update.values(**lanes, configuration_id=change.configuration.id)).rowcount:
             messages[run.id] = change.message

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from nexus.runs.jobs import JobState
-from nexus.runs.records import Allowance
+from nexus.runs.records import RetryBudget
 from nexus.runs.stages import LIVE, AttemptState, Stage
 from nexus.store.database import Transaction
 from nexus.store.queries import history, logs
-from nexus.store.queries.recommendations import Lesson
+from nexus.store.queries.recommendations import MemoryRecommendation
 from nexus.store.queries.runs import back_in_line
 from nexus.store.schema import runs
 from nexus.store.transitions import attempts as attempt_queries
@@ -20,8 +20,8 @@ from nexus.store.transitions.submissions import keep_configurations
 class Restart(Struct, frozen=True):
     job: JobState
     change: Change
-    allowance: Allowance
-    lesson: Lesson | None = None
+    retry_budget: RetryBudget
+    recommendation: MemoryRecommendation | None = None
 
 
 def restart(tx: Transaction, restarts: Sequence[Restart]) -> None:
@@ -36,16 +36,16 @@ def restart(tx: Transaction, restarts: Sequence[Restart]) -> None:
             attempt_queries.CHANGE_LIVE,
             [job.attempt],
             **dict.fromkeys(("due_at", "kept_until", "ended_at"), tx.now),
-            **dict.fromkeys(("claimed_by", "verdict", "verdict_due_at")),
+            **dict.fromkeys(("claimed_by", "result", "result_due_at")),
             state=AttemptState.WITHDRAWN,
             job_uid=job.uid,
             started_at=attempt.started_at or tx.now,
             needs_log=True,
-            note=job.setback and job.setback.text,
-            trouble=job.setback and job.setback.kind,
+            note=job.condition and job.condition.text,
+            reason_code=job.condition and job.condition.kind,
         )
-        if job.setback and job.setback.last_lines:
-            logs.keep_last_lines(tx, {job.attempt: job.setback.last_lines})
+        if job.condition and job.condition.last_lines:
+            logs.keep_last_lines(tx, {job.attempt: job.condition.last_lines})
         keep_configurations(tx, [change.configuration])
         back = (
             runs.update()
@@ -54,10 +54,12 @@ def restart(tx: Transaction, restarts: Sequence[Restart]) -> None:
                 stage=Stage.RUNNING,
                 **back_in_line(change.lane),
                 configuration_id=change.configuration.id,
-                retries_left=each.allowance.retries,
-                seconds_left=each.allowance.seconds,
+                retries_left=each.retry_budget.retries,
+                seconds_left=each.retry_budget.seconds,
                 modified_at=tx.now,
             )
         )
-        tx.execute(back.values(memory_lesson=each.lesson.document) if each.lesson else back)
+        tx.execute(
+            back.values(memory_recommendation=each.recommendation.document) if each.recommendation else back
+        )
         history.append(tx, [job.attempt.run_id], change.message)

@@ -21,12 +21,12 @@ def hold_unfinished(tx: Transaction, lane_of: Callable[[Run], str]) -> None:
     for run_ids in in_chunks(tx.execute(query).scalars().all()):
         these = runs.update().where(runs.c.id.in_(run_ids))
         tx.execute(these.values(restored_at=tx.now, start_by=None, awaits_slot_of=None, modified_at=tx.now))
-        tx.execute(these.where(unindexed(runs.c.lane).is_not(None)).values(held_lane=runs.c.lane, lane=None))
+        tx.execute(these.where(unindexed(runs.c.lane).is_not(None)).values(gated_lane=runs.c.lane, lane=None))
         for run in run_queries.get_many(tx, run_ids).values():
             if run.attempt and run.attempt.state is AttemptState.ASSIGNED:
                 attempt_queries.withdraw(tx, [run.attempt.id])
-                tx.execute(runs.update().where(runs.c.seq == run.seq).values(held_lane=lane_of(run)))
-        tx.execute(these.where(unindexed(runs.c.held_lane).is_not(None)).values(has_slot_of=None))
+                tx.execute(runs.update().where(runs.c.seq == run.seq).values(gated_lane=lane_of(run)))
+        tx.execute(these.where(unindexed(runs.c.gated_lane).is_not(None)).values(has_slot_of=None))
         history.append(tx, run_ids, "The database was restored. The run is held until an operator decides.")
 
 
@@ -37,7 +37,7 @@ def release(tx: Transaction, run_ids: Sequence[str], by: str | None) -> list[str
     )
     released = list(tx.execute(let_go.returning(runs.c.id)).scalars())
     waiting = runs.update().where(runs.c.id.in_(released))
-    is_waiting = unindexed(runs.c.held_lane).is_not(None)
+    is_waiting = unindexed(runs.c.gated_lane).is_not(None)
     tx.execute(waiting.where(is_waiting).values(review_at=tx.now, has_slot_of=None))
     history.append(tx, released, f"Released by {by}." if by else "Released.")
     return released

@@ -25,13 +25,13 @@ USE_PRECISION_SECONDS = 600
 _BAD_VALUE = (sa.exc.DataError, sa.exc.IntegrityError, UnicodeError, OverflowError)
 _REFUSED_BY_PARENT = "The parent takes no more children: it, or a run above it, has failed or was cancelled."
 _COLUMNS = (
-    "id", "algorithm", "stage", "tag", "queue", "rank", "lane", "configuration_id", "dry_run",
-    "parent_id", "parent_algorithm", "spawned_by", "depth", "idempotency_key", "request_digest",
-    "api_version", "content_hash", "payload_valid_for", "received_by_host", "received_at",
-    "modified_at", "finished_at", "payload_size", "payload_key", "payload_body", "submitted_by", "bequest",
-    "start_by", "max_wait_seconds", "sweep_id", "sweep_row", "retry_of", "held_lane", "review_at",
-    "not_before", "has_dependencies", "awaits_slot_of", "memo_key", "memo_of", "has_stored_result",
-    "result_uri", "webhook",
+    "id", "algorithm", "stage", "tag", "queue", "rank", "lane", "configuration_id", "dry_run", "parent_id",
+    "parent_algorithm", "spawned_by", "depth", "idempotency_key", "request_digest", "api_version",
+    "content_hash", "payload_valid_for", "received_by_host", "received_at", "modified_at", "finished_at",
+    "payload_size", "payload_key", "payload_body", "submitted_by", "delegated_grants", "start_by",
+    "max_wait_seconds", "sweep_id", "sweep_row", "retry_of", "gated_lane", "review_at", "not_before",
+    "has_dependencies", "awaits_slot_of", "memo_key", "memo_of", "has_stored_result", "result_uri",
+    "webhook",
 )  # fmt: skip
 
 
@@ -59,7 +59,7 @@ class NewRun(Struct, frozen=True):
     api_version: str | None = None
     payload_valid_for: str | None = None
     submitted_by: str | None = None
-    bequest: str | None = None
+    delegated_grants: str | None = None
     sweep_id: str | None = None
     sweep_row: int | None = None
     retry_of: str | None = None
@@ -251,7 +251,7 @@ def _row(run: NewRun, earlier: memos.Earlier | None, is_throttled: bool) -> tupl
         idempotency and idempotency.key, idempotency and idempotency.request_digest,
         run.api_version, run.content_hash, run.payload_valid_for, run.received_by_host, now,
         now, now if is_done else None,
-        run.payload.size, run.payload.key, run.payload.body, run.submitted_by, run.bequest,
+        run.payload.size, run.payload.key, run.payload.body, run.submitted_by, run.delegated_grants,
         now + max_wait if max_wait and is_queued else None, max_wait, run.sweep_id, run.sweep_row,
         run.retry_of, run.lane if is_held else None, now if needs_review else None, run.not_before,
         True if run.after else None, run.sweep_id if is_held and not needs_review else None,

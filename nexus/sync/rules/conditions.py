@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from nexus.sync.rules.destinations import belongs_on
-from nexus.sync.rules.digests import Document, Holding
-from nexus.sync.rules.statuses import PENDING, Lack, State, Supply, first_lack
+from nexus.sync.rules.digests import Document, ObjectDigest
+from nexus.sync.rules.statuses import PENDING, MissingDependency, State, SyncStatus, first_missing
 from nexus.templates.models import TEMPLATE_KIND
 from nexus.templates.needs import CONFIG_MAP, SECRET, Needs, kind_and_name
 
@@ -27,55 +27,55 @@ _REASONS = {
 }
 
 
-class ShardStock(Struct, frozen=True):
+class ShardCopies(Struct, frozen=True):
     name: str
     problem: str | None  # Why it cannot be reached.
-    supplies: Mapping[str, Supply] | None  # None if nothing is copied to it.
+    sync_statuses: Mapping[str, SyncStatus] | None  # None if nothing is copied to it.
     is_local: bool
     refusal: str | None = None  # Why it creates no Jobs.
 
 
 class Subject(Struct, frozen=True):
-    holding: Holding
+    digested: ObjectDigest
     needs: Needs
     shards: tuple[str, ...]  # Where it may run. Empty means anywhere.
     fault: str | None  # Why no run of it is accepted.
 
 
-class _Complaint(Struct, frozen=True):
+class _Problem(Struct, frozen=True):
     reason: str
     message: str
 
 
-def status_of(subject: Subject, stocks: Sequence[ShardStock], originals: Mapping[str, Holding]) -> Document:
+def status_of(
+    subject: Subject, shards: Sequence[ShardCopies], originals: Mapping[str, ObjectDigest]
+) -> Document:
     """Without the times of its conditions."""
-    kind, name = kind_and_name(subject.holding.item)
+    kind, name = kind_and_name(subject.digested.item)
     title = f'{"Algorithm" if kind == TEMPLATE_KIND else "Workgroup"} "{name}"'
-    items = {**subject.needs, subject.holding.item: True}
-    stocks = [stock for stock in stocks if belongs_on(stock.name, subject.holding, originals)]
-    supplied = {
-        stock.name: {
-            item: _up_to_date(stock.supplies.get(item, PENDING), originals.get(item)) for item in items
+    items = {**subject.needs, subject.digested.item: True}
+    shards = [shard for shard in shards if belongs_on(shard.name, subject.digested, originals)]
+    synced = {
+        shard.name: {
+            item: _up_to_date(shard.sync_statuses.get(item, PENDING), originals.get(item)) for item in items
         }
-        for stock in stocks
-        if stock.supplies is not None
+        for shard in shards
+        if shard.sync_statuses is not None
     }
     unsynced = {
-        stock.name: complaint
-        for stock in stocks
-        if not stock.is_local and (complaint := _why_unsynced(stock, items, supplied.get(stock.name)))
+        shard.name: problem
+        for shard in shards
+        if not shard.is_local and (problem := _why_unsynced(shard, items, synced.get(shard.name)))
     }
     status: Document = {
         "conditions": [
-            _condition(
-                "Ready", "AlgorithmReady", f"{title} ready", _why_not_ready(subject, stocks, supplied)
-            ),
+            _condition("Ready", "AlgorithmReady", f"{title} ready", _why_not_ready(subject, shards, synced)),
             _condition("Synced", "Synced", f"{title} is current on its shards", list(unsynced.values())),
         ]
     }
     if kind == TEMPLATE_KIND:
         reached = [
-            None if stock.problem else supplied.get(stock.name) for stock in stocks if not stock.is_local
+            None if shard.problem else synced.get(shard.name) for shard in shards if not shard.is_local
         ]
         everywhere = [
             kind_and_name(item)
@@ -84,54 +84,70 @@ def status_of(subject: Subject, stocks: Sequence[ShardStock], originals: Mapping
         ]
         status["syncedSecrets"] = [name for kind, name in everywhere if kind == SECRET]
         status["syncedConfigurations"] = [name for kind, name in everywhere if kind == CONFIG_MAP]
-        status["syncedToClusters"] = sorted(supplied.keys() - unsynced.keys())
+        status["syncedToClusters"] = sorted(synced.keys() - unsynced.keys())
     return status
 
 
-def _up_to_date(supply: Supply, original: Holding | None) -> Supply:
+def _up_to_date(sync_status: SyncStatus, original: ObjectDigest | None) -> SyncStatus:
     """The shard's worker may not have seen the original's last change yet."""
-    is_behind = supply.version != (original.version if original else None)
-    return PENDING if is_behind and supply.state in (State.CURRENT, State.OWN, State.ABSENT) else supply
+    is_behind = sync_status.version != (original.version if original else None)
+    return (
+        PENDING
+        if is_behind and sync_status.state in (State.CURRENT, State.OWN, State.ABSENT)
+        else sync_status
+    )
 
 
 def _why_not_ready(
-    subject: Subject, stocks: Sequence[ShardStock], supplied: Mapping[str, Mapping[str, Supply]]
-) -> list[_Complaint]:
+    subject: Subject, shards: Sequence[ShardCopies], synced: Mapping[str, Mapping[str, SyncStatus]]
+) -> list[_Problem]:
     if subject.fault:
-        return [_Complaint("Invalid", subject.fault)]
-    if not stocks:
-        return [_Complaint("NoShard", f"There is no shard {' or '.join(subject.shards) or 'at all'}")]
-    complaints = []
-    for stock in stocks:
-        lack = first_lack(subject.needs, supplied[stock.name]) if stock.name in supplied else None
-        complaint = _complaint(stock, lack)
-        if stock.refusal and not complaint:
-            complaint = _Complaint("ShardRefusing", f"Shard {stock.name} refuses Jobs ({stock.refusal})")
-        if not complaint:
+        return [_Problem("Invalid", subject.fault)]
+    if not shards:
+        return [_Problem("NoShard", f"There is no shard {' or '.join(subject.shards) or 'at all'}")]
+    problems = []
+    for shard in shards:
+        missing_dependency = (
+            first_missing(subject.needs, synced[shard.name]) if shard.name in synced else None
+        )
+        problem = _problem_of(shard, missing_dependency)
+        if shard.refusal and not problem:
+            problem = _Problem("ShardRefusing", f"Shard {shard.name} refuses Jobs ({shard.refusal})")
+        if not problem:
             return []
-        complaints.append(complaint)
-    return complaints
+        problems.append(problem)
+    return problems
 
 
 def _why_unsynced(
-    stock: ShardStock, items: Needs, supplies: Mapping[str, Supply] | None
-) -> _Complaint | None:
-    if supplies is None:
+    shard: ShardCopies, items: Needs, sync_statuses: Mapping[str, SyncStatus] | None
+) -> _Problem | None:
+    if sync_statuses is None:
         fix = "its worker needs the templates' --kubeconfig, without --no-sync"
-        return _Complaint(_REASONS[State.FAILING], f"Nothing is copied to shard {stock.name}: {fix}")
-    doubts = (Lack(item, supply) for item, supply in supplies.items() if supply.state is State.UNVERIFIED)
-    return _complaint(stock, first_lack(items, supplies) or next(doubts, None))
+        return _Problem(_REASONS[State.FAILING], f"Nothing is copied to shard {shard.name}: {fix}")
+    doubts = (
+        MissingDependency(item, sync_status)
+        for item, sync_status in sync_statuses.items()
+        if sync_status.state is State.UNVERIFIED
+    )
+    return _problem_of(shard, first_missing(items, sync_statuses) or next(doubts, None))
 
 
-def _complaint(stock: ShardStock, lack: Lack | None) -> _Complaint | None:
-    if stock.problem:
-        return _Complaint("ShardUnreachable", f"Shard {stock.name} is unreachable ({stock.problem})")
-    return _Complaint(_REASONS[lack.supply.state], f"Shard {stock.name} lacks {lack}") if lack else None
+def _problem_of(shard: ShardCopies, missing_dependency: MissingDependency | None) -> _Problem | None:
+    if shard.problem:
+        return _Problem("ShardUnreachable", f"Shard {shard.name} is unreachable ({shard.problem})")
+    return (
+        _Problem(
+            _REASONS[missing_dependency.sync_status.state], f"Shard {shard.name} lacks {missing_dependency}"
+        )
+        if missing_dependency
+        else None
+    )
 
 
-def _condition(kind: str, reason: str, message: str, complaints: Sequence[_Complaint]) -> Document:
-    if complaints:
+def _condition(kind: str, reason: str, message: str, problems: Sequence[_Problem]) -> Document:
+    if problems:
         # An unreachable shard is already reported elsewhere, so any other fault gives the reason.
-        reason = min(complaints, key=lambda each: each.reason == "ShardUnreachable").reason
-        message = ". ".join(each.message.rstrip(".") for each in complaints)
-    return {"type": kind, "status": str(not complaints), "reason": reason, "message": message[:MAX_MESSAGE]}
+        reason = min(problems, key=lambda each: each.reason == "ShardUnreachable").reason
+        message = ". ".join(each.message.rstrip(".") for each in problems)
+    return {"type": kind, "status": str(not problems), "reason": reason, "message": message[:MAX_MESSAGE]}

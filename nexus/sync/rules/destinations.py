@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 
-from nexus.sync.rules.digests import Holding
+from nexus.sync.rules.digests import ObjectDigest
 from nexus.templates.models import WORKGROUP_KIND
 from nexus.templates.needs import item_of, kind_and_name, needs_of
 
 
-def belongs_on(shard: str, resource: Holding, originals: Mapping[str, Holding]) -> bool:
+def belongs_on(shard: str, resource: ObjectDigest, originals: Mapping[str, ObjectDigest]) -> bool:
     """The template or workgroup need not be valid. A template whose workgroup is missing goes nowhere."""
     spec = (resource.resource or {}).get("spec") or {}
     if kind_and_name(resource.item)[0] == WORKGROUP_KIND:
@@ -18,9 +18,9 @@ def belongs_on(shard: str, resource: Holding, originals: Mapping[str, Holding]) 
     return workgroup is not None and belongs_on(shard, workgroup, originals)
 
 
-def wanted_on(shards: Collection[str], originals: Mapping[str, Holding]) -> set[str]:
+def wanted_on(shards: Collection[str], originals: Mapping[str, ObjectDigest]) -> set[str]:
     items = set()
-    for item, holding in originals.items():
-        if holding.resource and any(belongs_on(shard, holding, originals) for shard in shards):
-            items |= {item, *needs_of(holding.resource.get("spec") or {})}
+    for item, digested in originals.items():
+        if digested.resource and any(belongs_on(shard, digested, originals) for shard in shards):
+            items |= {item, *needs_of(digested.resource.get("spec") or {})}
     return items

@@ -27,7 +27,7 @@ _CLUSTER_AUTHORITY = item_of(CONFIG_MAP, "kube-root-ca.crt")  # Each cluster mak
 Document = dict[str, Any]
 
 
-class Holding(msgspec.Struct, frozen=True):
+class ObjectDigest(msgspec.Struct, frozen=True):
     item: str
     uid: str
     version: str  # Changes with its content.
@@ -40,14 +40,14 @@ class Holding(msgspec.Struct, frozen=True):
     token_of: str | None = None  # The service account whose token it holds, as an item.
 
 
-def holding_of(kind: str, document: Document) -> Holding:
+def digest_object(kind: str, document: Document) -> ObjectDigest:
     metadata = document["metadata"]
     metadata.pop("managedFields", None)
     content = msgspec.json.encode([document.get(field) or None for field in CONTENT[kind]], order="sorted")
     item = item_of(kind, metadata["name"])
     is_resource = kind in RESOURCE_KINDS  # Writing its status changes its resourceVersion.
     account = (metadata.get("annotations") or {}).get("kubernetes.io/service-account.name")
-    return Holding(
+    return ObjectDigest(
         item=item,
         uid=metadata["uid"],
         version=f"{metadata['uid']}/{metadata['generation' if is_resource else 'resourceVersion']}",
@@ -61,10 +61,10 @@ def holding_of(kind: str, document: Document) -> Holding:
     )
 
 
-def reserved_among(holdings: Mapping[str, Holding], known: Collection[str]) -> frozenset[str]:
+def reserved_among(digests: Mapping[str, ObjectDigest], known: Collection[str]) -> frozenset[str]:
     """Nexus's own items: the `known`, those that a ConfigMap lists, and the tokens of such accounts."""
-    listed = frozenset(known).union(*(holding.reserves for holding in holdings.values()))
-    return listed | {item for item, holding in holdings.items() if holding.token_of in listed}
+    listed = frozenset(known).union(*(digested.reserves for digested in digests.values()))
+    return listed | {item for item, digested in digests.items() if digested.token_of in listed}
 
 
 def copy_of(kind: str, original: Document, alias: str, replaces: Document | None = None) -> Document:

@@ -5,7 +5,7 @@ from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
-from nexus.sync.rules.digests import OWNER_LABEL, Holding
+from nexus.sync.rules.digests import OWNER_LABEL, ObjectDigest
 from nexus.templates.needs import Needs, kind_and_name
 from nexus.templates.reserved import WHY_RESERVED
 
@@ -23,62 +23,62 @@ class State(StrEnum):
     RESERVED = "reserved"  # It is Nexus's own, in either cluster.
 
 
-class Chore(Enum):
+class Action(Enum):
     CREATE = auto()
     UPDATE = auto()
     DELETE = auto()
 
 
-class Supply(Struct, frozen=True):
+class SyncStatus(Struct, frozen=True):
     state: State
     version: str | None = None  # Of the original.
     problem: str | None = None
     since: float = 0  # Known once it is stored.
 
 
-PENDING = Supply(State.PENDING)
-RESERVED = Supply(State.RESERVED, None, WHY_RESERVED)
+PENDING = SyncStatus(State.PENDING)
+RESERVED = SyncStatus(State.RESERVED, None, WHY_RESERVED)
 
 
-class Lack(Struct, frozen=True):
+class MissingDependency(Struct, frozen=True):
     """The item that keeps a run off a shard."""
 
     item: str
-    supply: Supply
+    sync_status: SyncStatus
 
     @property
     def is_hopeless(self) -> bool:
         """Whether no copy is on its way, nor would be once a fault is mended."""
-        state = self.supply.state
-        return state is State.RESERVED or (state is State.ABSENT and not self.supply.problem)
+        state = self.sync_status.state
+        return state is State.RESERVED or (state is State.ABSENT and not self.sync_status.problem)
 
     def __str__(self) -> str:
         kind, name = kind_and_name(self.item)
         why = {
             State.PENDING: "it is being copied",
             State.ABSENT: f'{kind.lower()} "{name}" not found there, nor beside the templates',
-        }.get(self.supply.state)
-        return f"{kind} {name} ({self.supply.problem or why})"
+        }.get(self.sync_status.state)
+        return f"{kind} {name} ({self.sync_status.problem or why})"
 
 
-def judge(original: Holding | None, found: Holding | None, alias: str) -> Supply | Chore:
+def judge(original: ObjectDigest | None, found: ObjectDigest | None, alias: str) -> SyncStatus | Action:
     """For an item that is wanted. `found` is what the shard has by that name."""
     version = original.version if original else None
     if original and found and original.uid == found.uid:  # The shard is the cluster of the originals.
-        return Supply(State.CURRENT, version)
+        return SyncStatus(State.CURRENT, version)
     if original and original.is_bound_to_its_cluster:
         problem = "it is good in one cluster only, and is not copied"
-        return Supply(State.OWN, version) if found else Supply(State.FAILING, version, problem)
+        return SyncStatus(State.OWN, version) if found else SyncStatus(State.FAILING, version, problem)
     if found is None:
-        return Chore.CREATE if original else Supply(State.ABSENT)
+        return Action.CREATE if original else SyncStatus(State.ABSENT)
     is_ours = found.owner == alias
     if original is None:
-        return Chore.DELETE if is_ours else Supply(State.OWN)
+        return Action.DELETE if is_ours else SyncStatus(State.OWN)
     if found.digest == original.digest and not (is_ours and found.has_owner_references):
-        return Supply(State.CURRENT, version)
+        return SyncStatus(State.CURRENT, version)
     if is_ours:
-        return Chore.UPDATE
-    return Supply(
+        return Action.UPDATE
+    return SyncStatus(
         State.CLASH,
         version,
         "the shard has a different one that is not our copy: delete it there, "
@@ -86,34 +86,38 @@ def judge(original: Holding | None, found: Holding | None, alias: str) -> Supply
     )
 
 
-def judge_blind(last: Supply | Chore | None, is_our_copy: bool, problem: str) -> Supply:
+def judge_without_original(last: SyncStatus | Action | None, is_our_copy: bool, problem: str) -> SyncStatus:
     """While the original cannot be read. `last` goes by how it was last seen, if it ever was.
 
     An outage must not release a run that was being held back.
     """
     match last:
-        case Supply(State.CURRENT | State.OWN):
-            return Supply(State.UNVERIFIED, None, problem)
-        case Supply(State.ABSENT):
-            return Supply(State.ABSENT, None, problem)
-        case Supply():
+        case SyncStatus(State.CURRENT | State.OWN):
+            return SyncStatus(State.UNVERIFIED, None, problem)
+        case SyncStatus(State.ABSENT):
+            return SyncStatus(State.ABSENT, None, problem)
+        case SyncStatus():
             return last
-    return Supply(State.UNVERIFIED if last is None and is_our_copy else State.FAILING, None, problem)
+    return SyncStatus(State.UNVERIFIED if last is None and is_our_copy else State.FAILING, None, problem)
 
 
-def judge_unwanted(original: Holding | None, found: Holding | None, alias: str) -> Chore | None:
+def judge_unwanted(original: ObjectDigest | None, found: ObjectDigest | None, alias: str) -> Action | None:
     """An original is spared even if it bears our label, as one that was restored from a shard does."""
     is_our_copy = found and found.owner == alias and not (original and original.uid == found.uid)
-    return Chore.DELETE if is_our_copy else None
+    return Action.DELETE if is_our_copy else None
 
 
-def first_lack(needs: Needs, supplies: Mapping[str, Supply]) -> Lack | None:
+def first_missing(needs: Needs, sync_statuses: Mapping[str, SyncStatus]) -> MissingDependency | None:
     """An item that is reserved or exists nowhere comes first, since that one can end the run."""
-    lacks = []
+    missing_dependencies = []
     for item, is_required in needs.items():
-        supply = supplies.get(item, PENDING)
-        is_usable = supply.state in (State.CURRENT, State.OWN, State.UNVERIFIED)
-        if not is_usable and (is_required or supply.state is not State.ABSENT):
-            lacks.append(Lack(item, supply))
+        sync_status = sync_statuses.get(item, PENDING)
+        is_usable = sync_status.state in (State.CURRENT, State.OWN, State.UNVERIFIED)
+        if not is_usable and (is_required or sync_status.state is not State.ABSENT):
+            missing_dependencies.append(MissingDependency(item, sync_status))
     order = {State.RESERVED: 0, State.ABSENT: 1}
-    return min(lacks, key=lambda lack: order.get(lack.supply.state, len(order)), default=None)
+    return min(
+        missing_dependencies,
+        key=lambda missing_dependency: order.get(missing_dependency.sync_status.state, len(order)),
+        default=None,
+    )

@@ -14,8 +14,8 @@ _decode = msgspec.json.Decoder(Node).decode
 _ADVANCE = (
     shards.update()
     .where(shards.c.name == sa.bindparam("shard"))
-    .values(survey_revision=shards.c.survey_revision + 1)
-    .returning(shards.c.survey_revision)
+    .values(node_cache_revision=shards.c.node_cache_revision + 1)
+    .returning(shards.c.node_cache_revision)
 )
 _CHANGED = (
     sa.select(nodes.c.document)
@@ -24,11 +24,13 @@ _CHANGED = (
 )
 
 
-def replace(tx: Transaction, shard: str, all_nodes: Sequence[Node], blind_spot: str | None = None) -> None:
+def replace(tx: Transaction, shard: str, all_nodes: Sequence[Node], list_error: str | None = None) -> None:
     tx.execute(nodes.delete().where(nodes.c.shard == shard))
-    survey_id = None if blind_spot else secrets.token_hex(8)
+    node_cache_id = None if list_error else secrets.token_hex(8)
     tx.execute(
-        shards.update().where(shards.c.name == shard).values(survey_id=survey_id, blind_spot=blind_spot)
+        shards.update()
+        .where(shards.c.name == shard)
+        .values(node_cache_id=node_cache_id, list_error=list_error)
     )
     update(tx, shard, all_nodes)
 

@@ -25,7 +25,7 @@ _has_unfinished_children = sa.or_(
     )
 )
 _HOLDERS = (
-    sa.select(*attempts.c["shard", "queue", "requests", "trouble"], runs.c.depth)
+    sa.select(*attempts.c["shard", "queue", "requests", "reason_code"], runs.c.depth)
     .add_columns((attempts.c.state.in_(LIVE) & _has_unfinished_children).label("lends"))
     .join_from(attempts, runs)
     .where(attempts.c.state.in_(HOLDING_CAPACITY))
@@ -81,7 +81,7 @@ def note_lenders(tx: Transaction, shards: Sequence[ShardLoad], by_name: Mapping[
     others: Counter[str] = Counter()
     for row in tx.execute(_HOLDERS):
         if not row.lends:
-            others[row.shard] += row.trouble not in LACK_OF_ROOM
+            others[row.shard] += row.reason_code not in LACK_OF_ROOM
             continue
         if row.shard in by_shard:
             by_shard[row.shard].lenders.append(row.depth)

@@ -8,13 +8,13 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from nexus.admission.capacity import Cordon, ShardLoad, ShardTerms, Survey
-from nexus.runs.jobs import BLOCKERS, LACK_OF_ROOM, Trouble
+from nexus.admission.capacity import Cordon, NodeCache, ShardLoad, ShardTerms
+from nexus.runs.jobs import BLOCKERS, LACK_OF_ROOM, Reason
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, NOT_STARTED, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import bindings
 from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX
-from nexus.store.schema import attempts, cordons, leases, nodes, runs, shards, supplies
+from nexus.store.schema import attempts, cordons, leases, nodes, runs, shards, sync_statuses
 
 NOT_YET_HEARD_FROM = "it has not answered yet"
 UNSERVED = "no running worker has it"
@@ -23,8 +23,8 @@ NOT_YET_EMPTIED = "its copies are about to be deleted"
 _on_shard = attempts.c.shard == shards.c.name
 
 _IS_NOT_CREATED = (attempts.c.state == AttemptState.ASSIGNED) & attempts.c.note.is_not(None)
-_IS_STALLED = attempts.c.trouble.in_(sorted(BLOCKERS)) | (
-    (attempts.c.trouble.in_(sorted(LACK_OF_ROOM)) | _IS_NOT_CREATED)
+_IS_STALLED = attempts.c.reason_code.in_(sorted(BLOCKERS)) | (
+    (attempts.c.reason_code.in_(sorted(LACK_OF_ROOM)) | _IS_NOT_CREATED)
     & (attempts.c.assigned_at <= sa.bindparam("stalled_before"))
 )
 # We may not create pods, even as a dry run, so only runs can show that a shard admits none.
@@ -33,8 +33,8 @@ _REFUSALS = (
     .where(attempts.c.state.in_(NOT_STARTED))
     .where(
         _IS_NOT_CREATED
-        | (attempts.c.trouble == Trouble.ADMISSION_DOWN)
-        | ((attempts.c.trouble == Trouble.QUOTA) & attempts.c.note.like("%limited: %pods=0%"))
+        | (attempts.c.reason_code == Reason.ADMISSION_DOWN)
+        | ((attempts.c.reason_code == Reason.QUOTA) & attempts.c.note.like("%limited: %pods=0%"))
     )
     .group_by(attempts.c.shard)
 )
@@ -76,14 +76,14 @@ class ShardStatus(Struct, frozen=True):
     since: float | None
     holder: str | None
     attempts: Counter[str]  # By state.
-    supplied_at: float | None
-    survey: Survey | None
+    synced_at: float | None
+    node_cache: NodeCache | None
     is_misdirected: bool = False  # Whether its kubeconfig leads to another cluster than it is bound to.
     refusal: str | None = None  # Why it launches nothing, although it can be reached.
 
 
 def register(
-    tx: Transaction, terms: ShardTerms, place: str, is_supplied: bool = False, is_surveyed: bool = False
+    tx: Transaction, terms: ShardTerms, place: str, is_synced: bool = False, has_node_cache: bool = False
 ) -> None:
     """For whoever has just taken the shard's lease. What the last holder knew of it is void."""
     row = {
@@ -93,15 +93,15 @@ def register(
         "takes_every_run": terms.takes_every_run,
         "problem": NOT_YET_HEARD_FROM,
         "changed_at": tx.now,
-        "supplied_at": tx.now if is_supplied else None,
-        "survey_id": None,
-        "survey_revision": 0 if is_surveyed else None,
-        "blind_spot": None,
+        "synced_at": tx.now if is_synced else None,
+        "node_cache_id": None,
+        "node_cache_revision": 0 if has_node_cache else None,
+        "list_error": None,
         "refused_identity": None,
         "refusal": None,
         **({"identity": None} if terms.is_local else {}),
     }
-    tx.execute(supplies.delete().where(supplies.c.shard == terms.name))
+    tx.execute(sync_statuses.delete().where(sync_statuses.c.shard == terms.name))
     insert = tx.upsert(shards).values(name=terms.name, **row)
     tx.execute(insert.on_conflict_do_update(index_elements=[shards.c.name], set_=row))
 
@@ -118,7 +118,7 @@ def forget_all_but(tx: Transaction, offered: Collection[str]) -> None:
     is_needed = sa.exists().where(_on_shard, attempts.c.state.in_(HOLDING_CAPACITY))
     is_held = sa.exists().where(_its_lease, leases.c.expires_at > tx.now)
     if tx.execute(shards.delete().where(shards.c.name.not_in(offered), ~is_needed, ~is_held)).rowcount:
-        for table in (supplies, nodes):
+        for table in (sync_statuses, nodes):
             tx.execute(table.delete().where(table.c.shard.not_in(sa.select(shards.c.name))))
 
 
@@ -208,8 +208,8 @@ def _status(tx: Transaction, row: Any, counts: Counter[str], refusal: str | None
         since,
         holder,
         counts,
-        row.supplied_at,
-        _survey(row),
+        row.synced_at,
+        _node_cache(row),
         is_misdirected,
         None if problem else refusal,
     )
@@ -220,9 +220,9 @@ def _idle_load(tx: Transaction, row: Any) -> ShardLoad:
         _terms(row),
         _problem(row),
         row.refusal,
-        is_supplied=bool(row.supplied_at),
+        is_synced=bool(row.synced_at),
         since=row.changed_at,
-        survey=_survey(row),
+        node_cache=_node_cache(row),
     )
     if not _is_served(tx, row):
         load.problem, load.since = (
@@ -238,8 +238,12 @@ def _problem(row: Any) -> str | None:
     return bindings.why_refused(row.name) if row.refused_identity else problem
 
 
-def _survey(row: Any) -> Survey | None:
-    return None if row.survey_revision is None else Survey(row.survey_id, row.survey_revision, row.blind_spot)
+def _node_cache(row: Any) -> NodeCache | None:
+    return (
+        None
+        if row.node_cache_revision is None
+        else NodeCache(row.node_cache_id, row.node_cache_revision, row.list_error)
+    )
 
 
 def _terms(row: Any) -> ShardTerms:

@@ -7,11 +7,11 @@ import sqlalchemy as sa
 
 from nexus.runs.stages import LIVE
 from nexus.store.database import Transaction, in_chunks
-from nexus.store.schema import attempts, runs, shards, supplies
+from nexus.store.schema import attempts, runs, shards, sync_statuses
 from nexus.store.transitions.attempts import is_in
-from nexus.sync.rules.statuses import State, Supply
+from nexus.sync.rules.statuses import State, SyncStatus
 
-ByShard = dict[str, dict[str, Supply]]
+ByShard = dict[str, dict[str, SyncStatus]]
 
 _IN_USE = (
     sa.select(runs.c.configuration_id)
@@ -21,22 +21,29 @@ _IN_USE = (
 )
 
 
-def record(tx: Transaction, shard: str, changes: Mapping[str, Supply | None]) -> None:
+def record(tx: Transaction, shard: str, changes: Mapping[str, SyncStatus | None]) -> None:
     """None forgets an item."""
     for chunk in in_chunks(list(changes)):
-        tx.execute(supplies.delete().where(supplies.c.shard == shard, supplies.c.item.in_(chunk)))
+        tx.execute(
+            sync_statuses.delete().where(sync_statuses.c.shard == shard, sync_statuses.c.item.in_(chunk))
+        )
     rows = [
-        {"item": item, "state": supply.state, "version": supply.version, "problem": supply.problem}
-        for item, supply in changes.items()
-        if supply
+        {
+            "item": item,
+            "state": sync_status.state,
+            "version": sync_status.version,
+            "problem": sync_status.problem,
+        }
+        for item, sync_status in changes.items()
+        if sync_status
     ]
     if rows:
-        tx.execute(supplies.insert().values(shard=shard, since=tx.now), rows)
-    tx.execute(shards.update().where(shards.c.name == shard).values(supplied_at=tx.now))
+        tx.execute(sync_statuses.insert().values(shard=shard, since=tx.now), rows)
+    tx.execute(shards.update().where(shards.c.name == shard).values(synced_at=tx.now))
 
 
 def of_items(tx: Transaction, items: Sequence[str]) -> ByShard:
-    return _by_shard(tx, [supplies.c.item.in_(chunk) for chunk in in_chunks(items)])
+    return _by_shard(tx, [sync_statuses.c.item.in_(chunk) for chunk in in_chunks(items)])
 
 
 def of_all(tx: Transaction) -> ByShard:
@@ -45,8 +52,8 @@ def of_all(tx: Transaction) -> ByShard:
 
 def counts(tx: Transaction) -> dict[tuple[str, str], int]:
     """By shard and state."""
-    query = sa.select(supplies.c.shard, supplies.c.state, sa.func.count())
-    rows = tx.execute(query.group_by(supplies.c.shard, supplies.c.state))
+    query = sa.select(sync_statuses.c.shard, sync_statuses.c.state, sa.func.count())
+    rows = tx.execute(query.group_by(sync_statuses.c.shard, sync_statuses.c.state))
     return {(shard, state): count for shard, state, count in rows}
 
 
@@ -58,6 +65,6 @@ def configurations_in_use(tx: Transaction, shard: str) -> list[str]:
 def _by_shard(tx: Transaction, conditions: Sequence[sa.ColumnElement[bool]]) -> ByShard:
     found: ByShard = defaultdict(dict)
     for condition in conditions:
-        for row in tx.execute(supplies.select().where(condition)):
-            found[row.shard][row.item] = Supply(State(row.state), row.version, row.problem, row.since)
+        for row in tx.execute(sync_statuses.select().where(condition)):
+            found[row.shard][row.item] = SyncStatus(State(row.state), row.version, row.problem, row.since)
     return found

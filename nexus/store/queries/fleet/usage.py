@@ -42,7 +42,7 @@ def unplaced(tx: Transaction, reader: Caller = ANYONE) -> list[Unplaced]:
     query = query.where(is_visible_to(reader, is_narrowed=True))
     return [
         Unplaced(queue, algorithm, is_held, count, since)
-        for is_held, lane in ((False, runs.c.lane), (True, runs.c.held_lane))
+        for is_held, lane in ((False, runs.c.lane), (True, runs.c.gated_lane))
         for queue, algorithm, count, since in tx.execute(query.where(lane.is_not(None)))
     ]
 
