@@ -1,4 +1,4 @@
-# Nexus on PostgreSQL and Redis, running the examples. See docs/installing.md.
+# Nexus on PostgreSQL and Redis, running the examples. See docs/how-to/install.md.
 name: nexus
 
 x-nexus: &nexus

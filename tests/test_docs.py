@@ -32,7 +32,7 @@ def test_links_between_pages_lead_somewhere():
 
 
 def test_the_first_algorithm_works_as_written(tmp_path):
-    page = (ROOT / "docs/algorithms.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/how-to/write-an-algorithm.md").read_text(encoding="utf-8")
     script, manifest, session = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
     command, output = session.splitlines()
     (tmp_path / "echo.sh").write_text(script)
@@ -45,7 +45,7 @@ def test_the_first_algorithm_works_as_written(tmp_path):
 @pytest.mark.slow
 def test_the_client_works_as_written(tmp_path):
     example = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/client.md").read_text(encoding="utf-8"), re.DOTALL
+        r"```python\n(.*?)```", (ROOT / "docs/how-to/use-python.md").read_text(encoding="utf-8"), re.DOTALL
     )[0]
     nexus("init", "savings", cwd=tmp_path)
 
@@ -61,10 +61,10 @@ def test_the_queue_and_the_plugin_work_as_written(tmp_path):
             r"```\w+\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(encoding="utf-8"), re.DOTALL
         )
 
-    plugin, enabling, _, extending = examples("plugins")
+    plugin, enabling, _, extending = examples("how-to/write-a-plugin")
     (tmp_path / "service_plan.py").write_text(plugin)
-    (tmp_path / "placement.yaml").write_text(enabling + examples("placement")[0])
-    (tmp_path / "queue.yaml").write_text(examples("queues")[0])
+    (tmp_path / "placement.yaml").write_text(enabling + examples("explanation/placement")[0])
+    (tmp_path / "queue.yaml").write_text(examples("how-to/share-with-queues")[0])
     flags = (
         "--templates",
         write_manifests(tmp_path, template("a", computeResources=asking())),

@@ -87,7 +87,7 @@ worker:
     limits: {memory: 1Gi}
 
 # For pinned and Mid runs in a cluster without Koordinator, in either mode. It runs as root, and reads the
-# kubelet's folder: see docs/tiers.md.
+# kubelet's folder: see docs/how-to/run-the-node-agent.md.
 agent:
   enabled: false
   limitMidPods: false  # Set the cgroup limits of Nexus's own Mid pods, which otherwise have none.

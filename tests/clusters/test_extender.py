@@ -12,7 +12,7 @@ from tests.support.cluster.stand_in import stand_in_node
 from tests.support.processes import eventually
 
 FAVOURITE = {"name": "tests.plugins.samples:Favourite", "args": {"label": "liked"}}
-PAGE = Path(__file__).parents[2] / "docs/placement-service.md"
+PAGE = Path(__file__).parents[2] / "docs/how-to/serve-placement.md"
 
 
 def test_it_binds_where_a_python_plugin_prefers_and_sees_how_full_nodes_are(control_plane, tmp_path):

@@ -164,7 +164,7 @@ def fetch(nexus, path):
 
 def add_shard(home, cluster, tmp_path):
     """By the manual's own commands. Return the Secret's file."""
-    page = (ROOT / "docs/installing.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/how-to/install.md").read_text(encoding="utf-8")
     (commands,) = [
         block for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) if "set-credentials" in block
     ]

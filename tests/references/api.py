@@ -54,7 +54,10 @@ def blocks():
         title = next(title for prefix, title in SECTIONS.items() if path.startswith(prefix))
         sections.setdefault(title, []).extend(row(method, path, each) for method, each in operations.items())
     yield "# Routes and bodies"
-    yield "[HTTP API](../api.md) explains their use, and [Access](../access.md#roles) the roles."
+    yield (
+        "[Call the HTTP API](../how-to/call-the-api.md) explains how to use these routes, "
+        "and [Control access](../how-to/control-access.md#roles) explains the roles."
+    )
     for title, rows in sections.items():
         yield f"## {title}"
         yield table(["Route", "Role", "Takes", "Gives", "Meaning"], rows)

@@ -55,6 +55,6 @@ def described(title, command):
 
 def blocks():
     yield "# Commands"
-    yield "Those that call a server also take `--url` and `--token`, as [Command line](../cli.md) explains."
+    yield "Commands that call a server also take `--url` and `--token`. See [Command line](command-line.md)."
     for title, command in commands(typer.main.get_group(app), "nexus"):
         yield from described(title, command)

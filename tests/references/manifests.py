@@ -44,7 +44,7 @@ def rows(schema, defaults, prefix=""):
 
 def blocks():
     yield "# Manifest fields"
-    yield "[Manifests](../manifests.md) explains how they are loaded and overridden."
+    yield "[Manifests](templates.md) explains how they are loaded and overridden."
     for plural, model in MODELS.items():
         crd = yaml.safe_load((CRDS / f"{plural}.yaml").read_text(encoding="utf-8"))["spec"]
         (version,) = crd["versions"]

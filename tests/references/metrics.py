@@ -36,7 +36,7 @@ def blocks():
         sign_of_koordinator=lambda: None, nodes=Informer("nodes"), pods=Informer("pods")
     )
     yield "# Metrics"
-    yield "[Monitoring](../monitoring.md#metrics) says where they are served."
+    yield "[Monitoring](../how-to/monitor.md#metrics) says where they are served."
     yield "## Of each process"
     yield "Each counts what it did itself, so add these up."
     yield listed(*metrics.COLLECTORS, worker)

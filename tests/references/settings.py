@@ -13,7 +13,7 @@ def blocks():
         each.opts[0]: each for name in ("serve", "worker") for each in nexus.get_command(None, name).params
     }
     yield "# Settings"
-    yield "Each is a flag, a variable and a key of a file, as [Operating](../operating.md#settings) explains."
+    yield "Each setting can be [a flag, a variable or a key in a file](../how-to/run-a-server.md#settings)."
     yield table(
         ["Flag", "Default", "Meaning"],
         (

@@ -223,7 +223,8 @@ def test_a_bad_fleet_is_refused_by_field(tmp_path, fleet, message):
 
 @pytest.mark.slow
 def test_the_learned_scorer_works_as_written(tmp_path):
-    steps = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/learned-scorer.md").read_text(), re.DOTALL)[:2]
+    page = (ROOT / "docs/how-to/train-a-scorer.md").read_text()
+    steps = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[:2]
     (tmp_path / "examples").symlink_to(ROOT / "examples")
 
     done = subprocess.run(
