@@ -5,10 +5,12 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Request
 
-from nexus.api.short_ids import with_full_ids
+from nexus.api.auth.policy import caller_of
+from nexus.api.services import services_of
+from nexus.runs.filters import RunFilter
+from nexus.runs.ids import is_short
 from nexus.runs.stages import Stage
-from nexus.store.queries.runs import RunFilter
-from nexus.store.queries.short_ids import is_short
+from nexus.service.short_ids import with_full_ids
 
 Cursor = Annotated[str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `nextCursor`.")]
 
@@ -26,7 +28,9 @@ async def _filter(
 ) -> RunFilter:
     matching = RunFilter(algorithm, None, tag, parent, sweep, queue, tuple(stage or ()), latest, held)
     if is_short(parent) or is_short(sweep):
-        return await asyncio.to_thread(with_full_ids, request, matching)
+        return await asyncio.to_thread(
+            with_full_ids, services_of(request).context, caller_of(request), matching
+        )
     return matching
 
 

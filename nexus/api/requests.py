@@ -17,7 +17,7 @@ from nexus.templates.units import parse_duration
 MAX_TAG = 512  # At four bytes a character, this still fits an entry of a PostgreSQL index.
 MAX_OVERRIDES_BYTES = 64 << 10
 MAX_RUNS = 10_000  # In a batch, or in a list of ids.
-MAX_DEPENDENCIES = 100_000  # Entries of `after` in one commit.
+
 
 Tag = Annotated[str, Meta(max_length=MAX_TAG)]
 Name = Annotated[str, Meta(max_length=253)]

@@ -2,9 +2,11 @@
 
 import asyncio
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from http import HTTPStatus
 from itertools import chain
+from typing import Protocol
 
 import msgspec
 from fastapi.exceptions import RequestValidationError
@@ -28,7 +30,6 @@ from nexus.errors import (
 )
 from nexus.redaction import in_each_text, without_tokens
 from nexus.runs.records import Blob
-from nexus.store.objects import ObjectStore
 
 EXPECTED_ERRORS = (NexusError, HTTPException, RequestValidationError, ClientDisconnect)
 RETRY_AFTER_SECONDS = 1
@@ -52,6 +53,12 @@ INERT = {
     "Content-Security-Policy": "sandbox; default-src 'none'",
     "Cache-Control": "private, no-store",
 }
+
+
+class Objects(Protocol):
+    """The part of the object store that a response needs."""
+
+    def get(self, key: str) -> Iterator[bytes]: ...
 
 
 class EntryError(msgspec.Struct):
@@ -105,7 +112,7 @@ def manifest_response(body: object) -> Response:
     return json_response(in_each_text(msgspec.to_builtins(body), without_tokens))
 
 
-def blob_response(blob: Blob, objects: ObjectStore) -> Response:
+def blob_response(blob: Blob, objects: Objects) -> Response:
     headers = {**INERT, "Content-Type": blob.content_type, "Content-Length": str(blob.size)}
     if blob.key is None:
         return Response(blob.body, headers=headers)

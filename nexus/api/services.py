@@ -12,17 +12,15 @@ from starlette.requests import Request
 from nexus.access.rates import RateLimit
 from nexus.api.auth.policy import caller_of
 from nexus.api.bodies import Bodies
-from nexus.api.feed import Feed
 from nexus.api.slots import LongCall, Slots
-from nexus.api.waiters import Waiters
 from nexus.catalog.cache import Catalog
-from nexus.errors import NotFound
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
 from nexus.service.explain import Explainer
-from nexus.service.permissions import require_managing, require_reading
+from nexus.service.feed import Feed
+from nexus.service.runs import find_run, run_to_change, run_to_read
 from nexus.service.submit.intake import Intake
-from nexus.store.queries import runs
+from nexus.service.waiters import Waiters
 
 SCOPE_KEY = "nexus.services"
 
@@ -54,21 +52,13 @@ class Services:
     path_prefix: str = ""  # That of the public address.
 
     def find_run(self, run_id: str, algorithm: str | None = None) -> Run:
-        """The v1 protocol names a run by its algorithm as well as its id. Nobody's rights are checked."""
-        run = self.context.database.read(runs.get, run_id)
-        if run is None or algorithm not in (None, run.algorithm):
-            raise NotFound(f"There is no run {run_id}" + (f" of {algorithm}." if algorithm else "."))
-        return run
+        return find_run(self.context, run_id, algorithm)
 
     def run_to_read(self, request: Request, run_id: str, algorithm: str | None = None) -> Run:
-        run = self.find_run(run_id, algorithm)
-        require_reading(self.context.database, caller_of(request), run)
-        return run
+        return run_to_read(self.context, caller_of(request), run_id, algorithm)
 
     def run_to_change(self, request: Request, run_id: str, algorithm: str | None = None) -> Run:
-        run = self.find_run(run_id, algorithm)
-        require_managing(self.context.database, caller_of(request), run)
-        return run
+        return run_to_change(self.context, caller_of(request), run_id, algorithm)
 
 
 def services_of(request: Request) -> Services:

@@ -2,10 +2,11 @@
 
 import time
 
+from nexus.runs.activity import KEPT_SECONDS, STEP_SECONDS
 from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import activity, usage
-from nexus.store.queries.fleet.activity import KEPT_SECONDS, STEP_SECONDS, Figures
+from nexus.store.queries.fleet.activity import Figures
 
 CATCH_UP_SECONDS = 3600
 COMMIT_SECONDS = 1  # A run's end is timed before its transaction commits.

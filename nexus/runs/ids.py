@@ -1,9 +1,11 @@
 """Run ids."""
 
 import os
+import re
 from collections.abc import Iterator
 
 _BLOCK = 256
+_SHORT = re.compile(r"[0-9a-f]{6}[0-9a-f-]{0,29}")
 _VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 
 
@@ -18,3 +20,8 @@ def run_ids() -> Iterator[str]:
         for digits in os.urandom(16 * _BLOCK).hex(" ", 16).split():
             tail = f"{_VARIANTS[digits[16]]}{digits[17:20]}-{digits[20:]}"
             yield f"{prefix}{digits[4:8]}-{digits[8:12]}-4{digits[13:16]}-{tail}"
+
+
+def is_short(name: str | None) -> bool:
+    """Return whether the name could be the start of an id, rather than a whole one."""
+    return bool(name and _SHORT.fullmatch(name))

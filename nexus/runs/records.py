@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from nexus.runs.stages import LIVE, AttemptState, Stage
 
+MAX_DEPENDENCIES = 100_000  # The most entries of `after` that one commit may store.
+
 
 class AttemptId(Struct, frozen=True, order=True):
     run_id: str
@@ -119,6 +121,11 @@ class Sweep(Struct, frozen=True):
     created_at: float
 
 
+# A cursor is an event's position among the events of all runs.
+Cursor = tuple[int, int]
+START: Cursor = (0, 0)
+
+
 class Event(Struct, frozen=True):
     """One line of a run's history."""
 
@@ -132,7 +139,7 @@ class Event(Struct, frozen=True):
     tag: str | None
     sweep_id: str | None
     parent_id: str | None
-    cursor: tuple[int, int]  # Its place among the events of all runs.
+    cursor: Cursor
 
 
 def timestamp(seconds: float) -> str:

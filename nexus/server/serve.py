@@ -21,11 +21,9 @@ from nexus.api.auth.authentication import Authenticator
 from nexus.api.auth.oidc import Provider
 from nexus.api.auth.own_addresses import OwnAddresses
 from nexus.api.bodies import Bodies
-from nexus.api.feed import Feed
 from nexus.api.gate import Gate
 from nexus.api.services import Services
 from nexus.api.slots import Slots
-from nexus.api.waiters import Waiters
 from nexus.catalog.cache import Catalog
 from nexus.catalog.feeds import cluster_feeds, folder_feeds
 from nexus.errors import SetupError
@@ -36,9 +34,11 @@ from nexus.runtime.snapshots import SnapshotReader
 from nexus.server.assembly import Process, listen, listening_url
 from nexus.server.connections import Connection, drop_stalled, max_connections
 from nexus.service.explain import Explainer
+from nexus.service.feed import Feed
 from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake
 from nexus.service.submit.queue_publisher import QueuePublisher
+from nexus.service.waiters import Waiters
 from nexus.settings import Settings
 from nexus.shards.discovery import Discovery
 from nexus.store.queries.fleet import tokens

@@ -13,6 +13,7 @@ from nexus.admission.capacity import Cordon
 from nexus.controllers.late_submission import take_over
 from nexus.kube import informer
 from nexus.maintenance.retention import Retention
+from nexus.runs.filters import RunFilter
 from nexus.runs.records import AttemptId
 from nexus.runtime import quarantine
 from nexus.service import export
@@ -22,7 +23,6 @@ from nexus.service.retry import retry
 from nexus.store.queries import recommendations
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.recommendations import MemoryRecommendation
-from nexus.store.queries.runs import RunFilter
 from nexus.store.transitions import submissions
 from tests.maintenance.test_retention import LARGE, stop
 from tests.support.manifests import queue, template

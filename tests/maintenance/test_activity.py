@@ -1,7 +1,7 @@
 from nexus.maintenance.activity import Sampler
+from nexus.runs.activity import Point
 from nexus.runtime.context import AT_ONCE
 from nexus.store.queries.fleet import activity
-from nexus.store.queries.fleet.activity import Point
 from tests.dispatcher.test_gates import fail, succeed
 
 

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from nexus.access.rights import UNLIMITED, Caller, Grant, Role
 from nexus.maintenance.retention import Retention
 from nexus.runs import outcomes
+from nexus.runs.filters import RunFilter
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation, Stage
 from nexus.service.cancel import cancel
@@ -111,8 +112,8 @@ QUERIES = {
     "resuming a sweep": lambda tx: sweeps.occupants(tx, [("sweep", int(each)) for each in IDS]),
     "cancelling": lambda tx: endings.finish(tx, {"1": outcomes.cancelled_with("0", Stage.FAILED)}),
     "finding parents' Jobs": lambda tx: launches._live_jobs(tx, "east", set(IDS)),
-    "a limited token's list": lambda tx: runs.newest(tx, runs.RunFilter(), 10, None, OF_TWO_ALGORITHMS),
-    "an algorithm's list": lambda tx: runs.newest(tx, runs.RunFilter("a"), 10, None, AN_ALGORITHM),
+    "a limited token's list": lambda tx: runs.newest(tx, RunFilter(), 10, None, OF_TWO_ALGORITHMS),
+    "an algorithm's list": lambda tx: runs.newest(tx, RunFilter("a"), 10, None, AN_ALGORITHM),
 }
 
 

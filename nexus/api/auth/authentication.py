@@ -5,13 +5,11 @@ import time
 
 from nexus import credentials
 from nexus.access import tokens as api_tokens
-from nexus.access.rights import Caller, inherited
+from nexus.access.rights import Caller
 from nexus.api.auth.oidc import Provider
-from nexus.errors import Forbidden, Unauthenticated
+from nexus.errors import Unauthenticated
 from nexus.runtime.context import Context
-from nexus.service.reports import attempt_has_ended
-from nexus.store.queries import runs
-from nexus.store.queries.fleet import tokens
+from nexus.service.authentication import caller_of_api_token, caller_of_attempt_token
 
 MAX_HEADER_BYTES = 32 << 10
 MAX_REMEMBERED = 1000
@@ -32,30 +30,14 @@ class Authenticator:
         if (check := self._checks.get(header)) is None:
             token = _bearer_token(header)
             if token.startswith(credentials.TOKEN_PREFIX):  # Not shared: it must end with its attempt.
-                return await asyncio.to_thread(self._attempt, token)
+                return await asyncio.to_thread(caller_of_attempt_token, self._context, token)
             check = self._checks[header] = asyncio.ensure_future(asyncio.to_thread(self._holder, token))
         return check.result() if check.done() else await asyncio.shield(check)
 
     def _holder(self, text: str) -> Caller:
-        database = self._context.database
         if self._provider and not text.startswith(api_tokens.PREFIX):
             return self._provider.caller_of(text)
-        token = database.read(tokens.find, api_tokens.digest_of(text))
-        if token is None:
-            raise Unauthenticated("The token is not one that this installation has issued.")
-        if lapse := token.lapse(database.clock()):
-            raise Unauthenticated(f"The token {lapse}.")
-        return token.caller
-
-    def _attempt(self, token: str) -> Caller:
-        try:
-            attempt = self._context.credentials.attempt_of_token(token)
-        except Forbidden as error:
-            raise Unauthenticated(str(error)) from None
-        run = self._context.database.read(runs.get, attempt.run_id)
-        if run is None or not run.is_live(attempt):
-            raise attempt_has_ended(attempt)
-        return Caller(run.submitted_by, inherited(run.delegated_grants), attempt)
+        return caller_of_api_token(self._context, text)
 
 
 def _bearer_token(header: bytes) -> str:

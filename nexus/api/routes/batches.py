@@ -9,13 +9,15 @@ from msgspec import Meta, Raw, Struct
 from nexus.api.auth.policy import caller_of, changes_runs
 from nexus.api.bodies import Upload, decode
 from nexus.api.openapi import PROBLEMS, documented
-from nexus.api.requests import MAX_DEPENDENCIES, MAX_RUNS, Body, Id, RunRequest
+from nexus.api.requests import MAX_RUNS, Body, Id, RunRequest
 from nexus.api.responses import json_response
-from nexus.api.routes.sweeps import MAX_ROWS, sweep_to_extend
+from nexus.api.routes.sweeps import MAX_ROWS
 from nexus.api.services import services_of
 from nexus.api.submitting import IDEMPOTENCY_KEY, admit, charge_for, idempotency_key_of, spawner_of
 from nexus.errors import InvalidRequest
+from nexus.runs.records import MAX_DEPENDENCIES
 from nexus.service.submit.intake import Batch, Submission
+from nexus.service.sweeps import sweep_to_extend
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
 
@@ -56,7 +58,9 @@ def _accept(request: Request, document: bytes | bytearray) -> list[str]:
     submissions = list(map(_read, body.runs))
     if sum(len(each.after or ()) for each in submissions if isinstance(each, Submission)) > MAX_DEPENDENCIES:
         raise InvalidRequest(f"A batch may have {MAX_DEPENDENCIES:,} entries of `after` in all.")
-    sweep = sweep_to_extend(request, body.sweep) if body.sweep else None
+    sweep = (
+        sweep_to_extend(services_of(request).context, caller_of(request), body.sweep) if body.sweep else None
+    )
     return services_of(request).intake.submit_all(
         Batch(submissions, sweep, body.first_row, body.check_only),
         idempotency_key_of(request),

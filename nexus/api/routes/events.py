@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 
 from nexus.access.rights import Caller, Role
 from nexus.api.auth.policy import caller_of, reads_runs, reads_setup
-from nexus.api.feed import Feed
 from nexus.api.filters import Matching
 from nexus.api.openapi import PROBLEMS, streamed
 from nexus.api.routes.runs import RUNS_PATH
@@ -25,10 +24,9 @@ from nexus.api.streams import (
     position_of,
     stream_response,
 )
-from nexus.runs.records import Event, timestamp
-from nexus.store.queries import history
-from nexus.store.queries.history import Cursor
-from nexus.store.queries.runs import RunFilter
+from nexus.runs.filters import RunFilter
+from nexus.runs.records import START, Cursor, Event, timestamp
+from nexus.service.feed import Feed
 
 router = APIRouter(tags=["events"], responses=PROBLEMS, dependencies=[counted_as(LongCall.WAIT)])
 
@@ -53,10 +51,10 @@ async def follow_runs(request: Request, matching: Matching, duration: Duration =
 async def follow_run(request: Request, run_id: RunId, duration: Duration = MAX_SECONDS) -> Response:
     """The run's history from its first line, then an `end` event. 204 if nothing is left after the id."""
     services = services_of(request)
-    seen = await services.feed.checked(position_of(request)) or history.START
+    seen = await services.feed.checked(position_of(request)) or START
     await asyncio.to_thread(services.run_to_read, request, run_id)
     head = await services.feed.head()
-    events = await _history(services, run_id)
+    events = await services.feed.of_run(run_id)
     if _has_ended(events) and events[-1].cursor <= seen:
         return Response(status_code=204)
     return stream_response(_frames_of_run(services, run_id, events, seen, max(head, seen), duration))
@@ -78,14 +76,9 @@ async def _frames_of_run(
             seen = cursor
         else:
             return
-        events = await _history(services, run_id)
+        events = await services.feed.of_run(run_id)
     yield b"".join(_frame(event) for event in events if event.cursor > seen)
     yield frame(events[-1].cursor if events else seen, {"run": run_id}, "end")
-
-
-async def _history(services: Services, run_id: str) -> list[Event]:
-    events = await asyncio.to_thread(services.context.database.read, history.of_run, run_id)
-    return sorted(events, key=lambda event: event.cursor)
 
 
 async def _batches(

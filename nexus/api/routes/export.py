@@ -1,34 +1,19 @@
 """`/api/v1/export`: this installation's history and fleet, as the simulator reads them."""
 
-import csv
-import io
-from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import StreamingResponse
 
-from nexus.admission.queues import QueueLoad
 from nexus.api.auth.policy import reads_everything
 from nexus.api.openapi import PROBLEMS, documented, streamed
 from nexus.api.responses import INERT, json_response
 from nexus.api.services import counted_as, services_of
 from nexus.api.slots import LongCall
-from nexus.placement import Node
-from nexus.placement.amounts import CPU, GPU, MEMORY, PODS, quantities_of
-from nexus.runs.records import timestamp
-from nexus.runtime.context import Context
-from nexus.store.database import Transaction
-from nexus.store.queries import runs, traces
-from nexus.store.queries.fleet import nodes, queues
-from nexus.store.queries.fleet import shards as shard_queries
+from nexus.service.simulator_export import fleet_document, workload_csv
 
 router = APIRouter(tags=["export"], responses=PROBLEMS, dependencies=[counted_as(LongCall.EXPORT)])
-
-COLUMNS = """name submitted started startup duration queue priority algorithm
-    cpu memory gpu resources shards constraints parent"""
 
 
 @router.get("/api/v1/export/workload", **streamed("text/csv"))
@@ -38,9 +23,8 @@ def export_workload(
     since: Annotated[datetime | None, Query(description="Leave out runs from before.")] = None,
 ) -> Response:
     """A row for each attempt, for `nexus simulate replay`. A run that never had a shard has none."""
-    context = services_of(request).context
     start = since.replace(tzinfo=since.tzinfo or UTC).timestamp() if since else 0
-    chunks = _workload(context, context.database.read(runs.next_seq), start)
+    chunks = workload_csv(services_of(request).context, start)
     return StreamingResponse(chunks, media_type="text/csv", headers=INERT)
 
 
@@ -48,89 +32,4 @@ def export_workload(
 @reads_everything
 def export_fleet(request: Request) -> Response:
     """The shards and queues as they are now, without our runs, for `nexus simulate replay --fleet`."""
-    context = services_of(request).context
-    patience = {"reserveAfterSeconds": int(context.periods.reserve_after)}
-    return json_response(context.database.read(_fleet) | patience)
-
-
-def _workload(context: Context, last_seq: int, since: float) -> Iterator[str]:
-    yield ",".join(COLUMNS.split()) + "\r\n"
-    seq: int | None = 0
-    while seq is not None:
-        found, seq = context.database.read(traces.page, seq, last_seq, since)
-        csv.DictWriter(text := io.StringIO(), COLUMNS.split()).writerows(
-            _row(context, each) for each in found
-        )
-        yield text.getvalue()
-
-
-def _row(context: Context, record: traces.TraceRecord) -> dict[str, object]:
-    demand = context.demand(record.configuration_id, record.queue, None)
-    asked = msgspec.json.decode(record.requests, type=dict[str, int])
-    quantities = quantities_of({name: amount for name, amount in asked.items() if name not in (PODS, GPU)})
-    constraints = {
-        "nodeSelector": demand.node_selector,
-        "nodeAffinity": msgspec.to_builtins(demand.affinity),
-        "tolerations": demand.tolerations,
-        "annotations": demand.annotations,
-    }
-    return {
-        "name": record.id.job_name,
-        "submitted": timestamp(record.queued_at),
-        "started": timestamp(record.started_at),
-        "startup": f"{record.started_at - record.assigned_at:.4f}",
-        "duration": f"{record.ended_at - record.started_at:.4f}",
-        "queue": record.queue,
-        "priority": record.priority,
-        "algorithm": demand.algorithm,
-        "cpu": quantities.pop(CPU, ""),
-        "memory": quantities.pop(MEMORY, ""),
-        "gpu": asked.get(GPU, ""),
-        "resources": _json(quantities),
-        "shards": "|".join(demand.shards),
-        "constraints": _json(constraints),
-        "parent": record.parent,
-    }
-
-
-def _json(fields: Mapping[str, Any]) -> str:
-    return msgspec.json.encode(given).decode() if (given := _given(fields)) else ""
-
-
-def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}
-
-
-def _fleet(tx: Transaction) -> dict[str, Any]:
-    shards = []
-    for load in shard_queries.loads(tx):
-        terms = load.terms
-        seen = nodes.changed_since(tx, terms.name, 0) if load.node_cache and load.node_cache.id else []
-        size = {"slots" if terms.is_local else "maxPending": terms.limit}
-        shards.append(
-            _given(
-                {
-                    "name": terms.name,
-                    **size,
-                    "takesEveryRun": terms.takes_every_run,
-                    "nodes": list(map(_node, seen)),
-                }
-            )
-        )
-    return {"shards": shards, "queues": {name: _queue(each) for name, each in queues.loads(tx, []).items()}}
-
-
-def _node(node: Node) -> dict[str, Any]:
-    others = {
-        "requested": quantities_of(_given(node.without_runs().requested)),
-        "labels": node.labels,
-        "taints": node.taints,
-        "unschedulable": node.unschedulable,
-    }
-    return {"name": node.name, "allocatable": quantities_of(node.allocatable), **_given(others)}
-
-
-def _queue(queue: QueueLoad) -> dict[str, Any]:
-    quota = quantities_of({name: amount for name, amount in queue.limits.items() if name != PODS})
-    most = {"maxRunning": queue.limits[PODS]} if PODS in queue.limits else {}
-    return {"weight": queue.weight, **most, **_given({"quota": quota})}
+    return json_response(fleet_document(services_of(request).context))

@@ -17,12 +17,12 @@ from nexus.api.auth.policy import caller_of, reads_runs
 from nexus.api.filters import Matching
 from nexus.api.openapi import PROBLEMS, streamed
 from nexus.api.responses import INERT
-from nexus.api.routes.sweeps import sweep_to_read
 from nexus.api.services import counted_as, services_of
 from nexus.api.slots import LongCall
 from nexus.errors import InvalidRequest
 from nexus.runs.tables import as_text, cells_of, text_of_cell
 from nexus.service.export import Record, records
+from nexus.service.sweeps import sweep_to_read
 from nexus.tables import xlsx
 
 router = APIRouter(tags=["sweeps"], responses=PROBLEMS, dependencies=[counted_as(LongCall.EXPORT)])
@@ -45,7 +45,7 @@ def export_results(
 ) -> Response:
     """Of a sweep by row, or of a tag or a parent by arrival. A run that has been retried is left out."""
     if matching.sweep_id:
-        sweep_to_read(request, matching.sweep_id)
+        sweep_to_read(services_of(request).context, caller_of(request), matching.sweep_id)
     elif not (matching.tag or matching.parent_id):
         raise InvalidRequest("Give a `sweep`, a `tag` or a `parent` whose results to export.")
     found = records(services_of(request).context, matching, caller_of(request))

@@ -16,11 +16,9 @@ from nexus.api.short_ids import RunId
 from nexus.api.submitting import IDEMPOTENCY_KEY, accept
 from nexus.api.views.runs import Accepted, RunDetail, RunPage, detail_of, summaries_of
 from nexus.api.views.why import Why, why_of
-from nexus.errors import Conflict, NotFound
-from nexus.runs.stages import Stage
-from nexus.runtime.context import Controller
+from nexus.errors import NotFound
 from nexus.service.cancel import cancel
-from nexus.store.queries import runs
+from nexus.service.runs import page_of_runs, set_priority, stored_result
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
 
@@ -56,11 +54,8 @@ def list_runs(
     `stage` may be repeated, and `latest=true` leaves out runs that have been retried.
     """
     services = services_of(request)
-    found = services.context.database.read(
-        runs.newest, matching, limit + 1, int(cursor) if cursor else None, caller_of(request)
-    )
-    next_cursor = str(found[limit - 1].seq) if len(found) > limit else None
-    return json_response(RunPage(summaries_of(services, found[:limit], caller_of(request)), next_cursor))
+    found, next_cursor = page_of_runs(services.context, caller_of(request), matching, limit, cursor)
+    return json_response(RunPage(summaries_of(services, found, caller_of(request)), next_cursor))
 
 
 @router.get(RUNS_PATH + "/{run_id}", **documented(RunDetail))
@@ -104,9 +99,7 @@ async def reprioritise_run(request: Request, run_id: RunId) -> Response:
     services = services_of(request)
     body = await services.bodies.decode(request, PriorityChange)
     await asyncio.to_thread(services.run_to_change, request, run_id)
-    if not await asyncio.to_thread(services.context.database.write, runs.reprioritise, run_id, body.priority):
-        raise Conflict(f"Run {run_id} no longer waits in its queue, so its priority has no effect.")
-    services.context.notifier.notify(Controller.SCHEDULE)
+    await asyncio.to_thread(set_priority, services.context, run_id, body.priority)
     return await asyncio.to_thread(_show, request, run_id)
 
 
@@ -119,9 +112,7 @@ def get_result(request: Request, run_id: RunId) -> Response:
     """
     services = services_of(request)
     run = services.run_to_read(request, run_id)
-    if run.stage is not Stage.COMPLETED:
-        raise Conflict(f"Run {run_id} is {run.stage}, and has no result. {run.failure_cause or ''}".rstrip())
-    if result := services.context.database.read(runs.result, run_id):
+    if result := stored_result(services.context, run):
         return blob_response(result, services.context.objects)
     if run.result_uri is None:
         return Response(status_code=204)

@@ -2,12 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
 from typing import Annotated, Literal
 
-import structlog
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct, field, structs
+from msgspec import Meta, Struct, field
 
 from nexus.access.rights import Role
 from nexus.admission.capacity import Cordon
@@ -16,24 +14,16 @@ from nexus.api.openapi import PROBLEMS, documented
 from nexus.api.requests import CordonRequest
 from nexus.api.responses import json_response
 from nexus.api.services import services_of
-from nexus.errors import Conflict, NotFound, suggest
-from nexus.placement.amounts import quantities_of, quantity_of, total
-from nexus.placement.tiers import TierUse, tier_uses
+from nexus.placement.amounts import quantities_of, quantity_of
+from nexus.placement.tiers import TierUse
 from nexus.runs.records import timestamp
-from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
-from nexus.runtime.context import Controller
-from nexus.store.database import Transaction
-from nexus.store.queries.fleet import bindings, nodes, usage
-from nexus.store.queries.fleet import shards as shard_queries
-
-log = structlog.get_logger()
+from nexus.service import shards
+from nexus.service.shards import ShardReport, State
 
 router = APIRouter(tags=["shards"], responses=PROBLEMS)
 
 SHARDS_PATH = "/api/v1/shards"
 MAX_PROBLEMS = 5
-
-State = Literal["ready", "unreachable", "refusing", "cordoned", "draining", "removing", "removed"]
 
 
 class CordonSummary(Struct):
@@ -90,11 +80,8 @@ def list_shards(request: Request) -> Response:
     `tiers` is empty.
     """
     context, caller = services_of(request).context, caller_of(request)
-    summaries = context.database.read(_summaries)
-    if caller.holds_everywhere(Role.VIEWER):
-        return json_response(Shards(summaries, context.placement.problems))
-    visible = context.database.read(usage.placed, caller)
-    return json_response(Shards([_narrowed(summary, visible) for summary in summaries], []))
+    problems = context.placement.problems if caller.holds_everywhere(Role.VIEWER) else []
+    return json_response(Shards(list(map(_summary, shards.reports(context, caller))), problems))
 
 
 @router.post(
@@ -129,16 +116,7 @@ def remove_shard(request: Request, name: str) -> Response:
 
     409 while it has runs. Once its `state` is `removed`, its kubeconfig can go.
     """
-
-    def remove(tx: Transaction, status: shard_queries.ShardStatus) -> None:
-        if live := sum(status.attempts[state] for state in LIVE):
-            raise Conflict(
-                f"Shard {name} still has runs ({live:,}). Cancel them, or run `nexus drain {name} --wait`."
-            )
-        _cordon(tx, name, Cordon(is_draining=True, by=caller_of(request).title))
-        shard_queries.begin_removal(tx, name, has_copies=status.synced_at is not None)
-
-    return _change(request, name, "shard_removed", remove)
+    return json_response(_summary(shards.remove(services_of(request).context, caller_of(request), name)))
 
 
 @router.post(SHARDS_PATH + "/{name}/rebind", **documented(ShardSummary))
@@ -148,14 +126,7 @@ def rebind_shard(request: Request, name: str) -> Response:
 
     409 unless it has `needsRebind`.
     """
-
-    def rebind(tx: Transaction, _: shard_queries.ShardStatus) -> None:
-        if not bindings.rebind(tx, name):
-            raise Conflict(
-                f"Shard {name} has not been seen to lead to another cluster, so it stays as it is."
-            )
-
-    return _change(request, name, "shard_rebound", rebind)
+    return json_response(_summary(shards.rebind(services_of(request).context, caller_of(request), name)))
 
 
 async def _close(request: Request, name: str, *, is_draining: bool) -> Response:
@@ -165,82 +136,35 @@ async def _close(request: Request, name: str, *, is_draining: bool) -> Response:
 
 
 def _set_cordon(request: Request, name: str, cordon: Cordon | None) -> Response:
-    event = "shard_cordoned" if cordon else "shard_uncordoned"
-    return _change(request, name, event, lambda tx, _: _cordon(tx, name, cordon))
+    return json_response(
+        _summary(shards.set_cordon(services_of(request).context, caller_of(request), name, cordon))
+    )
 
 
-def _cordon(tx: Transaction, name: str, cordon: Cordon | None) -> None:
-    earlier = shard_queries.cordoned(tx).get(name)
-    if cordon and earlier and not cordon.reason:
-        cordon = structs.replace(cordon, reason=earlier.reason)
-    shard_queries.set_cordon(tx, name, cordon)
-
-
-def _change(
-    request: Request, name: str, event: str, change: Callable[[Transaction, shard_queries.ShardStatus], None]
-) -> Response:
-    def apply(tx: Transaction) -> ShardSummary:
-        known = {status.terms.name: status for status in shard_queries.statuses(tx)}
-        if name not in known:
-            raise NotFound(f"There is no shard '{name[:64]}'.{suggest(name, known)}")
-        change(tx, known[name])
-        return _summaries(tx, name)[0]
-
-    context = services_of(request).context
-    summary = context.database.write(apply)
-    log.info(event, shard=name, by=caller_of(request).title)
-    context.notifier.notify(Controller.SCHEDULE)
-    return json_response(summary)
-
-
-def _summaries(tx: Transaction, only: str | None = None) -> list[ShardSummary]:
-    cordons, aliases = shard_queries.cordoned(tx), bindings.aliases(tx)
-    return [
-        _summary(tx, status, cordons.get(name), aliases.get(name, []))
-        for status in shard_queries.statuses(tx)
-        if only in (name := status.terms.name, None)
-    ]
-
-
-def _summary(
-    tx: Transaction, status: shard_queries.ShardStatus, cordon: Cordon | None, aliases: list[str]
-) -> ShardSummary:
-    node_cache = status.node_cache
-    seen = nodes.changed_since(tx, status.terms.name, 0) if node_cache and node_cache.id else None
+def _summary(report: ShardReport) -> ShardSummary:
+    status, cordon, seen = report.status, report.cordon, report.nodes
     since = cordon.at if cordon and not status.problem else status.since
     problems = Counter(node.pinning_problem for node in seen or () if node.pinning_problem)
     return ShardSummary(
         name=status.terms.name,
         kind="local" if status.terms.is_local else "kubernetes",
-        state=_state(status, cordon),
+        state=report.state,
         since=timestamp(since) if since else None,
         problem=status.problem or (status.refusal and f"it refuses Jobs: {status.refusal}"),
         needs_rebind=status.is_misdirected,
-        same_cluster_as=aliases,
+        same_cluster_as=report.aliases,
         removal_problem=cordon.removal_problem if cordon else None,
         worker=status.holder,
-        starting=sum(status.attempts[state] for state in NOT_STARTED),
-        running=status.attempts[AttemptState.STARTED] + status.attempts[AttemptState.STOPPING],
+        starting=report.starting,
+        running=report.running,
         limit=status.terms.limit,
         cordon=_cordon_summary(cordon) if cordon else None,
         nodes=None if seen is None else len(seen),
-        list_error=node_cache.list_error if node_cache else None,
-        allocatable=quantities_of(+total(node.allocatable for node in seen or ())),
-        requested=quantities_of(+total(node.requested for node in seen or ())),
-        tiers=list(map(_tier_summary, tier_uses(seen or ()))),
+        list_error=status.node_cache.list_error if status.node_cache else None,
+        allocatable=quantities_of(report.allocatable),
+        requested=quantities_of(report.requested),
+        tiers=list(map(_tier_summary, report.tiers)),
         cpu_report_problems=dict(problems.most_common(MAX_PROBLEMS)),
-    )
-
-
-def _narrowed(summary: ShardSummary, visible: list[usage.Placed]) -> ShardSummary:
-    here = [each for each in visible if each.shard == summary.name]
-    requested = total(each.requests for each in here)
-    return structs.replace(
-        summary,
-        starting=sum(each.count for each in here if each.state in NOT_STARTED),
-        running=sum(each.count for each in here if each.state not in NOT_STARTED),
-        requested=quantities_of({name: requested[name] for name in summary.allocatable if requested[name]}),
-        tiers=[],
     )
 
 
@@ -251,13 +175,3 @@ def _tier_summary(use: TierUse) -> TierSummary:
 
 def _cordon_summary(cordon: Cordon) -> CordonSummary:
     return CordonSummary(cordon.is_draining, cordon.reason, cordon.by, timestamp(cordon.at))
-
-
-def _state(status: shard_queries.ShardStatus, cordon: Cordon | None) -> State:
-    if cordon and cordon.is_removed:
-        return "removing" if cordon.removal_problem else "removed"
-    if status.problem:
-        return "unreachable"
-    if cordon is None:
-        return "refusing" if status.refusal else "ready"
-    return "draining" if cordon.is_draining else "cordoned"

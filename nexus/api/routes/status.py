@@ -1,6 +1,5 @@
 """What the server has loaded, and whether it can work."""
 
-from collections import Counter
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
@@ -22,7 +21,7 @@ from nexus.api.services import services_of
 from nexus.api.views.variables import spec_for
 from nexus.catalog.manifests import ManifestProblem
 from nexus.errors import Forbidden, NotFound, Unavailable
-from nexus.store.queries.fleet import shards as shard_queries
+from nexus.service.shards import count_unusable
 
 router = APIRouter(tags=["status"], responses=PROBLEMS)
 
@@ -85,14 +84,11 @@ def is_ready(request: Request) -> Response:
     health = services.health()
     if health.full_disks:
         raise Unavailable(f"The disk is full. It holds the {', the '.join(health.full_disks)}.")
-    shards = services.context.database.read(shard_queries.statuses)
+    unusable = count_unusable(services.context)
     if not health.can_write:
         raise Unavailable("The database answers, but has taken no write for 15 s. The log has its error.")
     _ = services.catalog.snapshot
-    states = (
-        "unreachable" if each.problem else "refusing" for each in shards if each.problem or each.refusal
-    )
-    return json_response(Health("ok", unusable_shards=dict(Counter(states))))
+    return json_response(Health("ok", unusable_shards=unusable))
 
 
 @router.get("/api/v1/templates", **documented(Templates))

@@ -17,7 +17,7 @@ from nexus.api.v1.views import V1Accepted, V1Checkpoint, V1Result
 from nexus.errors import InvalidRequest, NotFound
 from nexus.service.cancel import cancel
 from nexus.service.links import payload_link
-from nexus.store.queries import runs
+from nexus.service.runs import runs_with_tag, set_tag
 
 
 class _AnyText(PathConvertor):
@@ -30,7 +30,6 @@ router = APIRouter(tags=["v1 scheduler"], responses=TEXT_ERRORS)
 
 SUBMIT_PATH = "/algorithm/v1/run/{algorithm}"
 RUN = "{algorithm}/requests/{request_id}"
-TAG_PAGE = 1000
 
 _SUBMIT_PARAMETERS = [
     {"name": "algorithm", "in": "path", "required": True, "schema": {"type": "string"}},
@@ -59,14 +58,8 @@ async def create_run(request: Request) -> Response:
 def get_tagged_results(request: Request, tag: str) -> Response:
     """The status and result address of each run that has the tag."""
     context = services_of(request).context
-    results: list[V1Result] = []
-    before = None
-    while page := context.database.read(
-        runs.newest, runs.RunFilter(tag=tag), TAG_PAGE, before, caller_of(request)
-    ):
-        results += (views.result_of(context, run, named=True) for run in page)
-        before = page[-1].seq
-    return json_response(results)
+    found = runs_with_tag(context, caller_of(request), tag)
+    return json_response([views.result_of(context, run, named=True) for run in found])
 
 
 @router.get(f"/algorithm/v1/results/{RUN}", **documented(V1Result))
@@ -98,7 +91,7 @@ async def replace_tag(request: Request, algorithm: str, request_id: str) -> Resp
     services = services_of(request)
     change = await services.bodies.decode(request, V1TagChange)
     await asyncio.to_thread(services.run_to_change, request, request_id, algorithm)
-    await asyncio.to_thread(services.context.database.write, runs.retag, request_id, change.new_tag or None)
+    await asyncio.to_thread(set_tag, services.context, request_id, change.new_tag)
     return json_response({})
 
 

@@ -12,8 +12,8 @@ from nexus.runs.records import AttemptId, PlacementConstraints, Run, timestamp
 from nexus.runs.stages import Stage
 from nexus.runtime.context import Context
 from nexus.service.links import payload_link, result_link
-from nexus.store.queries import runs
-from nexus.templates.job import Manifest, OwnerJob, Placement, render_job
+from nexus.service.runs import owner_job_of
+from nexus.templates.job import Manifest, Placement, render_job
 
 NEVER = "0001-01-01T00:00:00Z"
 DRY_RUN_JOB_UID = "dry-run"
@@ -102,21 +102,8 @@ def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
         attempt,
         shard,
         run.parent,
-        _owner_of(context, run, shard),
+        owner_job_of(context, run, shard),
         run.retry_budget,
         constraints,
     )
     return render_job(configuration, placement, context.credentials.access_for_display(run.algorithm, run.id))
-
-
-def _owner_of(context: Context, run: Run, shard: str) -> OwnerJob | None:
-    if run.parent is None:
-        return None
-    if run.dry_run:
-        return OwnerJob(run.parent.run_id, run.parent.run_id)
-    parent = context.database.read(runs.get, run.parent.run_id)
-    if not (parent and parent.attempt and parent.attempt.job_uid and parent.attempt.shard == shard):
-        return None
-    launched_at = (run.attempt and run.attempt.launched_at) or context.database.clock()
-    was_live = parent.attempt.ended_at is None or parent.attempt.ended_at > launched_at
-    return OwnerJob(parent.attempt.id.job_name, parent.attempt.job_uid) if was_live else None

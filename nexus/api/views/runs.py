@@ -12,8 +12,7 @@ from nexus.runs.records import Attempt, Run, timestamp
 from nexus.runs.stages import AttemptState, Stage
 from nexus.runtime.context import Context
 from nexus.service.links import payload_link, result_link
-from nexus.service.permissions import may_manage
-from nexus.store.queries import dependencies, history, runs
+from nexus.service.runs import details_of
 
 
 class Accepted(Struct):
@@ -95,15 +94,15 @@ def summaries_of(services: Services, found: Sequence[Run], reader: Caller) -> li
 
 def detail_of(services: Services, run: Run, reader: Caller) -> RunDetail:
     context = services.context
-    events = context.database.read(history.of_run, run.id)
+    details = details_of(context, reader, run)
     return RunDetail(
         **_fields(context, run, *services.explainer.reasons([run], reader)),
-        parameters=Raw(context.database.read(runs.payload, run).body or b"null"),
+        parameters=Raw(details.payload.body or b"null"),
         payload_uri=payload_link(context, run),
-        history=[HistoryEntry(timestamp(event.at), event.stage, event.message) for event in events],
-        attempts=list(map(_attempt, context.database.read(runs.attempts_of, run))) if run.attempt else [],
-        after=context.database.read(dependencies.upstreams_of, run.id) if run.has_dependencies else [],
-        may_change=may_manage(context.database, reader, run),
+        history=[HistoryEntry(timestamp(event.at), event.stage, event.message) for event in details.history],
+        attempts=list(map(_attempt, details.attempts)),
+        after=details.upstream_ids,
+        may_change=details.may_change,
     )
 
 

@@ -12,6 +12,7 @@ from nexus.admission.memory import with_recommended_memory
 from nexus.admission.queues import escapes_quota, never_within_quota
 from nexus.catalog.snapshot import Snapshot
 from nexus.errors import Forbidden, InvalidRequest
+from nexus.runs.ids import is_short
 from nexus.runs.payloads import canonical_digest, check_parameters, content_hash
 from nexus.runs.records import AttemptId, Blob, Parent, Run
 from nexus.runtime.context import Context
@@ -22,7 +23,7 @@ from nexus.service.submit.sources import Sources, current_sources
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES
 from nexus.store.queries import recommendations, runs
 from nexus.store.queries.memos import Memo
-from nexus.store.queries.short_ids import full_run_id, is_short
+from nexus.store.queries.short_ids import full_run_id
 from nexus.store.transitions.submissions import Idempotency, NewRun
 from nexus.templates.configuration import Configuration
 from nexus.templates.models import DEFAULT_QUEUE

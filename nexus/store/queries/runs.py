@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from msgspec import Struct
 
 from nexus.access.rights import ANYONE, Caller
+from nexus.runs.filters import RunFilter
 from nexus.runs.records import Attempt, AttemptId, Blob, Parent, RetryBudget, Run
 from nexus.runs.stages import AttemptState, Stage
 from nexus.store.database import Transaction, in_chunks, unindexed
@@ -35,18 +35,6 @@ _PAYLOADS = sa.select(*runs.c["id", "payload_size", "payload_body", "payload_key
     runs.c.id.in_(sa.bindparam("ids", expanding=True))
 )
 _BY_IDS = _RUNS.where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
-
-
-class RunFilter(Struct, frozen=True):
-    algorithm: str | None = None
-    stage: Stage | None = None
-    tag: str | None = None
-    parent_id: str | None = None
-    sweep_id: str | None = None
-    queue: str | None = None
-    stages: tuple[Stage, ...] = ()  # Any of these.
-    only_latest: bool = False  # Leaves out those that have been retried.
-    only_held: bool = False  # Since a restore of the database.
 
 
 def get(tx: Transaction, run_id: str) -> Run | None:

@@ -1,11 +1,10 @@
 """Finding a run or a sweep by the start of its id, among those that the caller may read."""
 
-import re
-
 import sqlalchemy as sa
 
 from nexus.access.rights import Caller
 from nexus.errors import InvalidRequest
+from nexus.runs.ids import is_short
 from nexus.store.database import Transaction
 from nexus.store.queries.runs import is_visible_to
 from nexus.store.queries.sweeps import is_readable_by, is_visible
@@ -13,12 +12,7 @@ from nexus.store.schema import runs, sweeps
 
 MAX_SHOWN = 5
 
-_SHORT = re.compile(r"[0-9a-f]{6}[0-9a-f-]{0,29}")
 _ENDS = ("00000000-0000-0000-0000-000000000000", "ffffffff-ffff-ffff-ffff-ffffffffffff")
-
-
-def is_short(name: str | None) -> bool:
-    return bool(name and _SHORT.fullmatch(name))
 
 
 def full_run_id(tx: Transaction, name: str, reader: Caller) -> str:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from enum import StrEnum
 
 import msgspec
 import sqlalchemy as sa
@@ -12,6 +11,7 @@ from nexus.access.rights import ANYONE, Caller, Role
 from nexus.errors import Conflict, Unavailable
 from nexus.runs.records import Sweep
 from nexus.runs.stages import FAILURES, Stage
+from nexus.runs.sweeps import Resume
 from nexus.store.database import Transaction, in_chunks, unindexed
 from nexus.store.queries.runs import IS_CURRENT_ROW, is_visible_to
 from nexus.store.schema import runs, sweeps
@@ -27,14 +27,6 @@ class Occupant(Struct, frozen=True):
     content_hash: str
     payload_size: int
     payload_body: bytes | None
-
-
-class Resume(StrEnum):
-    """When a request gets the earlier sweep that has its key."""
-
-    ALWAYS = "always"
-    UNFINISHED = "unfinished"
-    UNCHANGED = "unchanged"  # If it is unfinished, but it is a conflict if its template has changed.
 
 
 class SweepStart(Struct, frozen=True):

@@ -4,27 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 import sqlalchemy as sa
-from msgspec import Struct
 
 from nexus.access.rights import Grants
+from nexus.runs.activity import KEPT_SECONDS, STEP_SECONDS, Point
 from nexus.runs.stages import Stage
 from nexus.store.database import Transaction, unindexed
 from nexus.store.schema import activity, algorithm_activity, runs
 
-STEP_SECONDS = 10
-KEPT_SECONDS = 24 * 3600
-
 Figures = dict[tuple[int, str, str], Counter[str]]  # By step, queue and algorithm, then by column.
 
 _ENDINGS = {Stage.COMPLETED: "completed", Stage.CANCELLED: "cancelled"}
-
-
-class Point(Struct):
-    waiting: int = 0
-    running: int = 0
-    completed: int = 0
-    failed: int = 0
-    cancelled: int = 0
 
 
 def last_step(tx: Transaction) -> int | None:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nexus.errors import Unavailable
-from nexus.runs.records import Event
+from nexus.runs.records import START, Cursor, Event
 from nexus.store.database import Database
 from nexus.store.queries import history
-from nexus.store.queries.history import Cursor
 
 PAGE = 1000
 REMEMBERED = 5000
@@ -25,13 +24,18 @@ class Feed:
         self.is_closed = False
         self._database = database
         self._recent: list[Event] = []
-        self._floor = self._head = history.START  # `_recent` is all that lies after one and up to the other.
+        self._floor = self._head = START  # `_recent` is all that lies after one and up to the other.
         self._grown = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
         self._wanted_until = 0.0
 
     async def head(self) -> Cursor:
         return await asyncio.to_thread(self._database.read, history.head)
+
+    async def of_run(self, run_id: str) -> list[Event]:
+        """Return a run's whole history, in the order of the cursors."""
+        events = await asyncio.to_thread(self._database.read, history.of_run, run_id)
+        return sorted(events, key=lambda event: event.cursor)
 
     async def checked(self, cursor: Cursor | None) -> Cursor | None:
         """None in place of a cursor behind which new events would hide."""

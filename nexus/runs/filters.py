@@ -1,0 +1,17 @@
+"""The conditions by which a caller selects runs."""
+
+from msgspec import Struct
+
+from nexus.runs.stages import Stage
+
+
+class RunFilter(Struct, frozen=True):
+    algorithm: str | None = None
+    stage: Stage | None = None
+    tag: str | None = None
+    parent_id: str | None = None
+    sweep_id: str | None = None
+    queue: str | None = None
+    stages: tuple[Stage, ...] = ()  # Any of these.
+    only_latest: bool = False  # Leaves out those that have been retried.
+    only_held: bool = False  # Since a restore of the database.
