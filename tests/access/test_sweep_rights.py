@@ -98,7 +98,7 @@ def test_a_server_without_authentication_refuses_other_sites_on_any_address(star
 
     def status(origin):
         return server.http.post(
-            "/api/v1/runs", json={"algorithm": "silent"}, headers={"SyncSource": origin}
+            "/api/v1/runs", json={"algorithm": "silent"}, headers={"Origin": origin}
         ).status_code
 
     assert list(map(status, (server.url, "http://other.example.test", "null"))) == [202, 403, 403]
