@@ -80,7 +80,9 @@ def _wait_as(run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, 
     candidates = {load.terms.name for load in assigner.candidates(lane, demand)}
     shard_scores = {each.shard: each for each in snapshot.engine.score_shards(demand, sorted(candidates))}
     obstacles = {
-        load.terms.name: _lack_of_room(run_seq, lane, demand, load, shard_scores[load.terms.name], snapshot)
+        load.terms.name: _lack_of_room(
+            run_seq, lane, demand, load, shard_scores[load.terms.name], snapshot, tells_counts
+        )
         if load.terms.name in candidates
         else f"shard {load.terms.name} {load.closure(lane.needs)}"
         for load in serving
@@ -177,6 +179,7 @@ def _lack_of_room(
     load: ShardLoad,
     shard_score: ShardScore,
     snapshot: FleetSnapshot,
+    tells_counts: bool,
 ) -> str | None:
     name, limit = load.terms.name, load.terms.limit
     kept_for = snapshot.reservations.shards.get(name)
@@ -184,7 +187,9 @@ def _lack_of_room(
         remark = " (reserved for this run)" * (kept_for == run_seq)
         return f"shard {name}{remark}: {_misfit(demand, shard_score)}"
     if not load.room_for(lane) and load.terms.is_local:
-        lingering = "".join(f"; {each} has finished, but its process lives on" for each in load.lingering[:3])
+        # Callers share a snapshot, and one with limited rights must not learn the ids of others' runs.
+        named = load.lingering[:3] if tells_counts else []
+        lingering = "".join(f"; {each} has finished, but its process lives on" for each in named)
         return f"shard {name} has no free slot (--local-slots is {limit}{lingering})"
     if not load.room_for(lane):
         return f"shard {name} is full of Jobs that have yet to start (--max-pending is {limit})"

@@ -53,10 +53,15 @@ class Scheduler:
             self._chores_due_at = context.database.clock() + CHORE_SECONDS
         lanes = context.database.read(waiting.lanes)
         self._reader.forget_all_but(lanes)
-        if ((lanes or self._relocator.lanes) and self._decide(lanes)) or self._has_more_overdue:
+        has_round = bool(lanes or self._relocator.lanes)
+        if (has_round and self._decide(lanes)) or self._has_more_overdue:
             return AT_ONCE
-        # What this step was nudged for may be among the chores that it skipped.
-        return min(until_chores, CHORE_SECONDS) if until_chores > 0 else None
+        # The notification that caused this step may concern a chore that was not yet due, or capacity that
+        # a reused snapshot does not show as free. No second notification will come for either.
+        pauses = [min(until_chores, CHORE_SECONDS)] if until_chores > 0 else []
+        if has_round and (expires_at := self._snapshots.reused_until):
+            pauses.append(max(AT_ONCE, expires_at - context.database.clock()))
+        return min(pauses, default=None)
 
     def _decide(self, lanes: Sequence[Lane]) -> bool:
         """True if it stopped short."""

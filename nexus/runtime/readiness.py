@@ -12,7 +12,7 @@ from nexus.templates.needs import Needs
 
 
 def needs_of_lanes(context: Context, lanes: Iterable[Lane]) -> dict[str, Needs]:
-    """By their id. A lane that has emptied meanwhile is left out."""
+    """The Secrets and ConfigMaps that the lanes need, by `Lane.needs`. An emptied lane may be missing."""
     known = context.known_needs
     found = {}
     for lane in lanes:
@@ -29,7 +29,10 @@ def needs_of_lanes(context: Context, lanes: Iterable[Lane]) -> dict[str, Needs]:
 def note_missing_dependencies(
     context: Context, loads: Sequence[ShardLoad], needs_by_id: Mapping[str, Needs]
 ) -> None:
+    """Replace each load's `missing_dependencies` with what its shard lacks of those needs."""
     synced = [load for load in loads if load.is_synced]
+    for load in synced:
+        load.missing_dependencies = {}
     if not (synced and needs_by_id):
         return
     items = sorted({item for needs in needs_by_id.values() for item in needs})

@@ -1,4 +1,4 @@
-"""Explain: why runs are where they are, from the same situation as the dispatcher decides by."""
+"""Says what unfinished runs wait for, from the same kind of snapshot as the dispatcher decides by."""
 
 import threading
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from nexus.admission.assigner import Explanation
 from nexus.admission.estimates import ordinal, roughly, seconds_to_start
 from nexus.admission.lanes import Lane, parse_lane
 from nexus.admission.reasons import Wait, reason_on_shard, wait_of
+from nexus.admission.snapshot import FleetSnapshot
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
 from nexus.runtime.snapshots import SnapshotReader
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting
-from nexus.store.queries.fleet import queues
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.transitions import gates
 
@@ -39,14 +39,15 @@ class Explainer:
         self._context = context
         self._snapshots = snapshots
         self._lock = threading.Lock()
+        self._with_lingering: FleetSnapshot | None = None  # The snapshot whose lingering runs were read.
 
     def reasons(self, runs: Sequence[Run], reader: Caller = ANYONE) -> list[str | None]:
-        """None for a run that has finished."""
+        """One sentence for each run on what it is doing or waiting for, or None if it has finished."""
         unreadable = {run.id: UNREADABLE for run in runs if self._is_unreadable(run)}
         rest = [run for run in runs if run.id not in unreadable]
         waits, others = (
             self._waits(rest, reader),
-            self._on_shards(rest, reader) | self._held(rest) | unreadable,
+            self._on_shards(rest, reader) | self._gated(rest) | unreadable,
         )
         return [waits[run.id].reason(run.queue) if run.id in waits else others.get(run.id) for run in runs]
 
@@ -74,9 +75,9 @@ class Explainer:
     def _is_unreadable(self, run: Run) -> bool:
         return not (run.stage.is_final or self._context.is_readable(run.configuration_id, run.queue))
 
-    def _held(self, runs: Sequence[Run]) -> dict[str, str]:
-        held = [run for run in runs if run.gated_lane]
-        return self._context.database.read(gates.reasons, held) if held else {}
+    def _gated(self, runs: Sequence[Run]) -> dict[str, str]:
+        gated = [run for run in runs if run.gated_lane]
+        return self._context.database.read(gates.reasons, gated) if gated else {}
 
     def _waits(self, runs: Sequence[Run], reader: Caller) -> dict[str, Wait]:
         lanes = {run.id: parse_lane(run.lane) for run in runs if run.lane}
@@ -85,8 +86,9 @@ class Explainer:
         by_run, known = {}, dict[tuple[Lane, str, int], Wait]()
         with self._lock:
             snapshot = self._snapshots.snapshot(set(lanes.values()))
-            if reader.reads_all_runs:
+            if reader.reads_all_runs and snapshot is not self._with_lingering:
                 self._context.database.read(shard_queries.note_lingering, snapshot.shards)
+                self._with_lingering = snapshot
             favoured = {*snapshot.reservations.shards.values(), *snapshot.reservations.quotas.values()}
             for run in runs:
                 if lane := lanes.get(run.id):
@@ -102,9 +104,12 @@ class Explainer:
     def _on_shards(self, runs: Sequence[Run], reader: Caller) -> dict[str, str]:
         context = self._context
         placed = [(run, run.attempt) for run in runs if run.attempt and not (run.lane or run.stage.is_final)]
-        loads = context.database.read(shard_queries.loads) if placed else []
         if any(run.depth and attempt.reason_code in LACK_OF_ROOM for run, attempt in placed):
-            context.database.read(queues.note_lenders, loads, {})
+            # Telling whether a child is deadlocked with its parents is the only use of counts here.
+            with self._lock:
+                loads = self._snapshots.snapshot((), with_lenders=True).shards
+        else:
+            loads = context.database.read(shard_queries.idle_loads) if placed else []
         by_name = {load.terms.name: load for load in loads}
         return {
             run.id: reason_on_shard(

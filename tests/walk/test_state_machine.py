@@ -7,6 +7,7 @@ from nexus.admission.queues import QueueLoad
 from nexus.controllers import reconcile
 from nexus.dispatcher import moves
 from nexus.runs.jobs import JobResult
+from nexus.runtime import snapshots
 from nexus.service import reports
 from nexus.store import schema
 from nexus.store.queries import deliveries
@@ -20,6 +21,13 @@ SEEDS = range(30)
 @pytest.mark.parametrize("seed", SEEDS[:2])
 def test_the_invariants_hold_after_every_step(database, tmp_path, seed):
     assert +walk(database, tmp_path, seed), "the walk did too little to show anything"
+
+
+def test_the_invariants_hold_when_every_snapshot_is_reused_for_a_second(monkeypatch):
+    monkeypatch.setattr(snapshots, "ALWAYS_COUNTED", -1)
+    monkeypatch.setattr(snapshots, "REUSE_SECONDS_PER_ATTEMPT", snapshots.MAX_REUSE_SECONDS)
+
+    assert +walk_afresh(SEEDS[2]), "the walk did too little to show anything"
 
 
 def without_first_final_stage_wins(patch):

@@ -62,11 +62,17 @@ def set_paused(tx: Transaction, name: str, is_paused: bool) -> None:
     tx.execute(queues.update().where(queues.c.name == name).values(is_paused=is_paused))
 
 
-def loads(tx: Transaction, shards: Sequence[ShardLoad]) -> dict[str, QueueLoad]:
-    by_name = {
+def idle_loads(tx: Transaction) -> dict[str, QueueLoad]:
+    """Each queue's weight, limits and state, as if it had no attempts. No attempt is read."""
+    return {
         row.name: QueueLoad(row.name, row.weight, _amounts(row.limits), row.is_paused, row.is_retired)
         for row in tx.execute(_QUEUES)
     }
+
+
+def loads(tx: Transaction, shards: Sequence[ShardLoad]) -> dict[str, QueueLoad]:
+    """Each queue, with the requests of the attempts that hold its quota added up."""
+    by_name = idle_loads(tx)
     reachable = {load.terms.name for load in shards if not load.problem}
     for queue, requests, state, shard, count in tx.execute(_USAGE):
         # Cancelling is how one gets back the quota that is held on a shard which may never answer again.

@@ -41,24 +41,27 @@ _REFUSALS = (
 
 _its_lease = leases.c.name == SHARD_LEASE_PREFIX + shards.c.name
 _LEASED_SHARDS = shards.outerjoin(leases, _its_lease)
+_CORDON_FIELDS = cordons.c["is_draining", "reason", "set_by", "set_at", "is_removed", "removal_problem"]
+_STATE_FIELDS = (*_CORDON_FIELDS, *shards.c, leases.c.expires_at)
+_WITH_CORDONS = _LEASED_SHARDS.outerjoin(cordons, cordons.c.shard == shards.c.name)
+_STATES = sa.select(*_STATE_FIELDS).select_from(_WITH_CORDONS).order_by(shards.c.name)
 _LOADS = (
     sa.select(
-        shards,
-        leases.c.expires_at,
+        *_STATE_FIELDS,
         attempts.c.shape,
         sa.func.count(attempts.c.shape).label("held"),
         sa.func.count(attempts.c.shape).filter(_IS_STALLED).label("stalled"),
         sa.func.max(attempts.c.note).filter(attempts.c.state == AttemptState.ASSIGNED).label("create_error"),
     )
     .join_from(
-        _LEASED_SHARDS,
+        _WITH_CORDONS,
         attempts,
         _on_shard
         & attempts.c.state.in_(HOLDING_CAPACITY)
         & (shards.c.is_local | attempts.c.state.in_(NOT_STARTED)),
         isouter=True,
     )
-    .group_by(*shards.c, leases.c.expires_at, attempts.c.shape)
+    .group_by(*_STATE_FIELDS, attempts.c.shape)
     .order_by(shards.c.name)
 )
 _LINGERING = (
@@ -174,8 +177,13 @@ def statuses(tx: Transaction) -> list[ShardStatus]:
     ]
 
 
+def idle_loads(tx: Transaction) -> list[ShardLoad]:
+    """Each shard's limit, health and cordon, as if it had no attempts. No attempt is read."""
+    return [_idle_load(tx, row) for row in tx.execute(_STATES)]
+
+
 def loads(tx: Transaction, patience: float = math.inf) -> list[ShardLoad]:
-    """An attempt that has found no room for `patience` seconds counts as stalled."""
+    """Each shard with its attempts counted. One that has had no room for `patience` seconds is stalled."""
     by_name: dict[str, ShardLoad] = {}
     for row in tx.execute(_LOADS, {"stalled_before": max(0, tx.now - patience)}).all():
         load = by_name.get(row.name) or by_name.setdefault(row.name, _idle_load(tx, row))
@@ -184,9 +192,6 @@ def loads(tx: Transaction, patience: float = math.inf) -> list[ShardLoad]:
             load.held[row.shape] = row.held
         if row.stalled and not row.is_local:
             load.stalled[row.shape] = row.stalled
-    for name, cordon in cordoned(tx).items():
-        if name in by_name:
-            by_name[name].cordon = cordon
     return list(by_name.values())
 
 
@@ -222,6 +227,7 @@ def _idle_load(tx: Transaction, row: Any) -> ShardLoad:
         row.refusal,
         is_synced=bool(row.synced_at),
         since=row.changed_at,
+        cordon=None if row.set_at is None else Cordon(*row[: len(_CORDON_FIELDS)]),
         node_cache=_node_cache(row),
     )
     if not _is_served(tx, row):
