@@ -18,3 +18,15 @@ DEFAULT_POLICY = Policy(
         Enabled("NearParent", scorers.NearParent()),
     ),
 )
+
+_STANDARD_SCORERS = (
+    *(scorers.LeastAllocated, scorers.MostAllocated, scorers.Balanced, scorers.FewestTaints),
+    *(scorers.PreferredAffinity, scorers.NearParent, scorers.ShardPreference),
+)
+
+
+def is_standard(policy: Policy) -> bool:
+    """Whether the policy has just the required filters, and only scorers that a node table can evaluate."""
+    return policy.filters == REQUIRED_FILTERS and all(
+        type(each.plugin) in _STANDARD_SCORERS for each in policy.scorers
+    )

@@ -1,22 +1,34 @@
-"""The engine: it is shown each shard's nodes, appraises them for a demand, and is told what was placed."""
+"""The placement engine: it is shown each shard's nodes, scores them for a demand, and counts what was placed.
+
+A large fleet under the standard filters and scorers is scored by a node table. Any other is scored by score
+caches, which call the plugins and keep their answers.
+"""
 
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import structs
 
+from nexus.placement.defaults import is_standard
 from nexus.placement.facts import ANY_NODE, Demand, Node, ShardFacts
 from nexus.placement.filters import fitting
 from nexus.placement.plugins import PluginFailed, Policy
 from nexus.placement.score_cache import ScoreCache, ShardScore
 from nexus.runs.placements import NodeVerdict
 
+if TYPE_CHECKING:
+    from nexus.placement.node_table import Memo, NodeTable
+
 FETCH_SECONDS = 10
-# Sheets are kept for the latest demands, at some 50 bytes for each node.
+# With fewer nodes, a pass in Python costs less than the fixed cost of NumPy's calls.
+MIN_TABLE_NODES = 50
+# Results are kept for the latest demands. A score cache takes some 50 bytes for each node.
 MAX_DEMANDS = 1024
 MAX_REMEMBERED_NODES = 400_000
 
@@ -29,15 +41,25 @@ class _Shard:
         self.facts = facts
         self.nodes: tuple[Node, ...] = ()
         self.positions: dict[str, int] = {}
-        self.vacated: tuple[Node, ...] = ()
+        self.vacated: tuple[Node, ...] = ()  # The nodes as they would be without our runs.
         self.is_vacated_current = False
+        self.vacated_table: NodeTable | None = None
         self.fetched: dict[str, dict[str, Any]] = {}
         self.answers: dict[int, dict[str, Mapping[str, Any]]] = {}  # By fetcher, then by node.
         self.fetched_at = -math.inf
 
 
+@dataclass
+class _Results:
+    """What is known of one demand, by shard."""
+
+    caches: dict[str, ScoreCache] = field(default_factory=dict)
+    vacated_caches: dict[str, ScoreCache] = field(default_factory=dict)
+    memos: dict[str, "Memo"] = field(default_factory=dict)
+
+
 class Engine:
-    """For one thread at a time."""
+    """An engine is for one thread at a time."""
 
     def __init__(self, policy: Policy, remembered_nodes: int = MAX_REMEMBERED_NODES) -> None:
         self._remembered_nodes = remembered_nodes
@@ -45,7 +67,10 @@ class Engine:
         self._reads = policy.reads
         self._filtering = Policy(policy.filters)
         self._shards: dict[str, _Shard] = {}
-        self._caches: OrderedDict[bytes, dict[str, ScoreCache]] = OrderedDict()
+        self._results: OrderedDict[bytes, _Results] = OrderedDict()
+        self._is_standard = is_standard(policy)
+        self._table: NodeTable | None = None
+        self._node_count = 0
         self.now = 0.0
 
     def show(
@@ -61,14 +86,26 @@ class Engine:
         shard.positions = {node.name: position for position, node in enumerate(current)}
         if nodes:
             _assume_unbound(facts, current, shard.positions, unbound)
+        self._node_count += len(current) - len(shard.nodes)
         shard.nodes = _reusing(shard.nodes, current)
+        if self._table:
+            self._table.show(facts, shard.nodes)
+        elif self._is_standard and self._node_count >= MIN_TABLE_NODES:
+            self._table = _new_table(self.policy)
+            for each in self._shards.values():
+                self._table.show(each.facts, each.nodes)
 
     def score_shards(self, demand: Demand, shards: Iterable[str]) -> list[ShardScore]:
-        caches, peaks = self._current_caches(demand, shards)
+        """Each shard's best node for the demand, and why its other nodes were rejected."""
+        names = list(shards)
+        if self._table:
+            with suppress(OverflowError):  # Python's integers can hold what NumPy's cannot.
+                return self._table.score_shards(demand, names, self._results_for(demand).memos)
+        caches, peaks = self._current_caches(demand, names)
         return [cache.score_shards(peaks) for cache in caches]
 
     def examine(self, demand: Demand, shards: Sequence[str]) -> dict[str, list[NodeVerdict]]:
-        """What `appraise` sums up, node by node."""
+        """Each node's rejection or scores, by shard. `score_shards` is the summary of this."""
         caches, peaks = self._current_caches(demand, shards)
         return {name: cache.verdicts(peaks) for name, cache in zip(shards, caches, strict=True)}
 
@@ -82,6 +119,8 @@ class Engine:
         nodes = list(shard.nodes)
         nodes[shard.positions[node.name]] = node
         shard.nodes = tuple(nodes)
+        if self._table:
+            self._table.show(shard.facts, shard.nodes)
 
     def assume(self, demand: Demand, shard_name: str, node_name: str) -> None:
         """Count a run on the node until the shard is shown again."""
@@ -90,20 +129,26 @@ class Engine:
 
     def fits_once_vacated(self, demand: Demand, shard_name: str) -> list[Node]:
         """The nodes, as they are now, that would pass every filter if none of our runs were there."""
-        shard, by_shard, key = self._shards[shard_name], self._caches_for(demand), f"{shard_name} vacated"
+        shard = self._shards[shard_name]
         if not shard.is_vacated_current:
             vacated = [node.without_runs() if node.held_by_runs else node for node in shard.nodes]
             shard.vacated, shard.is_vacated_current = _reusing(shard.vacated, vacated), True
-        if key not in by_shard:
-            by_shard[key] = ScoreCache(self._filtering, demand)
-        by_shard[key].bring_up_to(shard.facts, shard.vacated, self.now)
-        return [shard.nodes[index] for index in by_shard[key].passing()]
+        if self._table and len(shard.nodes) >= MIN_TABLE_NODES:
+            shard.vacated_table = shard.vacated_table or _new_table(self._filtering)
+            shard.vacated_table.show(shard.facts, shard.vacated)
+            with suppress(OverflowError):
+                return list(compress(shard.nodes, shard.vacated_table.passing(demand, shard_name)))
+        caches = self._results_for(demand).vacated_caches
+        if shard_name not in caches:
+            caches[shard_name] = ScoreCache(self._filtering, demand)
+        caches[shard_name].bring_up_to(shard.facts, shard.vacated, self.now)
+        return [shard.nodes[index] for index in caches[shard_name].passing()]
 
     def _current_caches(
         self, demand: Demand, shards: Iterable[str]
     ) -> tuple[list[ScoreCache], tuple[float, ...]]:
-        """With each scorer's highest count on any of them."""
-        by_shard, caches = self._caches_for(demand), []
+        """The shards' score caches, brought up to date, and each scorer's highest count on any shard."""
+        by_shard, caches = self._results_for(demand).caches, []
         for name in shards:
             if (cache := by_shard.get(name)) is None:
                 cache = by_shard[name] = ScoreCache(self.policy, demand)
@@ -112,20 +157,19 @@ class Engine:
             caches.append(cache)
         return caches, tuple(map(max, zip(*(cache.peaks for cache in caches), strict=True)))
 
-    def _caches_for(self, demand: Demand) -> dict[str, ScoreCache]:
+    def _results_for(self, demand: Demand) -> _Results:
         key = msgspec.json.encode(
             demand if self._reads is None else [getattr(demand, name) for name in self._reads]
         )
-        if key in self._caches:
-            self._caches.move_to_end(key)
+        if key in self._results:
+            self._results.move_to_end(key)
         else:
-            nodes = sum(len(shard.nodes) + 20 for shard in self._shards.values())  # A sheet has its own cost.
-            while self._caches and len(self._caches) >= min(
-                MAX_DEMANDS, self._remembered_nodes // (nodes or 1)
-            ):
-                self._caches.popitem(last=False)
-            self._caches[key] = {}
-        return self._caches[key]
+            size = self._node_count + 20 * len(self._shards)  # An empty cache is as large as 20 nodes.
+            room = min(MAX_DEMANDS, self._remembered_nodes // (size or 1))
+            while self._results and len(self._results) >= room:
+                self._results.popitem(last=False)
+            self._results[key] = _Results()
+        return self._results[key]
 
     def _with_facts(self, shard: _Shard, nodes: list[Node]) -> list[Node]:
         if not self.policy.fetchers:
@@ -135,7 +179,7 @@ class Engine:
         ):
             shard.fetched, shard.fetched_at = {node.name: {} for node in nodes}, self.now
             for position, each in enumerate(self.policy.fetchers):
-                with suppress(PluginFailed):  # Then what it said last stands.
+                with suppress(PluginFailed):  # The fetcher's last answer then stays in use.
                     answers = each.plugin.fetch(shard.facts, nodes) or ()
                     shard.answers[position] = dict(zip(shard.fetched, answers, strict=False))
                 for name, facts in shard.fetched.items():
@@ -146,14 +190,21 @@ class Engine:
 def examine_once(
     policy: Policy, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]
 ) -> list[NodeVerdict]:
-    """For a question that brings its own nodes. Nothing is fetched or kept, so any thread may ask."""
+    """Filter and score the given nodes. Nothing is fetched or cached, so any thread may call this."""
     cache = ScoreCache(policy, demand)
     cache.bring_up_to(shard, tuple(nodes), 0)
     return cache.verdicts(cache.peaks)
 
 
+def _new_table(policy: Policy) -> "NodeTable":
+    # Importing NumPy takes time and memory that a process with a small fleet need not spend.
+    from nexus.placement.node_table import NodeTable
+
+    return NodeTable(policy)
+
+
 def _reusing(before: tuple[Node, ...], now: Sequence[Node]) -> tuple[Node, ...]:
-    """Sheets tell a change by identity, so what is equal stays the same object."""
+    """Keep the old object for each unchanged node, since caches and tables detect a change by identity."""
     if len(before) == len(now):
         now = [old if old is new or old == new else new for old, new in zip(before, now, strict=True)]
     return before if tuple(now) == before else tuple(now)
@@ -162,7 +213,7 @@ def _reusing(before: tuple[Node, ...], now: Sequence[Node]) -> tuple[Node, ...]:
 def _assume_unbound(
     shard: ShardFacts, nodes: list[Node], positions: Mapping[str, int], unbound: Iterable[Unbound]
 ) -> None:
-    """The cluster's scheduler may have given a run's node to another. It then counts on any other."""
+    """Count each unbound run on the node meant for it or, if that has filled up, on the first that fits."""
     displaced = []
     for demand, meant in unbound:
         node = nodes[positions[meant]] if meant in positions and meant else None

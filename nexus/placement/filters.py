@@ -1,6 +1,6 @@
 """The filters that always apply. Those about nodes follow kube-scheduler's of the same names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nexus.placement.amounts import PODS, RECLAIMED_RESOURCES
 from nexus.placement.facts import Demand, Node, ShardFacts, Taint
@@ -106,19 +106,31 @@ class NodeResourcesFit:
     reads = ("requests",)
 
     def filter(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> Reasons:
-        """A node that lacks several is said to lack the rarest: a GPU before a CPU."""
         reasons: list[str | None] = [None] * len(nodes)
-        for name in sorted(demand.requests, key=lambda name: "/" in name):
-            if asked := demand.requests[name]:
-                reason = TOO_MANY_PODS if name == PODS else INSUFFICIENT + name
-                # No autoscaler adds a node for the sake of what can be reclaimed on it.
-                must_be_seen = name in RECLAIMED_RESOURCES and not shard.is_local
-                for index, node in enumerate(nodes):
-                    if node.requested.get(name, 0) + asked > node.allocatable.get(name, 0) and (
-                        node.is_real or must_be_seen
-                    ):
-                        reasons[index] = reason
+        for name, asked, reason, must_be_seen in shortage_checks(demand):
+            checks_unseen = must_be_seen and not shard.is_local
+            for index, node in enumerate(nodes):
+                if node.requested.get(name, 0) + asked > node.allocatable.get(name, 0) and (
+                    node.is_real or checks_unseen
+                ):
+                    reasons[index] = reason
         return reasons
+
+
+def shortage_checks(demand: Demand) -> Iterator[tuple[str, int, str, bool]]:
+    """Each requested resource, its amount, the reason if a node lacks it, and whether it must be seen.
+
+    Extended resources come last, so a node that lacks both a GPU and a CPU is said to lack the GPU.
+    Reclaimed capacity must be seen on a real node, because no autoscaler adds a node to provide it.
+    """
+    for name in sorted(demand.requests, key=lambda name: "/" in name):
+        if asked := demand.requests[name]:
+            yield (
+                name,
+                asked,
+                TOO_MANY_PODS if name == PODS else INSUFFICIENT + name,
+                name in RECLAIMED_RESOURCES,
+            )
 
 
 OF_SHARDS: tuple[Filter, ...] = (WorkgroupMembership(), ShardState())

@@ -11,7 +11,7 @@ from nexus.templates.resources import is_resource
 Scores = Sequence[int] | None
 
 
-class _Allocation:
+class Allocation:
     reads = ("requests",)
 
     def __init__(self, resources: Mapping[str, int] | None = None) -> None:
@@ -21,16 +21,14 @@ class _Allocation:
             if not is_resource(name):
                 raise ValueError(f"`{name}` is not a resource such as cpu, memory or nvidia.com/gpu")
 
-    def _asked(self, demand: Demand) -> Iterator[tuple[str, int, int]]:
+    def asked(self, demand: Demand) -> Iterator[tuple[str, int, int]]:
         for name, weight in self._weights.items():
             if "/" not in name or demand.requests.get(name):
                 yield name, demand.requests.get(name, 0), weight
 
     def _weighted_mean(self, demand: Demand, nodes: Sequence[Node], *, of_free: bool) -> Scores:
         padding = demand.padding
-        asked = [
-            (name, amount + padding.get(name, 0), weight) for name, amount, weight in self._asked(demand)
-        ]
+        asked = [(name, amount + padding.get(name, 0), weight) for name, amount, weight in self.asked(demand)]
         scores = []
         for node in nodes:
             points = weights = 0
@@ -44,19 +42,19 @@ class _Allocation:
         return scores
 
 
-class LeastAllocated(_Allocation):
+class LeastAllocated(Allocation):
     def score(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> Scores:
         return self._weighted_mean(demand, nodes, of_free=True)
 
 
-class MostAllocated(_Allocation):
+class MostAllocated(Allocation):
     def score(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> Scores:
         return self._weighted_mean(demand, nodes, of_free=False)
 
 
-class Balanced(_Allocation):
+class Balanced(Allocation):
     def score(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> Scores:
-        asked, scores = list(self._asked(demand)), []
+        asked, scores = list(self.asked(demand)), []
         for node in nodes:
             fractions = []
             for name, amount, _ in asked:
