@@ -124,7 +124,7 @@ class NodeTable:
                 filtered = self._filter(demand, unscaled)
             for score in self._score(demand, filtered, peaks):
                 memos[score.shard].scaled_by, memos[score.shard].score = peaks, score
-        return [score for name in shards if (score := memos[name].score)]
+        return [known for name in shards if (known := memos[name].score)]
 
     def _holds(self, memo: Memo | None, shard: str) -> bool:
         facts, nodes = self._shards[shard]
@@ -304,12 +304,12 @@ class NodeTable:
             return 100
         if len(fractions) == 2:
             spread = np.abs(fractions[0] - fractions[1]) / 2 * (is_offered[0] & is_offered[1])
-            scores: Column = ((1 - spread) * 100).astype(np.int64)
-            return scores
+            of_two: Column = ((1 - spread) * 100).astype(np.int64)
+            return of_two
         offered = np.maximum(np.sum(is_offered, axis=0), 1)
         deviations = (fractions - np.sum(fractions, axis=0) / offered) * is_offered
         exact = (1 - np.sqrt(np.sum(deviations**2, axis=0) / offered)) * 100
-        scores = exact.astype(np.int64)
+        scores: Column = exact.astype(np.int64)
         # Python adds floats in its own way, and next to a whole number the last bit decides the score.
         if doubtful := np.flatnonzero((np.abs(exact - np.rint(exact)) < 1e-9) & (offered > 1)).tolist():
             nodes = list(self._nodes())[rows]

@@ -4,9 +4,12 @@ import pytest
 
 from nexus.access.rights import Caller
 from nexus.admission.capacity import Cordon
+from nexus.runs import outcomes
+from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.runtime.snapshots import ALWAYS_COUNTED, MAX_REUSE_SECONDS
 from nexus.service.cancel import cancel
+from nexus.service.reports import receive_outcome
 from nexus.store import schema
 from nexus.store.queries.fleet import queues
 from nexus.store.queries.fleet import shards as shard_queries
@@ -84,17 +87,22 @@ def test_quota_that_a_cancel_gives_back_shows_at_once(pipeline):
 def test_a_shared_snapshot_does_not_name_others_runs_to_a_limited_caller(pipeline):
     first = pipeline.start()
     _, waiting = fill(pipeline, MANY, MANY + 1)
-    cancel(pipeline.context, first, "test", "", Propagation.ORPHAN)
+    receive_outcome(
+        pipeline.context, pipeline.run(first), outcomes.reported("u", "", ""), AttemptId(first, 1)
+    )
+    pipeline.clock.now += MAX_REUSE_SECONDS
 
     assert first in pipeline.reason(waiting)
     assert pipeline.explainer.reasons([pipeline.run(waiting)], Caller(None, ())) == [NO_SLOT.format(MANY + 1)]
 
 
-@pytest.mark.parametrize(("slots", "max_running"), [(MANY + 3, 1000), (1000, MANY + 3)])
+@pytest.mark.parametrize(("slots", "max_running"), [(MANY + 4, 1000), (1000, MANY + 4)])
 def test_rounds_that_reuse_a_count_keep_to_slots_and_quotas(pipeline, slots, max_running):
     pipeline.define(queue("tight", maxRunning=max_running))
     fill(pipeline, MANY, slots, queue="tight")
-    settle(pipeline)
+    pipeline.schedule()
+    pipeline.submit(queue="tight")
+    pipeline.schedule()
 
     with statements() as seen:
         later = []
