@@ -12,10 +12,10 @@ from nexus.admission.shares import Deficits
 from nexus.admission.snapshot import FleetSnapshot, Reservations
 from nexus.placement import Demand
 
-# So many of a lane's runs are passed over in a round. The rest are about as large, and mostly fare alike.
+# A round skips this many of a lane's runs that cannot start. The rest are of similar size, so few could.
 LOOKAHEAD = 16
 
-# For those that do not: some of the lane's runs from behind the given one, and others each time.
+# Finds those few: it yields some of the lane's runs behind the given one, and different ones on each call.
 LookFurther = Callable[[Lane, Waiting], Iterator[Waiting]]
 
 
@@ -40,8 +40,8 @@ class Round:
     """Queues take turns by their shares. In a queue, higher priority goes first; then children, whose
     parents hold capacity while they wait; then the oldest.
 
-    A run that cannot start is passed, until it has waited `patience` seconds. From then on what it
-    lacks of its queue's quota, or one shard, is kept from the runs that come after it.
+    A run that cannot start is skipped. Once it has waited `patience` seconds, the quota that it lacks, or
+    one shard, is reserved for it, and the runs behind it cannot use that.
     """
 
     def __init__(
@@ -50,8 +50,10 @@ class Round:
         deficits: Deficits,
         patience: float,
         look_further: LookFurther = lambda *_: iter(()),
+        *,
+        explains_all: bool = False,
     ) -> None:
-        self.assigner = Assigner(snapshot.shards, snapshot.engine)
+        self.assigner = Assigner(snapshot.shards, snapshot.engine, explains_all=explains_all)
         self._snapshot = snapshot
         self._deficits = deficits
         self._starving_since = snapshot.now - patience
@@ -62,12 +64,15 @@ class Round:
         self._rivals: set[str] = set()
 
     def is_open_to(self, lane: Lane) -> bool:
-        """If not, the lane need not be read."""
+        """Whether the lane's queue is active and some shard has room. If not, the lane need not be read."""
         queue = self._snapshot.queues.get(lane.queue)
         return queue is not None and not queue.is_paused and self.assigner.has_room(lane)
 
     def admit(self, lanes: Mapping[Lane, Iterable[Waiting]]) -> Iterator[Assignment]:
-        """Each lane lists its runs in order, and is read only as needed. The caller may stop early."""
+        """Yield assignments, and add each to the snapshot's usage. The caller may stop early.
+
+        Each lane lists its runs in order, and is read only as far as needed.
+        """
         queues, heads = self._snapshot.queues, self._first_heads(lanes)
         order = [self._turn_of(queues[name], heads[name]) for name in heads]
         heapq.heapify(order)
@@ -79,7 +84,7 @@ class Round:
                 blocked.add(queue.name)
                 continue
             served.add(queue.name)
-            # Room was to be had, and these could not use it: they are owed nothing for that.
+            # A queue that could not use the room that there was is owed nothing for this round.
             self._rivals -= blocked - served
             self._started += 1
             queue.used.update(assignment.requests)
@@ -126,7 +131,7 @@ class Round:
                     _advance(head, heads)
                     return self.assigner.accept(offer, lane, run.seq, demand, run.configuration_id)
             if not head.may_crowd and any(self.assigner.offer(lane, each) for each in within_quota):
-                head.may_crowd = True  # Which puts it behind the queue's other shapes.
+                head.may_crowd = True  # This sorts the lane behind the queue's other shapes.
                 heapq.heappush(heads, head)
                 continue
             if run.since <= self._starving_since:
@@ -135,7 +140,7 @@ class Round:
         return None
 
     def _save_up(self, queue: QueueLoad, head: _Head, forms: list[Demand]) -> None:
-        """For a run that could not start even in an empty fleet, it would be wasted again and again."""
+        """Reserve quota or a shard for a run that has waited long, if it could start in an empty fleet."""
         lane, seq = head.lane, head.run.seq
         for demand in forms:
             if not beyond_quota(queue.name, queue.limits, demand.requests) and self.assigner.has_home(

@@ -129,10 +129,8 @@ class Replay:
                 found_further.add(run.seq)
                 yield run
 
-        this_round, admitted = (
-            Round(self._snapshot(self._nodes.engine), self._deficits, self._patience, look_further),
-            [],
-        )
+        snapshot, admitted = self._snapshot(self._nodes.engine), []
+        this_round = Round(snapshot, self._deficits, self._patience, look_further, explains_all=True)
         for assignment in this_round.admit(self._backlog.lanes):
             self._launch(assignment)
             admitted.append(assignment.run_seq)

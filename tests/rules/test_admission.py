@@ -1,10 +1,13 @@
 from collections import Counter
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nexus.admission.assigner import Explanation
 from nexus.admission.capacity import Cordon, NodeCache, ShardLoad, ShardTerms
+from nexus.admission.explanations import verdicts_of
 from nexus.admission.queues import QueueLoad
 from nexus.admission.snapshot import Reservations
 from nexus.placement.defaults import REQUIRED_FILTERS
@@ -244,3 +247,33 @@ def test_an_autoscaler_is_no_way_around_a_plugin():
     heads = {lane("refused"): waiting(1, asks=demand(2)), lane("large"): waiting(2, asks=demand(9))}
 
     assert started(heads, snapshot(shard("a"), nodes={"a": [node("n")]}, policy=policy)) == [2]
+
+
+def test_an_explanation_names_the_best_few_shards_and_counts_the_rest_by_reason():
+    nodes = {f"fits-{used}": [node(cpus=100, others=used)] for used in range(90, -1, -10)}
+    nodes |= {f"full-{index}": [node(others=8)] for index in range(180)}
+    closed = [shard(f"closed-{index}", cordon=Cordon(reason=f"no. {index}")) for index in range(10)]
+
+    (assignment,) = decide({lane(): waiting(1)}, snapshot(*map(shard, nodes), *closed, nodes=nodes))
+
+    explanation = assignment.explanation
+    assert [each.shard for each in explanation.shard_scores] == [f"fits-{used}" for used in range(0, 50, 10)]
+    assert dict(explanation.other_shards) == {
+        "Insufficient cpu": 180,
+        "the run would have fitted": 5,
+        **{f"the shard is cordoned (no. {index})": 1 for index in range(3)},
+        "other reasons": 7,
+    }
+    assert len(msgspec.json.encode(explanation)) < 1000
+
+
+def test_an_explanation_that_was_stored_without_counts_is_still_read():
+    stored = (
+        '[["ShardState"],[["Balanced",1]],[["east",2,[],"n",true,90,[90],[]],'
+        '["west",0,[["ShardState","the shard is cordoned",0]],null,false,0,[],[]]]]'
+    )
+
+    explanation = msgspec.json.decode(stored, type=Explanation)
+
+    verdicts = [(each.name, each.chosen, each.total) for each in verdicts_of(explanation, "east")]
+    assert (verdicts, explanation.other_shards) == ([("east", True, 90), ("west", False, None)], ())

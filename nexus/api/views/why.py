@@ -19,7 +19,10 @@ class Why(Struct, rename="camel"):
     position: Annotated[int | None, Meta(description="In its queue, from 1, while it waits there.")]
     likely_start_in_seconds: Annotated[int | None, Meta(description="Null if there is no basis for it.")]
     obstacles: Annotated[dict[str, str | None], Meta(description="By shard. Null for one that has room.")]
-    placement: Annotated[list[ShardVerdict], Meta(description="As it was when the run got its shard.")]
+    placement: Annotated[
+        list[ShardVerdict], Meta(description="The chosen shard and four runners-up, at that time.")
+    ]
+    other_shards: Annotated[dict[str, int], Meta(description="How many more were not chosen, by reason.")]
 
 
 def why_of(run: Run, answer: Answer) -> Why:
@@ -34,4 +37,5 @@ def why_of(run: Run, answer: Answer) -> Why:
         None if seconds is None else round(seconds),
         dict(answer.wait.shards) if answer.wait else {},
         verdicts_of(placement, chosen) if placement else [],
+        dict(placement.other_shards) if placement else {},
     )

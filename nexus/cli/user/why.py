@@ -12,9 +12,10 @@ from nexus.runs.placements import NodeVerdict, ShardVerdict
 commands = typer.Typer(callback=lambda: None)
 
 
-class _Why(msgspec.Struct):
+class _Why(msgspec.Struct, rename="camel"):
     answer: str
     placement: list[ShardVerdict]
+    other_shards: dict[str, int] = {}
 
 
 @commands.command()
@@ -25,7 +26,11 @@ def why(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
         return say_json(document)
     found = msgspec.json.decode(document, type=_Why)
     say(found.answer)
-    return say_verdicts(found.placement)
+    say_verdicts(found.placement)
+    if found.other_shards:
+        say("\nOther shards, by the reason they were not chosen:")
+        say_table([(f"  {shards:,}", reason) for reason, shards in found.other_shards.items()])
+    return None
 
 
 def say_verdicts(shards: list[ShardVerdict]) -> None:

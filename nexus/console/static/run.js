@@ -134,7 +134,9 @@ function placement(why) {
     Score: (shard) => shard.total ?? "no fit",
     Why: verdict,
   });
-  return why.placement.length > 0 && h("details", h("summary", "Why this shard"), shards);
+  const others = Object.entries(why.otherShards).map(([reason, count]) => `${reason} (${count})`);
+  const rest = others.length > 0 && h("p", `Other shards: ${others.join("; ")}.`);
+  return why.placement.length > 0 && h("details", h("summary", "Why this shard"), shards, rest);
 }
 
 async function ancestorsOf(run, signal) {
