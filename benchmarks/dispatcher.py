@@ -116,7 +116,7 @@ class Dispatcher:
             self.execute("ANALYZE")
 
     def add_finished_runs(self, count: int) -> None:
-        """Into an empty database. They are copies of a first run, which is then cancelled."""
+        """Fill an empty database with finished runs. They are copies of one run, which is then cancelled."""
         self.add_runs([("default", configuration("1", "1Gi"))])
         for first in range(1, count, FILL_STEP):
             for statement in (FILL, FILL_ATTEMPTS, FILL_HISTORY):
@@ -128,7 +128,7 @@ class Dispatcher:
             self.execute("ANALYZE")
 
     def timed_round(self) -> float:
-        """All of one step: reading, deciding, and committing the attempts."""
+        """The seconds that one step takes to read, decide and commit the attempts."""
         began = time.perf_counter()
         self._scheduler.step()
         return time.perf_counter() - began

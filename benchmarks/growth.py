@@ -32,7 +32,7 @@ def launch_cost(installation: Installation) -> float:
     return (installation.cpu_seconds() - before) / RUNS * 1000
 
 
-def measure(host: Host, kubeconfigs: Sequence[Path], workers: int, deficits: int) -> None:
+def measure(host: Host, kubeconfigs: Sequence[Path], workers: int, turns: int) -> None:
     folder = host.new_folder()
     for each in kubeconfigs:
         shutil.copy(each, folder)
@@ -46,7 +46,7 @@ def measure(host: Host, kubeconfigs: Sequence[Path], workers: int, deficits: int
         before = used()
         time.sleep(IDLE_SECONDS)
         ours, backing = ((end - start) / IDLE_SECONDS for start, end in zip(before, used(), strict=True))
-        _, *costs = [launch_cost(installation) for _ in range(deficits + 1)]
+        _, *costs = [launch_cost(installation) for _ in range(turns + 1)]
         threads = max(psutil.Process(pid).num_threads() for pid in pids)
         print(
             f"{len(kubeconfigs):6} {workers:8} {ours:14.1%} {backing:19.1%} {median(costs):16.2f}",
@@ -58,7 +58,7 @@ def measure(host: Host, kubeconfigs: Sequence[Path], workers: int, deficits: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
-    deficits = parser.parse_args().deficits
+    turns = parser.parse_args().turns
     print(COLUMNS)
     with (
         Host("celery") as host,
@@ -66,7 +66,7 @@ def main() -> None:
         stand_in_shards(plane, host.new_folder(), max(SIZES)[0]) as kubeconfigs,
     ):
         for shards, workers in SIZES:
-            measure(host, kubeconfigs[:shards], workers, deficits)
+            measure(host, kubeconfigs[:shards], workers, turns)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from tests.support.cluster.control_plane import NAMESPACE, kubernetes
 SHARDS, NODES_EACH, QUEUES = 20, 250, 10
 MAX_PENDING = 100
 CALLERS = 16
+MAX_TURN_SECONDS = 120
 
 WORKLOADS: dict[str, Callable[[int], Configuration]] = {
     "one size": lambda _: configuration("1", "2Gi"),
@@ -54,16 +55,18 @@ class Fleet:
         while placed < at_least:
             seconds += self.dispatcher.timed_round()
             placed += self._bind()
+            if seconds > MAX_TURN_SECONDS:
+                sys.exit(f"Only {placed} runs were placed in {seconds:.0f} s.")
         return placed / seconds
 
     def _bind(self) -> int:
-        """As the shards' workers would report it, so that each round meets nodes that have changed."""
+        """Start the assigned runs and update their nodes, as workers would. Return how many there were."""
         started = self.dispatcher.execute(
             "UPDATE attempts SET state = 'STARTED', job_uid = '', started_at = 0 WHERE state = 'ASSIGNED' "
             "RETURNING shard, node, requests"
         )
-        if not started or not all(row.node for row in started):
-            sys.exit("A round placed nothing, or placed a run on no node.")
+        if not all(row.node for row in started):
+            sys.exit("A round placed a run on no node.")
         changed: dict[str, dict[str, Node]] = defaultdict(dict)
         for shard, name, requests in started:
             node = self._nodes[shard][name].with_run(Demand(json.loads(requests)))
@@ -106,21 +109,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--runs", type=int, default=1000, help="In each turn.")
+    parser.add_argument("--workload", choices=WORKLOADS, action="append")
     arguments = parser.parse_args()
-    print(f"{SHARDS} shards of {NODES_EACH} nodes, SQLite, medians of {arguments.deficits} turns")
+    print(f"{SHARDS} shards of {NODES_EACH} nodes, SQLite, medians of {arguments.turns} turns")
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         kubernetes(with_crds=False, with_controllers=False) as plane,
         closing(Cluster(plane.kubeconfig)) as api,
     ):
-        for name, workload in WORKLOADS.items():
-            fleet = Fleet(Path(folder), workload, arguments.deficits * (arguments.runs + 500))
+        for name in arguments.workload or WORKLOADS:
+            fleet = Fleet(Path(folder), WORKLOADS[name], arguments.turns * (arguments.runs + 500))
             pairs = [
                 (
                     fleet.placed_per_second(arguments.runs),
                     jobs_per_second(api, fleet.dispatcher, arguments.runs),
                 )
-                for _ in range(arguments.deficits)
+                for _ in range(arguments.turns)
             ]
             fleet.dispatcher.database.close()
             ours, theirs = (statistics.median(each) for each in zip(*pairs, strict=True))

@@ -35,7 +35,7 @@ dispatcher_of = cache(Dispatcher)
 
 
 def take_round(url: str, folder: Path) -> tuple[float, float]:
-    """Its seconds, and the process's peak RSS so far."""
+    """Run one round. Return the seconds that it took, and the process's peak RSS so far."""
     dispatcher = dispatcher_of(url, folder)
     seconds = dispatcher.timed_round()
     ended = dispatcher.execute("UPDATE attempts SET state = 'REMOVED' WHERE state = 'ASSIGNED' RETURNING 1")
