@@ -24,16 +24,16 @@ class Cordon(Struct, frozen=True):
     reason: str | None = None
     by: str | None = None
     at: float = 0
-    is_removed: bool = False  # Then it gets no copies, and those that it has are deleted.
-    removal_problem: str | None = None  # Why it may still have some.
+    is_removed: bool = False  # A removed shard's copies of Secrets and ConfigMaps are deleted.
+    removal_problem: str | None = None  # Why a removed shard may still have copies.
 
 
 class NodeCache(Struct, frozen=True):
     """The state of our view of a cluster's nodes."""
 
-    id: str | None = None  # None until they have been listed. Another id voids all that was read before.
+    id: str | None = None  # None until the nodes are listed. A new id means that all must be read again.
     revision: int = 0
-    list_error: str | None = None  # Why they cannot be listed.
+    list_error: str | None = None  # Why the nodes cannot be listed.
 
     @property
     def is_awaited(self) -> bool:
@@ -41,10 +41,12 @@ class NodeCache(Struct, frozen=True):
 
 
 class ShardLoad(Struct):
+    """A shard's state, and how much of its limit is in use."""
+
     terms: ShardTerms
     problem: str | None = None  # Why it cannot be reached.
     create_error: str | None = None  # Why a Job that it was given has not been created.
-    held: Counter[str] = field(default_factory=Counter)  # Places under the limit, by resource shape.
+    held: Counter[str] = field(default_factory=Counter)  # Attempts that count against the limit, by shape.
     lenders: list[int] = []  # The depth of each run there that has unfinished children.
     lingering: list[str] = []  # Finished runs whose local process still holds a slot.
     is_synced: bool = False  # Whether Secrets and ConfigMaps are copied to it.
@@ -68,7 +70,7 @@ class ShardLoad(Struct):
         return self.serves(lane) and not is_closed and lane.needs not in self.missing_dependencies
 
     def closure(self, needs: str = "") -> str:
-        """Why it is not considered, whatever room it has. Follows "shard NAME"."""
+        """Why the shard takes no runs, whatever room it has, as the words that follow "shard NAME"."""
         if self.cordon and self.cordon.is_removed:
             return "has been removed"
         if self.problem:
@@ -83,19 +85,23 @@ class ShardLoad(Struct):
         return "has yet to list its nodes"
 
     def room_for(self, lane: Lane) -> int:
-        # Only a deeper run may borrow. If peers could, all of them would start before any child did.
+        # A waiting parent lends its local slot, but only to deeper runs. If runs of its own depth could
+        # borrow, all of them would start before any child did.
         borrowable = sum(depth < lane.depth for depth in self.lenders) if self.terms.is_local else 0
-        # Stalled Jobs hold back only their own shape, which would fare no better.
+        # Stalled Jobs count against the limit only for runs of their own shape, which would stall too.
         given_back = self.stalled.total() - self.stalled[lane.shape]
         return max(0, self.terms.limit + borrowable + given_back - self.held.total())
 
     def is_crowded_by(self, lane: Lane) -> bool:
-        """Pods of one shape may fit no node, and would then keep every other shape out of the cluster."""
+        """Whether the lane's shape takes half of the limit.
+
+        Pods of one shape may fit no node. If they filled the limit, no other shape could enter the cluster.
+        """
         return self.held[lane.shape] * 2 >= self.terms.limit
 
 
 def missing_everywhere(lane: Lane, loads: Sequence[ShardLoad]) -> dict[str, MissingDependency]:
-    """By shard. Empty unless each of the lane's shards is known to lack something that it will never get."""
+    """What each of the lane's shards lacks, if all lack something that they will never get. Else empty."""
     missing_dependencies = {}
     for load in loads:
         if load.serves(lane) and not (load.cordon and load.cordon.is_removed):

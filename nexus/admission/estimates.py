@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 MIN_SAMPLES = 3
-# A run that left sooner found room, and says nothing of how fast room comes free.
+# A run that waited less than this found room at once, so it says nothing of how fast room comes free.
 MIN_WAIT_SECONDS = 1
 
 
 def seconds_to_start(
     position: int, recent: Sequence[tuple[float, float]], backlog_since: float, now: float
 ) -> float | None:
-    """`recent` has the arrival and the start of the queue's latest runs, the last to start first.
+    """Estimate the wait of the run at that position in its queue, or return None if there is no basis.
 
+    `recent` has the arrival and the start of the queue's latest runs, the last to start first.
     Only starts since the queue was last empty count. So does the time since the last of them, and the
     estimate therefore grows while the queue stands still.
     """

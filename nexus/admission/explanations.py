@@ -1,4 +1,4 @@
-"""From the compact form in which a decision is stored, to each shard's verdicts."""
+"""Expands a stored placement decision into the filters' verdicts and the scores that `why` shows."""
 
 from nexus.admission.assigner import Explanation
 from nexus.placement.score_cache import ShardScore
@@ -23,7 +23,8 @@ def _verdict(explanation: Explanation, shard_score: ShardScore, is_chosen: bool)
         )
         for name in explanation.filters
     ]
-    while not shard_score.best and filters and not filters[-1].refusals:  # No node was left to show to these.
+    # The filters after the one that rejected the last node were never called, so they are not listed.
+    while not shard_score.best and filters and not filters[-1].refusals:
         filters.pop()
     return ShardVerdict(
         shard_score.shard,

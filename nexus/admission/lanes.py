@@ -10,11 +10,11 @@ from nexus.templates.configuration import Configuration
 
 
 class Lane(msgspec.Struct, frozen=True, array_like=True):
-    """Runs that ask about the same of a shard and of their queue."""
+    """Waiting runs that share a queue, a rough size, a depth, and the shards and Secrets that they need."""
 
     queue: str
     shape: str
-    depth: int  # How many runs stand above these, as parents or submitters.
+    depth: int  # How many ancestors each run has, as parents or submitters.
     shards: tuple[str, ...]  # Empty means any.
     needs: str = ""  # The id of the set of Secrets and ConfigMaps that their shard must have.
 
@@ -29,7 +29,7 @@ class Lane(msgspec.Struct, frozen=True, array_like=True):
 
 @lru_cache(maxsize=4096)
 def lane_key(queue: str, shape: str, depth: int, shards: tuple[str, ...], needs: str = "") -> str:
-    """Stored keys must read back and be written the same, so a later field is left out when it is empty."""
+    """The lane as it is stored. An empty `needs` is left out, so that older stored keys stay equal."""
     return msgspec.json.encode([queue, shape, depth, shards, *([needs] if needs else [])]).decode()
 
 

@@ -9,7 +9,7 @@ from nexus.templates.configuration import Configuration
 def with_recommended_memory(
     configuration: Configuration, enough: int | None, limits: Amounts
 ) -> tuple[Configuration, str] | None:
-    """With the line for the run's history. None if the lesson changes nothing."""
+    """The enlarged configuration and a line for the run's history, or None if the run keeps its size."""
     size = (
         memory.capped(configuration.spec, enough)
         if enough and memory.takes_recommendations(configuration)

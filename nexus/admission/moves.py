@@ -1,4 +1,4 @@
-"""When a run should leave the shard that it was given, and what it takes along."""
+"""When a run should leave the shard that it was given, and how many retries and seconds it keeps."""
 
 import math
 
@@ -11,7 +11,7 @@ from nexus.runs.stages import AttemptState
 from nexus.templates.job import full_retry_budget
 from nexus.templates.models import TemplateSpec
 
-# A shard that nobody watches is usually on its way from one worker to another.
+# A shard without a worker is usually passing from one worker to another, which may take this long.
 HANDOVER_SECONDS = 20
 MAX_DOUBLINGS = 10
 
@@ -32,16 +32,16 @@ class Placed(Struct, frozen=True):
     reason_code: str | None
     assigned_at: float | None
     launched_at: float | None
-    started_at: float | None  # Also set when it has asked for its payload before its shard told us.
+    started_at: float | None  # Also set if it asked for its payload before its shard reported the start.
     failures: int
-    may_move: bool  # Not once its run has finished, or its Job has a verdict.
+    may_move: bool  # False once its run has finished or its Job has a result.
     condition_since: float | None = None
 
     @property
     def is_stuck(self) -> bool:
         """Whether, when last seen, it could not be created, or its newest pod had no room."""
         if self.started_at is not None and self.state is not AttemptState.STARTED:
-            return False  # What its shard last told us is out of date.
+            return False  # It has asked for its payload, so its shard's last report is out of date.
         return self.has_note if self.state is AttemptState.ASSIGNED else self.reason_code in LACK_OF_ROOM
 
     @property
@@ -52,25 +52,28 @@ class Placed(Struct, frozen=True):
 
 class MoveReason(Struct, frozen=True):
     text: str
-    is_urgent: bool = False  # Then it leaves even if no other shard has room, and waits in its queue.
+    is_urgent: bool = False  # If so, the run returns to its queue when no other shard has room.
 
 
 class Watch(Struct, frozen=True):
     now: float
-    began_at: float  # Time for which nobody was watching is held against no shard.
+    began_at: float  # When this dispatcher started. Earlier time does not count as an outage.
     move_after: float
 
 
 def reason_to_move(
     attempt: Placed, shard: ShardLoad, spec: TemplateSpec, watch: Watch, *, is_watched: bool
 ) -> MoveReason | None:
-    """`is_watched` is false if the shard's problem is only that no worker has heard from it."""
+    """Why the attempt should leave its shard now, or None if it should stay.
+
+    `is_watched` is false if the shard's only problem is that no worker has heard from it.
+    """
     if not attempt.may_move:
         return None
     name, dispatch = attempt.shard, spec.dispatch
     if shard.problem:
         lost_for = watch.now - max(shard.since or 0, watch.began_at)
-        # Any other may have started since we last heard of it.
+        # An attempt in any other state may have started since the shard last answered.
         is_idle = attempt.started_at is None and (attempt.state is AttemptState.ASSIGNED or attempt.is_stuck)
         if is_idle and (is_watched or lost_for >= HANDOVER_SECONDS):
             return MoveReason(f"shard {name} is unreachable, and it had not started there")
@@ -93,12 +96,12 @@ def reason_to_move(
     if attempt.is_blocked:
         return MoveReason(f"it cannot start on shard {name} ({attempt.reason_code})")
     waited = watch.now - (attempt.assigned_at or watch.began_at)
-    # A run that fits nowhere would otherwise go back and forth at a steady pace.
+    # The wait doubles with each attempt, or a run that fits nowhere would keep moving at a steady pace.
     if not attempt.is_stuck or waited < watch.move_after * 2 ** min(attempt.id.number - 1, MAX_DOUBLINGS):
         return None
     if attempt.started_at is None:
         return MoveReason(f"it could not start on shard {name} for {waited:.0f} s")
-    # One with a claim stays by its data, since its Job can take whatever room there comes to be.
+    # A run with a volume claim stays with its data, unless it is pinned or may fall back from its tier.
     if dispatch.exclusive_cpus or dispatch.fallback or not spec.runtime_environment.claims:
         return MoveReason(f"its pod on shard {name} ended, and the next has no room", is_urgent=True)
     return None
@@ -107,7 +110,7 @@ def reason_to_move(
 def retry_budget_after(
     attempt: Placed, shard: ShardLoad, spec: TemplateSpec, now: float
 ) -> RetryBudget | None:
-    """The time for which its shard or its node has been lost is not counted."""
+    """The retries and seconds left for the next attempt. Time on a lost shard or node is not deducted."""
     if attempt.started_at is None:
         return attempt.retry_budget
     had = attempt.retry_budget or full_retry_budget(spec)

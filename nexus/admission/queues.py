@@ -25,7 +25,7 @@ class QueueLoad(Struct):
     lenders: list[tuple[int, Amounts]] = []
 
     def short_of(self, requests: Amounts, depth: int) -> list[str]:
-        """The resources whose limit a run would exceed. It may use what waiting runs above it hold."""
+        """The resources whose limit a run would exceed. It may borrow from parents of a lesser depth."""
         return [
             name
             for name, limit in self.limits.items()
@@ -55,7 +55,7 @@ def beyond_quota(queue: str, limits: Amounts, requests: Amounts) -> str | None:
 
 
 def never_within_quota(queue: str, limits: Amounts, configuration: Configuration) -> str | None:
-    """The same, unless it could as a fallback."""
+    """Why the run exceeds the whole quota, both in its tier and as a fallback. None if either fits."""
     why = beyond_quota(queue, limits, requests_of(configuration))
     if why and configuration.spec.dispatch.fallback:
         return beyond_quota(queue, limits, requests_of(configuration, has_fallen_back=True)) and why

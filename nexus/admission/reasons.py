@@ -30,9 +30,9 @@ _NO_SHARDS = (
 class Wait(Struct, frozen=True):
     """What stands between a run in its queue and a start."""
 
-    queue: str | None  # Follows "queue NAME" or "which".
-    shards: Mapping[str, str | None]  # For each that it may use. None if that one has room.
-    otherwise: str | None  # What concerns no one queue or shard.
+    queue: str | None  # The queue's obstacle, as the words that follow "queue NAME" or "which".
+    shards: Mapping[str, str | None]  # The obstacle on each shard that it may use, or None for room.
+    otherwise: str | None  # An obstacle that belongs to no single queue or shard.
     will_pass: bool  # Whether the end of other runs is all that it waits for.
 
     @property
@@ -53,7 +53,10 @@ class Wait(Struct, frozen=True):
 def wait_of(
     run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, *, tells_counts: bool = True
 ) -> Wait:
-    """Without `tells_counts` it does not say how many other runs there are, nor how much they use."""
+    """What a run in its queue waits for.
+
+    Without `tells_counts`, the answer does not reveal other runs' ids, their number or how much they use.
+    """
     in_tier, *others = (_wait_as(run_seq, lane, each, snapshot, tells_counts) for each in demand.forms)
     if not others or in_tier.is_over:
         return in_tier
@@ -147,7 +150,7 @@ def reason_on_shard(
 def _queue_obstacle(
     run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, tells_counts: bool
 ) -> tuple[str | None, bool]:
-    """With whether it passes by itself."""
+    """What in its queue holds the run back, if anything, and whether that ends as other runs end."""
     queue = snapshot.queues.get(lane.queue)
     if queue is None:
         return "is not defined", False

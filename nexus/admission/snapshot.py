@@ -12,7 +12,7 @@ from nexus.placement.engine import Engine
 
 
 class Reservations(Struct, frozen=True):
-    """What is being saved up for runs that have been passed for too long, with the `seq` of each."""
+    """The shards and quotas that are reserved for runs that have waited long, with each run's `seq`."""
 
     shards: dict[str, int] = {}
     quotas: dict[str, int] = {}  # By "QUEUE RESOURCE".
@@ -24,7 +24,10 @@ class Reservations(Struct, frozen=True):
     def from_run(
         self, queue: QueueLoad, requests: Amounts, depth: int, run_seq: int | None = None
     ) -> str | None:
-        """A resource of the quota that is kept from it. None is from a child that may be awaited."""
+        """A resource that the run needs and whose quota is reserved for another run, or None.
+
+        Nothing is withheld from a child whose parent may be holding that quota while it waits.
+        """
         for name in queue.limits if self.quotas and not queue.lends_to(depth) else ():
             if requests.get(name) and self.quotas.get(f"{queue.name} {name}", run_seq) != run_seq:
                 return name
@@ -42,6 +45,9 @@ class FleetSnapshot:
 
 
 def capacity_of(shards: Iterable[Amounts], queues: Iterable[QueueLoad]) -> Amounts:
-    """Each shard has its nodes' allocatable or, if we cannot see them, only how many runs it takes."""
+    """The fleet's amount of each resource, which is at least what is in use.
+
+    Each of `shards` is the sum of a shard's allocatable or, if its nodes are unseen, its limit on runs.
+    """
     used = total(queue.used for queue in queues)
     return {name: max(amount, used[name]) for name, amount in total(shards).items() if amount}

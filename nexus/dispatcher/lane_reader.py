@@ -30,7 +30,10 @@ class LaneReader:
         self._bookmarks = {lane: self._bookmarks[lane] for lane in lanes if lane in self._bookmarks}
 
     def look_further(self, lane: Lane, behind: Waiting) -> Iterator[Waiting]:
-        """Goes through the lanes whose heads are stuck at about a page a second, all of them together."""
+        """Yield the next page of a lane whose first runs cannot start, continuing from the last call.
+
+        All such lanes together are read at about one page a second.
+        """
         now, interval = self._context.database.clock(), max(1, len(self._bookmarks))
         bookmark = self._bookmarks.setdefault(lane, _Bookmark(now + interval))
         if now < bookmark.due_at:
@@ -45,7 +48,7 @@ class LaneReader:
             bookmark.last_seen = None
 
     def _read(self, lane: Lane, page: list[waiting.Entry]) -> Iterator[Waiting]:
-        """In growing pages: of most lanes, a round needs only the first run or two."""
+        """Yield the lane's runs, read in growing pages because a round mostly needs only the first few."""
         count = FIRST_PAGE
         while True:
             yield from self._usable(lane, page)

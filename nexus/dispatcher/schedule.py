@@ -1,4 +1,4 @@
-"""Schedule: observe, decide, and store an attempt for each run that may start.
+"""The scheduler takes a snapshot, decides which runs may start, and stores an attempt for each.
 
 Limits need one view, so only the holder of the dispatcher's lease decides.
 It calls no shard, and therefore no shard can hold it up.
@@ -64,10 +64,10 @@ class Scheduler:
         return min(pauses, default=None)
 
     def _decide(self, lanes: Sequence[Lane]) -> bool:
-        """True if it stopped short."""
+        """Run one round. Return True if there is more to do at once."""
         context = self._context
         snapshot = self._snapshots.snapshot({*lanes, *self._relocator.lanes})
-        # Not known if the lane was empty a moment ago. Whatever has entered it since has sent a nudge.
+        # A lane's needs are unknown if it was empty a moment ago. A run that entered since has notified us.
         lanes = [lane for lane in lanes if not lane.needs or lane.needs in context.known_needs]
         this_round = Round(snapshot, self._deficits, context.periods.reserve_after, self._reader.look_further)
         moves, _ = _a_rounds_worth(self._relocator.moves(snapshot, this_round.assigner))
@@ -93,12 +93,11 @@ class Scheduler:
 
 
 def _a_rounds_worth(decisions: Iterator[T]) -> tuple[list[T], bool]:
-    """With whether there may be more."""
+    """Take as many decisions as one round may make, and say whether there may be more."""
     taken, deadline = [], math.inf
     for decision in decisions:
-        deadline = min(
-            deadline, time.monotonic() + MAX_ROUND_SECONDS
-        )  # Or a slow start would leave it one each time.
+        # The time runs from the first decision, or a slow start would limit every round to that one.
+        deadline = min(deadline, time.monotonic() + MAX_ROUND_SECONDS)
         taken.append(decision)
         if len(taken) == MAX_PER_ROUND or time.monotonic() > deadline:
             return taken, True

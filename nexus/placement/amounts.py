@@ -20,7 +20,7 @@ PODS = "pods"  # Every pod asks for one, so a limit on pods or runs is a limit o
 # What the allocation scorers take a container to use of a resource for which it states no request.
 UNSTATED: Amounts = {CPU: 100, MEMORY: 200 << 20}
 
-# Each one's tier, and the ordinary resource for which it stands.
+# For each reclaimed resource, its tier and the ordinary resource that it stands for.
 RECLAIMED_RESOURCES = {name: (tier, plain) for tier in RECLAIMED for plain, name in RESOURCES[tier].items()}
 
 _BINARY_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
@@ -35,7 +35,7 @@ def quantities_of(amounts: Amounts) -> dict[str, str]:
 
 
 def quantity_of(name: str, amount: int) -> str:
-    """Exact, in Kubernetes' notation."""
+    """The exact amount in Kubernetes' notation."""
     if name == CPU:
         return f"{amount}m" if amount % 1000 else str(amount // 1000)
     for power in range(6, 0, -1) if amount and is_in_bytes(name) else ():
@@ -45,7 +45,7 @@ def quantity_of(name: str, amount: int) -> str:
 
 
 def in_words(name: str, amount: int, adjective: str = "") -> str:
-    """Such as `2 free GPUs` or `1.5 GiB of memory`."""
+    """The amount in words, such as `2 free GPUs` or `1.5 GiB of memory`."""
     if name in RECLAIMED_RESOURCES:
         tier, name = RECLAIMED_RESOURCES[name]
         adjective = f"{adjective} {tier}".lstrip()
@@ -81,7 +81,7 @@ def pod_requests(
     status = status or {}
     statuses = *(status.get("containerStatuses") or ()), *(status.get("initContainerStatuses") or ())
     in_effect = {each["name"]: each for each in statuses if each.get("resources") is not None}
-    # Kubernetes 1.33 replaced the field by the condition.
+    # Kubernetes 1.33 replaced `status.resize` with the condition `PodResizePending`.
     is_infeasible = status.get("resize") == "Infeasible" or any(
         (each["type"], each.get("reason")) == ("PodResizePending", "Infeasible")
         for each in status.get("conditions") or ()

@@ -84,5 +84,5 @@ class NodeAffinity(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def among(cls, key: str, values: Sequence[str]) -> Self:
-        """To nodes whose label has one of the values. To any node, if there are none."""
+        """An affinity for nodes whose label has one of the values, or for any node if there are none."""
         return cls(Required((Term((Requirement(key, "In", tuple(values)),)),)) if values else None)

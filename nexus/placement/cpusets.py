@@ -16,7 +16,7 @@ POLICY = "kubelet.koordinator.sh/cpu-manager-policy"
 ALLOCATIONS = "node.koordinator.sh/pod-cpu-allocs"
 TOPOLOGY = "node.koordinator.sh/cpu-topology"
 SHARED_POOLS = "node.koordinator.sh/cpu-shared-pools"
-PROBLEM = "nexus.runs/problem"  # Ours: why the agent has left some of the others out.
+PROBLEM = "nexus.runs/problem"  # Our own annotation, which says why the agent left out some of the above.
 RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"  # On a pod that Koordinator has pinned.
 
 STATIC = "static"
@@ -31,7 +31,7 @@ class Cpu(Struct, frozen=True):
     id: int
     core: int
     socket: int
-    node: int  # NUMA's.
+    node: int  # The NUMA node.
 
 
 class Topology(Struct):
@@ -76,7 +76,7 @@ def format_cpuset(cpus: Iterable[int]) -> str:
 def read_annotation(
     annotations: Mapping[str, str], name: str, kind: type[T], default: str | None = None
 ) -> T:
-    """Raises `ValueError`, which names it."""
+    """Decode a JSON annotation. If it is missing or malformed, raise a `ValueError` that names it."""
     if (text := annotations.get(name, default)) is None:
         raise ValueError(f"{name} is missing")
     try:
@@ -86,7 +86,7 @@ def read_annotation(
 
 
 def pinned_by_koordinator(pod_annotations: Mapping[str, str]) -> CpuSet:
-    """Anyone can annotate a pod, so one that is malformed pins nothing, as Koordinator has it too."""
+    """The CPUs that Koordinator gave a pod. As in Koordinator, a malformed annotation pins none."""
     try:
         return parse_cpuset(read_annotation(pod_annotations, RESOURCE_STATUS, _WithCpuSet, "{}").cpuset)
     except ValueError:

@@ -3,7 +3,7 @@
 from nexus.placement import filters, scorers
 from nexus.placement.plugins import Enabled, Policy
 
-# They come before any other filter, and no configuration can take them away.
+# These filters come before any other, and no configuration can take them away.
 REQUIRED_FILTERS = tuple(
     Enabled(type(each).__name__, each) for each in (*filters.OF_SHARDS, *filters.OF_NODES)
 )

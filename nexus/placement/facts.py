@@ -21,7 +21,7 @@ class Demand(Struct, frozen=True):
     node_selector: Mapping[str, str] = {}
     affinity: NodeAffinity = NodeAffinity()
     tolerations: tuple[Toleration, ...] = ()
-    shards: tuple[str, ...] = ()  # Those of its workgroup. Empty means any.
+    shards: tuple[str, ...] = ()  # The shards of the run's workgroup. Empty means any.
     parent_shard: str | None = None
     algorithm: str = ""
     queue: str = ""
@@ -42,9 +42,8 @@ class Demand(Struct, frozen=True):
     def of_run(cls, configuration: Configuration, queue: str, parent_shard: str | None = None) -> Self:
         try:
             constrained = cls.of_pod(configuration.workgroup.as_manifest() if configuration.workgroup else {})
-        except (
-            msgspec.ValidationError
-        ):  # It must not stop the dispatcher. A cluster will refuse it, and say why.
+        except msgspec.ValidationError:
+            # A malformed workgroup must not stop the dispatcher. The cluster will refuse the Job and say why.
             constrained = cls()
         return structs.replace(
             constrained,
@@ -61,7 +60,7 @@ class Demand(Struct, frozen=True):
 
     @property
     def forms(self) -> tuple[Self, ...]:
-        """The ways in which it may be met, in the order in which they are tried."""
+        """The demand itself and then, if it has one, its fallback to ordinary resources."""
         return (self, structs.replace(self, requests=self.fallback)) if self.fallback else (self,)
 
     @property
@@ -88,20 +87,20 @@ class ShardFacts(Struct, frozen=True):
 
 
 class Node(Struct, frozen=True, omit_defaults=True):
-    """Stored as JSON, so a field may be added but never renamed."""
+    """A node and what its pods request. It is stored as JSON, so a field may be added but not renamed."""
 
     name: str
     allocatable: Amounts = {}
-    requested: Amounts = {}  # By all of its pods.
+    requested: Amounts = {}  # The sum over all of its pods.
     labels: Mapping[str, str] = {}
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
     padding: Amounts = {}  # What scorers add to `requested` for containers that state no request.
     held_by_runs: Amounts = {}  # The part of `requested` that is this installation's.
     jobs: tuple[str, ...] = ()  # The names of those runs' Jobs.
-    facts: Mapping[str, Any] = {}  # From fetchers.
+    facts: Mapping[str, Any] = {}  # What fetchers have added.
     is_real: bool = True
-    limits: Amounts = {}  # Of all its pods, for CPU and memory in each tier.
+    limits: Amounts = {}  # The sum of its pods' limits, for CPU and memory in each tier.
     threads_per_core: int = 1  # Above 1 only if it pins whole cores.
     pinning_problem: str | None = None  # Why the report on its CPUs cannot be used.
 

@@ -81,7 +81,7 @@ class NodeAffinity:
 
 
 class ExclusiveCpus:
-    """Whether the node pins at all. How many CPUs it has free for that is a resource like any other."""
+    """Rejects nodes that cannot pin CPUs. `NodeResourcesFit` checks whether enough of them are free."""
 
     reads = ("requests",)
 
@@ -145,7 +145,7 @@ OF_NODES: tuple[Filter, ...] = (
 
 
 def fitting(demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> Sequence[Node]:
-    """The nodes to which the cluster's own scheduler could bind it."""
+    """The nodes to which the cluster's own scheduler could bind the run."""
     for each in OF_NODES:
         if reasons := each.filter(demand, shard, nodes):
             nodes = [node for node, reason in zip(nodes, reasons, strict=True) if not reason]

@@ -33,10 +33,10 @@ REMEMBERED_STATES = 100_000
 class Descent(NodeByNode):
     """A subclass says how much of a node's GPU it expects to be wasted, in thousandths."""
 
-    SCALE: float = WHOLE  # A gain of so much scores 73, no gain 50, and such a loss 26.
+    SCALE: float = WHOLE  # Waste that falls by this much scores 73, stays the same 50, and rises by it 26.
 
     def waste(self, cpu: int, devices: Devices, model: str | None) -> float:
-        """With `cpu` free millicores."""
+        """The expected waste on a node that has those devices and `cpu` millicores free."""
         raise NotImplementedError
 
     def choose_gpu(self, demand: Demand, node: Node) -> int:
@@ -48,7 +48,7 @@ class Descent(NodeByNode):
         return int(100 / (1 + math.exp(min(50, loss / self.SCALE))))
 
     def _best(self, cpu: int, gpu: int, node: Node, devices: Devices) -> tuple[float, int]:
-        """The waste that is left, and the room of the device that leaves it."""
+        """The least waste that placing the pod can leave, and the room on the device that achieves it."""
         left, model = node.free(CPU) - cpu, node.labels.get(MODEL_LABEL)
         if not gpu:
             return self.waste(left, devices, model), 0
@@ -59,7 +59,7 @@ class Descent(NodeByNode):
 
 
 class FragmentationGradientDescent(Descent):
-    """That of Weng et al.: waste is what the next pod, drawn from the typical ones, could not use."""
+    """The scorer of Weng et al. Waste is the GPU that the next typical pod could not use."""
 
     COVERED = 0.95
 
@@ -110,7 +110,10 @@ class Thrifty(Descent):
 
 
 def _leftovers(frequencies: Mapping[int, float], end: float) -> list[float]:
-    """For each room on a device, the expected end of it, if it takes just the pods that improve on that."""
+    """For each amount of room on a device, how much of it is expected to stay unused in the end.
+
+    The device is assumed to accept only the pods that lower that expectation.
+    """
     expected: list[float] = []
     for room in range(WHOLE + 1):
         mean, weight = float(room), end
@@ -124,7 +127,7 @@ def _leftovers(frequencies: Mapping[int, float], end: float) -> list[float]:
 
 
 def _most_frequent(workload: Iterable[Typical], covered: float) -> list[Typical]:
-    """By rising CPU, and with `pods` as shares that add up to 1."""
+    """The commonest sizes, which make up `covered` of all pods, by CPU. Their `pods` add up to 1."""
     counts: dict[Typical, float] = defaultdict(float)
     for each in workload:
         if not (each.pods > 0 and each.cpu >= 0 and each.gpu >= 0):

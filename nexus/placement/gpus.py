@@ -12,7 +12,7 @@ from nexus.placement.amounts import CPU, GPU
 from nexus.placement.facts import Demand, Node, ShardFacts
 
 WHOLE = 1000
-GPU_MILLI = "nexus.runs/gpu-milli"  # Beside `GPU`, where there are parts. Below 1,000 it is of one device.
+GPU_MILLI = "nexus.runs/gpu-milli"  # Used where GPUs are shared. Less than 1,000 is part of one device.
 MODEL_LABEL = "nvidia.com/gpu.product"
 
 _FREE, _KINDS = "gpu_free", "gpu_kinds"
@@ -25,7 +25,7 @@ class Typical(NamedTuple):
 
     cpu: int  # Millicores.
     gpu: int  # Thousandths.
-    pods: float = 1  # How many there are of it.
+    pods: float = 1  # How many pods have this size.
     models: tuple[str, ...] = ()  # Empty means any.
 
     @classmethod
@@ -37,7 +37,7 @@ class Typical(NamedTuple):
 
 
 def asked_gpu(demand: Demand) -> int:
-    """In thousandths."""
+    """How much GPU the demand asks for, in thousandths of a device."""
     return demand.requests.get(GPU_MILLI) or demand.requests.get(GPU, 0) * WHOLE
 
 
@@ -55,7 +55,7 @@ def kind_of(asked: int) -> int:
 
 
 def kinds_on(node: Node) -> Sequence[int] | None:
-    """Of the GPU pods there. None if there are some, but a cluster has not told us which."""
+    """The kinds of the GPU pods on the node. None if it has some, but their kinds are unknown."""
     kinds: Sequence[int] | None = node.facts.get(_KINDS, None if node.requested.get(GPU) else ())
     return kinds
 
@@ -67,12 +67,12 @@ def can_take(devices: Devices, asked: int) -> bool:
 
 
 def choices(devices: Devices, asked: int) -> list[int]:
-    """The room on each device that could take it, the tightest first."""
+    """The room on each device that could take the request, the tightest first."""
     return [room for room in devices if room >= min(asked, WHOLE)]
 
 
 def after_taking(devices: Devices, asked: int, room: int) -> Devices:
-    """A share comes from a device with that much `room`."""
+    """The devices after a request is met. Part of a GPU is taken from a device with that much `room`."""
     if asked >= WHOLE:
         return (0,) * (asked // WHOLE) + devices[: -(asked // WHOLE)]
     at = devices.index(room)
@@ -85,7 +85,7 @@ def with_idle_gpus(node: Node, count: int) -> Node:
 
 
 def with_gpus_taken(node: Node, asked: int, room: int) -> Node:
-    """As a number of whole GPUs, a device counts as requested once any of it is."""
+    """The node after a request is met. A device counts as a requested GPU once any part of it is taken."""
     kinds, devices = (
         tuple({*node.facts.get(_KINDS, ()), kind_of(asked)}),
         after_taking(free_gpus(node), asked, room),
@@ -95,7 +95,7 @@ def with_gpus_taken(node: Node, asked: int, room: int) -> Node:
 
 
 class DevicesFit:
-    """Enough thousandths in all may still be spread over too many devices."""
+    """Rejects a node whose free GPU is enough in total, but is spread over too many devices."""
 
     reads = ("requests",)
 

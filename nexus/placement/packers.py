@@ -31,7 +31,7 @@ class Random:
         self._chance = random.Random(seed)
 
     def score(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> list[int]:
-        """The winner's score is random too, or the same shard would win each time."""
+        """Pick one node at random. Its score is random too, or the same shard would win each time."""
         scores = [0] * len(nodes)
         scores[self._chance.randrange(len(nodes))] = self._chance.randint(1, 100)
         return scores
@@ -61,7 +61,7 @@ class NodeByNode:
 class _AgainstLargest(NodeByNode):
     @validate_call
     def __init__(self, cpus: Positive = 128, gpus: Positive = 8) -> None:
-        """Of the largest node."""
+        """`cpus` and `gpus` are the size of the largest node."""
         self._cpu, self._gpu = cpus * 1000, gpus * WHOLE
 
 

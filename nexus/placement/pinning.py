@@ -21,11 +21,11 @@ class CpuReport(Struct, frozen=True):
     units: tuple[CpuSet, ...] | None = None  # Unreserved cores, or single CPUs. None if it does not pin.
     threads_per_core: int = 1
     taken: CpuSet = frozenset()
-    pods: frozenset[str] = frozenset()  # The UIDs of those that have taken them.
+    pods: frozenset[str] = frozenset()  # The UIDs of the pods that hold the taken CPUs.
 
 
 class Pins(Struct, frozen=True):
-    """Of one pod."""
+    """The CPUs that are pinned for one pod."""
 
     uid: str
     count: int  # What a kubelet with the static policy gives it.
@@ -34,7 +34,7 @@ class Pins(Struct, frozen=True):
 
 
 def read_report(topology: Mapping[str, Any]) -> CpuReport:
-    """Of a NodeResourceTopology."""
+    """Read a NodeResourceTopology. If it is unusable, the report's `problem` says why."""
     name, annotations = topology["metadata"]["name"], topology["metadata"].get("annotations") or {}
     try:
         return _read(name, annotations)
@@ -44,7 +44,7 @@ def read_report(topology: Mapping[str, Any]) -> CpuReport:
 
 
 def kubelet_uid(pod: Mapping[str, Any]) -> str:
-    """The kubelet knows a static pod by another than the API server does."""
+    """The UID by which the kubelet knows the pod. For a static pod it differs from the API server's."""
     return str(
         (pod["metadata"].get("annotations") or {}).get("kubernetes.io/config.mirror", pod["metadata"]["uid"])
     )
@@ -64,7 +64,7 @@ def kubelet_pins(pod: Mapping[str, Any]) -> int:
 
 
 def with_pinning(node: Node, report: CpuReport, pods: Iterable[Pins]) -> Node:
-    """A report lags, so a pod that it has yet to mention counts by its request."""
+    """Add exclusive CPUs to the node's resources. A pod that the report lacks yet counts by its request."""
     if report.units is None:
         return structs.replace(node, pinning_problem=report.problem)
     taken, unreported, ours = set(report.taken), 0, 0

@@ -38,7 +38,7 @@ class Scorer(Protocol):
 
 
 class PluginFailed(Exception):
-    """It raised, was too slow or answered nonsense. Whoever raises this has counted it."""
+    """A plugin raised, was too slow or gave an invalid answer. The failure is already in the metrics."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Policy:
 
     @cached_property
     def reads(self) -> tuple[str, ...] | None:
-        """None if a plugin makes no promise."""
+        """The fields of a demand that any filter or scorer reads. None if one of them does not say."""
         plugins = [each.plugin for each in self.filters] + [each.plugin for each in self.scorers]
         promises = [getattr(plugin, "reads", None) for plugin in plugins]
         return None if None in promises else tuple(sorted({name for each in promises for name in each or ()}))

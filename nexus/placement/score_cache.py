@@ -1,4 +1,4 @@
-"""How one demand fares on the nodes of one shard. Only the nodes that change are looked at again."""
+"""The filters' and scorers' answers for one demand on one shard. Only changed nodes are examined again."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ from nexus.placement.facts import Demand, Node, ShardFacts
 from nexus.placement.plugins import PluginFailed, Policy, Scale
 from nexus.runs.placements import NodeVerdict
 
-# How long an answer is kept if its plugin has made no promise about it, or has failed.
+# How long an answer is kept if its plugin declares no `reads`, or has failed.
 UNPROMISED_SECONDS = 2
 
 MAX_REJECTIONS = 12  # A plugin may give each node a reason of its own.
@@ -23,16 +23,16 @@ _REQUIRED = frozenset(each.name for each in REQUIRED_FILTERS)
 
 
 class ShardScore(Struct, frozen=True, array_like=True):
-    """Stored with attempts, so a field may be added only at the end."""
+    """A shard's best node for a demand. It is stored with attempts, so add a field only at the end."""
 
     shard: str
-    nodes: int = 0  # The real ones.
+    nodes: int = 0  # How many real nodes the shard has.
     rejections: tuple[tuple[str, str, int], ...] = ()  # A filter, its reason, and for how many nodes.
     best: str | None = None  # None if no node fits.
-    is_sure: bool = False  # False if the best is one that we cannot see.
+    is_sure: bool = False  # False if the best node is one that we cannot see.
     total: int = 0
-    scores: tuple[int, ...] = ()  # Of the best, in the scorers' order, out of 100.
-    skipped: tuple[str, ...] = ()
+    scores: tuple[int, ...] = ()  # The best node's, in the scorers' order, out of 100.
+    skipped: tuple[str, ...] = ()  # The plugins that failed.
 
 
 class ScoreCache:
@@ -52,7 +52,7 @@ class ScoreCache:
         if nodes is self._nodes and not is_void:
             return
         before, self._shard, self._nodes = self._nodes, shard, nodes
-        # A plugin that makes no promise may be comparing the nodes, so it is shown all of them again.
+        # A filter without `reads` may be comparing the nodes, so it is shown all of them again.
         if is_void or not self._policy.are_filters_promised:
             self._start_afresh(now)
             self._examine(range(len(nodes)), now)
@@ -60,7 +60,7 @@ class ScoreCache:
             self._examine(list(compress(count(), map(is_not, before, nodes))), now)
 
     def score_shards(self, peaks: tuple[float, ...]) -> ShardScore:
-        """`peaks` has each scorer's highest count on any shard."""
+        """The shard's best node. Counts are scaled by `peaks`, each scorer's highest on any shard."""
         if peaks != self._totalled_by:
             self._totalled_by, self._untotalled, self._shard_score = peaks, set(range(len(self._nodes))), None
         if self._shard_score is None:
@@ -82,7 +82,10 @@ class ScoreCache:
         return [index for index in indexes if self._nodes[index].is_real or self._may_grow()]
 
     def _may_grow(self) -> bool:
-        """A cluster adds no node for a pod that it can bind to one which only a plugin of ours refuses."""
+        """Whether an autoscaler might add a node for the run.
+
+        It will not if only a plugin rejects some node, because the cluster would bind the pod to that node.
+        """
         return all(name in _REQUIRED or not times for (name, _), times in self._rejected.items())
 
     def _start_afresh(self, now: float) -> None:
@@ -171,12 +174,12 @@ class ScoreCache:
             self._totals[index] = _UNFIT if self._rejections[index] else summed + same_for_all
 
     def _summarise(self, peaks: tuple[float, ...]) -> ShardScore:
-        """`ANY_NODE`, if the shard has it, comes last, and is the best only when no real node fits."""
+        """Pick the best node. `ANY_NODE`, if the shard has it, is last and wins only if no real node fits."""
         nodes, totals = self._nodes, self._totals
         real = len(nodes) - (bool(nodes) and not nodes[-1].is_real)
         highest = max(totals[:real], default=_UNFIT)
         index = totals.index(highest) if highest != _UNFIT else real
-        # Beside real nodes, the one that stands for others is not counted.
+        # If the shard has real nodes, a rejection of `ANY_NODE` is left out of the counts.
         rejected = (
             self._rejected - Counter(filter(None, self._rejections[real:]))
             if 0 < real < len(nodes)

@@ -12,16 +12,19 @@ Scores = Sequence[int] | None
 
 
 class Allocation:
+    """A scorer of how full a node would be. `NodeTable` restates each subclass's formula for columns."""
+
     reads = ("requests",)
 
     def __init__(self, resources: Mapping[str, int] | None = None) -> None:
-        """`resources` has the weight of each."""
+        """`resources` maps each resource that counts to its weight."""
         self._weights = _whole_numbers("resources", resources or {CPU: 1, MEMORY: 1}, lowest=1)
         for name in self._weights:
             if not is_resource(name):
                 raise ValueError(f"`{name}` is not a resource such as cpu, memory or nvidia.com/gpu")
 
     def asked(self, demand: Demand) -> Iterator[tuple[str, int, int]]:
+        """Each resource that counts, its request and its weight. An extended one counts if requested."""
         for name, weight in self._weights.items():
             if "/" not in name or demand.requests.get(name):
                 yield name, demand.requests.get(name, 0), weight
@@ -53,7 +56,7 @@ class MostAllocated(Allocation):
 
 
 class Balanced(Allocation):
-    def score(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> Scores:
+    def score(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> list[int]:
         asked, scores = list(self.asked(demand)), []
         for node in nodes:
             fractions = []
@@ -107,7 +110,7 @@ class ShardPreference:
     reads = ()
 
     def __init__(self, shards: Mapping[str, int]) -> None:
-        """`shards` has the score of each. One that is left out gets 0."""
+        """`shards` maps each shard to its score. A shard that is left out gets 0."""
         self._scores = _whole_numbers("shards", shards, lowest=0)
 
     def score(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> Scores:

@@ -9,7 +9,7 @@ from nexus.templates.tiers import RESOURCES
 
 
 class TierUse(Struct):
-    """In millicores or bytes."""
+    """One resource of one tier, summed over nodes, in millicores or bytes."""
 
     tier: str
     resource: str  # `cpu` or `memory`, whatever the tier calls it.
@@ -19,7 +19,7 @@ class TierUse(Struct):
 
 
 def tier_uses(nodes: Sequence[Node]) -> list[TierUse]:
-    """Without the tiers of which no node knows."""
+    """The totals for each tier that some node offers or has requests for."""
     return [
         TierUse(
             tier,

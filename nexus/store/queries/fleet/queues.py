@@ -41,7 +41,10 @@ _RESERVATIONS = reservations.select()
 def publish(
     tx: Transaction, specs: Mapping[str, QueueSpec], spared: Collection[str] | None
 ) -> dict[str, Amounts]:
-    """Retire all others but the `spared`, or none if that is None. Return the limits of the rest."""
+    """Store the queues in `specs`, and return the limits of every queue that is not retired.
+
+    Any other stored queue is retired unless it is in `spared`. If `spared` is None, no queue is retired.
+    """
     stored = {row.name: row for row in tx.execute(_QUEUES.with_for_update())}
     gone = set() if spared is None else stored.keys() - specs.keys() - set(spared)
     wanted = {**({DEFAULT_QUEUE: QueueSpec()} if DEFAULT_QUEUE in gone else {}), **specs}
@@ -75,14 +78,17 @@ def loads(tx: Transaction, shards: Sequence[ShardLoad]) -> dict[str, QueueLoad]:
     by_name = idle_loads(tx)
     reachable = {load.terms.name for load in shards if not load.problem}
     for queue, requests, state, shard, count in tx.execute(_USAGE):
-        # Cancelling is how one gets back the quota that is held on a shard which may never answer again.
+        # An unreachable shard may never confirm a stop, so a cancelled attempt there holds no quota.
         if queue in by_name and (state != AttemptState.STOPPING or shard in reachable):
             by_name[queue].used.update({name: each * count for name, each in _amounts(requests).items()})
     return by_name
 
 
 def note_lenders(tx: Transaction, shards: Sequence[ShardLoad], by_name: Mapping[str, QueueLoad]) -> None:
-    """It costs two look-ups for each live attempt, and matters only to runs that have a parent."""
+    """Note on each shard and queue its lenders: live runs with unfinished children, which may borrow.
+
+    This costs two look-ups for each live attempt, and matters only to runs that have a parent.
+    """
     by_shard = {load.terms.name: load for load in shards}
     others: Counter[str] = Counter()
     for row in tx.execute(_HOLDERS):
@@ -113,5 +119,5 @@ def set_reserved(tx: Transaction, kept: Reservations) -> None:
 
 @lru_cache(maxsize=4096)
 def _amounts(document: str | None) -> Amounts:
-    """An attempt from before there were quotas counts as one run, and for nothing else."""
+    """Decode stored amounts. An attempt that was stored without requests counts as one pod only."""
     return {PODS: 1} if document is None else msgspec.json.decode(document, type=dict[str, int])

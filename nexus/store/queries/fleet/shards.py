@@ -27,7 +27,7 @@ _IS_STALLED = attempts.c.reason_code.in_(sorted(BLOCKERS)) | (
     (attempts.c.reason_code.in_(sorted(LACK_OF_ROOM)) | _IS_NOT_CREATED)
     & (attempts.c.assigned_at <= sa.bindparam("stalled_before"))
 )
-# We may not create pods, even as a dry run, so only runs can show that a shard admits none.
+# Nexus has no right to create pods, even as a dry run, so only real runs reveal that a shard admits none.
 _REFUSALS = (
     sa.select(attempts.c.shard, sa.func.max(attempts.c.note).label("note"))
     .where(attempts.c.state.in_(NOT_STARTED))
@@ -88,7 +88,7 @@ class ShardStatus(Struct, frozen=True):
 def register(
     tx: Transaction, terms: ShardTerms, place: str, is_synced: bool = False, has_node_cache: bool = False
 ) -> None:
-    """For whoever has just taken the shard's lease. What the last holder knew of it is void."""
+    """Store the shard for the worker that has just taken its lease, and clear the last holder's findings."""
     row = {
         "place": place,
         "capacity": terms.limit,
@@ -110,14 +110,14 @@ def register(
 
 
 def places_in_use(tx: Transaction) -> dict[str, str]:
-    """Of the shards that have live attempts."""
+    """For each shard that has live attempts, where its Jobs are: in which namespace, or local."""
     is_in_use = sa.exists().where(_on_shard, attempts.c.state.in_(LIVE))
     query = sa.select(shards.c.name, shards.c.place).where(shards.c.place.is_not(None), is_in_use)
     return {row.name: row.place for row in tx.execute(query)}
 
 
 def forget_all_but(tx: Transaction, offered: Collection[str]) -> None:
-    """A shard that nobody has any more stays on show for as long as a run waits on it."""
+    """Delete the shards that no worker offers or leases, unless an attempt still holds capacity there."""
     is_needed = sa.exists().where(_on_shard, attempts.c.state.in_(HOLDING_CAPACITY))
     is_held = sa.exists().where(_its_lease, leases.c.expires_at > tx.now)
     if tx.execute(shards.delete().where(shards.c.name.not_in(offered), ~is_needed, ~is_held)).rowcount:
@@ -145,7 +145,7 @@ def set_cordon(tx: Transaction, shard: str, cordon: Cordon | None) -> None:
 
 
 def begin_removal(tx: Transaction, shard: str, *, has_copies: bool) -> None:
-    """The shard has been cordoned."""
+    """Mark a shard as removed. It must have been cordoned first."""
     row = {"is_removed": True, "removal_problem": NOT_YET_EMPTIED if has_copies else None}
     tx.execute(cordons.update().where(cordons.c.shard == shard, ~cordons.c.is_removed).values(row))
 
@@ -196,6 +196,7 @@ def loads(tx: Transaction, patience: float = math.inf) -> list[ShardLoad]:
 
 
 def note_lingering(tx: Transaction, shard_loads: Collection[ShardLoad]) -> None:
+    """Note on each local shard the finished runs whose process still holds a slot."""
     for load in shard_loads:
         if load.terms.is_local and load.held:
             load.lingering = list(tx.execute(_LINGERING, {"shard": load.terms.name}).scalars())
@@ -239,7 +240,7 @@ def _idle_load(tx: Transaction, row: Any) -> ShardLoad:
 
 
 def _problem(row: Any) -> str | None:
-    """Any call may be the one that meets the wrong cluster, while the watch has yet to notice."""
+    """Why the shard is unreachable. A wrong cluster comes first, as the watch may not have noticed it."""
     problem: str | None = row.problem
     return bindings.why_refused(row.name) if row.refused_identity else problem
 
