@@ -14,9 +14,9 @@ serve: $(VENV)/.run
 	$(BIN)/nexus serve --templates examples $(ARGS)
 
 ## Everything. Installs, starts and stops the servers and clusters that the tests need. They mostly wait,
-## so two run at once. The short chaos trial takes all the CPU there is, and so comes last and alone.
+## so four run at once. The short chaos trial takes all the CPU there is, and so comes last and alone.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m tests.chaos --runs 300)
 
 ## The inner loop: the linters, and the tests that need nothing installed or started.

@@ -217,7 +217,11 @@ def test_status_names_what_makes_a_template_unusable_and_all_comes_to_rest(start
     quiet_since = time.monotonic()
     time.sleep(5)
     calls = [call for proxy in proxies.values() for call in proxy.calls]
-    assert [call for call in calls if call.at > quiet_since and "watch=true" not in call.path] == []
+    # A shard reads the namespace kube-system now and then, to be sure that its cluster is the same.
+    routine = ("watch=true", "/namespaces/kube-system")
+    assert [
+        call for call in calls if call.at > quiet_since and not any(each in call.path for each in routine)
+    ] == []
 
 
 def test_upstreams_copies_are_taken_over_and_outlive_the_templates_that_owned_them(start, home, east):

@@ -271,7 +271,7 @@ def test_a_run_and_a_sweep_are_deleted_after_a_question(page, server):
 def test_a_run_that_is_held_after_a_restore_is_released_from_its_page(blank, start_server):
     server = start_server()
     server.http.post("/api/v1/queues/default/pause").raise_for_status()
-    run_id = server.submit("square", {"n": 2})
+    run_id = server.submit("silent")
     server.stop()
     assert "now held: 1" in nexus("restore", "--in-place", "--data", server.data).stdout
     server.start()

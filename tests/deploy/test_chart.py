@@ -117,9 +117,9 @@ def test_with_every_option_on_a_cluster_accepts_it_and_the_server_its_settings(c
     for name, content in files.items():
         (tmp_path / name).write_text(content)
 
-    control_plane.kubectl(
-        "create", "--dry-run=server", "--validate=strict", "-f", "-", stdin=yaml.dump_all(built_in)
-    )
+    # Other tests may have left the kinds that belong to the whole cluster, so this is not a `create`.
+    apply = ["apply", "--server-side", "--force-conflicts", "--dry-run=server", "--validate=strict"]
+    control_plane.kubectl(*apply, "-f", "-", stdin=yaml.dump_all(built_in))
     settings = Settings.load({"signing_keys": None, "placement": None}, tmp_path / "nexus.yaml")
 
     assert (settings.public_url, settings.max_buffered_runs) == ("https://nexus.example.test", 2_000_000)

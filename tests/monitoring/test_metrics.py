@@ -1,6 +1,7 @@
 import json
 import re
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
@@ -11,12 +12,33 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.server.conftest import write_templates
 from tests.support.manifests import template, workgroup, write_manifests
 from tests.support.processes import Daemons, eventually, free_ports
-from tests.support.programs import conda, run
+from tests.support.programs import conda
 
 FILES = Path(__file__).parents[2] / "charts/nexus/files"
 RULES = yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"][0]["rules"]
 PANELS = json.loads((FILES / "dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
+
+
+@contextmanager
+def prometheus(folder, targets=(), rule_files=()):
+    """A real Prometheus with the chart's alerts, and a client for its API."""
+    (port,) = free_ports(1)
+    configuration = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(FILES / "alerts.yaml"), *rule_files],
+        "scrape_configs": [{"job_name": "nexus", "static_configs": targets}],
+    }
+    (folder / "prometheus.yml").write_text(json.dumps(configuration))
+    with Daemons(folder) as daemons, httpx2.Client(base_url=f"http://127.0.0.1:{port}/api/v1") as http:
+        program = conda("prometheus", "prometheus") / "prometheus"
+        daemons.start("prometheus", program, f"--web.listen-address=127.0.0.1:{port}")
+        daemons.wait_for("Prometheus", lambda: "ready to receive" in daemons.log("prometheus"))
+        yield http
+
+
+def alerts(http):
+    return {alert["labels"]["alertname"] for alert in http.get("/alerts").json()["data"]["alerts"]}
 
 
 def families(process):
@@ -81,7 +103,7 @@ def test_the_dashboard_and_the_alerts_work_in_a_real_prometheus(scaled, control_
         write_templates(scaled.templates), workgroup("far", "dead"), template("stuck", workgroup="far")
     )
     control_plane.write_kubeconfig(tmp_path / "shards/dead.kubeconfig", port=free_ports(1)[0])
-    health_port, port = free_ports(2)
+    (health_port,) = free_ports(1)
     server = scaled.server("--auth", "--health-port", health_port)
     source = ["--kubeconfig", control_plane.kubeconfig, "--shards", tmp_path / "shards"]
     worker = scaled.worker("--local-shard", "one", *source)
@@ -105,25 +127,7 @@ def test_the_dashboard_and_the_alerts_work_in_a_real_prometheus(scaled, control_
     assert (len(used) > 12, used - exported) == (True, set())
 
     targets = [{"targets": [f"127.0.0.1:{each}" for each in (health_port, worker.port)]}]
-    (tmp_path / "prometheus.yml").write_text(
-        json.dumps(
-            {
-                "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-                "rule_files": [str(FILES / "alerts.yaml")],
-                "scrape_configs": [{"job_name": "nexus", "static_configs": targets}],
-            }
-        )
-    )
-    with Daemons(tmp_path) as daemons, httpx2.Client(base_url=f"http://127.0.0.1:{port}/api/v1") as http:
-        daemons.start(
-            "prometheus",
-            conda("prometheus", "prometheus") / "prometheus",
-            f"--web.listen-address=127.0.0.1:{port}",
-        )
-        daemons.wait_for("Prometheus", lambda: "ready to receive" in daemons.log("prometheus"))
-
-        def alerts():
-            return {alert["labels"]["alertname"] for alert in http.get("/alerts").json()["data"]["alerts"]}
+    with prometheus(tmp_path, targets=targets) as http:
 
         def empty_panels():
             queries = [query.replace("$job", "nexus").replace("$__rate_interval", "1m") for query in QUERIES]
@@ -131,27 +135,18 @@ def test_the_dashboard_and_the_alerts_work_in_a_real_prometheus(scaled, control_
             assert [answer for answer in answers.values() if answer["status"] != "success"] == []
             return [query for query, answer in answers.items() if not answer["data"]["result"]]
 
-        eventually(lambda: alerts() - {"NexusSyncFailing"} == {"NexusShardUnreachable"}, 60)
+        eventually(lambda: alerts(http) - {"NexusSyncFailing"} == {"NexusShardUnreachable"}, 60)
         eventually(lambda: ["nexus_duty_failures" in query for query in empty_panels()] in ([], [True]))
         worker.stop(signal.SIGTERM)
-        eventually(lambda: "NexusNoWorker" in alerts())
+        eventually(lambda: "NexusNoWorker" in alerts(http))
 
 
 @pytest.mark.slow
 def test_a_failing_loop_and_a_row_that_is_set_aside_raise_their_alerts(tmp_path):
-    def case(series, alert):
-        fired = {"expr": f'count(ALERTS{{alertname="{alert}",alertstate="firing"}})', "eval_time": "9m"}
-        return {
-            "input_series": [{"series": series, "values": "1x10"}],
-            "promql_expr_test": [fired | {"exp_samples": [{"labels": "{}", "value": 1}]}],
-        }
-
-    cases = [
-        case("nexus_duties_failing", "NexusDutyFailing"),
-        case("nexus_rows_set_aside", "NexusRowsSetAside"),
+    faults = [
+        {"record": name, "expr": "vector(1)"} for name in ("nexus_duties_failing", "nexus_rows_set_aside")
     ]
-    (tmp_path / "cases").write_text(json.dumps({"rule_files": [str(FILES / "alerts.yaml")], "tests": cases}))
+    (tmp_path / "faults.yml").write_text(json.dumps({"groups": [{"name": "faults", "rules": faults}]}))
 
-    assert "SUCCESS" in run(
-        conda("prometheus", "prometheus") / "promtool", "test", "rules", tmp_path / "cases"
-    )
+    with prometheus(tmp_path, rule_files=["faults.yml"]) as http:
+        eventually(lambda: {"NexusDutyFailing", "NexusRowsSetAside"} <= alerts(http))

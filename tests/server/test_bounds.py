@@ -32,9 +32,13 @@ def test_followers_that_stop_reading_leave_room_for_others_and_are_dropped(start
     chatty, held = (server.started(server.submit(name))["id"] for name in ("chatty", "hold"))
 
     with ExitStack() as stack:
-        for _ in range(120):
-            ask(server, stack, f"/api/v1/runs/{held}/logs?follow=true", token)
-        eventually(lambda: "You have 100 logs open" in server.http.get(logs).text)
+
+        def is_refused_after_more():
+            for _ in range(20):
+                ask(server, stack, f"/api/v1/runs/{held}/logs?follow=true", token)
+            return "You have 100 logs open" in server.http.get(logs).text
+
+        eventually(is_refused_after_more)
         assert server.http.get(logs, headers=bearer(other)).is_success
     eventually(lambda: server.http.get(logs).is_success)
 
