@@ -19,12 +19,13 @@ from nexus.placement import Node
 from nexus.runs.ids import run_ids
 from nexus.runs.records import Blob
 from nexus.runtime.context import Context, Controller, Periods
+from nexus.service.submit.buffer import MAX_BATCH
 from nexus.store import migrate
 from nexus.store.database import Database, Transaction
 from nexus.store.objects import FolderStore
 from nexus.store.queries.fleet import leases, nodes, queues
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions.submissions import MAX_BATCH, NewRun, RunWriter
+from nexus.store.transitions.accept import NewRun, store_all
 from nexus.templates.configuration import Configuration
 from nexus.templates.models import QueueSpec, TemplateSpec
 from tests.support.manifests import asking, template
@@ -105,13 +106,13 @@ class Dispatcher:
         return list(specs)
 
     def add_runs(self, runs: Iterable[tuple[str, Configuration]]) -> None:
-        writer, ids = RunWriter(self.database), run_ids()
+        ids = run_ids()
         new = (
             NewRun(next(ids), each, Blob(2, b"{}"), "", queue, Lane.of(queue, each, 0).key, time.time(), "")
             for queue, each in runs
         )
         while batch := list(islice(new, MAX_BATCH)):
-            writer.store(batch)
+            self.database.write(store_all, batch)
         if self.database.is_postgresql:  # As autovacuum soon would.
             self.execute("ANALYZE")
 

@@ -1,16 +1,14 @@
-"""A post is the duties that go with one lease: the dispatcher's, or one shard's."""
+"""A controller group is the controllers that run under one lease: the dispatcher's, or one shard's."""
 
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Protocol
 
 from nexus.controllers.binding import Binder
 from nexus.controllers.clean_up import clean_up
-from nexus.controllers.late_submission import take_over
 from nexus.controllers.launch import launch
 from nexus.controllers.logs import LogCollector
 from nexus.controllers.nodes import NodeCacheWriter
@@ -27,34 +25,33 @@ from nexus.shards.discovery import ShardSource
 from nexus.shards.protocol import GATHER_SECONDS
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX, Lease
+from nexus.store.transitions.observe import take_over_launches
 from nexus.sync.copier import Sync
 from nexus.sync.status import StatusWriter
 from nexus.workers.control_loop import ControlLoop
+from nexus.workers.threads import ElasticExecutor
 
 CALLS_PER_CONTROLLER = 16
 
-_WATCHES = (
-    Controller.SUPERVISE,
-    Controller.NODES,
-    Controller.SYNC,
-)  # They wait for news, until their shard is closed.
+# These block while they wait for news, until their shard is closed.
+_WATCHES = (Controller.SUPERVISE, Controller.NODES, Controller.SYNC)
+# Late submission wakes these whenever they have work, so they can rest for long.
+_WOKEN_FOR_WORK = (Controller.LAUNCH, Controller.CLEAN_UP, Controller.LOGS)
+LONG_REST_SECONDS = 60
 
 
 class Host(Protocol):
     def rest_seconds(self) -> float: ...
 
-    def summon(self, controller: Controller, shard: str | None) -> bool:
-        """Ask for the duty's next step, without blocking. False leaves it to the duty's own thread."""
-
 
 class ControllerGroup:
-    """Each duty has threads of its own, so a slow or dead shard delays no other."""
+    """A controller never waits for a thread, so a slow or dead shard delays no other."""
 
     def __init__(self, context: Context, lease: Lease, source: ShardSource | None, host: Host) -> None:
         self.lease = lease
         self.source = source
         context = context.under(lease)
-        shard = lease.name.removeprefix(SHARD_LEASE_PREFIX) if source else None
+        shard = self.shard = lease.name.removeprefix(SHARD_LEASE_PREFIX) if source else None
         with ExitStack() as resources:
             steps = (
                 _shard_steps(context, shard, source, resources)
@@ -66,8 +63,7 @@ class ControllerGroup:
             controller: ControlLoop(
                 f"{controller} ({lease.name})",
                 step,
-                host.rest_seconds,
-                partial(host.summon, controller, shard),
+                (lambda: LONG_REST_SECONDS) if controller in _WOKEN_FOR_WORK else host.rest_seconds,
                 gap=GATHER_SECONDS if controller in (Controller.CLEAN_UP, Controller.LOGS) else 0,
             )
             for controller, step in steps.items()
@@ -97,7 +93,6 @@ class ControllerGroup:
 def _dispatcher_steps(context: Context) -> Mapping[Controller, Callable[[], Pause]]:
     steps: dict[Controller, Callable[[], Pause]] = {
         Controller.SCHEDULE: Scheduler(context).step,
-        Controller.LATE_SUBMISSION: partial(take_over, context),
         Controller.CONCLUDE: partial(conclude, context),
         Controller.RETENTION: Retention(context).step,
         Controller.GATES: GateController(context).step,
@@ -122,7 +117,7 @@ def _shard_steps(
         bool(context.source_cluster and shard.object_cache),
         has_node_cache,
     )
-    take_over(context, shard.terms.name)
+    context.write(take_over_launches, shard.terms.name)
     steps: dict[Controller, Callable[[], Pause]] = {Controller.SUPERVISE: Supervisor(context, shard).step}
     if has_node_cache:
         steps[Controller.NODES] = NodeCacheWriter(context, shard).step
@@ -132,9 +127,9 @@ def _shard_steps(
             context, context.source_cluster, shard.terms.name, shard.object_cache
         ).step
 
-    def threads_for(controller: Controller) -> ThreadPoolExecutor:
-        calls = ThreadPoolExecutor(CALLS_PER_CONTROLLER, f"{controller} {shard.terms.name}")
-        resources.callback(calls.shutdown, wait=False, cancel_futures=True)
+    def threads_for(controller: Controller) -> ElasticExecutor:
+        calls = ElasticExecutor(f"{controller} {shard.terms.name}", CALLS_PER_CONTROLLER)
+        resources.callback(calls.close)
         return calls
 
     logs = LogCollector(context, shard, threads_for(Controller.LOGS))

@@ -1,4 +1,4 @@
-"""The embedded host: inside `nexus serve`, a nudge wakes the duty's own thread."""
+"""The embedded host: inside `nexus serve`, a notification wakes the controller's loop directly."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,9 +14,6 @@ class EmbeddedHost:
 
     def rest_seconds(self) -> float:
         return REST_SECONDS
-
-    def summon(self, controller: Controller, shard: str | None) -> bool:
-        return False
 
     def notify(self, controller: Controller, shard: str | None = None) -> None:
         if loop := self.lease_manager and self.lease_manager.loop(controller, shard):

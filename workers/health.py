@@ -1,4 +1,4 @@
-"""A process's health, judged by the progress of its duties, and the port that serves it with the metrics."""
+"""A process's health, judged by its controllers' progress, and the port that serves it and the metrics."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ HEARTBEAT = "heartbeat"
 
 
 class Health(msgspec.Struct, rename="camel"):
-    stalled: list[str]  # Stuck in one step. A restart would help.
+    stalled: list[str]  # These are stuck in one step, and a restart would help.
     failing: list[str]  # Their steps keep failing, as when the database is down.
     broken: list[str]  # Those of the failing ones that no outage explains.
     set_aside: dict[str, int]  # How many bad rows each loop is passing over.

@@ -1,4 +1,4 @@
-"""The posts that one process holds. Both hosts run the pipeline through this, and differ in their nudges."""
+"""Takes and renews a process's share of the leases, and runs a group of controllers under each."""
 
 import time
 from collections.abc import Callable, Collection
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import structlog
 
+from nexus.controllers.late_submission import wake_for_due_work
 from nexus.errors import Unavailable
 from nexus.runtime.context import Context, Controller
 from nexus.shards.discovery import ShardSource
@@ -37,15 +38,22 @@ class LeaseManager:
         self._host = host
         self._misfits: set[str] = set()
         self._groups: dict[str, ControllerGroup] = {}
-        # Given up, and not to be taken again until they come back to life.
+        # These leases were given up, and are not taken again until their stuck steps have returned.
         self._stalled: dict[str, ControllerGroup] = {}
+        self._late_submission = ControlLoop(
+            Controller.LATE_SUBMISSION.value,
+            lambda: wake_for_due_work(context, [each.shard for each in self._groups.values() if each.shard]),
+            host.rest_seconds,
+        ).start()
 
     @property
     def loops(self) -> list[ControlLoop]:
         groups = (*self._groups.values(), *self._stalled.values())
-        return [loop for group in groups for loop in group.loops.values()]
+        return [self._late_submission, *(loop for group in groups for loop in group.loops.values())]
 
     def loop(self, controller: Controller, shard: str | None) -> ControlLoop | None:
+        if controller is Controller.LATE_SUBMISSION:
+            return self._late_submission
         group = self._groups.get(lease_name(shard))
         return group.loops.get(controller) if group else None
 
@@ -75,6 +83,8 @@ class LeaseManager:
             database.write(shard_queries.forget_all_but, offered)
 
     def stop(self) -> None:
+        self._late_submission.stop()
+        self._late_submission.join(time.monotonic() + HANDOVER_SECONDS)
         with suppress(Unavailable):
             self._give_up(list(self._groups.values()))
 

@@ -11,7 +11,7 @@ down_revision = "0006"
 SUBMITTER = "coalesce(' from ' || submitted_by || coalesce(', through run ' || spawned_by, ''), '')"
 MESSAGE = f"""CASE dry_run WHEN TRUE THEN 'Dry run' || {SUBMITTER} || ': nothing was launched.'
     ELSE 'Accepted' || {SUBMITTER} || '.' END"""
-INSERT = "INSERT INTO history (transaction_id, run_seq, at, stage, message)"
+INSERT = "INSERT INTO history (transaction_id, run_seq, at, stage, kind, message)"
 
 
 def upgrade() -> None:
@@ -30,7 +30,7 @@ def upgrade() -> None:
         sa.Column("key", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("key", name="pk_deleted_objects"),
     )
-    _offset_cursors()
+    _extend_history()
     _mend_verdicts()
     _extend_sweeps()
     _add_log_pieces()
@@ -44,7 +44,13 @@ def _index_where_set(name: str, table: str, column: str, columns: list[str]) -> 
     op.create_index(name, table, columns, sqlite_where=is_set, postgresql_where=is_set)
 
 
-def _offset_cursors() -> None:
+def _extend_history() -> None:
+    op.add_column("history", sa.Column("kind", sa.Text()))
+    # These lines are the only record of when a run joined its queue, which the simulator's traces need.
+    op.execute(
+        "UPDATE history SET kind = 'ungated' "
+        "WHERE message IN ('Nothing holds it back any more.', 'Its sweep has room for it.')"
+    )
     op.add_column(
         "installation", sa.Column("cursor_offset", sa.BigInteger(), nullable=False, server_default="0")
     )
@@ -52,10 +58,18 @@ def _offset_cursors() -> None:
         op.execute(
             f"""CREATE OR REPLACE FUNCTION first_history_line() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
                 {INSERT} SELECT pg_current_xact_id()::text::bigint + (SELECT cursor_offset FROM installation),
-                    seq, received_at, stage, {MESSAGE}
+                    seq, received_at, stage, 'accepted', {MESSAGE}
                 FROM accepted;
                 RETURN NULL;
             END $$"""
+        )
+    else:
+        op.execute("DROP TRIGGER first_history_line")
+        op.execute(
+            f"""CREATE TRIGGER first_history_line AFTER INSERT ON runs BEGIN
+                {INSERT} SELECT NULL, seq, received_at, stage, 'accepted', {MESSAGE}
+                FROM runs WHERE seq = new.seq;
+            END"""
         )
 
 

@@ -19,7 +19,7 @@ _REOPENING = "it has been bound to another cluster, and is being opened again"
 
 
 class Binder:
-    """For the holder of a shard's lease. A shard without live runs follows its kubeconfig to any cluster."""
+    """Binds a shard for the holder of its lease. A shard without live runs may move to any cluster."""
 
     def __init__(self, context: Context, shard: str, rebinds: int) -> None:
         self._context = context
@@ -69,7 +69,7 @@ class Binder:
 
 
 def refuse_other_clusters(database: Database, shard: str, found: Identity, job_uids: JobUids) -> str | None:
-    """For a command that holds no lease, and so may not bind the shard anew."""
+    """Check the binding for a command that holds no lease, and so may not bind the shard anew."""
     if _is_same(database, shard, database.read(bindings.of_shard, shard), found, job_uids):
         return None
     return "its kubeconfig leads to another cluster than the one that it is bound to"

@@ -12,8 +12,9 @@ from nexus.runs.stages import Propagation
 from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
 from nexus.runtime.quarantine import RETRY_SECONDS
 from nexus.shards.protocol import Shard, ShardUnavailable
-from nexus.store.transitions import removals
-from nexus.store.transitions.removals import Removal
+from nexus.store.queries.work import removals
+from nexus.store.queries.work.removals import Removal
+from nexus.store.transitions.remove import mark_removed
 
 log = structlog.get_logger()
 
@@ -34,18 +35,17 @@ def clean_up(context: Context, shard: Shard, calls: Executor, logs: LogCollector
 
     def settle(which: list[AttemptId]) -> None:
         removed = [attempt for attempt in which if waits[attempt] is None]
-        context.write(removals.settle, removed, {each: wait for each in which if (wait := waits[each])})
+        retry_in = {attempt: wait for attempt in which if (wait := waits[attempt])}
+        context.write_together([attempt.run_id for attempt in which], mark_removed, removed, retry_in)
 
     context.quarantine.handle("removals", attempts, lambda attempt: attempt.job_name, settle)
-    if None in waits.values():
-        context.notifier.notify(Controller.SCHEDULE)
     if any(removal.needs_log and waits[removal.attempt] is None for removal in due):
         context.notifier.notify(Controller.LOGS, shard.terms.name)
     return AT_ONCE if len(due) >= batch else RECHECK_SECONDS
 
 
 def _try_removal(context: Context, shard: Shard, logs: LogCollector, removal: Removal) -> float | None:
-    """None once the Job is gone; until then, the seconds to wait before trying again."""
+    """Return None once the Job is gone, and until then the seconds to wait before trying again."""
     if removal.stays_for is not None:
         return max(removal.stays_for, RECHECK_SECONDS)
     with context.quarantine.guard("clean-up", removal.attempt.job_name):

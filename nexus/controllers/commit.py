@@ -1,63 +1,67 @@
-"""Commit: record what came of a batch of creates, for the attempts that are still ours."""
+"""Commit: record what came of a batch of creates, for the attempts that still wait for a Job."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import structlog
 
 from nexus.runs import outcomes
+from nexus.runs.records import AttemptId
 from nexus.runs.stages import AttemptState
-from nexus.runtime.context import Context, Controller
-from nexus.shards.protocol import JobRefused, ShardUnavailable
+from nexus.runtime.context import Context
+from nexus.shards.protocol import JobRefused, Shard, ShardUnavailable
 from nexus.store.database import Transaction
-from nexus.store.transitions import attempts, endings, launches, telemetry
-from nexus.store.transitions.launches import Claim
+from nexus.store.queries import attempts
+from nexus.store.transitions import observe
+from nexus.store.transitions.finish import finish
 
 log = structlog.get_logger()
 
 RETRY_SECONDS = (1, 2, 4, 8, 15)
 
-# The Job's UID, why there is none, or None if none is wanted any more.
+# A create gives the Job's UID, the reason why there is no Job, or None if no Job is wanted any more.
 Launched = str | JobRefused | ShardUnavailable | None
 
 
-def commit(context: Context, shard: str, results: Sequence[tuple[Claim, Launched]]) -> None:
-    context.quarantine.handle(
-        "commit",
-        results,
-        lambda each: each[0].attempt.job_name,
-        lambda some: context.announce(context.write(_record, shard, some)),
-    )
-    if failures := [(claim, result) for claim, result in results if not isinstance(result, str)]:
-        claim, result = failures[0]
-        log.warning(
-            "jobs_not_created", shard=shard, count=len(failures), run=claim.run.id, reason=str(result)
+def commit(context: Context, shard: Shard, results: Mapping[AttemptId, Launched]) -> dict[AttemptId, str]:
+    """Return the UIDs of the Jobs that came too late, because their attempts were cancelled or withdrawn."""
+    unwanted: dict[AttemptId, str] = {}
+
+    def record(some: list[AttemptId]) -> None:
+        run_ids = [attempt.run_id for attempt in some]
+        unwanted.update(
+            context.write_together(run_ids, _record, shard, {each: results[each] for each in some})
         )
-        context.notifier.notify(Controller.SCHEDULE)
+
+    context.quarantine.handle("commit", list(results), lambda attempt: attempt.job_name, record)
+    if failed := [attempt for attempt, result in results.items() if not isinstance(result, str)]:
+        run_id, reason = failed[0].run_id, str(results[failed[0]])
+        log.warning("jobs_not_created", shard=shard.terms.name, count=len(failed), run=run_id, reason=reason)
+    return unwanted
 
 
-def _record(tx: Transaction, shard: str, results: Sequence[tuple[Claim, Launched]]) -> endings.Endings:
-    recorded = attempts.lock(tx, [claim.run.id for claim, _ in results])
-    uids, ended, refusals = {}, [], {}
-    for claim, result in results:
-        current = recorded[claim.attempt]
-        # Cancelled, adopted by the watch, or taken over. If a Job is now unwanted, the watch removes it.
-        if (
-            current.state is not AttemptState.ASSIGNED
-            or not current.claimed_by
-            or current.claims != claim.count
-        ):
+def _record(tx: Transaction, shard: Shard, results: Mapping[AttemptId, Launched]) -> dict[AttemptId, str]:
+    recorded = attempts.lock(tx, [attempt.run_id for attempt in results])
+    uids, unwanted, postponed, ended, refusals = {}, {}, {}, [], {}
+    for attempt, result in results.items():
+        current = recorded.get(attempt)
+        if current is None or current.state is not AttemptState.ASSIGNED:
+            # The supervisor may have recorded this very Job, having seen it in the watch.
+            if isinstance(result, str) and not (current and current.job_uid == result):
+                unwanted[attempt] = result
             continue
         match result:
             case str():
-                uids[claim.attempt] = result
+                uids[attempt] = result
             case ShardUnavailable():
-                launches.release(tx, claim.attempt, str(result), RETRY_SECONDS[: claim.count][-1])
+                postponed[attempt] = str(result), RETRY_SECONDS[: current.failed_launches + 1][-1]
             case JobRefused():
-                refusals[claim.run.id] = outcomes.refused(shard, str(result), has_run=current.has_run_before)
-                ended.append(claim.attempt)
+                has_run = current.has_run_before
+                refusals[attempt.run_id] = outcomes.refused(shard.terms.name, str(result), has_run=has_run)
+                ended.append(attempt)
             case None:
-                ended.append(claim.attempt)
-    launches.record_jobs(tx, uids)
-    telemetry.launched(tx, shard, {attempt: recorded[attempt].assigned_at for attempt in uids})
-    attempts.mark_ended(tx, ended, keep_seconds=0)
-    return endings.finish(tx, refusals)
+                ended.append(attempt)
+    observe.record_jobs(tx, uids, recorded, have_started=shard.starts_at_once)
+    observe.postpone_launches(tx, postponed)
+    observe.mark_ended(tx, dict.fromkeys(ended, 0), recorded)
+    finish(tx, refusals)
+    return unwanted

@@ -1,18 +1,20 @@
-"""Late submission: hand back to the launchers whatever a dead or stalled one had claimed.
+"""Late submission: wake a shard's controllers for work whose notification was lost, or whose time has come.
 
-The create is then repeated. If the first got through, the repeat meets that Job and adopts it.
+This is the one poll for all the shards of a process. Their own controllers rest until they are woken.
 """
 
-import structlog
+from collections.abc import Sequence
 
 from nexus.runtime.context import Context, Controller
-from nexus.store.transitions import launches
-
-log = structlog.get_logger()
+from nexus.store.queries.work.shards import due_work
 
 
-def take_over(context: Context, shard: str | None = None) -> None:
-    """A shard's new holder names it: the last one is fenced off, so its claims need not run out first."""
-    for concerned in context.write(launches.void_claims, shard):
-        log.info("launches_taken_over", shard=concerned)
-        context.notifier.notify(Controller.LAUNCH, concerned)
+def wake_for_due_work(context: Context, shards: Sequence[str]) -> None:
+    for work in context.database.read(due_work, shards) if shards else ():
+        for controller, is_due in (
+            (Controller.LAUNCH, work.has_launches),
+            (Controller.CLEAN_UP, work.has_clean_up),
+            (Controller.LOGS, work.has_logs),
+        ):
+            if is_due:
+                context.notifier.notify(controller, work.shard)

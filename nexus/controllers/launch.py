@@ -1,6 +1,11 @@
-"""Launch: claim a batch of one shard's attempts and create their Jobs."""
+"""Launch: create the Jobs of a batch of one shard's attempts.
+
+Only the holder of the shard's lease launches. A Job is named after its attempt, so if a launcher dies and
+its successor repeats a create, that create meets the first Job and adopts it.
+"""
 
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -12,54 +17,58 @@ from nexus.runs.stages import Propagation
 from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.service.submit.sources import withdraw_outdated_memos
 from nexus.shards.protocol import JobRefused, OutdatedJob, Shard, ShardUnavailable
-from nexus.store.transitions import launches
-from nexus.store.transitions.launches import Claim
+from nexus.store.queries.work import launches
+from nexus.store.queries.work.launches import Launch
 from nexus.templates.job import Placement, render_job
 
 log = structlog.get_logger()
 
 BATCH = 64
-CLAIM_SECONDS = 20
-# A create that began later than this before its claim's end could be overtaken while under way.
+# A create takes at most this long, so none is begun later than this before its launch expires.
 CALL_SECONDS = 13
 
 
 def launch(context: Context, shard: Shard, calls: Executor) -> Pause:
-    # No more than the shard's rate limit lets through well before the claims run out.
-    batch = int(min(BATCH, shard.calls_per_second))
-    claims = context.write(launches.claim, shard.terms.name, context.holder, batch, CLAIM_SECONDS)
-    if claims:
-        withdraw_outdated_memos(context, shard.terms, [claim.run for claim in claims])
-        results = calls.map(partial(_create, context, shard), claims)
-        commit(context, shard.terms.name, list(zip(claims, results, strict=True)))
-    return AT_ONCE if len(claims) == batch else None
+    # A batch is no larger than the shard's rate limit lets through well before its launches expire.
+    batch, name, quarantine = int(min(BATCH, shard.calls_per_second)), shard.terms.name, context.quarantine
+    found = context.read(launches.due, name, batch + quarantine.size("commit"))
+    due = [each for each in found if not quarantine.holds("commit", each.attempt.job_name)][:batch]
+    if not due:
+        return None
+    withdraw_outdated_memos(context, shard.terms, [each.run for each in due])
+    results = calls.map(partial(_create, context, shard), due)
+    unwanted = commit(context, shard, dict(zip((each.attempt for each in due), results, strict=True)))
+    for attempt, uid in unwanted.items():
+        with suppress(ShardUnavailable):  # The supervisor also removes such Jobs, once a listing shows them.
+            shard.remove(attempt.job_name, uid, Propagation.BACKGROUND)
+    return AT_ONCE if len(due) == batch else None
 
 
-def _create(context: Context, shard: Shard, claim: Claim) -> Launched:
-    run = claim.run
-    if context.database.clock() > claim.expires_at - CALL_SECONDS:
+def _create(context: Context, shard: Shard, launch: Launch) -> Launched:
+    run = launch.run
+    if context.database.clock() > launch.expires_at - CALL_SECONDS:
         return ShardUnavailable("the shard is slow to answer")
     try:
         if run.stage.is_final:  # It was reported on meanwhile: adopt its Job if it has one, but start none.
-            found = shard.find(claim.attempt)
+            found = shard.find(launch.attempt)
             return found.uid if found else None
         configuration = context.configuration(run.configuration_id)
         constraints = run.attempt.constraints if run.attempt else PlacementConstraints()
         placement = Placement(
             context.installation,
-            claim.attempt,
+            launch.attempt,
             shard.terms.name,
             run.parent,
-            claim.owner,
+            launch.owner,
             run.retry_budget,
             constraints,
             run.attempt.assigned_at if run.attempt else None,
         )
-        access = context.credentials.access_for(run.algorithm, claim.attempt, bool(run.has_dependencies))
+        access = context.credentials.access_for(run.algorithm, launch.attempt, bool(run.has_dependencies))
         try:
             return shard.create(render_job(configuration, placement, access), configuration.folder)
         except OutdatedJob as outdated:
-            shard.remove(claim.attempt.job_name, outdated.uid, Propagation.ORPHAN)
+            shard.remove(launch.attempt.job_name, outdated.uid, Propagation.ORPHAN)
             return ShardUnavailable(str(outdated))
     except (JobRefused, ShardUnavailable) as error:
         return error

@@ -23,7 +23,8 @@ from nexus.shards.logs import Chunk, LogReader, LogRequest
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store.queries import logs
 from nexus.store.queries.logs import Addition, End, Unfinished
-from nexus.store.transitions.removals import Removal
+from nexus.store.queries.work.removals import Removal
+from nexus.store.transitions.observe import store_logs
 
 log = structlog.get_logger()
 
@@ -82,7 +83,7 @@ class LogCollector:
         return AT_ONCE if has_more else pause
 
     def lets_go(self, removal: Removal) -> bool:
-        """Whether the log allows its Job to be deleted. A Job that is to stop waits 1 s at most."""
+        """Return whether the log allows its Job to be deleted. A Job that is to stop waits 1 s at most."""
         if self._shard.logs.are_files or not removal.needs_log:
             return True
         now, each = self._context.database.clock(), self._logs.get(removal.attempt)
@@ -141,7 +142,8 @@ class LogCollector:
         return size >= BYTES_PER_TRANSACTION // 4
 
     def _add(self, additions: Sequence[Addition]) -> None:
-        self._context.write(logs.add, additions, self._context.log_limit)
+        run_ids = [each.attempt.run_id for each in additions]
+        self._context.write_together(run_ids, store_logs, additions, self._context.log_limit)
 
     def _start_reads(self) -> Pause:
         now, unfinished = (

@@ -7,7 +7,8 @@ import structlog
 from nexus.runs.records import AttemptId
 from nexus.runtime.context import Context, Controller
 from nexus.shards.protocol import Shard, ShardUnavailable
-from nexus.store.transitions import reported
+from nexus.store.queries.work import removals
+from nexus.store.transitions import observe
 
 log = structlog.get_logger()
 
@@ -16,10 +17,10 @@ BATCH = 128
 
 def mark_finished_jobs(context: Context, shard: Shard, calls: Executor) -> None:
     name, batch = shard.terms.name, int(min(BATCH, shard.calls_per_second))
-    uids = context.database.read(reported.unmarked, name, batch + context.quarantine.size("marking"))
+    uids = context.database.read(removals.unmarked, name, batch + context.quarantine.size("marking"))
 
     def mark(attempt: AttemptId) -> bool | None:
-        """None if it has to be tried again."""
+        """Return whether the Job could be marked, or None if that has to be tried again."""
         with context.quarantine.guard("marking", attempt.job_name):
             try:
                 return not (uid := uids[attempt]) or shard.mark_finished(attempt, uid)
@@ -32,6 +33,8 @@ def mark_finished_jobs(context: Context, shard: Shard, calls: Executor) -> None:
     done = [attempt for attempt, answer in answers.items() if answer]
     refused = [attempt for attempt, answer in answers.items() if answer is False]
     if done or refused:
-        context.write(reported.settle, done, refused)
+        context.write_together(
+            [each.run_id for each in (*done, *refused)], observe.settle_marks, done, refused
+        )
     if len(done) + len(refused) >= batch:
         context.notifier.notify(Controller.CLEAN_UP, name)

@@ -1,4 +1,4 @@
-"""Survey: keep the stored view of a shard's nodes current, for whichever process places or explains runs."""
+"""Keep the stored cache of a shard's nodes current, for whichever process places or explains runs."""
 
 from collections.abc import Iterator
 

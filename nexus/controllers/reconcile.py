@@ -6,17 +6,21 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from nexus.controllers.restarts import is_undecided, restart_undecided
+from nexus.controllers.restarts import plan_restarts
 from nexus.metrics import Step
+from nexus.runs.events import EventKind
 from nexus.runs.job_results import judged, patience
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
-from nexus.runtime.context import Context
+from nexus.runtime.context import Context, Periods
 from nexus.store.database import Transaction
-from nexus.store.queries import history, logs
-from nexus.store.transitions import attempts, endings, job_results, launches, telemetry
-from nexus.store.transitions.attempts import Recorded
+from nexus.store.queries import attempts, history
+from nexus.store.queries.attempts import Recorded
+from nexus.store.transitions import observe, telemetry
+from nexus.store.transitions.finish import apply_job_results, finish
+from nexus.store.transitions.requeue import requeue
+from nexus.store.transitions.stop import stop
 from nexus.templates.labels import is_outdated, time_label
 
 _Records = dict[AttemptId, Recorded]
@@ -25,57 +29,74 @@ _Records = dict[AttemptId, Recorded]
 @dataclass
 class Findings:
     live: list[JobState] = field(default_factory=list)  # The Jobs of live attempts.
-    strays: list[JobState] = field(default_factory=list)  # Provably ours, and not wanted.
+    strays: list[JobState] = field(default_factory=list)  # Jobs that are provably ours, and not wanted.
     unknown: list[JobState] = field(default_factory=list)
-    ended: endings.Endings = field(default_factory=endings.Endings)
     has_starts: bool = False
-    has_ends: bool = False
 
 
 def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Context) -> Findings:
-    recorded = attempts.lock(tx, list({job.attempt.run_id for job in jobs}))
+    recorded = attempts.lock(tx, {job.attempt.run_id for job in jobs})
     findings = _sort(tx, shard, jobs, recorded)
     live = [_interpreted(job, recorded[job.attempt], context) for job in findings.live]
-    if undecided := [job for job in live if is_undecided(job, recorded[job.attempt])]:
-        restart_undecided(tx, context, undecided)
-        live = [job for job in live if not is_undecided(job, recorded[job.attempt])]
-    if unwanted := [job.attempt for job in live if _would_start_again(job, recorded[job.attempt])]:
-        attempts.stop(tx, unwanted)
+
+    # 1. Record the starts, and what failed pods last wrote.
     started = [
         job.attempt for job in live if job.started and recorded[job.attempt].state is not AttemptState.STARTED
     ]
-    attempts.mark_started(tx, started)
-    telemetry.passed(tx, Step.START, [recorded[attempt].launched_at or tx.now for attempt in started])
-    attempts.set_failures(
-        tx, {job.attempt: job.failures for job in live if job.failures > recorded[job.attempt].failures}
-    )
-    _record_notes(tx, [job for job in live if not (job.result or job.gone)], recorded)
-
-    over = [_with_record(job, recorded[job.attempt]) for job in live if job.result or job.gone]
+    observe.mark_started(tx, started, recorded)
+    findings.has_starts = bool(started)
+    requeues, others = plan_restarts(tx, context, live, recorded)
+    restarting = {each.attempt for each in requeues}
     last_lines = {
-        job.attempt: job.condition.last_lines for job in over if job.condition and job.condition.last_lines
+        job.attempt: job.condition.last_lines
+        for job in live
+        if job.condition
+        and job.condition.last_lines
+        and (job.result or job.gone or job.attempt in restarting)
     }
-    logs.keep_last_lines(tx, last_lines)
-    held = [
-        _held(job, recorded[job.attempt], tx.now + patience(job, context.periods.report_grace))
-        for job in over
+    observe.keep_last_lines(tx, last_lines)
+
+    # 2. Requeue the runs that are to be tried again in a new Job, and stop the Jobs of finished runs.
+    observe.set_notes(tx, {job.attempt: _note_of(job) for job in live if job.attempt in restarting})
+    requeue(tx, requeues)
+    stop(tx, [job.attempt.run_id for job in others if _would_start_again(job, recorded[job.attempt])])
+
+    # 3. Record how the others stand.
+    observe.set_failures(
+        tx, {job.attempt: job.failures for job in others if job.failures > recorded[job.attempt].failures}
+    )
+    _record_notes(tx, [job for job in others if not (job.result or job.gone)], recorded)
+    over = [_with_record(job, recorded[job.attempt]) for job in others if job.result or job.gone]
+    _record_results(tx, over, recorded, context.periods)
+    return findings
+
+
+def _record_results(tx: Transaction, jobs: Sequence[JobState], recorded: _Records, periods: Periods) -> None:
+    """A Job's result waits for a report that may be on its way. One that need not wait ends its run now."""
+    results = [
+        _pending(job, recorded[job.attempt], tx.now + patience(job, periods.report_grace))
+        for job in jobs
         if not (recorded[job.attempt].run_is_final and (job.ended or job.gone))
     ]
-    job_results.hold(tx, held)
-    # The pods of a Job that has gone may be left.
-    attempts.mark_ended(tx, [job.attempt for job in over if job.gone], keep_seconds=0)
-    attempts.mark_ended(tx, [job.attempt for job in over if job.ended], context.periods.keep_jobs)
-    telemetry.passed(
+    at_once = {
+        each.attempt.run_id: each.outcome
+        for each in results
+        if each.outcome and each.due_at <= tx.now and recorded[each.attempt].result_due_at is None
+    }
+    stored = [each for each in results if each.attempt.run_id not in at_once]
+    observe.store_job_results(tx, stored)
+    # A Job that has gone may have left pods, so it is cleaned up at once.
+    kept_for = {job.attempt: 0 if job.gone else periods.keep_jobs for job in jobs if job.gone or job.ended}
+    observe.mark_ended(tx, kept_for, recorded)
+    began_at = [recorded[job.attempt].started_at or tx.now for job in jobs if job.ended and job.started]
+    telemetry.passed(tx, Step.RUN, began_at)
+    stop(
         tx,
-        Step.RUN,
-        [recorded[job.attempt].started_at or tx.now for job in over if job.ended and job.started],
+        [job.attempt.run_id for job in jobs if job.attempt.run_id in at_once and job.attempt not in kept_for],
     )
-    if due := [result.attempt.run_id for result in held if result.due_at <= tx.now]:
-        findings.ended = job_results.apply_due(tx, due)
-    findings.has_starts, findings.has_ends = bool(started), bool(over or undecided)
-    if undecided or unwanted:
-        findings.ended.shards_to_clean_up.add(shard)
-    return findings
+    finish(tx, at_once)
+    if due := [each.attempt.run_id for each in stored if each.due_at <= tx.now]:
+        apply_job_results(tx, due)
 
 
 def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Records) -> Findings:
@@ -94,14 +115,13 @@ def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Reco
             findings.strays += [] if job.gone else [job]
         elif attempt.state in LIVE:
             findings.live.append(job)
-    launches.record_jobs(tx, adopted)
-    telemetry.launched(tx, shard, {attempt: recorded[attempt].assigned_at for attempt in adopted})
+    observe.record_jobs(tx, adopted, recorded)
     return findings
 
 
 def _interpreted(job: JobState, recorded: Recorded, context: Context) -> JobState:
-    """With the verdict that follows from its run, where that is not the shard's."""
-    if recorded.run_is_final:  # The verdict then says only that the Job is over.
+    """Return the Job with the result that follows from its run, where that differs from the shard's."""
+    if recorded.run_is_final:  # The result then says only that the Job is over.
         return structs.replace(job, result=JobResult.UNKNOWN) if job.result is JobResult.INTERRUPTED else job
     if job.is_marked_finished:  # A Job is marked only after its run's end has been committed.
         return structs.replace(job, result=JobResult.REPORT_LOST)
@@ -112,28 +132,32 @@ def _interpreted(job: JobState, recorded: Recorded, context: Context) -> JobStat
 
 
 def _would_start_again(job: JobState, recorded: Recorded) -> bool:
-    """Whether the Job of a finished run has no running container, and is about to start one."""
+    """Return whether the Job of a finished run has no running container, and is about to start one."""
     is_idle = job.condition is not None or not (job.started or recorded.started_at)
     return recorded.run_is_final and is_idle and not (job.result or job.gone)
 
 
+def _note_of(job: JobState) -> tuple[str | None, Reason | None]:
+    return (job.condition.text, job.condition.kind) if job.condition else (job.message, None)
+
+
 def _record_notes(tx: Transaction, jobs: Sequence[JobState], recorded: _Records) -> None:
-    changes: dict[tuple[str | None, Reason | None], list[AttemptId]] = defaultdict(list)
-    for job in jobs:
-        note = (job.condition.text, job.condition.kind) if job.condition else (job.message, None)
-        if note != (recorded[job.attempt].note, recorded[job.attempt].reason_code):
-            changes[note].append(job.attempt)
-    for (text, reason_code), which in changes.items():
-        attempts.set_note(tx, which, text, reason_code)
-        if text and reason_code:
-            with_new_reason = [
-                attempt.run_id for attempt in which if recorded[attempt].reason_code != reason_code
-            ]
-            history.append(tx, with_new_reason, text, unless_finished=True)
+    changed = {
+        job.attempt: note
+        for job in jobs
+        if (note := _note_of(job)) != (recorded[job.attempt].note, recorded[job.attempt].reason_code)
+    }
+    observe.set_notes(tx, changed)
+    with_new_reason: dict[str, list[str]] = defaultdict(list)
+    for attempt, (text, reason) in changed.items():
+        if text and reason not in (None, recorded[attempt].reason_code):
+            with_new_reason[text].append(attempt.run_id)
+    for text, run_ids in with_new_reason.items():
+        history.append(tx, EventKind.CONDITION, run_ids, text, unless_finished=True)
 
 
 def _with_record(job: JobState, recorded: Recorded) -> JobState:
-    """Adds what we saw earlier of pods that have since been deleted, as they are at a deadline."""
+    """Add what we saw earlier of pods that have since been deleted, as they are at a deadline."""
     condition = job.condition
     if not condition and job.result is JobResult.OUT_OF_TIME and recorded.reason_code:
         condition = Condition(Reason(recorded.reason_code), f"When last seen: {recorded.note}")
@@ -141,10 +165,10 @@ def _with_record(job: JobState, recorded: Recorded) -> JobState:
     return structs.replace(job, started=has_started, condition=condition)
 
 
-def _held(job: JobState, recorded: Recorded, due_at: float) -> job_results.Held:
+def _pending(job: JobState, recorded: Recorded, due_at: float) -> observe.PendingResult:
     if recorded.result_due_at is None:
-        return job_results.Held(job.attempt, judged(job), due_at)
-    # A Job that is deleted after its verdict has not vanished with an unknown outcome.
-    return job_results.Held(
+        return observe.PendingResult(job.attempt, judged(job), due_at)
+    # A Job that is deleted after its result has not vanished with an unknown outcome.
+    return observe.PendingResult(
         job.attempt, judged(job) if job.result else None, min(due_at, recorded.result_due_at)
     )

@@ -10,7 +10,6 @@ from itertools import islice
 import structlog
 from msgspec import structs
 
-from nexus.controllers.memory import restart_killed
 from nexus.controllers.reconcile import reconcile
 from nexus.errors import Unavailable
 from nexus.runs.jobs import JobResult, JobState, Reason
@@ -18,8 +17,8 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
 from nexus.shards.protocol import Shard, ShardUnavailable, WatchUpdate
+from nexus.store.queries import attempts
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions import attempts
 
 log = structlog.get_logger()
 
@@ -43,17 +42,18 @@ class Supervisor:
         self._grace_ends: dict[_Job, float] = {}
         self._strays: dict[str, AttemptId] = {}
         self._set_aside: dict[str, JobState] = {}  # By UID. The shard may never report them again.
+        self._with_condition: set[str] = set()  # The UIDs of live Jobs that were last seen with a problem.
         self._chores_resume_at = 0.0
 
     def step(self) -> Pause:
-        """Wait for the next sighting, and act on it."""
+        """Wait for the next update from the watch, and act on it."""
         self._updates = self._updates or self._shard.watch()
         try:
             self._unapplied = self._unapplied or next(self._updates, None)
             if self._unapplied is None:
                 return None
-            self.observe(self._unapplied)
-        except Unavailable:  # The same sighting is tried again.
+            self.observe(self._news_in(self._unapplied))
+        except Unavailable:  # The same update is tried again.
             raise
         except Exception:
             self._updates = self._unapplied = None  # A new watch starts with a listing.
@@ -65,7 +65,7 @@ class Supervisor:
         if update.is_listing:
             self._set_aside = {}
         strays = self._apply([*(self._set_aside | {job.uid: job for job in update.jobs}).values()])
-        # Only now, or a shard that is back would seem to have Jobs that have not started.
+        # This follows the Jobs' states, or a shard that is back would seem to have Jobs that never started.
         if update.is_listing or update.problem:
             self._note_health(update.problem)
         if update.is_listing or strays:
@@ -78,6 +78,17 @@ class Supervisor:
             except ShardUnavailable as error:
                 self._chores_resume_at = now + OUTAGE_SECONDS
                 log.warning("supervision_postponed", shard=self._name, reason=str(error))
+
+    def _news_in(self, update: WatchUpdate) -> WatchUpdate:
+        """Leave out the Jobs that are simply running, if the launcher records them as running anyway."""
+        if update.is_listing or not self._shard.starts_at_once:
+            return update
+        news = [
+            job
+            for job in update.jobs
+            if job.result or job.gone or job.condition or job.failures or job.uid in self._with_condition
+        ]
+        return structs.replace(update, jobs=news)
 
     def _note_health(self, problem: str | None) -> None:
         if problem == self._problem:
@@ -92,7 +103,7 @@ class Supervisor:
         self._context.notifier.notify(Controller.SCHEDULE)
 
     def _apply(self, jobs: Sequence[JobState]) -> list[JobState]:
-        """Return the strays."""
+        """Return the Jobs that are ours but that no attempt wants."""
         strays: list[JobState] = []
         for start in range(0, len(jobs), BATCH):
             batch = jobs[start : start + BATCH]
@@ -105,20 +116,18 @@ class Supervisor:
         return strays
 
     def _apply_batch(self, jobs: Sequence[JobState]) -> list[JobState]:
-        context = self._context
-        batch = restart_killed(context, self._name, jobs)
-        findings = context.write(reconcile, self._name, batch, context)
-        context.announce(findings.ended)
-        # A cluster's limit is on Jobs yet to start, and a local shard's on those yet to end.
-        if findings.has_ends or (findings.has_starts and not self._shard.terms.is_local):
+        context, run_ids = self._context, [job.attempt.run_id for job in jobs]
+        findings = context.write_together(run_ids, reconcile, self._name, jobs, context)
+        # A cluster's limit is on Jobs that have yet to start, so a start makes room there.
+        if findings.has_starts and not self._shard.terms.is_local:
             context.notifier.notify(Controller.SCHEDULE)
-        if any(job.ended or job.gone for job in findings.live):
-            context.notifier.notify(Controller.CLEAN_UP, self._name)
-        if any(job.started or job.ended or job.gone for job in findings.live):
+        self._with_condition.difference_update(job.uid for job in jobs)
+        self._with_condition.update(job.uid for job in findings.live if job.condition and not job.ended)
+        if any(job.started for job in findings.live):  # It may have a new pod, with a log of its own.
             context.notifier.notify(Controller.LOGS, self._name)
         for job in findings.unknown:
             log.warning("unknown_job_left_alone", shard=self._name, job=job.attempt.job_name)
-        self._time_graces(batch, findings.live)
+        self._time_graces(jobs, findings.live)
         self._strays |= {job.uid: job.attempt for job in findings.strays}
         return findings.strays
 
@@ -128,10 +137,8 @@ class Supervisor:
             key = job.attempt, job.uid
             if job.uid not in blocked:
                 self._grace_ends.pop(key, None)
-            elif (
-                job.condition and job.condition.kind is Reason.INVALID_IMAGE
-            ):  # A pod's image cannot be mended.
-                self._grace_ends[key] = now
+            elif job.condition and job.condition.kind is Reason.INVALID_IMAGE:
+                self._grace_ends[key] = now  # A pod's image name cannot be corrected.
             else:
                 self._grace_ends.setdefault(key, now + self._context.periods.start_grace)
 

@@ -15,8 +15,8 @@ from nexus.runs.jobs import Reason
 from nexus.runtime.context import Context
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions import placed
-from nexus.store.transitions.placed import Withdrawal
+from nexus.store.queries.work import moves
+from nexus.store.transitions.requeue import Withdrawal
 from nexus.templates.tiers import EXCLUSIVE_CPUS
 
 # Without an assignment, the run goes back to wait in its queue.
@@ -24,7 +24,7 @@ Move = tuple[Withdrawal, Assignment | None]
 
 
 class Relocator:
-    """Looking for such runs is costly, so it is done now and then. They get first pick in every round."""
+    """Finds the runs that should move. That is costly, so it is done now and then. They are placed first."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -66,7 +66,8 @@ class Relocator:
                 not load.problem and _is_better_off_queued(attempt, lane, demand, assigner)
             )
             if demand.fallback or EXCLUSIVE_CPUS in demand.requests:
-                # Another seat on the same shard may do, or may use another quota. So a round decides.
+                # Other nodes or another tier of the same shard may do, perhaps under another quota.
+                # So the run goes back to its queue, and a round decides.
                 may_leave |= (attempt.is_stuck and not load.problem) or any(map(offer_for, demand.forms))
             elif kind not in without_room and (offer := offer_for(demand)):
                 assignment = assigner.accept(offer, lane, attempt.run_seq, demand, attempt.configuration_id)
@@ -95,7 +96,7 @@ class Relocator:
 
 
 def _without(lane: Lane, blocking: set[str], loads: dict[str, ShardLoad]) -> Lane | None:
-    """The lane for a run that is not to return to those shards. None if it has no other."""
+    """Return the lane for a run that is not to return to those shards, or None if it has no other shard."""
     if not blocking:
         return lane
     others = tuple(name for name in lane.shards or loads if name not in blocking)
@@ -103,7 +104,7 @@ def _without(lane: Lane, blocking: set[str], loads: dict[str, ShardLoad]) -> Lan
 
 
 def _is_better_off_queued(attempt: Placed, lane: Lane, demand: Demand, assigner: Assigner) -> bool:
-    """Whether it should give up its place even though no other shard has room just now."""
+    """Return whether the run should give up its place even though no other shard has room just now."""
     if attempt.is_blocked:
         return any(assigner.has_home(lane, each) for each in demand.forms)
     # It was sent while the shard's nodes were others, or were not known.
@@ -114,5 +115,5 @@ def _suspects(tx: Transaction) -> tuple[dict[str, ShardLoad], list[Placed], dict
     loads = {load.terms.name: load for load in shard_queries.loads(tx)}
     lost = [name for name, load in loads.items() if load.problem]
     draining = [name for name, load in loads.items() if load.cordon and load.cordon.is_draining]
-    suspects = placed.in_difficulty(tx, lost, draining)
-    return loads, suspects, placed.blocking_shards(tx, [each.run_seq for each in suspects])
+    suspects = moves.in_difficulty(tx, lost, draining)
+    return loads, suspects, moves.blocking_shards(tx, [each.run_seq for each in suspects])

@@ -16,16 +16,17 @@ from nexus.admission.shares import Deficits
 from nexus.dispatcher.lane_reader import LaneReader
 from nexus.dispatcher.moves import Relocator
 from nexus.dispatcher.timeouts import end_missing_dependencies, end_overdue
-from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
+from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.runtime.snapshots import SnapshotReader
 from nexus.service.explain import Explainer
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import queues
-from nexus.store.transitions import placed
+from nexus.store.transitions.assign import assign
+from nexus.store.transitions.requeue import Withdrawal, withdraw
 
 T = TypeVar("T")
-_Decision = tuple[placed.Withdrawal | None, Assignment | None]
+_Decision = tuple[Withdrawal | None, Assignment | None]
 
 MAX_PER_ROUND = 500
 MAX_ROUND_SECONDS = 1  # Slow plugins must not keep what has been decided from being launched.
@@ -81,10 +82,6 @@ class Scheduler:
         )
         if is_reserving_anew:
             context.write(queues.set_reserved, reservations)
-        for shard in {each.shard for each in (*assignments, *(onward for _, onward in moves)) if each}:
-            context.notifier.notify(Controller.LAUNCH, shard)
-        for shard in {withdrawal.attempt.shard for withdrawal, _ in moves}:
-            context.notifier.notify(Controller.CLEAN_UP, shard)
         unfinished = [
             end_missing_dependencies(context, lane, snapshot.shards) for lane in lanes if lane.needs
         ]
@@ -111,6 +108,6 @@ def _key_of(decision: _Decision) -> str:
 
 def _record(tx: Transaction, decisions: Sequence[_Decision]) -> None:
     withdrawals = [withdrawal for withdrawal, _ in decisions if withdrawal]
-    done = {None, *(placed.withdraw(tx, withdrawals) if withdrawals else ())}
+    done = {None, *(withdraw(tx, withdrawals) if withdrawals else ())}
     if assignments := [onward for withdrawal, onward in decisions if onward and withdrawal in done]:
-        waiting.open_attempts(tx, assignments)
+        assign(tx, assignments)

@@ -14,7 +14,7 @@ from nexus.runtime.context import Context
 from nexus.service.explain import Explainer
 from nexus.store.queries import runs, waiting
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions import endings, overdue
+from nexus.store.transitions.finish import finish, finish_overdue
 from nexus.sync.rules.statuses import State
 from nexus.templates.needs import SECRET, kind_and_name
 from nexus.templates.reserved import why_refused
@@ -27,9 +27,9 @@ _ANY_READER = Caller(None, ())
 
 
 def end_overdue(context: Context, explainer: Explainer) -> bool:
-    """True if there may be more."""
+    """Fail runs that have not started within their template's limit. Return whether there may be more."""
     quarantine = context.quarantine
-    due = context.database.read(overdue.due, BATCH + quarantine.size("max-wait"))
+    due = context.database.read(waiting.overdue, BATCH + quarantine.size("max-wait"))
     return len(quarantine.handle("max-wait", due, str, partial(_end_overdue, context, explainer))) >= BATCH
 
 
@@ -44,42 +44,34 @@ def _end_overdue(context: Context, explainer: Explainer, run_ids: Sequence[str])
         if run.attempt and run.attempt.state is AttemptState.PENDING and run.attempt.shard in lost
     }
     late = [run for run in unstarted if run.id not in postponed]
-    endings_by_run = {
+    outcome_by_run = {
         run.id: outcomes.waited_too_long(
             context.configuration(run.configuration_id).spec.dispatch.max_wait_seconds, reason
         )
         for run, reason in zip(late, explainer.reasons(late, _ANY_READER), strict=True)
     }
-    context.announce(context.write(overdue.settle, run_ids, endings_by_run, postponed))
+    context.write(finish_overdue, run_ids, outcome_by_run, postponed)
 
 
 def end_missing_dependencies(context: Context, lane: Lane, loads: Sequence[ShardLoad]) -> bool:
-    """Those that have waited out their grace for a Secret or a ConfigMap. True if there may be more."""
-    missing_dependencies = missing_everywhere(lane, loads)
-    is_reserved = all(
-        missing_dependency.sync_status.state is State.RESERVED
-        for missing_dependency in missing_dependencies.values()
-    )
+    """Fail runs that have waited too long for a Secret or a ConfigMap. Return whether there may be more."""
+    missing = missing_everywhere(lane, loads)
+    is_reserved = all(each.sync_status.state is State.RESERVED for each in missing.values())
     cutoff = context.database.clock() - (0 if is_reserved else context.periods.start_grace)
-    if not missing_dependencies or any(
-        missing_dependency.sync_status.since > cutoff for missing_dependency in missing_dependencies.values()
-    ):
+    if not missing or any(each.sync_status.since > cutoff for each in missing.values()):
         return False
-    first_shard, first_missing = next(iter(missing_dependencies.items()))
+    first_shard, first_missing = next(iter(missing.items()))
     if is_reserved:
         outcome = outcomes.refused(first_shard, why_refused(first_missing.item))
     else:
         kind, _ = kind_and_name(first_missing.item)
         outcome = job_results.dependency_missing(
             Reason.MISSING_SECRET if kind == SECRET else Reason.MISSING_CONFIG_MAP,
-            "\n".join(
-                f"Shard {shard} lacks {missing_dependency}."
-                for shard, missing_dependency in missing_dependencies.items()
-            ),
+            "\n".join(f"Shard {shard} lacks {each}." for shard, each in missing.items()),
         )
     run_ids = context.database.read(waiting.arrived_before, lane, cutoff, BATCH)
     if run_ids:
-        context.announce(context.write(endings.finish, dict.fromkeys(run_ids, outcome)))
+        context.write(finish, dict.fromkeys(run_ids, outcome))
     return len(run_ids) == BATCH
 
 

@@ -22,7 +22,7 @@ from nexus.store.queries import space
 from nexus.store.queries.fleet import bindings, members, sync_statuses, tokens
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.members import Profile, Role
-from nexus.store.transitions import restored
+from nexus.store.queries.work import gates
 from nexus.sync.rules.statuses import MissingDependency, State
 
 COPYING_SECONDS = 30
@@ -69,7 +69,7 @@ def check_database(settings: Settings) -> tuple[Finding, Records]:
                 sum(not token.lapse(database.clock()) for token in database.read(tokens.issued)),
                 database.read(bindings.of_all),
                 used=database.read(space.used),
-                held_runs=database.read(restored.count),
+                held_runs=database.read(gates.count_restored),
             )
             return fine(check, f"{database.description} has a schema that this release can use."), records
     except NexusError as error:

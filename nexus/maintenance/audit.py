@@ -9,8 +9,8 @@ from nexus.runs.stages import AWAITING_REMOVAL, WITH_LIVE_JOB, AttemptState, Pro
 from nexus.shards.protocol import AnyJob, Shard
 from nexus.store import migrate
 from nexus.store.database import Database
-from nexus.store.transitions import attempts
-from nexus.store.transitions.attempts import Recorded
+from nexus.store.queries import attempts
+from nexus.store.queries.attempts import Recorded
 from nexus.templates.labels import INSTALLATION, RUN_ID, attempt_of
 
 # Clean-up that is less late than this is taken to be under way.

@@ -13,7 +13,8 @@ from nexus.store.database import Transaction
 from nexus.store.objects import DRAFT_PREFIX, MARK_PREFIX
 from nexus.store.queries import recommendations
 from nexus.store.queries.fleet import members
-from nexus.store.transitions import expiry
+from nexus.store.queries.work import expiry
+from nexus.store.transitions import delete
 
 log = structlog.get_logger()
 
@@ -39,7 +40,7 @@ class Retention:
         context = self._context
         has_more = [
             math.isfinite(context.periods.retention) and self._expire_runs(),
-            context.write(expiry.delete_configurations, BATCH) == BATCH,
+            context.write(delete.delete_configurations, BATCH) == BATCH,
         ]
         context.write(self._forget)
         # Last, so that an outage of the object store holds up nothing else.
@@ -55,10 +56,10 @@ class Retention:
         context, quarantine = self._context, self._context.quarantine
         cutoff = context.database.clock() - context.periods.retention
         if sweep_ids := context.database.read(expiry.expired_sweeps, cutoff, BATCH):
-            context.write(expiry.delete_expired_sweeps, sweep_ids, cutoff)
+            context.write(delete.delete_expired_sweeps, sweep_ids, cutoff)
         expired = context.database.read(expiry.expired_runs, cutoff, BATCH + quarantine.size("retention"))
         gone = quarantine.handle(
-            "retention", expired, str, lambda some: context.write(expiry.delete_runs, some)
+            "retention", expired, str, lambda some: context.write(delete.delete_runs, some)
         )
         if gone:
             log.info("runs_expired", count=len(gone))
@@ -77,7 +78,7 @@ class Retention:
                 if (failures := failures + 1) == MAX_FAILURES:
                     break
         if deleted:
-            context.write(expiry.forget_objects, deleted)
+            context.write(delete.forget_objects, deleted)
         if len(keys) < BATCH and failures < MAX_FAILURES:
             self._last_key = ""
         return len(keys) == BATCH and bool(deleted)

@@ -1,11 +1,11 @@
-"""What every stage is given, and how it tells its host that there is more to do."""
+"""What every controller and request is given, and how they notify each other that there is work."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
-from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from nexus.credentials import Credentials
 from nexus.kube.object_cache import ObjectCache
@@ -15,44 +15,52 @@ from nexus.runs.logs import LogLimit
 from nexus.runtime.budget import MemoryBudget
 from nexus.runtime.quarantine import Quarantine
 from nexus.store.database import Database, Transaction
+from nexus.store.effects import Effects
 from nexus.store.objects import ObjectStore
 from nexus.store.queries import runs
 from nexus.store.queries.fleet import leases
-from nexus.store.transitions.endings import Endings
-from nexus.store.transitions.submissions import NewRun
+from nexus.store.writer import Operation, Writer
 from nexus.templates.configuration import Configuration
 from nexus.templates.needs import Needs
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# What a stage returns: the seconds until it has more to do, or None if it knows of nothing.
+# A controller's step returns the seconds until it has more to do, or None if it knows of nothing.
 Pause = float | None
 AT_ONCE = 0.0
 
+# Its items are queries that are set-based already, each with the runs that it changes.
+_QUERY: Operation[tuple[Collection[str], Callable[[Transaction], Any]], Any] = Operation(
+    lambda tx, items: [query(tx) for _, query in items], lambda item: item[0]
+)
+
 
 class Controller(StrEnum):
-    # Under the dispatcher's lease.
-    SCHEDULE = "schedule"
+    """The values are public: they name the controllers in metrics and in a worker's health."""
+
+    # Each process that holds leases runs this one.
     LATE_SUBMISSION = "late-submission"
+    # These run under the dispatcher's lease.
+    SCHEDULE = "schedule"
     CONCLUDE = "conclude"
     RETENTION = "retention"
     STATUS = "status"
     GATES = "release"
     WEBHOOKS = "webhooks"
     SAMPLE = "sample"
-    # Under a shard's.
+    # These run under a shard's lease.
     LAUNCH = "launch"
     SUPERVISE = "supervise"
     NODES = "survey"
     PROBE = "probe"
     CLEAN_UP = "clean-up"
     SYNC = "sync"
-    LOGS = "relay"  # Collects logs.
+    LOGS = "relay"
 
 
 class Notifier(Protocol):
-    """Sent after a commit, from any thread. They only save time: any may be lost or repeated."""
+    """Notifications are sent after a commit, from any thread. They only save time, and may be lost."""
 
     def notify(self, controller: Controller, shard: str | None = None) -> None: ...
 
@@ -61,7 +69,7 @@ class Notifier(Protocol):
 
 @dataclass(frozen=True)
 class Periods:
-    """In seconds. The settings say what each is for."""
+    """Periods in seconds. The settings of the same names say what each is for."""
 
     keep_jobs: float
     start_grace: float
@@ -73,7 +81,7 @@ class Periods:
 
 @dataclass(frozen=True)
 class SyncSource:
-    """Where the objects are that shards get copies of."""
+    """The cluster that has the Secrets and ConfigMaps of which shards get copies."""
 
     object_cache: ObjectCache
     alias: str  # Marks a copy as ours.
@@ -86,7 +94,7 @@ class Context:
     credentials: Credentials
     notifier: Notifier
     installation: str
-    holder: str  # This process's name on leases and claims.
+    holder: str  # This process's name on leases.
     periods: Periods
     source_cluster: SyncSource | None = None  # None if this process copies nothing.
     lease: leases.Lease | None = None
@@ -94,15 +102,16 @@ class Context:
     log_limit: LogLimit = field(default_factory=LogLimit)
     memory: MemoryBudget = field(default_factory=MemoryBudget)
     placement: PolicyFile = field(default_factory=PolicyFile)
-    known_needs: dict[str, Needs] = field(
-        default_factory=dict
-    )  # By id: one for each edit of a template, at most.
+    # By id. There is at most one for each edit of a template.
+    known_needs: dict[str, Needs] = field(default_factory=dict)
+    writer: Writer = field(init=False)
     quarantine: Quarantine = field(init=False)
     configuration: Callable[[str], Configuration] = field(init=False)
-    # Given a configuration's id, a queue and the parent's shard.
+    # It takes a configuration's id, a queue and the parent's shard.
     demand: Callable[[str, str, str | None], Demand] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.writer = Writer(self.database, self._announce)
         self.quarantine = Quarantine(self.database.clock)
         self.configuration = lru_cache(maxsize=1024)(self._load_configuration)
         self.demand = lru_cache(maxsize=4096)(self._work_out_demand)
@@ -112,40 +121,66 @@ class Context:
         fenced.lease = lease
         return fenced
 
-    def write(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Raises `LeaseLost`, having changed nothing, once the lease has lapsed or passed on."""
+    def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Read for a controller that is about to act on a shard. Raises `LeaseLost` if it may not."""
 
-        def fenced(tx: Transaction) -> T:
+        def checked(tx: Transaction) -> T:
             if self.lease:
-                leases.require(tx, self.lease)
+                leases.require(tx, self.lease, lock=False)
             return query(tx, *args, **kwargs)
 
-        return self.database.write(fenced)
+        return self.database.read(checked)
+
+    def write(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Write in a transaction of its own. Raises `LeaseLost`, and changes nothing, without the lease."""
+
+        def announced(tx: Transaction) -> T:
+            tx.after_commit.append(lambda: self._announce(tx.effects))
+            return query(self._fenced(tx), *args, **kwargs)
+
+        return self.database.write(announced)
+
+    def write_together(
+        self,
+        run_ids: Collection[str],
+        query: Callable[Concatenate[Transaction, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Like `write`, but in a commit that is shared with other writes. The query changes these runs."""
+        answer: T = self.writer.write(_QUERY, (run_ids, lambda tx: query(self._fenced(tx), *args, **kwargs)))
+        return answer
 
     def is_readable(self, configuration_id: str, queue: str) -> bool:
-        """False if that stored configuration cannot be used. Its runs are then passed over, and say so."""
+        """Return whether a stored configuration can be used. If not, its runs are passed over, and say so."""
         if not self.quarantine.holds("configuration", configuration_id):
             with self.quarantine.guard("configuration", configuration_id):
                 self.demand(configuration_id, queue, None)
                 return True
         return False
 
-    def announce(self, endings: Endings) -> None:
-        if endings.run_ids:
-            self.notifier.runs_finished(endings.run_ids)
-        for shard in endings.shards_to_clean_up:
-            self.notifier.notify(Controller.CLEAN_UP, shard)
-        if endings.concerns_waiting_runs:
-            self.notifier.notify(Controller.GATES)
-        if endings.owes_webhooks:
-            self.notifier.notify(Controller.WEBHOOKS)
+    def _fenced(self, tx: Transaction) -> Transaction:
+        if self.lease:
+            leases.require(tx, self.lease)
+        return tx
 
-    def announce_arrival(self, new_runs: Sequence[NewRun]) -> None:
-        """Of what the scheduler's own nudge does not cover."""
-        if any(run.after or run.not_before or run.sweep_id for run in new_runs):
-            self.notifier.notify(Controller.GATES)
-        if any(run.webhook and (run.memo or run.dry_run) for run in new_runs):
-            self.notifier.notify(Controller.WEBHOOKS)
+    def _announce(self, effects: Effects) -> None:
+        if effects.finished_runs:
+            self.notifier.runs_finished(effects.finished_runs)
+        for controller, is_due in (
+            (Controller.SCHEDULE, effects.may_admit_more),
+            (Controller.GATES, effects.may_open_gates),
+            (Controller.WEBHOOKS, effects.owes_webhooks),
+        ):
+            if is_due:
+                self.notifier.notify(controller)
+        for controller, shards in (
+            (Controller.LAUNCH, effects.shards_to_launch_on),
+            (Controller.CLEAN_UP, effects.shards_to_clean_up),
+            (Controller.LOGS, effects.shards_with_new_logs),
+        ):
+            for shard in shards:
+                self.notifier.notify(controller, shard)
 
     def _load_configuration(self, configuration_id: str) -> Configuration:
         return Configuration.from_document(self.database.read(runs.configuration_document, configuration_id))

@@ -26,7 +26,7 @@ from nexus.runtime.readiness import needs_of_lanes, note_missing_dependencies
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import cancels, nodes, queues
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions import placed
+from nexus.store.queries.work import moves
 
 # Up to this many live attempts, counting them costs about as much as checking that a snapshot still holds.
 ALWAYS_COUNTED = 128
@@ -150,7 +150,7 @@ class SnapshotReader:
     def _unbound(self) -> dict[str, list[Unbound]]:
         context, by_shard = self._context, defaultdict(list)
         if with_nodes := [name for name, view in self._views.items() if view.nodes]:
-            for each in context.database.read(placed.unbound, with_nodes):
+            for each in context.database.read(moves.unbound, with_nodes):
                 is_bound = each.job_name in self._views[each.shard].jobs
                 if not is_bound and context.is_readable(each.configuration_id, each.queue):
                     demand = context.demand(each.configuration_id, each.queue, None)

@@ -25,7 +25,8 @@ from nexus.store.database import Database, Transaction
 from nexus.store.objects import FolderStore, open_object_store
 from nexus.store.queries import history, runs
 from nexus.store.queries.fleet import members, tokens
-from nexus.store.transitions import restored
+from nexus.store.queries.work import gates
+from nexus.store.transitions.restore import hold_unfinished
 from nexus.templates.configuration import Configuration
 from nexus.workers.membership import BEAT_SECONDS
 
@@ -192,12 +193,12 @@ def _hold(tx: Transaction) -> None:
 
     members.forget_all(tx)
     history.move_cursors_on(tx)
-    restored.hold_unfinished(tx, lane_of)
+    hold_unfinished(tx, lane_of)
 
 
 def _outcome(database: Database, needs_keys: bool) -> Restored:
     working = {token.name for token in database.read(tokens.issued) if not token.lapse(database.clock())}
-    return Restored(database.read(restored.count), sorted(working), needs_keys)
+    return Restored(database.read(gates.count_restored), sorted(working), needs_keys)
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nexus.runs import outcomes
 from nexus.runs.stages import Propagation
 from nexus.runtime.context import Context
-from nexus.store.transitions import endings
+from nexus.store.transitions.finish import finish
 
 
 def cancel(
@@ -23,4 +23,4 @@ def cancel(
 def cancel_all(
     context: Context, run_ids: Sequence[str], outcome: outcomes.Outcome, propagation: Propagation
 ) -> None:
-    context.announce(context.database.write(endings.finish, dict.fromkeys(run_ids, outcome), propagation))
+    context.write(finish, dict.fromkeys(run_ids, outcome), propagation)

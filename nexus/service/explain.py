@@ -18,7 +18,7 @@ from nexus.runtime.snapshots import SnapshotReader
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions import gates
+from nexus.store.queries.work import gates
 
 UNREADABLE = (
     "Its stored configuration cannot be read, and the server's log says why. "

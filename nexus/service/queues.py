@@ -14,7 +14,7 @@ from nexus.store.database import Transaction
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import queues, usage
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions import gates
+from nexus.store.queries.work import gates
 
 log = structlog.get_logger()
 

@@ -1,32 +1,55 @@
-"""What an algorithm tells us. A report ends the run, but not the attempt: its process may go on."""
+"""What a running algorithm asks of Nexus and tells it: its payload, its upstream runs, and its outcome."""
 
 import uuid
 from functools import partial
 from typing import IO
 
-from nexus.errors import Forbidden
+from nexus.errors import Forbidden, NotFound
+from nexus.runs import outcomes
+from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, Blob, Run
 from nexus.runtime.context import Context
-from nexus.store.database import Transaction
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES, discard
-from nexus.store.queries import runs
-from nexus.store.transitions import attempts, endings, reported
+from nexus.store.queries import dependencies, runs
+from nexus.store.transitions.observe import SIGN_OF_LIFE
+from nexus.store.transitions.report import REPORT, Receipt, Report
 
 
-def attempt_has_ended(attempt: AttemptId) -> Forbidden:
-    return Forbidden(f"Attempt {attempt.number} of run {attempt.run_id} has ended.")
+def serve_payload(context: Context, run: Run, attempt: AttemptId | None) -> Blob:
+    """Return the run's parameters, for one of its attempts or for the holder of a signed link."""
+    if attempt:
+        _require_live(run, attempt)
+        if run.stage.is_final:  # Its shard may have started it again before we could stop that.
+            raise Forbidden(f"Run {run.id} has finished, so it gets its parameters no more.")
+        # The dispatcher may be about to move the run, believing that no pod of it is running. Writing that
+        # one is makes either this request or that move fail.
+        seems_idle = run.attempt and (
+            run.attempt.started_at is None or run.attempt.reason_code in LACK_OF_ROOM
+        )
+        if seems_idle and not context.writer.write(SIGN_OF_LIFE, attempt):
+            raise attempt_has_ended(attempt)
+    return context.database.read(runs.payload, run)
+
+
+def serve_upstreams(context: Context, run: Run, attempt: AttemptId) -> list[Run]:
+    """Return the runs that this one was to start after, in the order given."""
+    _require_live(run, attempt)
+    run_ids = context.database.read(dependencies.upstreams_of, run.id)
+    by_id = context.database.read(runs.get_many, run_ids)
+    return [by_id[run_id] for run_id in run_ids if run_id in by_id]
+
+
+def serve_result(context: Context, run_id: str) -> Blob:
+    if (result := context.database.read(runs.result, run_id)) is None:
+        raise NotFound(f"Run {run_id} has no stored result.")
+    return result
 
 
 def receive_outcome(context: Context, run: Run, outcome: Outcome, reporter: AttemptId | None) -> None:
-    def record(tx: Transaction) -> endings.Endings:
-        recorded = {reporter: _require_may_report(tx, reporter)} if reporter else attempts.lock(tx, [run.id])
-        ended = endings.finish(tx, {run.id: outcome})
-        if recorded:
-            _note_report(tx, max(recorded), recorded[max(recorded)], ended, is_own=bool(reporter))
-        return ended
-
-    context.announce(context.database.write(record))
+    receipt = context.writer.write(REPORT, Report(run.id, outcome, reporter))
+    if reporter and receipt is Receipt.REFUSED:
+        raise attempt_has_ended(reporter)
 
 
 def receive_result(
@@ -36,45 +59,22 @@ def receive_result(
     if size <= MAX_INLINE_BYTES:
         result = Blob(size, body=body.read(), content_type=content_type)
     else:
-        # A key of its own, so that a repeated report cannot overwrite the one that won.
+        # Each report gets a key of its own, so that a repeat cannot overwrite the result that was stored.
         key = f"{reporter.run_id}.result-{uuid.uuid4().hex[:12]}"
         context.objects.put(key, iter(partial(body.read, CHUNK_BYTES), b""))
         result = Blob(size, key=key, content_type=content_type)
-
-    def record(tx: Transaction) -> tuple[endings.Endings, bool]:
-        if runs.result(tx, reporter.run_id) == result:  # The reply to our own commit was lost.
-            return endings.Endings([reporter.run_id]), True
-        recorded = _require_may_report(tx, reporter)
-        ended = endings.finish_with_result(tx, reporter.run_id, result)
-        _note_report(tx, reporter, recorded, ended, is_own=True)
-        return ended, bool(ended.run_ids)
-
-    try:
-        ended, is_stored = context.database.write(record)
-    except Forbidden:
-        _drop(context, result)
-        raise
-    if not is_stored:
-        _drop(context, result)
-    context.announce(ended)
-    return is_stored
-
-
-def _require_may_report(tx: Transaction, attempt: AttemptId) -> attempts.Recorded:
-    recorded = attempts.lock(tx, [attempt.run_id]).get(attempt)
-    if recorded is None or not recorded.may_report:
-        raise attempt_has_ended(attempt)
-    return recorded
-
-
-def _note_report(
-    tx: Transaction, attempt: AttemptId, recorded: attempts.Recorded, ended: endings.Endings, *, is_own: bool
-) -> None:
-    if ended.run_ids:
-        reported.note(tx, attempt, is_own=is_own)
-        ended.shards_to_clean_up.add(recorded.shard)
-
-
-def _drop(context: Context, result: Blob) -> None:
-    if result.key:
+    receipt = context.writer.write(REPORT, Report(reporter.run_id, outcomes.RESULT_STORED, reporter, result))
+    if result.key and receipt is not Receipt.STORED:
         discard(context.objects, result.key)
+    if receipt is Receipt.REFUSED:
+        raise attempt_has_ended(reporter)
+    return receipt is Receipt.STORED
+
+
+def _require_live(run: Run, attempt: AttemptId) -> None:
+    if not run.is_live(attempt):
+        raise attempt_has_ended(attempt)
+
+
+def attempt_has_ended(attempt: AttemptId) -> Forbidden:
+    return Forbidden(f"Attempt {attempt.number} of run {attempt.run_id} has ended.")

@@ -16,15 +16,14 @@ from nexus.service.permissions import require_managing
 from nexus.service.submit.intake import Intake
 from nexus.service.submit.preparation import Preparer, Submission, require_right
 from nexus.store.objects import read_whole
-from nexus.store.queries import runs
-from nexus.store.transitions import retries
-from nexus.store.transitions.submissions import NewRun
+from nexus.store.queries import dependencies, runs
+from nexus.store.transitions.accept import NewRun, store_retries
 
 
 def retry(
     context: Context, intake: Intake, caller: Caller, earlier: Sequence[Run]
 ) -> dict[str, str | NexusError]:
-    """For each run, its retry's id or why it has none. A run is retried once: asking again gives that one."""
+    """Return each run's retry's id, or why it has none. A run has one retry, so asking again gives that."""
 
     @cache
     def preparer_for(submitter: str | None, delegated_grants: str | None) -> Preparer:
@@ -35,7 +34,9 @@ def retry(
     database, prepared = context.database, list[NewRun]()
     payloads = database.read(runs.payloads_of, [run.id for run in earlier])
     by_id = {run.id: run for run in sorted(earlier, key=lambda run: run.seq)}
-    upstreams = database.read(retries.latest_upstreams, [run.id for run in earlier if run.has_dependencies])
+    upstreams = database.read(
+        dependencies.latest_upstreams, [run.id for run in earlier if run.has_dependencies]
+    )
     parents = database.read(runs.get_many, list({run.parent.run_id for run in earlier if run.parent}))
     open_parents = {run.id for run in parents.values() if not run.refuses_children}
     in_order = TopologicalSorter({run_id: by_id.keys() & upstreams.get(run_id, ()) for run_id in by_id})
@@ -71,7 +72,7 @@ def retry(
             )
         )
     if prepared:
-        stored = context.database.write(retries.store, prepared)
+        stored = context.write(store_retries, prepared)
         intake.note_stored(prepared, stored)
         answers.update(zip(successors, stored, strict=True))
     return answers

@@ -12,6 +12,7 @@ from nexus.runs.stages import Stage
 from nexus.runtime.context import Context, Controller
 from nexus.service.permissions import may_manage, require_managing, require_reading
 from nexus.store.queries import dependencies, history, runs
+from nexus.store.transitions import edit
 from nexus.templates.job import OwnerJob
 
 PAGE = 1000
@@ -92,11 +93,11 @@ def stored_result(context: Context, run: Run) -> Blob | None:
 
 def set_tag(context: Context, run_id: str, tag: str | None) -> None:
     """Replace the run's tag. An empty tag removes it."""
-    context.database.write(runs.retag, run_id, tag or None)
+    context.database.write(edit.retag, run_id, tag or None)
 
 
 def set_priority(context: Context, run_id: str, priority: int) -> None:
-    if not context.database.write(runs.reprioritise, run_id, priority):
+    if not context.database.write(edit.reprioritise, run_id, priority):
         raise Conflict(f"Run {run_id} no longer waits in its queue, so its priority has no effect.")
     context.notifier.notify(Controller.SCHEDULE)
 

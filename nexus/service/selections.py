@@ -14,7 +14,7 @@ from nexus.runs import outcomes
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import MAX_DEPENDENCIES, Run
 from nexus.runs.stages import FAILURES, UNFINISHED, Propagation, Stage
-from nexus.runtime.context import Context, Controller
+from nexus.runtime.context import Context
 from nexus.service.cancel import cancel_all
 from nexus.service.deletion import delete_runs
 from nexus.service.permissions import require_managing, require_releasing
@@ -23,7 +23,7 @@ from nexus.service.short_ids import full_run_ids, with_full_ids
 from nexus.service.submit.intake import Intake
 from nexus.store.database import Transaction
 from nexus.store.queries import dependencies, runs
-from nexus.store.transitions import restored
+from nexus.store.transitions import restore
 
 log = structlog.get_logger()
 
@@ -68,8 +68,7 @@ def release(context: Context, caller: Caller, selected: Selected) -> Page:
     """Ungate the runs that have been held since the database was restored."""
     found, page = _select(context, caller, selected, RunFilter(only_held=True), newest_first=True)
     allowed = _permitted(found, partial(require_releasing, caller), page)
-    released = set(context.database.write(restored.release, allowed, caller.title))
-    context.notifier.notify(Controller.GATES)
+    released = set(context.write(restore.release, allowed, caller.title))
     page.done = {run.id: run.stage for run in found if run.id in released}
     page.refused |= {run_id: f"Run {run_id} is not held." for run_id in allowed if run_id not in released}
     return page

@@ -17,6 +17,7 @@ from nexus.service.submit.sources import current_sources
 from nexus.store.queries import sweeps
 from nexus.store.queries.short_ids import full_sweep_id
 from nexus.store.queries.sweeps import TEMPLATE, Progress, SweepStart
+from nexus.store.transitions.gate import start_sweep
 
 LAST = "last"
 MAX_FAILURES_SORTED = 10_000
@@ -68,7 +69,7 @@ def start_or_resume(context: Context, catalog: Snapshot, caller: Caller, wanted:
     key = wanted.resume_key and f"{caller.title or ''}\n{wanted.algorithm}\n{wanted.resume_key}"
     versions = _versions_of(context, catalog, wanted.algorithm) if key else {}
     start = SweepStart(key, wanted.resume, wanted.request_digest, versions, wanted.is_by_run)
-    sweep = context.database.write(sweeps.start_or_resume, new, start)
+    sweep = context.database.write(start_sweep, new, start)
     if (sweep.owner, sweep.algorithm) != (new.owner, new.algorithm):
         raise Conflict(f"There is another sweep with the id {sweep.id}.")
     if wanted.rows not in (None, sweep.rows) and sweep.rows is not None:

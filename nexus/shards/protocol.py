@@ -69,6 +69,10 @@ class Shard(Protocol):
     def calls_per_second(self) -> float: ...
 
     @property
+    def starts_at_once(self) -> bool:
+        """Whether a Job's process is running by the time that `create` returns."""
+
+    @property
     def object_cache(self) -> ObjectCache | None:
         """Where its copies of Secrets and the like go. None if it can use none."""
 

@@ -15,6 +15,7 @@ import tenacity
 from sqlalchemy.dialects import postgresql, sqlite
 
 from nexus.errors import SetupError, Unavailable
+from nexus.store.effects import Effects
 
 log = structlog.get_logger()
 
@@ -66,7 +67,8 @@ _END_STALLED = sa.text(f"""
 class Transaction:
     connection: sa.Connection
     now: float
-    after_commit: list[Callable[[], None]] = field(default_factory=list)  # `Database.write` calls these.
+    effects: Effects = field(default_factory=Effects)
+    after_commit: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def is_postgresql(self) -> bool:
@@ -74,6 +76,10 @@ class Transaction:
 
     def execute(self, statement: sa.Executable, values: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
         return self.connection.execute(statement, values)
+
+    def note_commit(self) -> None:
+        for follow_up in self.after_commit:
+            follow_up()
 
     def upsert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
         return postgresql.insert(table) if self.is_postgresql else sqlite.insert(table)
@@ -119,8 +125,7 @@ class Database:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 tx = Transaction(connection, self.clock())
                 result = query(tx, *args, **kwargs)
-            for follow_up in tx.after_commit:
-                follow_up()
+            tx.note_commit()
             return result
 
         return self._patiently(run)
@@ -168,7 +173,10 @@ class Database:
         self, engine: sa.Engine, query: Callable[..., T], *args: Any, **kwargs: Any
     ) -> T:
         with engine.connect() as connection:
-            return query(Transaction(connection, self.clock()), *args, **kwargs)
+            tx = Transaction(connection, self.clock())
+            result = query(tx, *args, **kwargs)
+        tx.note_commit()
+        return result
 
     def _patiently(self, run: Callable[[], T]) -> T:
         try:

@@ -154,7 +154,7 @@ runs = Table(
     Column("retried_by", Text),
     # In place of `lane`, until its dependencies, time and sweep let it in.
     Column("held_lane", Text, key="gated_lane"),
-    Column("review_at", Double),  # When what holds it is next to be looked at.
+    Column("review_at", Double),  # When its gates are next to be checked.
     Column("not_before", Double),
     Column("has_dependencies", Boolean),
     Column("has_dependents", Boolean),
@@ -163,7 +163,7 @@ runs = Table(
     Column("has_slot_of", Text),
     Column("memo_key", Text),  # Under which later runs may reuse its result.
     Column("memo_of", Text),  # The run whose result it reuses.
-    Column("memory_lesson", Text, key="memory_recommendation"),  # What its success would prove.
+    Column("memory_lesson", Text, key="memory_recommendation"),  # It is stored if the run succeeds.
     Column("webhook", Text),
     Column("restored_at", Double),  # Set from a restore until an operator releases it, or it ends.
     Column("v1_cause", ForeignText),  # Upstream's fixed text, where the cause is the algorithm's own error.
@@ -314,16 +314,15 @@ attempts = Table(
     Column("state", Text, nullable=False),
     Column("job_uid", Text),
     Column("note", ForeignText),
-    # When it next needs a hand: its launch, the end of a launcher's claim, or its Job's clean-up.
-    Column("due_at", Double),
-    Column("claimed_by", Text),
-    Column("claims", Integer, nullable=False, server_default="0"),  # Fences a launcher that stalled.
+    Column("due_at", Double),  # When its Job is to be created or, later, to be cleaned up.
+    Column("claimed_by", Text),  # Only release 0.1 uses this.
+    Column("claims", Integer, key="failed_launches", nullable=False, server_default="0"),
     Column("propagation", Text),
     Column("launched_at", Double),
     Column("started_at", Double),
     Column("ended_at", Double),
-    Column("trouble", Text, key="reason_code"),  # The kind of setback that the note tells of.
-    # As JSON: the run's outcome at `verdict_due_at`, unless it has one by then.
+    Column("trouble", Text, key="reason_code"),  # The `Reason` for the problem in its note.
+    # Its Job's result as JSON, which is the run's outcome at `result_due_at` unless a report comes first.
     Column("verdict", Text, key="result"),
     Column("verdict_due_at", Double, key="result_due_at"),
     Column("kept_until", Double),  # When its Job is to go.
@@ -366,6 +365,7 @@ history = Table(
     Column("at", Double, nullable=False),
     Column("stage", Text, nullable=False),
     Column("message", ForeignText, nullable=False),
+    Column("kind", Text),  # An `EventKind`. Most lines that release 0.1 wrote have none.
     Index("ix_history_run", "run_seq"),
     _index_where_set("ix_history_cursor", "transaction_id", "id"),
     sqlite_autoincrement=True,  # An id that was used again would hide behind a reader's cursor.
@@ -381,7 +381,7 @@ shards = Table(
     Column("problem", ForeignText),
     Column("place", Text),  # Where its Jobs are: in which namespace, or local.
     Column("changed_at", Double),  # When it last became reachable or unreachable.
-    # When its supplies last changed. Null if nothing is copied to it.
+    # When one of its sync statuses last changed. Null if nothing is copied to it.
     Column("supplied_at", Double, key="synced_at"),
     Column("survey_id", Text, key="node_cache_id"),
     Column("survey_revision", BigInteger, key="node_cache_revision"),  # Null if it has no nodes to list.
@@ -397,7 +397,7 @@ nodes = Table(
     metadata,
     Column("shard", Text, primary_key=True),
     Column("name", Text, primary_key=True),
-    Column("revision", BigInteger, nullable=False),  # That of the survey when this row last changed.
+    Column("revision", BigInteger, nullable=False),  # That of the node cache when this row last changed.
     Column("document", Text, nullable=False),
 )
 

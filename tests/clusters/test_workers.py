@@ -1,6 +1,5 @@
 """Several Celery workers on real clusters."""
 
-import json
 import threading
 
 import pytest
@@ -92,12 +91,13 @@ def test_a_paused_workers_launches_are_taken_over_and_the_job_it_still_makes_is_
         assert (scaled.attempts_holding_capacity(), len(control_plane.jobs())) == (1, 1)
         server.cancel(run_id)
         eventually(lambda: not scaled.attempts_holding_capacity())
+        eventually(lambda: not scaled.query("SELECT 1 FROM attempts WHERE needs_log"))
         before = scaled.query("SELECT * FROM attempts"), server.get(run_id)["history"]
         may_pass.set()
         eventually(lambda: "stray_job_removed" in other.log)
 
     eventually(lambda: "lease_given_up" in sleeper.log and sleeper.leases)
-    assert "taken over from a worker that died or stalled" in json.dumps(before[1])
+    assert [line["message"] for line in before[1]].count("Its Job was created.") == 1
     assert (scaled.query("SELECT * FROM attempts"), server.get(run_id)["history"]) == before
     assert (control_plane.jobs(), control_plane.pods()) == ([], [])
 

@@ -10,7 +10,6 @@ import sqlalchemy as sa
 
 from nexus.access.rights import ANYONE
 from nexus.admission.capacity import Cordon
-from nexus.controllers.late_submission import take_over
 from nexus.kube import informer
 from nexus.maintenance.retention import Retention
 from nexus.runs.filters import RunFilter
@@ -23,7 +22,7 @@ from nexus.service.retry import retry
 from nexus.store.queries import recommendations
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.recommendations import MemoryRecommendation
-from nexus.store.transitions import submissions
+from nexus.store.transitions import accept
 from tests.maintenance.test_retention import LARGE, stop
 from tests.support.manifests import queue, template
 from tests.support.pipeline import PERIODS
@@ -64,11 +63,7 @@ def committing(pipeline):
     ids = [pipeline.submit() for _ in range(2)]
     pipeline.schedule()
 
-    def step():
-        take_over(pipeline.context)
-        pipeline.launch()
-
-    return ids, step, lambda run: run.stage == "RUNNING"
+    return ids, pipeline.launch, lambda run: run.stage == "RUNNING"
 
 
 def supervising(pipeline):
@@ -134,7 +129,7 @@ def test_a_row_that_cannot_be_written_waits_alone_and_goes_on_once_it_is_mended(
     assert not pipeline.context.quarantine.sizes()
 
 
-def test_a_verdict_that_cannot_be_read_fails_its_own_run(pipeline):
+def test_a_job_result_that_cannot_be_read_fails_its_own_run(pipeline):
     (bad, good), conclude, _ = concluding(pipeline)
     execute(pipeline, f"UPDATE attempts SET verdict = '{{\\[' WHERE run_seq = {pipeline.run(bad).seq}")
 
@@ -222,8 +217,8 @@ def test_an_object_that_a_watch_cannot_read_hides_no_other():
 
 
 def test_a_submission_that_breaks_the_writer_fails_alone(pipeline, monkeypatch):
-    row = submissions._row
-    monkeypatch.setattr(submissions, "_row", lambda run, *rest: row(run, *rest) if run.tag else 1 / 0)
+    row = accept._row
+    monkeypatch.setattr(accept, "_row", lambda run, *rest: row(run, *rest) if run.tag else 1 / 0)
 
     async def submit_together():
         each = [pipeline.submitting(tag=tag) for tag in ("a", None, "b", "c")]

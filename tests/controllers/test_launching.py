@@ -5,28 +5,29 @@ import pytest
 
 from nexus.controllers import launch as launch_stage
 from nexus.controllers.commit import commit
-from nexus.controllers.late_submission import take_over
+from nexus.controllers.late_submission import wake_for_due_work
 from nexus.dispatcher.schedule import Scheduler
 from nexus.errors import Forbidden
 from nexus.runs import outcomes
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
+from nexus.runtime.context import Controller
 from nexus.service.cancel import cancel
 from nexus.service.reports import receive_outcome, receive_result
 from nexus.shards.protocol import ShardUnavailable, WatchUpdate
 from nexus.store.queries import runs, waiting
 from nexus.store.queries.fleet import leases
-from nexus.store.transitions import launches
+from nexus.store.queries.work import launches
 
 
-def claim_as(pipeline, holder):
+def next_launch(pipeline):
     pipeline.schedule()
-    (claim,) = pipeline.database.write(launches.claim, "local", holder, 10, launch_stage.CLAIM_SECONDS)
-    return claim
+    (launch,) = pipeline.database.read(launches.due, "local", 10)
+    return launch
 
 
-def create(pipeline, claim):
-    return launch_stage._create(pipeline.context, pipeline.shard, claim)
+def create(pipeline, launch):
+    return launch_stage._create(pipeline.context, pipeline.shard, launch)
 
 
 def cancel_run(pipeline, run_id):
@@ -57,7 +58,7 @@ def test_output_that_a_database_could_not_store_does_not_stop_supervision(pipeli
 
     pipeline.supervise()
 
-    assert pipeline.run(run_id).failure_details.endswith("a\ufffdb")
+    assert pipeline.run(run_id).failure_details.endswith("\nab")
 
 
 def test_runs_beyond_the_slots_wait_and_start_by_priority(pipeline):
@@ -97,29 +98,52 @@ def test_a_dispatcher_that_lost_its_lease_mid_round_assigns_nothing(pipeline, mo
     assert pipeline.run(run_id).attempt
 
 
-def test_the_job_of_a_launcher_that_died_is_adopted_once_its_claim_runs_out(pipeline):
+def test_the_job_of_a_launcher_that_died_is_adopted(pipeline):
     run_id = pipeline.submit()
-    uid = create(pipeline, claim_as(pipeline, "dead"))
+    uid = create(pipeline, next_launch(pipeline))
 
-    take_over(pipeline.context)
-    pipeline.launch()
-    assert pipeline.stages(run_id) == ["BUFFERED"]
-    pipeline.clock.now += launch_stage.CLAIM_SECONDS
-    take_over(pipeline.context)
     pipeline.launch()
 
     assert (pipeline.stages(run_id), pipeline.run(run_id).attempt.job_uid) == (["RUNNING"], uid)
 
 
-def test_a_launcher_that_was_taken_over_records_nothing(pipeline):
+def test_a_launcher_that_was_taken_over_records_nothing_and_launches_no_more(pipeline):
+    stale = pipeline.context.under(leases.Lease("shard local", 1))
+    run_id, launch = pipeline.submit(), next_launch(pipeline)
+    pipeline.database.write(leases.take, "shard local", "us", 15)
+
+    with pytest.raises(leases.LeaseLost):
+        commit(stale, pipeline.shard, {launch.attempt: "some-uid"})
+    with pytest.raises(leases.LeaseLost):
+        launch_stage.launch(stale, pipeline.shard, None)
+
+    assert (pipeline.run(run_id).attempt.job_uid, pipeline.job(run_id)) == (None, None)
+
+
+def test_a_launcher_that_has_stalled_begins_no_create(pipeline):
+    run_id, launch = pipeline.submit(), next_launch(pipeline)
+    pipeline.clock.now += launches.LAUNCH_SECONDS - launch_stage.CALL_SECONDS + 1
+
+    assert (type(create(pipeline, launch)), pipeline.job(run_id)) == (ShardUnavailable, None)
+
+
+def test_late_submission_wakes_only_the_controllers_that_have_work(pipeline):
+    def woken():
+        pipeline.notifier.notifications.clear()
+        wake_for_due_work(pipeline.context, ["local", "spare"])
+        return set(pipeline.notifier.notifications)
+
     run_id = pipeline.submit()
-    stale = claim_as(pipeline, "stalled")
-    take_over(pipeline.context, "local")
-    claim_as(pipeline, "successor")
-
-    commit(pipeline.context, "local", [(stale, "some-uid")])
-
-    assert pipeline.run(run_id).attempt.job_uid is None
+    pipeline.schedule()
+    pipeline.add_shard("spare", 1)
+    assert woken() == {(Controller.LAUNCH, "local")}
+    pipeline.launch()
+    assert woken() == {(Controller.LOGS, "local")}
+    cancel_run(pipeline, run_id)
+    assert woken() == {(Controller.LOGS, "local"), (Controller.CLEAN_UP, "local")}
+    pipeline.clean_up()
+    pipeline.log(run_id)
+    assert woken() == set()
 
 
 def test_a_create_whose_reply_is_lost_is_repeated_and_adopts_its_job(pipeline, monkeypatch):
@@ -143,15 +167,23 @@ def test_a_create_whose_reply_is_lost_is_repeated_and_adopts_its_job(pipeline, m
     assert uids == [pipeline.run(run_id).attempt.job_uid] * 2
 
 
-def test_a_cancel_survives_a_late_commit_and_the_late_job_is_removed(pipeline):
-    run_id = pipeline.submit()
-    claim = claim_as(pipeline, "slow")
-    cancel_run(pipeline, run_id)
-    pipeline.clean_up()
+@pytest.mark.parametrize("is_launcher_alive", [True, False])
+def test_a_cancel_survives_a_late_create_and_the_late_job_is_removed(
+    pipeline, monkeypatch, is_launcher_alive
+):
+    run_id, launch, real_create = pipeline.submit(), next_launch(pipeline), pipeline.shard.create
 
-    commit(pipeline.context, "local", [(claim, create(pipeline, claim))])
-    assert pipeline.job(run_id)
-    pipeline.supervise()
+    def cancel_and_create(*arguments):
+        cancel_run(pipeline, run_id)
+        pipeline.clean_up()
+        return real_create(*arguments)
+
+    monkeypatch.setattr(pipeline.shard, "create", cancel_and_create)
+    if is_launcher_alive:
+        pipeline.launch()
+    else:
+        assert create(pipeline, launch) == pipeline.job(run_id).uid
+        pipeline.supervise()
 
     assert (pipeline.stages(run_id), pipeline.job(run_id)) == (["CANCELLED"], None)
 
@@ -199,9 +231,9 @@ def test_a_vanished_job_fails_its_run_and_is_not_created_again(pipeline):
 
 def test_a_job_whose_run_we_do_not_know_is_left_alone(pipeline):
     run_id = pipeline.submit()
-    claim = claim_as(pipeline, "before a restore")
+    launch = next_launch(pipeline)
     unknown = AttemptId("unknown", 1)
-    create(pipeline, msgspec.structs.replace(claim, attempt=unknown))
+    create(pipeline, msgspec.structs.replace(launch, attempt=unknown))
 
     pipeline.supervise()
     pipeline.clean_up()
@@ -210,7 +242,7 @@ def test_a_job_whose_run_we_do_not_know_is_left_alone(pipeline):
     assert pipeline.stages(run_id) == ["BUFFERED"]
 
 
-def test_a_report_beats_the_jobs_verdict_and_holds_the_slot_until_the_process_ends(pipeline):
+def test_a_report_counts_over_the_jobs_result_and_holds_the_slot_until_the_process_ends(pipeline):
     run_id = pipeline.submit("fail")
     pipeline.schedule()
     pipeline.launch()

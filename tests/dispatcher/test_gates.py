@@ -14,18 +14,22 @@ from nexus.service.cancel import cancel
 from nexus.service.retry import retry
 from nexus.service.submit.intake import Batch, Submission
 from nexus.store.queries import dependencies, runs, sweeps
-from nexus.store.transitions import endings
+from nexus.store.transitions import gate
+from nexus.store.transitions.finish import finish
+from nexus.store.transitions.report import REPORT, Report
 from tests.support.manifests import template
 
 DAY = 86_400
 
 
 def succeed(pipeline, run_id, result=b"42"):
-    pipeline.database.write(endings.finish_with_result, run_id, Blob(len(result), result))
+    pipeline.context.writer.write(
+        REPORT, Report(run_id, outcomes.RESULT_STORED, None, Blob(len(result), result))
+    )
 
 
 def fail(pipeline, run_id):
-    pipeline.database.write(endings.finish, {run_id: outcomes.reported("", "it broke", "")})
+    pipeline.database.write(finish, {run_id: outcomes.reported("", "it broke", "")})
 
 
 def queued(pipeline, *run_ids):
@@ -35,7 +39,7 @@ def queued(pipeline, *run_ids):
 
 def start_sweep(pipeline, limit):
     wanted = Sweep(0, "s", "sleep", None, None, limit, None, pipeline.clock())
-    return pipeline.database.write(sweeps.start_or_resume, wanted, sweeps.SweepStart())
+    return pipeline.database.write(gate.start_sweep, wanted, sweeps.SweepStart())
 
 
 def add_rows(pipeline, sweep, count, **fields):

@@ -9,7 +9,8 @@ from nexus.runs.jobs import Reason
 from nexus.runs.records import AttemptId, RetryBudget
 from nexus.service.reports import receive_result
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions import attempts, placed
+from nexus.store.queries.work import moves
+from nexus.store.transitions import observe
 from tests.support.manifests import asking, template
 from tests.support.processes import eventually
 
@@ -119,7 +120,7 @@ def test_a_run_that_was_not_launched_moves_at_once_and_ahead_of_the_queue(pipeli
 
 
 def test_a_process_that_asks_for_its_payload_as_it_is_being_moved_stays(pipeline, monkeypatch):
-    run_id, in_difficulty = pipeline.submit(), placed.in_difficulty
+    run_id, in_difficulty = pipeline.submit(), moves.in_difficulty
     pipeline.schedule()
     pipeline.add_shard("spare", 1)
     pipeline.lose("local")
@@ -127,10 +128,10 @@ def test_a_process_that_asks_for_its_payload_as_it_is_being_moved_stays(pipeline
     def ask_just_after(*arguments):
         found = in_difficulty(*arguments)
         assert found
-        assert pipeline.database.write(attempts.note_sign_of_life, AttemptId(run_id, 1))
+        assert pipeline.context.writer.write(observe.SIGN_OF_LIFE, AttemptId(run_id, 1))
         return found
 
-    monkeypatch.setattr(placed, "in_difficulty", ask_just_after)
+    monkeypatch.setattr(moves, "in_difficulty", ask_just_after)
     later(pipeline, 1)
 
     assert where(pipeline, run_id) == ("local", 1)
@@ -143,9 +144,9 @@ def test_a_pinned_run_whose_next_pod_has_no_room_is_placed_again_unless_that_has
     limits = {"deadline": 1000, "retries": 3, "computeResources": asking()}
     pipeline.define(template("pinned", "exec sleep 600", dispatch={"exclusiveCpus": 1}, **limits))
     run_id = running("pinned")
-    pipeline.database.write(attempts.set_note, [AttemptId(run_id, 1)], "No node.", Reason.UNSCHEDULABLE)
+    pipeline.database.write(observe.set_notes, {AttemptId(run_id, 1): ("No node.", Reason.UNSCHEDULABLE)})
     if has_asked:
-        pipeline.database.write(attempts.note_sign_of_life, AttemptId(run_id, 1))
+        pipeline.context.writer.write(observe.SIGN_OF_LIFE, AttemptId(run_id, 1))
 
     later(pipeline, 100)
     later(pipeline, 1)

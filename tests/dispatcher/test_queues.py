@@ -5,8 +5,8 @@ import pytest
 from nexus.errors import InvalidRequest
 from nexus.runs.stages import Propagation
 from nexus.service.cancel import cancel
-from nexus.store.queries import runs
 from nexus.store.queries.fleet import queues
+from nexus.store.transitions import edit
 from tests.support.manifests import asking, queue, template
 from tests.support.processes import eventually
 
@@ -134,12 +134,12 @@ def test_the_request_names_the_queue_and_priority_before_the_template_does(pipel
 def test_a_reprioritised_run_goes_first(pipeline):
     *_, last = flood(pipeline, 30)
 
-    assert pipeline.database.write(runs.reprioritise, last, 1)
+    assert pipeline.database.write(edit.reprioritise, last, 1)
     assert pipeline.why(last).position == 1
     pipeline.schedule()
 
     assert pipeline.run(last).attempt
-    assert not pipeline.database.write(runs.reprioritise, last, 2)
+    assert not pipeline.database.write(edit.reprioritise, last, 2)
 
 
 def test_a_pause_outlasts_an_edit_of_the_queue(pipeline):

@@ -19,7 +19,7 @@ from nexus.service.reports import receive_result
 from nexus.service.submit.intake import Batch, Submission
 from nexus.store import schema
 from nexus.store.queries import deliveries
-from nexus.store.transitions.submissions import TRUST_SECONDS
+from nexus.store.transitions.accept import TRUST_SECONDS
 from tests.support.pipeline import PERIODS
 
 LARGE = b'{"rows": "%s"}' % (b"x" * 50_000)

@@ -35,7 +35,8 @@ def test_a_run_is_accepted_by_a_server_and_carried_through_by_celery_tasks(scale
         server.cancel(held)
         eventually(lambda: not scaled.attempts_holding_capacity())
 
-    assert {"nexus.schedule", "nexus.launch_and_commit", "nexus.clean_up"} <= set(tasks)
+    # The worker's own controllers wake each other directly, so only the server's notifications are tasks.
+    assert set(tasks) == {"nexus.schedule", "nexus.clean_up"}
     assert all(redis.call("TTL", key) != -1 for key in redis.call("KEYS", "nexus:*")), (
         "a key would stay for ever"
     )
@@ -134,7 +135,7 @@ def test_a_message_that_comes_late_and_many_times_launches_nothing_twice(scaled,
     assert launches() == sorted(delayed)
 
 
-def test_the_duties_that_follow_the_clock_are_celery_tasks_too(scaled, redis):
+def test_the_controllers_that_follow_the_clock_need_no_task(scaled, redis):
     server, worker = (
         scaled.server(),
         scaled.worker("--local-shard", "one", "--retention-days", 1e-5, "--keep-jobs-seconds", 0),
@@ -142,9 +143,19 @@ def test_the_duties_that_follow_the_clock_are_celery_tasks_too(scaled, redis):
     eventually(lambda: worker.health["hearsNudges"])
 
     with published_tasks(redis) as tasks:
-        held = server.submit("hold")
+        server.submit("silent")
         eventually(lambda: scaled.query("SELECT 1 FROM activity"))
-        server.cancel(held)
         eventually(lambda: not server.runs())
 
-    assert set(tasks) == set(TASKS.values()) - {"nexus.status"}  # That one needs templates in a cluster.
+    assert set(tasks) == {"nexus.schedule"}
+
+
+def test_the_dispatcher_reaches_a_shard_of_another_worker_by_a_task(scaled, redis):
+    server, dispatcher = scaled.server(), scaled.worker()
+    launcher = scaled.worker("--local-shard", "one")
+    eventually(lambda: (dispatcher.leases, launcher.leases) == ({"dispatcher"}, {"shard one"}))
+
+    with published_tasks(redis) as tasks:
+        server.started(server.submit("hold"))
+
+    assert "nexus.launch_and_commit" in tasks

@@ -14,7 +14,7 @@ from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake, Submission
 from nexus.store.database import Database
 from nexus.store.queries import runs
-from nexus.store.transitions import submissions
+from nexus.store.transitions import accept
 
 LARGE = b'{"text": "%s"}' % (b"x" * 100_000)
 
@@ -29,9 +29,9 @@ def together(*submitting):
 @pytest.fixture
 def batches(monkeypatch):
     """The size of each batch that was written."""
-    sizes, store = [], submissions.store_each
+    sizes, store = [], accept.store_each
     monkeypatch.setattr(
-        submissions,
+        accept,
         "store_each",
         lambda tx, batch, *rest: sizes.append(len(batch)) or store(tx, batch, *rest),
     )
@@ -69,10 +69,8 @@ def test_a_full_buffer_refuses_at_once_and_stores_none_of_those(pipeline):
 
 
 def test_nobody_is_answered_before_the_commit(pipeline, monkeypatch):
-    may_commit, store = threading.Event(), submissions.store_each
-    monkeypatch.setattr(
-        submissions, "store_each", lambda *arguments: may_commit.wait(10) and store(*arguments)
-    )
+    may_commit, store = threading.Event(), accept.store_each
+    monkeypatch.setattr(accept, "store_each", lambda *arguments: may_commit.wait(10) and store(*arguments))
 
     async def check():
         submitting = asyncio.ensure_future(pipeline.submitting())
@@ -87,7 +85,7 @@ def test_nobody_is_answered_before_the_commit(pipeline, monkeypatch):
 
 
 def test_a_commit_whose_reply_is_lost_gives_one_run(pipeline, monkeypatch):
-    store, calls = submissions.store_each, []
+    store, calls = accept.store_each, []
 
     def lose_first_reply(*arguments):
         calls.append(store(*arguments))
@@ -95,7 +93,7 @@ def test_a_commit_whose_reply_is_lost_gives_one_run(pipeline, monkeypatch):
             raise sa.exc.OperationalError("COMMIT", None, ConnectionResetError())
         return calls[-1]
 
-    monkeypatch.setattr(submissions, "store_each", lose_first_reply)
+    monkeypatch.setattr(accept, "store_each", lose_first_reply)
 
     run_id = pipeline.submit()
 

@@ -1,5 +1,6 @@
 """A repeat gets the run that it made before, and a different request never does."""
 
+from functools import partial
 from itertools import permutations
 
 import msgspec
@@ -9,13 +10,14 @@ from nexus.access.rights import ANYONE
 from nexus.errors import BatchRefused, Conflict
 from nexus.runs.ids import run_ids
 from nexus.service.submit.intake import Batch, Submission
-from nexus.store.transitions.submissions import Idempotency, RunWriter
+from nexus.store.transitions.accept import Acceptor, Idempotency
 from tests.dispatcher.test_gates import start_sweep
 
 
 @pytest.mark.parametrize("is_stored_before", [True, False])
 def test_each_request_under_one_key_in_one_commit_is_compared(pipeline, is_stored_before):
-    preparer, writer, ids = pipeline.intake.preparer(ANYONE, None), RunWriter(pipeline.database), run_ids()
+    preparer, ids = pipeline.intake.preparer(ANYONE, None), run_ids()
+    store = partial(pipeline.context.writer.write_each, Acceptor().operation)
 
     def request(key, digest):
         return preparer.prepare(next(ids), Submission("sleep", msgspec.Raw(b"{}")), Idempotency(key, digest))
@@ -23,8 +25,8 @@ def test_each_request_under_one_key_in_one_commit_is_compared(pipeline, is_store
     for order in permutations(["same", "other"]):
         first, *later = (request(order[0], digest) for digest in ("same", *order))
         if is_stored_before:
-            writer.store([first])
-        answers = writer.store(later if is_stored_before else [first, *later])
+            store([first])
+        answers = store(later if is_stored_before else [first, *later])
         by_request = dict(zip(order, answers[-2:], strict=True))
 
         assert (by_request["same"], type(by_request["other"])) == (first.id, Conflict)

@@ -10,7 +10,8 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.service.cancel import cancel
 from nexus.service.reports import receive_outcome
-from nexus.store.transitions import launches, removals
+from nexus.store.queries.work import launches, removals
+from nexus.store.transitions import observe
 
 SUCCESS, ERROR = outcomes.reported("", "", ""), outcomes.reported("", "boom", "")
 
@@ -116,19 +117,22 @@ def test_a_spawned_run_inherits_priority_but_no_cancel(pipeline):
         pipeline.submit(spawner=AttemptId(root, 1))
 
 
-def test_a_parents_job_stays_while_a_child_that_names_it_is_being_created(pipeline):
+@pytest.mark.parametrize("seconds", [1, 30], ids=["the create has failed", "it can no longer be under way"])
+def test_a_parents_job_stays_while_a_child_that_names_it_is_being_created(pipeline, seconds):
     root = pipeline.start()
     pipeline.submit(parent_id=root)
     pipeline.schedule()
-    (claim,) = pipeline.database.write(launches.claim, "local", "us", 10, 20)
-    assert claim.owner.uid == pipeline.job(root).uid
+    (launch,) = pipeline.database.read(launches.due, "local", 10)
+    assert launch.owner.uid == pipeline.job(root).uid
 
     cancel_run(pipeline, root, "Orphan")
     pipeline.clean_up()
     assert pipeline.job(root)
-    pipeline.database.write(launches.release, claim.attempt, "try later", 0)
-    pipeline.clock.now += 1
+    if seconds == 1:
+        pipeline.database.write(observe.postpone_launches, {launch.attempt: ("try later", 2)})
+    pipeline.clock.now += seconds
     pipeline.clean_up()
 
     assert pipeline.job(root) is None
-    assert pipeline.database.write(launches.claim, "local", "us", 10, 20)[0].owner is None
+    pipeline.clock.now += 1
+    assert pipeline.database.read(launches.due, "local", 10)[0].owner is None

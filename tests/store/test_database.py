@@ -11,12 +11,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from nexus.errors import SetupError
+from nexus.runs.events import EventKind
 from nexus.store import schema
 from nexus.store.database import STATEMENT_SECONDS, Database, end_stalled_transactions
 from nexus.store.migrate import _alembic_config, require_current, upgrade
 from nexus.store.queries import history, runs
 from nexus.store.queries.fleet import leases
-from nexus.store.transitions import removals
+from nexus.store.queries.work import removals
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
 
@@ -180,14 +181,14 @@ def test_tailing_the_history_skips_no_event_of_a_slow_transaction(pipeline, data
     has_written, may_commit = threading.Event(), threading.Event()
 
     def write_slowly(tx):
-        history.append(tx, [run_id], "slow")
+        history.append(tx, EventKind.REMARK, [run_id], "slow")
         has_written.set()
         may_commit.wait(10)
 
     with ThreadPoolExecutor() as pool:
         pool.submit(database.write, write_slowly)
         has_written.wait(10)
-        quick = pool.submit(database.write, history.append, [run_id], "quick")
+        quick = pool.submit(database.write, history.append, EventKind.REMARK, [run_id], "quick")
         if database.writer.dialect.name == "postgresql":  # On SQLite the second writer has to queue.
             quick.result()
         tail()
@@ -204,8 +205,8 @@ def test_a_runs_events_stay_in_order_when_the_later_comes_from_an_older_transact
 
     def begin_first_and_write_last(tx):
         tx.execute(sa.text("SELECT pg_current_xact_id()"))
-        database.write(history.append, [run_id], "earlier")
-        history.append(tx, [run_id], "later")
+        database.write(history.append, EventKind.REMARK, [run_id], "earlier")
+        history.append(tx, EventKind.REMARK, [run_id], "later")
 
     database.write(begin_first_and_write_last)
 

@@ -16,7 +16,10 @@ from nexus.runs.stages import Propagation, Stage
 from nexus.service.cancel import cancel
 from nexus.service.reports import receive_result
 from nexus.store.queries import runs, sweeps
-from nexus.store.transitions import attempts, endings, launches
+from nexus.store.queries.work import launches
+from nexus.store.queries.work.shards import due_work
+from nexus.store.transitions import observe
+from nexus.store.transitions.finish import finish
 from tests.support.manifests import template
 from tests.support.pipeline import Pipeline
 from tests.support.processes import eventually
@@ -50,7 +53,8 @@ def live_and_expire(pipeline):
         pipeline.submit("pass", parent_id=first[-1])
         pipeline.submit("pass", after=tuple(first[: 2 * BATCH]))
     pipeline.advance()
-    pipeline.database.write(attempts.note_sign_of_life, AttemptId(first[-2], 1))
+    pipeline.database.write(observe.note_signs_of_life, [AttemptId(first[-2], 1)])
+    pipeline.database.read(due_work, ["local"])
     receive_result(pipeline.context, AttemptId(first[-2], 1), io.BytesIO(b"1"), 1, "a/b")
     for run_id in first[-BATCH:]:
         cancel(pipeline.context, run_id, "test", "", Propagation.BACKGROUND)
@@ -110,7 +114,7 @@ OF_TWO_ALGORITHMS = Caller("team", (Grant(Role.VIEWER, algorithms=("a", "b")),))
 AN_ALGORITHM = Caller("team", UNLIMITED, AttemptId("1", 1))
 QUERIES = {
     "resuming a sweep": lambda tx: sweeps.occupants(tx, [("sweep", int(each)) for each in IDS]),
-    "cancelling": lambda tx: endings.finish(tx, {"1": outcomes.cancelled_with("0", Stage.FAILED)}),
+    "cancelling": lambda tx: finish(tx, {"1": outcomes.cancelled_with("0", Stage.FAILED)}),
     "finding parents' Jobs": lambda tx: launches._live_jobs(tx, "east", set(IDS)),
     "a limited token's list": lambda tx: runs.newest(tx, RunFilter(), 10, None, OF_TWO_ALGORITHMS),
     "an algorithm's list": lambda tx: runs.newest(tx, RunFilter("a"), 10, None, AN_ALGORITHM),

@@ -20,11 +20,10 @@ from nexus.runs.jobs import KILLED, Condition, JobResult, Reason
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState, Propagation, Stage
 from nexus.runtime.context import Periods
 from nexus.service.cancel import cancel
-from nexus.service.reports import receive_result
+from nexus.service.reports import receive_result, serve_payload
 from nexus.service.retry import retry
 from nexus.store.queries import deliveries, history, runs
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.transitions import attempts
 from nexus.templates import memory
 from nexus.workers.membership import LEASE_SECONDS
 from tests.support.manifests import queue, template
@@ -59,7 +58,9 @@ class Machine:
         pipeline.context.webhook_prefixes = (receiver.prefix,)
         pipeline.context.periods = PERIODS
         pipeline.define(*MANIFESTS)
-        pipeline.add_shard("spare", SLOTS)
+        pipeline.add_shard(
+            "spare", SLOTS
+        ).starts_at_once = False  # As on a cluster, where a pod may not start.
         pipeline.database.write(lambda tx: tx.execute(sa.text("DELETE FROM leases")))
         self.random = random.Random(seed)
         self.workers = [Worker(self, "one"), Worker(self, "two")]
@@ -102,7 +103,7 @@ class Machine:
         self.check()
 
     def work(self):
-        """Nudges may be lost or repeated, so any duty may run at any time."""
+        """Notifications may be lost or repeated, so any controller may run at any time."""
         if idle := [worker for worker in self.workers if not worker.is_busy]:
             self.pipeline.clock.now += 0.5
             worker = self.random.choice(idle)
@@ -147,18 +148,25 @@ class Machine:
 
     def note_job(self, attempt, shard):
         """A shard that could not start one attempt of a run cannot start another."""
-        if attempt not in self.jobs_made and (
-            self.happens(0.08)
-            or any(each.run_id == attempt.run_id and self.jobs_made[each] is shard for each in self.blocked)
+        if (
+            attempt not in self.jobs_made
+            and not shard.starts_at_once
+            and (
+                self.happens(0.16)
+                or any(
+                    each.run_id == attempt.run_id and self.jobs_made[each] is shard for each in self.blocked
+                )
+            )
         ):
             self.blocked.add(attempt)
         self.jobs_made[attempt] = shard
 
     def fetch(self):
-        """What the route of the payload does for a process that asks for it."""
         if attempt := self._some(self._unblocked, self._job):
             run, earlier = self.pipeline.run(attempt.run_id), self.served.get(attempt.run_id, attempt)
-            if not run.stage.is_final and self.pipeline.database.write(attempts.note_sign_of_life, attempt):
+            with suppress(Forbidden):
+                serve_payload(self.pipeline.context, run, attempt)
+                assert not run.stage.is_final, "a run that had finished got its payload"
                 assert earlier == attempt or self._may_be_replaced(run, earlier), (
                     "a run that was to stay moved"
                 )
@@ -177,7 +185,7 @@ class Machine:
                 is_open = is_current and (before.attempt.state in LIVE or before.attempt.result_due_at)
                 assert is_open, "an attempt that had ended was heard"
             assert is_stored == (is_current and not before.stage.is_final), (
-                "a report lost to a verdict, or changed an outcome"
+                "a report lost to a Job's result, or changed an outcome"
             )
             if is_stored:
                 self.results[attempt] = result

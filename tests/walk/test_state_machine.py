@@ -8,11 +8,10 @@ from nexus.controllers import reconcile
 from nexus.dispatcher import moves
 from nexus.runs.jobs import JobResult
 from nexus.runtime import snapshots
-from nexus.service import reports
 from nexus.store import schema
-from nexus.store.queries import deliveries
+from nexus.store.queries import attempts, deliveries
 from nexus.store.queries.fleet import leases
-from nexus.store.transitions import attempts, endings, job_results, submissions
+from nexus.store.transitions import accept, finish, observe, report
 from tests.walk.walk import walk, walk_afresh
 
 SEEDS = range(30)
@@ -32,8 +31,8 @@ def test_the_invariants_hold_when_every_snapshot_is_reused_for_a_second(monkeypa
 
 def without_first_final_stage_wins(patch):
     unguarded = schema.runs.update().where(schema.runs.c.id.in_(sa.bindparam("ids", expanding=True)))
-    patch.setattr(endings, "_FINISH", unguarded.returning(*schema.runs.c))
-    patch.setattr(endings, "_ADD_RESULT", schema.results.insert().prefix_with("OR REPLACE"))
+    patch.setattr(finish, "_FINISH", unguarded.returning(*schema.runs.c))
+    patch.setattr(report, "_ADD_RESULT", schema.results.insert().prefix_with("OR REPLACE"))
 
 
 def without_the_lease_fence(patch):
@@ -41,15 +40,15 @@ def without_the_lease_fence(patch):
 
 
 def without_refusing_ended_attempts(patch):
-    patch.setattr(reports, "_require_may_report", lambda tx, each: attempts.lock(tx, [each.run_id])[each])
+    patch.setattr(attempts.Recorded, "may_report", True)
 
 
 def without_hearing_late_reports(patch):
     patch.setattr(attempts.Recorded, "may_report", property(lambda self: self.state in attempts.LIVE))
 
 
-def without_storing_verdicts(patch):
-    patch.setattr(job_results, "hold", lambda *_: None)
+def without_storing_job_results(patch):
+    patch.setattr(observe, "store_job_results", lambda *_: None)
 
 
 def without_quotas(patch):
@@ -69,9 +68,9 @@ def without_telling_evictions(patch):
     patch.setattr(reconcile, "_interpreted", as_success)
 
 
-def without_holding(patch):
-    row = submissions._row
-    patch.setattr(submissions, "_row", lambda run, *rest: row(structs.replace(run, after=()), *rest))
+def without_gates(patch):
+    row = accept._row
+    patch.setattr(accept, "_row", lambda run, *rest: row(structs.replace(run, after=()), *rest))
 
 
 def without_owing_webhooks(patch):
@@ -82,12 +81,12 @@ PLANTS = {
     without_first_final_stage_wins: "a final stage changed|changed an outcome",
     without_the_lease_fence: "without its lease",
     without_refusing_ended_attempts: "had ended was heard",
-    without_hearing_late_reports: "a report lost to a verdict",
-    without_storing_verdicts: "deleted before its outcome was stored|a report lost to a verdict",
+    without_hearing_late_reports: "a report lost to a Job's result",
+    without_storing_job_results: "deleted before its outcome was stored|a report lost to a Job's result",
     without_quotas: "over its limit",
     without_asking_the_template: "was to stay moved",
     without_telling_evictions: "explains a run's end",
-    without_holding: "was held got a shard",
+    without_gates: "was held got a shard",
     without_owing_webhooks: "the webhooks are not",
 }
 

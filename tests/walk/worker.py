@@ -10,7 +10,6 @@ from contextlib import closing, suppress
 from functools import partial
 
 from nexus.controllers.clean_up import clean_up
-from nexus.controllers.late_submission import take_over
 from nexus.controllers.launch import launch
 from nexus.controllers.logs import LogCollector
 from nexus.controllers.supervise import Supervisor
@@ -21,6 +20,7 @@ from nexus.maintenance.webhooks import WebhookSender
 from nexus.runs.stages import AttemptState
 from nexus.shards.protocol import ShardUnavailable, WatchUpdate
 from nexus.store.queries.fleet import leases
+from nexus.store.transitions.observe import take_over_launches
 from nexus.templates.labels import attempt_of
 from nexus.workers.membership import LEASE_SECONDS
 
@@ -89,12 +89,11 @@ class Worker:
             return [
                 GateController(context).step,
                 Scheduler(context).step,
-                partial(take_over, context),
                 partial(conclude, context),
                 partial(_send_webhooks, WebhookSender(context)),
             ]
         shard = FaultyShard(self.machine, name)
-        take_over(self.machine.pipeline.context.under(lease), name)
+        self.machine.pipeline.context.under(lease).write(take_over_launches, name)
         supervisor = Supervisor(context, shard)
         return [
             partial(launch, context, shard, InOrder),

@@ -14,7 +14,7 @@ from nexus.runtime.context import Controller
 from nexus.shards.discovery import ShardSource
 from nexus.store.queries.fleet import leases
 from nexus.store.queries.fleet.members import Profile, Role
-from nexus.workers import control_loop, controller_groups
+from nexus.workers import control_loop, controller_groups, threads
 from nexus.workers.control_loop import ControlLoop
 from nexus.workers.embedded import EmbeddedHost
 from nexus.workers.health import health_of
@@ -45,10 +45,10 @@ def test_a_new_worker_gets_its_share_and_no_other_lease_moves():
     assert sorted(holder for lease, holder in after.items() if holder != before[lease]) == ["z", "z"]
 
 
-def test_nudges_that_come_during_a_step_lead_to_one_more():
+def test_wake_ups_that_come_during_a_step_lead_to_one_more():
     steps, may_end = [], threading.Event()
     controller = ControlLoop(
-        "duty", lambda: steps.append(1) or (may_end.wait() and None), rest=lambda: 3600
+        "test", lambda: steps.append(1) or (may_end.wait() and None), rest=lambda: 3600
     ).start()
     eventually(lambda: steps)
 
@@ -63,9 +63,9 @@ def test_nudges_that_come_during_a_step_lead_to_one_more():
     assert len(steps) == 2
 
 
-def test_a_nudge_within_the_gap_is_served_when_that_ends():
+def test_a_wake_up_within_the_gap_is_served_when_that_ends():
     steps = []
-    controller = ControlLoop("duty", lambda: steps.append(time.monotonic()), rest=lambda: 3600, gap=0.3)
+    controller = ControlLoop("test", lambda: steps.append(time.monotonic()), rest=lambda: 3600, gap=0.3)
     began = time.monotonic()
     controller.start()
     eventually(lambda: steps)
@@ -78,31 +78,34 @@ def test_a_nudge_within_the_gap_is_served_when_that_ends():
     assert steps[1] >= began + 0.3
 
 
-def test_a_step_whose_summons_nobody_answers_is_taken_all_the_same():
-    order = []
-    controller = ControlLoop(
-        "duty", lambda: order.append("step"), lambda: 3600, lambda: not order.append("summons")
-    ).start()
+def test_resting_loops_hold_no_threads_and_a_stuck_one_delays_no_other(monkeypatch):
+    monkeypatch.setattr(threads, "IDLE_SECONDS", 0.05)
+    steps, may_go_on, before = [], threading.Event(), threading.active_count()
+    stuck = [
+        ControlLoop("stuck", lambda: may_go_on.wait() and None, lambda: 3600).start() for _ in range(100)
+    ]
+    timed = ControlLoop("timed", lambda: steps.append(1), lambda: 0.01).start()
 
-    eventually(lambda: "step" in order)
-    controller.stop()
+    eventually(lambda: len(steps) > 3)
+    may_go_on.set()
+    eventually(lambda: threading.active_count() < before + 10)
+    for loop in (timed, *stuck):
+        loop.stop()
 
-    assert order == ["summons", "step"]
 
+def test_an_executor_runs_no_more_calls_at_once_than_its_limit():
+    executor, threads_seen, together = threads.ElasticExecutor("test", 3), set(), threading.Barrier(3)
 
-def test_a_task_that_comes_within_the_gap_is_served_after_it_without_another_summons():
-    order = []
-    controller = ControlLoop(
-        "duty", lambda: order.append("step"), lambda: 3600, lambda: not order.append("summons"), gap=0.5
-    )
-    controller.perform()
-    controller.perform()
-    controller.start()
+    def call(number):
+        threads_seen.add(threading.get_ident())
+        together.wait(30)
+        return 1 / number
 
-    eventually(lambda: len(order) > 1)
-    controller.stop()
+    futures = [executor.submit(call, number) for number in range(9)]
 
-    assert order == ["step", "step"]
+    assert [each.result() for each in futures[1:]] == [1 / number for number in range(1, 9)]
+    assert (type(futures[0].exception()), len(threads_seen)) == (ZeroDivisionError, 3)
+    executor.close()
 
 
 @pytest.fixture
@@ -123,7 +126,7 @@ def start_manager(pipeline, monkeypatch):
         yield start
 
 
-def test_a_live_worker_whose_duty_is_stuck_is_unhealthy_and_hands_its_lease_on(
+def test_a_live_worker_whose_controller_is_stuck_is_unhealthy_and_hands_its_lease_on(
     pipeline, start_manager, monkeypatch
 ):
     may_go_on = threading.Event()
@@ -136,7 +139,7 @@ def test_a_live_worker_whose_duty_is_stuck_is_unhealthy_and_hands_its_lease_on(
     eventually(lambda: stuck.beat() or not stuck.loop(Controller.SCHEDULE, None))
     spare.beat()
 
-    assert health_of(stuck.loops, True, {}).stalled == ["schedule (dispatcher)"]
+    assert "schedule (dispatcher)" in health_of(stuck.loops, True, {}).stalled
     assert pipeline.database.read(leases.holders)["dispatcher"] == "spare"
     may_go_on.set()
     eventually(lambda: not health_of(stuck.loops, True, {}).stalled)

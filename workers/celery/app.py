@@ -1,7 +1,7 @@
 """The Celery app and its tasks.
 
-A message says only that a duty has work, and goes to the queue of the worker that holds the duty's
-lease. The work itself is in the database, so nothing is acknowledged late, delayed or retried.
+A message says only that a controller has work, and goes to the queue of the worker that holds the
+controller's lease. The work is in the database, so nothing is acknowledged late, delayed or retried.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from nexus.runtime.context import Controller
 SOCKET_SECONDS = 2
 QUEUE_SECONDS = 60  # A dead worker's queue goes by itself.
 PING = "nexus.ping"
-# Supervision, the survey and sync have no task: they follow watches.
+# The controllers that follow a watch have no task.
 TASKS = {
     Controller.SCHEDULE: "nexus.schedule",
     Controller.LAUNCH: "nexus.launch_and_commit",

@@ -1,4 +1,8 @@
-"""The Celery host: inside `nexus worker`, a nudge arrives as a task, which takes the duty's next step."""
+"""The Celery host, inside `nexus worker`.
+
+A notification from another process arrives as a task, which takes the controller's next step. One for a
+controller of this process wakes its loop directly.
+"""
 
 import threading
 import time
@@ -8,7 +12,7 @@ import structlog
 from celery.worker import state
 
 from nexus.runtime.context import Controller
-from nexus.workers.celery.app import TASKS, queue_of, register_tasks
+from nexus.workers.celery.app import queue_of, register_tasks
 from nexus.workers.celery.notifier import RedisNotifier
 from nexus.workers.control_loop import REST_SECONDS, ControlLoop
 from nexus.workers.lease_manager import LeaseManager
@@ -16,7 +20,7 @@ from nexus.workers.membership import BEAT_SECONDS
 
 log = structlog.get_logger()
 
-# Threads are made as they are needed, and a duty uses one at most.
+# Threads are made as they are needed, and a controller uses one at most.
 MAX_TASKS = 512
 DEAF_SECONDS = 3 * BEAT_SECONDS
 DEAF_REST_SECONDS = 0.25
@@ -24,7 +28,7 @@ STOP_SECONDS = 2
 
 
 class CeleryHost:
-    """It pings itself through Redis. While no ping arrives, its duties poll the database instead."""
+    """The host pings itself through Redis. While no ping arrives, it polls the database more often."""
 
     def __init__(self, notifier: RedisNotifier, installation: str, name: str) -> None:
         self.lease_manager: LeaseManager | None = None
@@ -43,13 +47,8 @@ class CeleryHost:
     def rest_seconds(self) -> float:
         return REST_SECONDS if self.hears_notifications else DEAF_REST_SECONDS
 
-    def summon(self, controller: Controller, shard: str | None) -> bool:
-        if is_sent := controller in TASKS and self.hears_notifications:
-            self._notifier.notify(controller, shard)
-        return is_sent
-
     def notify(self, controller: Controller, shard: str | None = None) -> None:
-        if not self.hears_notifications and (loop := self._loop_of(controller, shard)):
+        if loop := self._loop_of(controller, shard):
             loop.wake()
         else:
             self._notifier.notify(controller, shard)
@@ -89,7 +88,7 @@ class CeleryHost:
 
     def _perform(self, controller: Controller, shard: str | None) -> None:
         self._notifier.note_receipt(controller, shard)
-        # Without one the lease has moved on, and its new holder has begun.
+        # If there is no such loop, the lease has moved on, and its new holder has begun.
         if loop := self._loop_of(controller, shard):
             loop.perform()
 

@@ -1,4 +1,4 @@
-"""Signals between processes: nudges as Celery messages, and finished runs on a Redis channel."""
+"""Notifications between processes: Celery messages for controllers, and a Redis channel for finished runs."""
 
 import threading
 import time
@@ -56,7 +56,7 @@ def _client_of(redis_url: str) -> redis.Redis:
 
 
 class RedisNotifier:
-    """A caller only leaves a note. A thread of our own sends it, or drops it if Redis is down."""
+    """A caller never waits for Redis. Another thread sends the notification, or drops it in an outage."""
 
     def __init__(self, redis_url: str, database: Database, installation: str) -> None:
         self.app = make_app(redis_url)
@@ -102,7 +102,7 @@ class RedisNotifier:
         self._sender.wake()
 
     def note_receipt(self, controller: Controller, shard: str | None) -> None:
-        """Call before the duty's step, so that a nudge which is held back is one that the step serves."""
+        """Call this before the controller's step, so that the step serves any dropped notification."""
         try:
             self._redis.delete(self._key_of(controller, shard))
         except _OUTAGES as error:
@@ -132,7 +132,7 @@ class RedisNotifier:
                 self._redis.publish(self._channel, " ".join(finished))
             for controller, shard in notifications:
                 holder = self._holder_of(shard)
-                # One message in the queue serves all processes' nudges. The key lapses in case it is lost.
+                # One queued message serves all notifications. The key expires, in case that message is lost.
                 if holder and self._redis.set(
                     self._key_of(controller, shard), 1, nx=True, ex=int(REST_SECONDS)
                 ):
@@ -178,7 +178,7 @@ class RedisNotifier:
         return self._holders.get(lease)
 
     def _key_of(self, controller: Controller, shard: str | None) -> str:
-        return f"nexus:{self._installation}:nudged:{controller}:{shard or ''}"
+        return f"nexus:{self._installation}:notified:{controller}:{shard or ''}"
 
     def _note_outage(self, error: Exception) -> None:
         if self._failed_at is None:

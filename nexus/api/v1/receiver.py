@@ -25,13 +25,12 @@ from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.runs import outcomes
 from nexus.service.links import result_link
 from nexus.service.permissions import require_reporting
-from nexus.service.reports import attempt_has_ended, receive_outcome, receive_result
-from nexus.store.objects import CHUNK_BYTES
-from nexus.store.queries import dependencies, runs
+from nexus.service.reports import receive_outcome, receive_result, serve_upstreams
 
 router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
 
 _MEDIA_TYPE = re.compile(r"(?=.{,255}\Z)[\w.+-]+/[\w.+-]+(?: ?;[ -~]*)?", re.ASCII)
+_MAX_BYTES_IN_MEMORY = 1 << 20
 _CURL_DEFAULT_TYPE = "application/x-www-form-urlencoded"
 
 
@@ -92,7 +91,7 @@ async def store_result(request: Request, token: str) -> Response:
     if content_type == _CURL_DEFAULT_TYPE or not _MEDIA_TYPE.fullmatch(content_type):
         content_type = "application/octet-stream"
     try:
-        with Upload(services.bodies, request) as upload, SpooledTemporaryFile(CHUNK_BYTES) as body:
+        with Upload(services.bodies, request) as upload, SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY) as body:
             await upload.copy_to(body.write)
             body.seek(0)
             stored = await asyncio.to_thread(
@@ -109,11 +108,7 @@ def list_upstreams(request: Request, token: str) -> Response:
     """The runs that this one was to start after, in the order given, with their results' addresses."""
     context = services_of(request).context
     attempt = context.credentials.attempt_of_token(token)
-    if not services_of(request).find_run(attempt.run_id).is_live(attempt):
-        raise attempt_has_ended(attempt)
-    run_ids = context.database.read(dependencies.upstreams_of, attempt.run_id)
-    by_id = context.database.read(runs.get_many, run_ids)
-    found = (by_id[run_id] for run_id in run_ids if run_id in by_id)
+    found = serve_upstreams(context, services_of(request).find_run(attempt.run_id), attempt)
     return json_response(
         [Upstream(run.id, run.algorithm, run.has_stored_result, result_link(context, run)) for run in found]
     )

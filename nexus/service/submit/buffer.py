@@ -1,6 +1,6 @@
-"""Group commit: the submissions that arrive during one commit share the next.
+"""The buffer carries submissions from the event loop to the writer, in batches.
 
-Nothing waits for a batch to fill, and nobody is answered before their run is on disk. The writer
+Nothing waits for a batch to fill, and nobody is answered before their run is on disk. The buffer's thread
 takes its next batch by itself, so that it commits while the event loop answers the last one.
 """
 
@@ -17,10 +17,11 @@ import structlog
 from nexus import metrics
 from nexus.errors import Unavailable
 from nexus.runtime.context import Context, Controller
-from nexus.store.transitions.submissions import MAX_BATCH, NewRun, RunWriter
+from nexus.store.transitions.accept import Acceptor, NewRun, as_refusal
 
 log = structlog.get_logger()
 
+MAX_BATCH = 256
 # Large batches mean a flood, and a scheduling round after each would find the same full shards.
 NOTIFY_GAP_SECONDS_PER_RUN = 0.003
 
@@ -41,8 +42,8 @@ class Buffer:
         self._queue: SimpleQueue[_Entry | None] = SimpleQueue()
         self._is_notification_due = False
         self._notified_at = 0.0
-        self._writer = threading.Thread(target=self._write, name="buffer", daemon=True)
-        self._writer.start()
+        self._thread = threading.Thread(target=self._write, name="buffer", daemon=True)
+        self._thread.start()
 
     def add(self, run: NewRun) -> asyncio.Future[str]:
         """Resolves to the id for the caller: the run's own, or the one that its idempotency key has."""
@@ -55,13 +56,13 @@ class Buffer:
 
     def close(self) -> None:
         self._queue.put(None)
-        self._writer.join()
+        self._thread.join()
 
     def _write(self) -> None:
-        writer = RunWriter(self._context.database)
+        accept = Acceptor().operation
         while first := self._queue.get():
             entries = [first, *self._take(MAX_BATCH - 1)]
-            answers = writer.store([run for run, _ in entries])
+            answers = self._context.writer.write_each(accept, [run for run, _ in entries])
             note_accepted(self._context, [run for run, _ in entries], answers)
             if isinstance(outage := answers[-1], Unavailable):
                 behind = self._take(self._capacity)  # They would each wait out the same outage in turn.
@@ -83,7 +84,7 @@ class Buffer:
             if isinstance(answer, str):
                 stored.set_result(answer)
             else:
-                stored.set_exception(answer)
+                stored.set_exception(as_refusal(answer, "run"))
         if not self._is_notification_due:
             self._is_notification_due = True
             gap = NOTIFY_GAP_SECONDS_PER_RUN * min(len(entries), MAX_BATCH)
@@ -96,7 +97,6 @@ class Buffer:
 
 def note_accepted(context: Context, offered: Sequence[NewRun], answers: Sequence[object]) -> None:
     stored = [run for run, answer in zip(offered, answers, strict=True) if answer == run.id]
-    context.announce_arrival(stored)
     now = context.database.clock()
     metrics.note_durations(metrics.Step.BUFFER, [now - run.received_at for run in stored])
     for queue, count in Counter(run.queue for run in stored).items():

@@ -17,7 +17,7 @@ from nexus.service.submit.buffer import Buffer, BufferFull, note_accepted
 from nexus.service.submit.preparation import Preparer, Submission, require_right
 from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.store.objects import discard
-from nexus.store.transitions.submissions import Idempotency, NewRun, earlier_submissions, store_all
+from nexus.store.transitions.accept import Idempotency, NewRun, as_refusal, earlier_submissions, store_all
 
 __all__ = ["Batch", "Intake", "Submission"]
 
@@ -86,7 +86,7 @@ class Intake:
         prepared: list[NewRun] = []
         try:
             self._prepare_all(batch, keys, self.preparer(caller, spawner), caller, prepared)
-            answers = [] if batch.check_only else store_all(self._context.database, prepared)
+            answers = [] if batch.check_only else self._store_all(prepared)
         except InvalidRequest:  # After any other failure the runs may exist, and need their objects.
             self.drop_objects(prepared)
             raise
@@ -103,6 +103,12 @@ class Intake:
         for run in unstored:
             if run.payload.key:
                 discard(self._context.objects, run.payload.key)
+
+    def _store_all(self, prepared: Sequence[NewRun]) -> list[str]:
+        try:
+            return self._context.write(store_all, prepared)
+        except Exception as error:
+            raise as_refusal(error, "batch") from error.__cause__
 
     def _prepare_all(
         self,

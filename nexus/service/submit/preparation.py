@@ -24,7 +24,7 @@ from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES
 from nexus.store.queries import recommendations, runs
 from nexus.store.queries.memos import Memo
 from nexus.store.queries.short_ids import full_run_id
-from nexus.store.transitions.submissions import Idempotency, NewRun
+from nexus.store.transitions.accept import Idempotency, NewRun
 from nexus.templates.configuration import Configuration
 from nexus.templates.models import DEFAULT_QUEUE
 

@@ -15,9 +15,9 @@ from nexus.kube.cluster import ClusterError
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
 from nexus.service.submit.local_files import file_versions
-from nexus.store.queries import memos
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet import sync_statuses
+from nexus.store.transitions.edit import withdraw_memos_without
 from nexus.sync.rules.digests import digest_object
 from nexus.sync.rules.statuses import PENDING, State, SyncStatus
 from nexus.templates.configuration import Configuration
@@ -85,7 +85,7 @@ def withdraw_outdated_memos(context: Context, shard: ShardTerms, launching: Sequ
             log.exception("sources_unreadable", run=run_ids[0])
             part = _key_part("unreadable", {})
         if part:
-            context.write(memos.withdraw_unless_key_has, run_ids, part)
+            context.write(withdraw_memos_without, run_ids, part)
 
 
 def _key_part_on(context: Context, shard: ShardTerms, configuration: Configuration) -> str | None:

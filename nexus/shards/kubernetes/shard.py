@@ -50,6 +50,7 @@ class KubernetesShard:
     def __init__(self, terms: ShardTerms, cluster: Cluster, namespace: str, installation: str) -> None:
         self.terms = terms
         self.calls_per_second = cluster.calls_per_second
+        self.starts_at_once = False
         self.object_cache = ObjectCache(cluster, namespace)
         self._cluster = cluster
         self._namespace = namespace

@@ -64,6 +64,7 @@ class _Status(msgspec.Struct):
 
 class LocalShard:
     object_cache = None
+    starts_at_once = True
     calls_per_second = math.inf
 
     def __init__(

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.access.webhooks import parse_address
+from nexus.runs.events import EventKind
 from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction
 from nexus.store.queries import history
@@ -59,4 +60,6 @@ def settle(tx: Transaction, receipts: list[Receipt]) -> None:
             tx.execute(deliveries.delete().where(is_it))
         else:
             tx.execute(deliveries.update().where(is_it).values(due_at=tx.now + receipt.retry_in))
-    history.append_each(tx, {each.delivery.run_id: each.message for each in receipts if each.message})
+    history.append_each(
+        tx, EventKind.WEBHOOK, {each.delivery.run_id: each.message for each in receipts if each.message}
+    )

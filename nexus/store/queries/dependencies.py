@@ -1,12 +1,10 @@
 """Which runs are to start after which, and how each of those stands."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 
 import sqlalchemy as sa
 
-from nexus.runs.stages import Stage
-from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import dependencies, runs
 
@@ -19,34 +17,8 @@ class DependencyState(IntEnum):
     MET = 2
 
 
-def add(tx: Transaction, upstreams_by_run: Mapping[str, Sequence[str]]) -> None:
-    """Marking an upstream run locks it. So either we see its end, or its end sees the mark and these rows."""
-    upstream_ids = sorted({run_id for each in upstreams_by_run.values() for run_id in each})
-    mark = runs.update().values(has_dependents=True).returning(runs.c.id, runs.c.stage, runs.c.dry_run)
-    standings = {
-        run_id: DependencyState.BROKEN if is_dry_run else _standing(Stage(stage))  # A dry run did no work.
-        for chunk in in_chunks(upstream_ids)
-        for run_id, stage, is_dry_run in tx.execute(mark.where(runs.c.id.in_(chunk)))
-    }
-    rows = [
-        (run_id, position, upstream_id, int(standings.get(upstream_id, DependencyState.BROKEN)))
-        for run_id, upstreams in upstreams_by_run.items()
-        for position, upstream_id in enumerate(upstreams)
-    ]
-    insert_new(tx, dependencies, ("run_id", "position", "upstream_id", "standing"), rows)
-
-
-def note_end(tx: Transaction, upstream_ids: Sequence[str], stage: Stage) -> None:
-    """Puts their dependents up for review."""
-    for chunk in in_chunks(upstream_ids):
-        on_these = dependencies.c.upstream_id.in_(chunk)
-        tx.execute(dependencies.update().where(on_these).values(standing=int(_standing(stage))))
-        is_dependent = runs.c.id.in_(sa.select(dependencies.c.run_id).where(on_these))
-        tx.execute(runs.update().where(is_dependent, runs.c.finished_at.is_(None)).values(review_at=tx.now))
-
-
 def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, tuple[str, DependencyState]]:
-    """For each run that has one: a dependency that is broken or, failing that, one that is pending."""
+    """Return, for each run that has one, a broken dependency or else a pending one."""
     worst = (
         sa.select(dependencies.c.position)
         .where(dependencies.c.run_id == runs.c.id, dependencies.c.standing < int(DependencyState.MET))
@@ -67,7 +39,7 @@ def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, tuple[str, D
 
 
 def downstream_of(tx: Transaction, run_ids: Sequence[str], limit: int) -> list[tuple[str, str]]:
-    """The unfinished runs that wait for these, directly or not, nearest first, with their upstreams."""
+    """Return the unfinished runs that wait for these, directly or not, each with the run it comes after."""
     if not run_ids:
         return []
     waiting = sa.select(dependencies.c.run_id, dependencies.c.upstream_id).join_from(
@@ -88,7 +60,15 @@ def count_of(tx: Transaction, run_id: str) -> int:
     return tx.execute(last).scalar() or 0
 
 
-def _standing(stage: Stage) -> DependencyState:
-    if not stage.is_final:
-        return DependencyState.PENDING
-    return DependencyState.MET if stage is Stage.COMPLETED else DependencyState.BROKEN
+def latest_upstreams(tx: Transaction, run_ids: Sequence[str]) -> dict[str, list[str]]:
+    """Return the runs that each of these came after. A run that was retried is replaced by its last retry."""
+    upstreams = {run_id: upstreams_of(tx, run_id) for run_id in run_ids}
+    latest = {each: each for listed in upstreams.values() for each in listed}
+    query = sa.select(runs.c.id, runs.c.retried_by).where(runs.c.retried_by.is_not(None))
+    while later := {
+        row.id: row.retried_by
+        for chunk in in_chunks(list(latest.values()))
+        for row in tx.execute(query.where(runs.c.id.in_(chunk)))
+    }:
+        latest = {first: later.get(last, last) for first, last in latest.items()}
+    return {run_id: [latest[each] for each in listed] for run_id, listed in upstreams.items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from nexus.runs.events import EventKind
 from nexus.runs.records import Event
 from nexus.runs.stages import Stage
 from nexus.store.database import Transaction, in_chunks
@@ -43,7 +44,9 @@ _TRANSACTION_ID = sa.func.greatest(
 )
 
 
-def append(tx: Transaction, run_ids: Sequence[str], message: str, *, unless_finished: bool = False) -> None:
+def append(
+    tx: Transaction, kind: EventKind, run_ids: Sequence[str], message: str, *, unless_finished: bool = False
+) -> None:
     """Record `message` with the stage that each run now has.
 
     News of a Job can arrive after the algorithm's own report; `unless_finished` keeps it from
@@ -52,14 +55,15 @@ def append(tx: Transaction, run_ids: Sequence[str], message: str, *, unless_fini
     for chunk in in_chunks(run_ids):
         tx.execute(
             _append_statement(tx.is_postgresql, unless_finished),
-            {"ids": chunk, "now": tx.now, "text": message},
+            {"ids": chunk, "now": tx.now, "of_kind": kind.value, "text": message},
         )
 
 
-def append_each(tx: Transaction, message_by_run: Mapping[str, str]) -> None:
+def append_each(tx: Transaction, kind: EventKind, message_by_run: Mapping[str, str]) -> None:
     if message_by_run:
-        rows = [{"of_run": run_id, "now": tx.now, "text": text} for run_id, text in message_by_run.items()]
-        tx.execute(_insert(tx.is_postgresql, runs.c.id == sa.bindparam("of_run")), rows)
+        shared = {"now": tx.now, "of_kind": kind.value}
+        rows = [shared | {"of_run": run_id, "text": text} for run_id, text in message_by_run.items()]
+        tx.execute(_append_each_statement(tx.is_postgresql), rows)
 
 
 def of_run(tx: Transaction, run_id: str) -> list[Event]:
@@ -67,7 +71,7 @@ def of_run(tx: Transaction, run_id: str) -> list[Event]:
 
 
 def after(tx: Transaction, cursor: Cursor, limit: int) -> tuple[list[Event], Cursor]:
-    """The next events of all runs, and the cursor to go on from. None is ever skipped.
+    """Return the next events of all runs, and the cursor to go on from. None is ever skipped.
 
     PostgreSQL hands out ids before commit, so a low id can appear after a high one was read. Events
     are therefore ordered by transaction, and held back until every older transaction has ended.
@@ -82,21 +86,21 @@ def after(tx: Transaction, cursor: Cursor, limit: int) -> tuple[list[Event], Cur
 
 
 def head(tx: Transaction) -> Cursor:
-    """No event will ever be added before this."""
+    """Return a cursor before which no event will ever be added."""
     if tx.is_postgresql:
         return tx.execute(sa.select(_OLDEST_OPEN)).scalar_one(), 0
     return 0, tx.execute(sa.select(sa.func.max(history.c.id))).scalar() or 0
 
 
 def is_from_future(tx: Transaction, cursor: Cursor) -> bool:
-    """Whether a reader got this cursor before the database was restored to an earlier time."""
+    """Return whether a reader got this cursor before the database was restored to an earlier time."""
     if tx.is_postgresql:
         return bool(cursor[0] > tx.execute(sa.select(_AFTER_LAST_COMMIT)).scalar_one())
     return cursor > head(tx)
 
 
 def is_from_other_server(tx: Transaction) -> bool:
-    """Whether stored events lie ahead of this server's transaction ids, as after `pg_restore`."""
+    """Return whether stored events lie ahead of this server's transaction ids, as after `pg_restore`."""
     return tx.is_postgresql and bool(tx.execute(_IS_AHEAD).scalar())
 
 
@@ -130,12 +134,20 @@ def _append_statement(is_postgresql: bool, unless_finished: bool) -> sa.Insert:
     return _insert(is_postgresql, is_listed & runs.c.finished_at.is_(None) if unless_finished else is_listed)
 
 
+@cache
+def _append_each_statement(is_postgresql: bool) -> sa.Insert:
+    return _insert(is_postgresql, runs.c.id == sa.bindparam("of_run"))
+
+
 def _insert(is_postgresql: bool, condition: sa.ColumnElement[bool]) -> sa.Insert:
     changed = sa.select(
         _TRANSACTION_ID if is_postgresql else sa.literal_column("NULL", sa.BigInteger),
         runs.c.seq,
         sa.bindparam("now", type_=sa.Double),
         runs.c.stage,
+        sa.bindparam("of_kind", type_=sa.Text),
         sa.bindparam("text", type_=history.c.message.type),
     ).where(condition)
-    return history.insert().from_select(["transaction_id", "run_seq", "at", "stage", "message"], changed)
+    return history.insert().from_select(
+        ["transaction_id", "run_seq", "at", "stage", "kind", "message"], changed
+    )

@@ -4,7 +4,7 @@ A piece is addressed by its byte offset in the attempt's whole output, so a read
 """
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -13,14 +13,13 @@ from nexus.runs.logs import MAX_PIECE_BYTES, LogLimit
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import NOT_STARTED, AttemptState
 from nexus.store.database import Transaction, in_chunks
+from nexus.store.queries.attempts import IS_ATTEMPT, key_of
 from nexus.store.schema import attempts, log_pieces, runs
-from nexus.store.transitions.attempts import IS_ATTEMPT, change, key_of
 
 PIECES_PER_READ = 2  # A reader that has stopped holds these in memory.
 
 _RUN_SEQ = sa.select(runs.c.seq).where(runs.c.id == sa.bindparam("of_run")).scalar_subquery()
 _OF_ATTEMPT = (log_pieces.c.run_seq == _RUN_SEQ) & (log_pieces.c.number == sa.bindparam("of_number"))
-_CHANGE = attempts.update().where(IS_ATTEMPT)
 _UNFINISHED = (
     sa.select(runs.c.id, *attempts.c["number", "job_uid", "state", "started_at", "failures"])
     .join_from(attempts, runs)
@@ -77,7 +76,7 @@ class Piece(Struct, frozen=True):
         return cls(starts_at, starts_at + len(text), zlib.compress(text, level=1))
 
     def text(self) -> bytes | None:
-        """None if the stored bytes are damaged."""
+        """Return None if the stored bytes are damaged."""
         try:
             return zlib.decompress(self.body)
         except zlib.error:
@@ -132,13 +131,6 @@ def add(tx: Transaction, additions: Sequence[Addition], limit: LogLimit) -> None
     for each in additions:
         if each.pieces and (length := each.pieces[-1].ends_at) > limit.size:
             tx.execute(_TRIM, key_of(each.attempt) | {"head": limit.head, "tail_at": length - limit.tail})
-    change(tx, _CHANGE, [each.attempt for each in additions if each.is_last], needs_log=False, log_tail=None)
-
-
-def keep_last_lines(tx: Transaction, last_lines: Mapping[AttemptId, str]) -> None:
-    """Keep what a failed pod's status quotes of its log, in case the pod goes before the log is read."""
-    if last_lines:
-        tx.execute(_CHANGE, [key_of(attempt) | {"log_tail": text} for attempt, text in last_lines.items()])
 
 
 def progress(tx: Transaction, attempt: AttemptId) -> Progress | None:
@@ -152,7 +144,7 @@ def pieces_after(tx: Transaction, attempt: AttemptId, position: int) -> list[Pie
 
 
 def not_stored_whole(tx: Transaction, run_ids: Sequence[str]) -> set[AttemptId]:
-    """The attempts of these runs whose log is still being stored, or is stored only as its last lines."""
+    """Return these runs' attempts whose log is still being stored, or is stored only as its last lines."""
     query = sa.select(runs.c.id, attempts.c.number).join_from(runs, attempts)
     query = query.where(attempts.c.needs_log | attempts.c.log_tail.is_not(None))
     return {

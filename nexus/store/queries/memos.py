@@ -1,6 +1,6 @@
 """Finding the result that a new run may reuse."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -47,9 +47,3 @@ def recall(tx: Transaction, memo_by_run: Mapping[str, Memo]) -> dict[str, Earlie
         for run_id, (key, since) in asking.items()
         if key in latest and latest[key].finished_at >= since
     }
-
-
-def withdraw_unless_key_has(tx: Transaction, run_ids: Sequence[str], part: str) -> None:
-    """Without a key, a run's result is offered to no later run."""
-    is_outdated = ~runs.c.memo_key.contains(part)
-    tx.execute(runs.update().where(runs.c.id.in_(run_ids), is_outdated).values(memo_key=None))

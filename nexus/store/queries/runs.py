@@ -1,4 +1,4 @@
-"""Reading runs, and the edits that are not transitions."""
+"""Reading runs, with their payloads and results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from nexus.runs.filters import RunFilter
 from nexus.runs.records import Attempt, AttemptId, Blob, Parent, RetryBudget, Run
 from nexus.runs.stages import AttemptState, Stage
 from nexus.store.database import Transaction, in_chunks, unindexed
-from nexus.store.queries import history, lineage
+from nexus.store.queries import lineage
 from nexus.store.schema import IS_IN_NAMED_QUEUE, attempts, configurations, results, runs
 from nexus.templates.models import DEFAULT_QUEUE
 
@@ -112,29 +112,6 @@ def attempts_of(tx: Transaction, run: Run) -> list[Attempt]:
         Attempt(AttemptId(run.id, number), shard, AttemptState(state), *rest)
         for number, shard, state, *rest in rows
     ]
-
-
-def retag(tx: Transaction, run_id: str, tag: str | None) -> None:
-    change = runs.update().where(runs.c.id == run_id, runs.c.tag.is_distinct_from(tag))
-    if tx.execute(change.values(tag=tag, modified_at=tx.now)).rowcount:
-        history.append(tx, [run_id], f"The tag was set to {tag!r}." if tag else "The tag was removed.")
-
-
-def reprioritise(tx: Transaction, run_id: str, priority: int) -> bool:
-    """False if it no longer waits in its queue."""
-    change = runs.update().where(
-        runs.c.id == run_id, runs.c.lane.is_not(None) | runs.c.gated_lane.is_not(None)
-    )
-    is_waiting = bool(tx.execute(change.values(rank=-priority, modified_at=tx.now)).rowcount)
-    if is_waiting:
-        history.append(tx, [run_id], f"Its priority was set to {priority}.")
-    return is_waiting
-
-
-def back_in_line(lane: str) -> dict[str, Any]:
-    """The values that put a run back in its queue or, if it is held since a restore, beside it."""
-    is_held = runs.c.restored_at.is_not(None)
-    return {"lane": sa.case((~is_held, lane)), "gated_lane": sa.case((is_held, lane))}
 
 
 def retry_budget_of(retries: int | None, seconds: int | None) -> RetryBudget | None:

@@ -95,13 +95,8 @@ def start_or_resume(tx: Transaction, wanted: Sweep, start: SweepStart) -> Sweep:
         is_a_rivals = sweep and sweep.id != wanted.id and sweep != earlier
         if sweep is None or (is_a_rivals and not _is_resumed(tx, sweep, start)):
             raise Unavailable("The same sweep is being started afresh by another request.")
-    if sweep.owner != wanted.owner:
-        return sweep
-    if not start.is_by_run:
+    if sweep.owner == wanted.owner and not start.is_by_run:
         tx.execute(sweeps.update().where(sweeps.c.id == sweep.id).values(requested_at=tx.now))
-    if wanted.max_parallel not in (None, sweep.max_parallel):
-        _throttle(tx, sweep.id, wanted.max_parallel)
-        return structs.replace(sweep, max_parallel=wanted.max_parallel)
     return sweep
 
 
@@ -211,17 +206,6 @@ def is_readable_by(reader: Caller) -> sa.ColumnElement[bool]:
         runs.c.sweep_id == sweeps.c.id, is_visible_to(reader, is_narrowed=True)
     )
     return (sweeps.c.owner == reader.title) | has_visible_run
-
-
-def _throttle(tx: Transaction, sweep_id: str, limit: int | None) -> None:
-    """Its runs that are still in their queue go back to wait for a slot. Those with a shard fill one."""
-    tx.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(max_parallel=limit))
-    let_in = runs.update().where(
-        runs.c.sweep_id == sweep_id, runs.c.finished_at.is_(None), runs.c.gated_lane.is_(None)
-    )
-    back = {"gated_lane": runs.c.lane, "lane": None, "awaits_slot_of": sweep_id, "start_by": None}
-    tx.execute(let_in.where(runs.c.attempt.is_(None)).values(**back, has_slot_of=None))
-    tx.execute(let_in.values(has_slot_of=sweep_id))
 
 
 def _first(tx: Transaction, query: sa.Executable) -> Sweep | None:

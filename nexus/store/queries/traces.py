@@ -1,25 +1,25 @@
-"""What past runs asked for, and when: all that it takes to play them again."""
+"""Trace records: what past runs asked for and when, from which the simulator can replay them."""
 
 import sqlalchemy as sa
 from msgspec import Struct
 
+from nexus.runs.events import EventKind
 from nexus.runs.records import AttemptId
 from nexus.store.database import Transaction
 from nexus.store.schema import attempts, history, runs
-from nexus.store.transitions.gates import GIVEN_A_SLOT, LET_IN
 
 PAGE = 1000
 
-_LET_IN_AT = (
+_UNGATED_AT = (
     sa.select(sa.func.max(history.c.at))
-    .where(history.c.run_seq == runs.c.seq, history.c.message.in_((LET_IN, GIVEN_A_SLOT)))
+    .where(history.c.run_seq == runs.c.seq, history.c.kind == EventKind.UNGATED)
     .scalar_subquery()
 )
 _RECORDS = (
     sa.select(
         *runs.c["id", "rank", "configuration_id"],
         *attempts.c["number", "queue", "requests", "assigned_at", "started_at", "ended_at"],
-        sa.func.coalesce(_LET_IN_AT, runs.c.received_at).label("queued_at"),
+        sa.func.coalesce(_UNGATED_AT, runs.c.received_at).label("queued_at"),
         sa.func.coalesce(runs.c.parent_id, runs.c.spawned_by).label("parent"),
     )
     .join_from(attempts, runs)
@@ -46,7 +46,7 @@ class TraceRecord(Struct):
 def page(
     tx: Transaction, after_seq: int, last_seq: int, since: float
 ) -> tuple[list[TraceRecord], int | None]:
-    """Those of the next runs, and the `seq` to go on from."""
+    """Return the records of the next runs, and the `seq` to go on from."""
     is_ahead = (runs.c.seq > after_seq) & (runs.c.seq <= last_seq)
     seqs = tx.execute(sa.select(runs.c.seq).where(is_ahead).order_by(runs.c.seq).limit(PAGE)).scalars().all()
     if not seqs:

@@ -1,7 +1,6 @@
-"""The queue: reading the heads of its lanes, and turning waiting runs into attempts."""
+"""Reading the runs that wait in queues, lane by lane."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 
 import msgspec
@@ -9,18 +8,14 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.access.rights import Caller
-from nexus.admission.assigner import Assignment, Explanation
+from nexus.admission.assigner import Explanation
 from nexus.admission.lanes import Lane, Waiting, parse_lane
-from nexus.metrics import Step
 from nexus.runs.records import AttemptId, Run
-from nexus.runs.stages import AttemptState
 from nexus.store.database import Transaction
-from nexus.store.queries import history
+from nexus.store.queries.attempts import IS_ATTEMPT, key_of
 from nexus.store.queries.runs import is_visible_to
+from nexus.store.queries.work.moves import PARENT_SHARD
 from nexus.store.schema import attempts, runs
-from nexus.store.transitions import telemetry
-from nexus.store.transitions.attempts import IS_ATTEMPT, key_of
-from nexus.store.transitions.placed import PARENT_SHARD
 
 MAX_POSITION = 100_000
 MAX_RECENT_STARTS = 200
@@ -57,19 +52,6 @@ _FIRST_PAGES = (
     sa.select(_keys.c.key, _of_key).join_from(_keys, _of_key, sa.true()).order_by(*_of_key.c["rank", "seq"])
 )
 _AHEAD = _HEAD.with_only_columns(runs.c.seq).where(_PLACE < _GIVEN_PLACE)
-_LOCK_CONFIGURATIONS = (
-    sa.select(runs.c.seq, runs.c.configuration_id)
-    .where(runs.c.seq.in_(sa.bindparam("seqs", expanding=True)))
-    .order_by(runs.c.seq)
-    .with_for_update(key_share=True)
-)
-_LEAVE_LANE = (
-    runs.update()
-    .where(runs.c.seq.in_(sa.bindparam("seqs", expanding=True)), runs.c.lane.is_not(None))
-    .values(lane=None, attempt=sa.func.coalesce(runs.c.attempt, 0) + 1, modified_at=sa.bindparam("now"))
-    .returning(runs.c.seq, runs.c.id, runs.c.attempt, runs.c.received_at)
-)
-_OPEN = attempts.insert().values(state=AttemptState.ASSIGNED)
 
 
 class Entry(Struct, frozen=True):
@@ -106,7 +88,7 @@ def next_page(tx: Transaction, lane: Lane, count: int, after: Waiting) -> list[E
 
 
 def position(tx: Transaction, run: Run, reader: Caller | None = None) -> int:
-    """In its queue from 1, or among the runs there that the reader may read. It stops past `MAX_POSITION`."""
+    """Return the run's place in its queue, from 1 to about `MAX_POSITION`, among runs the reader may see."""
     counted = _AHEAD.where(is_visible_to(reader, is_narrowed=True)) if reader else _AHEAD
     query = sa.select(sa.func.count()).select_from(counted.subquery())
     ahead = 0
@@ -120,7 +102,7 @@ def position(tx: Transaction, run: Run, reader: Caller | None = None) -> int:
 
 
 def recent_starts(tx: Transaction, queue: str) -> list[tuple[float, float]]:
-    """When each arrived and when it left the queue, the latest first."""
+    """Return when each of the queue's latest runs arrived and when it left the queue, latest first."""
     query = (
         sa.select(runs.c.received_at, attempts.c.assigned_at)
         .join_from(attempts, runs)
@@ -141,7 +123,7 @@ def first_configuration_ids(tx: Transaction, lane: Lane) -> set[str]:
 
 
 def arrived_before(tx: Transaction, lane: Lane, moment: float, count: int) -> list[str]:
-    """Of the first `count`, so that a long lane of recent runs is not read through."""
+    """Look only at the lane's first `count` runs, so that a long lane of recent runs is not read through."""
     first = tx.execute(
         _HEAD.with_only_columns(runs.c.id, runs.c.received_at), {"key": lane.key, "count": count}
     )
@@ -149,7 +131,7 @@ def arrived_before(tx: Transaction, lane: Lane, moment: float, count: int) -> li
 
 
 def backlogs(tx: Transaction) -> dict[str, Backlog]:
-    """By queue."""
+    """Return each queue's backlog, by the queue's name."""
     by_lane = (
         sa.select(runs.c.lane, sa.func.count().label("length"), sa.func.min(runs.c.seq).label("oldest"))
         .where(runs.c.lane.is_not(None))
@@ -161,33 +143,7 @@ def backlogs(tx: Transaction) -> dict[str, Backlog]:
     return {queue: Backlog(int(length), since) for queue, length, since in tx.execute(query)}
 
 
-def open_attempts(tx: Transaction, assignments: Sequence[Assignment]) -> None:
-    """A run is skipped if it no longer waits, or has been given another size since it was read."""
-    by_seq = {assignment.run_seq: assignment for assignment in assignments}
-    rows, ids_by_note = [], defaultdict(list)
-    stored = tx.execute(_LOCK_CONFIGURATIONS, {"seqs": list(by_seq)})
-    unchanged = [seq for seq, configuration_id in stored if configuration_id == by_seq[seq].configuration_id]
-    leaving = tx.execute(_LEAVE_LANE, {"seqs": unchanged, "now": tx.now}).all()
-    telemetry.passed(tx, Step.QUEUE, [row.received_at for row in leaving if row.attempt == 1])
-    for seq, run_id, number, _ in leaving:
-        rows.append(_attempt_row(by_seq[seq], number) | {"due_at": tx.now, "assigned_at": tx.now})
-        how = ", on ordinary resources since its tier has no room" * by_seq[seq].constraints.has_fallen_back
-        ids_by_note[f"Assigned to shard {by_seq[seq].shard}{how}."].append(run_id)
-    if rows:
-        tx.execute(_OPEN, rows)
-    for note, run_ids in ids_by_note.items():
-        history.append(tx, run_ids, note)
-
-
-def _attempt_row(assignment: Assignment, number: int) -> dict[str, object]:
-    return {
-        "run_seq": assignment.run_seq,
-        "number": number,
-        "shard": assignment.shard,
-        "shape": assignment.shape,
-        "queue": assignment.queue,
-        "requests": msgspec.json.encode(assignment.requests, order="sorted").decode(),
-        "node": assignment.node,
-        "constraints": assignment.constraints,
-        "placement": msgspec.json.encode(assignment.explanation).decode(),
-    }
+def overdue(tx: Transaction, limit: int) -> list[str]:
+    """Return runs whose template's limit on waiting has come."""
+    query = sa.select(runs.c.id).where(runs.c.start_by <= tx.now).order_by(runs.c.start_by)
+    return list(tx.execute(query.limit(limit)).scalars())

@@ -10,6 +10,7 @@ from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Stage
 from nexus.store.database import Transaction
+from nexus.store.queries.attempts import Recorded
 
 log = structlog.get_logger()
 
@@ -21,12 +22,12 @@ def passed(tx: Transaction, step: Step, began_at: Collection[float | None]) -> N
         tx.after_commit.append(lambda: metrics.note_durations(step, seconds))
 
 
-def launched(tx: Transaction, shard: str, assigned_at: Mapping[AttemptId, float | None]) -> None:
+def launched(tx: Transaction, recorded: Mapping[AttemptId, Recorded]) -> None:
     def tell() -> None:
-        for attempt in assigned_at:
-            log.info("run_launched", run=attempt.run_id, attempt=attempt.number, shard=shard)
+        for attempt, record in recorded.items():
+            log.info("run_launched", run=attempt.run_id, attempt=attempt.number, shard=record.shard)
 
-    passed(tx, Step.LAUNCH, assigned_at.values())
+    passed(tx, Step.LAUNCH, [record.assigned_at for record in recorded.values()])
     tx.after_commit.append(tell)
 
 

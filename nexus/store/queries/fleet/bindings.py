@@ -11,9 +11,9 @@ from nexus.store.database import Transaction
 from nexus.store.schema import attempts, runs, shards
 
 _COLUMNS = shards.c["name", "identity", "refused_identity", "rebinds"]
-# An attempt that is being launched for the first time has no Job anywhere. After a failed try it may.
+# An attempt that is being launched for the first time has no Job anywhere. After a failed try it may have.
 _MAY_HAVE_JOB = attempts.c.state.in_(HOLDING_CAPACITY) & (
-    (attempts.c.state != AttemptState.ASSIGNED) | (attempts.c.claims > 1) | attempts.c.note.is_not(None)
+    (attempts.c.state != AttemptState.ASSIGNED) | (attempts.c.failed_launches > 0)
 )
 
 

@@ -15,8 +15,8 @@ _IS_HELD = (
     sa.select(leases.c.name)
     .where(leases.c.name == sa.bindparam("lease"), leases.c.epoch == sa.bindparam("at_epoch"))
     .where(leases.c.expires_at > sa.bindparam("now"))
-    .with_for_update(read=True, key_share=True)  # Holds off a takeover, but not a renewal.
 )
+_FENCE = _IS_HELD.with_for_update(read=True, key_share=True)  # This holds off a takeover, but not a renewal.
 
 
 class Lease(Struct, frozen=True):
@@ -29,7 +29,7 @@ class LeaseLost(Exception):
 
 
 def lease_name(shard: str | None) -> str:
-    """Of the lease that goes with a shard's duties, or with those that belong to no shard."""
+    """Return the name of a shard's lease or, for None, of the dispatcher's."""
     return DISPATCHER if shard is None else SHARD_LEASE_PREFIX + shard
 
 
@@ -67,9 +67,10 @@ def holders(tx: Transaction) -> dict[str, str]:
     return {row.name: row.holder for row in tx.execute(query)}
 
 
-def require(tx: Transaction, lease: Lease) -> None:
-    """The fence: nobody takes the lease over before this transaction ends."""
-    if not tx.execute(_IS_HELD, {"lease": lease.name, "at_epoch": lease.epoch, "now": tx.now}).first():
+def require(tx: Transaction, lease: Lease, *, lock: bool = True) -> None:
+    """Raise `LeaseLost` unless the lease is held. With the lock, it stays held until the transaction ends."""
+    values = {"lease": lease.name, "at_epoch": lease.epoch, "now": tx.now}
+    if not tx.execute(_FENCE if lock else _IS_HELD, values).first():
         raise LeaseLost(lease.name)
 
 

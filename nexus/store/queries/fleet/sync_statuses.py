@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from nexus.runs.stages import LIVE
 from nexus.store.database import Transaction, in_chunks
+from nexus.store.queries.attempts import is_in
 from nexus.store.schema import attempts, runs, shards, sync_statuses
-from nexus.store.transitions.attempts import is_in
 from nexus.sync.rules.statuses import State, SyncStatus
 
 ByShard = dict[str, dict[str, SyncStatus]]

@@ -1,4 +1,4 @@
-"""Storing a batch of new runs with one commit. A trigger writes the first line of each one's history."""
+"""Accept: store a batch of new runs. A trigger writes the first line of each run's history."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,16 +7,18 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from nexus.errors import BatchRefused, Conflict, InvalidRequest, Unavailable
+from nexus.errors import BatchRefused, Conflict, InvalidRequest
+from nexus.runs.events import EventKind
 from nexus.runs.payloads import canonical_digest
 from nexus.runs.records import Blob, Parent
 from nexus.store.bulk import insert_new
-from nexus.store.database import Database, Transaction, describe_error, in_chunks
-from nexus.store.queries import deliveries, dependencies, history, memos, sweeps
+from nexus.store.database import Transaction, describe_error, in_chunks
+from nexus.store.queries import deliveries, history, memos, sweeps
 from nexus.store.schema import configurations, runs
+from nexus.store.transitions import dependencies
+from nexus.store.writer import Operation
 from nexus.templates.configuration import Configuration
 
-MAX_BATCH = 256
 # How long a configuration that was stored is taken to be there still, and not sent again.
 TRUST_SECONDS = 1
 # Noting each use of a configuration would have all API processes queue for its row.
@@ -71,7 +73,7 @@ class NewRun(Struct, frozen=True):
 
     @property
     def is_plain(self) -> bool:
-        """Whether its row is all there is to write, and no lock has to be held until then."""
+        """Return whether its row is all there is to write, and no lock has to be held until then."""
         return not (
             self.parent
             or self.sweep_id
@@ -83,17 +85,17 @@ class NewRun(Struct, frozen=True):
         )
 
 
-class RunWriter:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+class Acceptor:
+    """Accepts runs through one writer, and remembers which configurations it has just stored."""
+
+    def __init__(self) -> None:
+        self.operation: Operation[NewRun, str | InvalidRequest] = Operation(
+            self._store, needs_transaction=lambda run: not run.is_plain
+        )
         self._stored: set[str] = set()
         self._forget_at = 0.0
 
-    def store(self, batch: Sequence[NewRun]) -> Sequence[str | Exception]:
-        """For each run, the id that its caller should get, or why it was not stored.
-
-        One bad run fails the whole statement, so the batch is then halved until that run stands alone.
-        """
+    def _store(self, tx: Transaction, batch: Sequence[NewRun]) -> Sequence[str | InvalidRequest]:
         if time.monotonic() > self._forget_at:
             self._stored, self._forget_at = set(), time.monotonic() + TRUST_SECONDS
         fresh = {
@@ -101,39 +103,48 @@ class RunWriter:
             for run in batch
             if run.configuration.id not in self._stored
         }
-        write = self._database.write_each if all(run.is_plain for run in batch) else self._database.write
-        try:
-            answers = write(store_each, batch, fresh.values())
-        except Unavailable as error:
-            return [error] * len(batch)
-        except Exception as error:
-            if middle := len(batch) // 2:
-                return [*self.store(batch[:middle]), *self.store(batch[middle:])]
-            if isinstance(error, _BAD_VALUE):
-                return [InvalidRequest(f"The database cannot store this run: {describe_error(error)}")]
-            return [error]
-        self._stored.update(fresh)
-        return answers
+        tx.after_commit.append(lambda: self._stored.update(fresh))
+        return store_each(tx, batch, fresh.values())
 
 
-def store_all(database: Database, batch: Sequence[NewRun]) -> list[str]:
-    """In one commit, or not at all."""
+def as_refusal(error: Exception, what: str) -> Exception:
+    """Turn an error that the database raised for a submitted value into one for the submitter."""
+    if isinstance(error, _BAD_VALUE):
+        return InvalidRequest(f"The database cannot store this {what}: {describe_error(error)}")
+    return error
 
-    def store(tx: Transaction) -> list[str]:
-        answers = store_each(tx, batch, [run.configuration for run in batch])
-        if faults := {index: str(each) for index, each in enumerate(answers) if not isinstance(each, str)}:
-            raise BatchRefused(faults)
-        return list(map(str, answers))
 
-    try:
-        return database.write(store)
-    except _BAD_VALUE as error:
-        raise InvalidRequest(f"The database cannot store this batch: {describe_error(error)}") from None
+def store_all(tx: Transaction, batch: Sequence[NewRun]) -> list[str]:
+    """Store every run of the batch, or raise `BatchRefused`."""
+    answers = store_each(tx, batch, [run.configuration for run in batch])
+    if faults := {index: str(each) for index, each in enumerate(answers) if not isinstance(each, str)}:
+        raise BatchRefused(faults)
+    return list(map(str, answers))
+
+
+def store_retries(tx: Transaction, retries: Sequence[NewRun]) -> list[str]:
+    """Return the id of each earlier run's retry. If it had been retried already, that is the old id."""
+    query = sa.select(runs.c.id, runs.c.retried_by).order_by(runs.c.seq).with_for_update(key_share=True)
+    successors = {
+        row.id: row.retried_by
+        for chunk in in_chunks([run.retry_of for run in retries])
+        for row in tx.execute(query.where(runs.c.id.in_(chunk)))
+    }
+    if fresh := [run for run in retries if not successors.get(run.retry_of)]:
+        # The earlier run is linked first, because a sweep's row has room for only one current run.
+        links = [{"earlier": run.retry_of, "retried_by": run.id} for run in fresh]
+        tx.execute(runs.update().where(runs.c.id == sa.bindparam("earlier")), links)
+        history.append_each(
+            tx, EventKind.RETRIED, {str(run.retry_of): f"It was retried as run {run.id}." for run in fresh}
+        )
+        store_all(tx, fresh)
+    return [successors.get(run.retry_of) or run.id for run in retries]
 
 
 def store_each(
     tx: Transaction, batch: Sequence[NewRun], unstored: Iterable[Configuration]
 ) -> Sequence[str | InvalidRequest]:
+    """Return, for each run, the id that its caller should get, or why the run was not stored."""
     keep_configurations(tx, unstored)
     refusing = _parents_refusing_children(tx, batch)
     wanted = [run for run in batch if not (run.parent and run.parent.run_id in refusing) or run.dry_run]
@@ -141,6 +152,7 @@ def store_each(
     throttled = sweeps.throttled_among(tx, {run.sweep_id for run in wanted if run.sweep_id})
     rows = [_row(run, recalled.get(run.id), run.sweep_id in throttled) for run in wanted]
     count = insert_new(tx, runs, _COLUMNS, rows)
+    tx.effects.may_open_gates |= any(run.after or run.not_before or run.sweep_id for run in wanted)
     ids = [run.id for run in batch]
     stored = set(ids) if count == len(batch) else _stored_among(tx, ids)
     if count:  # Otherwise any that are stored went in with an earlier commit, whose reply was lost.
@@ -149,7 +161,7 @@ def store_each(
 
 
 def earlier_submissions(tx: Transaction, asked: Sequence[Idempotency]) -> dict[Idempotency, str | Conflict]:
-    """For each request whose key has been used. Different requests among them may have the same key."""
+    """Answer each request whose key has been used before. Different requests may have the same key."""
     query = sa.select(runs.c.idempotency_key, runs.c.id, runs.c.request_digest)
     by_key = {
         row.idempotency_key: row
@@ -166,7 +178,7 @@ def earlier_submissions(tx: Transaction, asked: Sequence[Idempotency]) -> dict[I
 
 
 def keep_configurations(tx: Transaction, used: Iterable[Configuration]) -> None:
-    """In this order, so that retention either spares a configuration or has deleted it before the insert."""
+    """Store configurations. The update is first, so retention either spares one or has already deleted it."""
     rows = sorted({each.id: (each.id, each.document, tx.now) for each in used}.values())
     for chunk in in_chunks(rows):
         is_stale = configurations.c.used_at < tx.now - USE_PRECISION_SECONDS
@@ -188,15 +200,13 @@ def _link(tx: Transaction, stored: Sequence[NewRun], recalled: Mapping[str, memo
     dependencies.add(tx, {run.id: run.after for run in stored if run.after})
     finished = [run for run in stored if run.dry_run or run.id in recalled]
     deliveries.add(tx, {run.id: run.webhook for run in finished if run.webhook})
-    history.append_each(
-        tx,
-        {run.id: run.remark for run in stored if run.remark}
-        | {
-            run.id: f"It reuses the result of run {recalled[run.id].id}."
-            for run in stored
-            if run.id in recalled
-        },
-    )
+    reused = {
+        run.id: f"It reuses the result of run {recalled[run.id].id}." for run in stored if run.id in recalled
+    }
+    remarks = {run.id: run.remark for run in stored if run.remark and run.id not in reused}
+    history.append_each(tx, EventKind.REMARK, remarks)
+    history.append_each(tx, EventKind.REUSED, reused)
+    tx.effects.owes_webhooks |= any(run.webhook for run in finished)
 
 
 def _stored_among(tx: Transaction, run_ids: Sequence[str]) -> set[str]:

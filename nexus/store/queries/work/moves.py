@@ -1,4 +1,4 @@
-"""Live attempts as the dispatcher sees them, and taking one back from its shard."""
+"""Live attempts as the dispatcher sees them: those not yet on a node, and those that may have to move."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,13 +7,11 @@ from msgspec import Struct
 
 from nexus.admission.moves import Placed
 from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Reason
-from nexus.runs.records import AttemptId, PlacementConstraints, RetryBudget
+from nexus.runs.records import AttemptId, PlacementConstraints
 from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
 from nexus.store.database import Transaction, in_chunks
-from nexus.store.queries import history
-from nexus.store.queries.runs import back_in_line, retry_budget_of
+from nexus.store.queries.runs import retry_budget_of
 from nexus.store.schema import attempts, runs
-from nexus.store.transitions import attempts as attempt_queries
 
 # The news that a pod has started can overtake the news that it is on a node.
 NODE_CACHE_LAG_SECONDS = 3
@@ -65,20 +63,13 @@ class UnboundAttempt(Struct, frozen=True):
     constraints: PlacementConstraints
 
 
-class Withdrawal(Struct, frozen=True):
-    attempt: Placed
-    lane: str
-    retry_budget: RetryBudget | None
-    move_reason: str
-
-
 def unbound(tx: Transaction, shards: Collection[str]) -> list[UnboundAttempt]:
     rows = tx.execute(_UNBOUND, {"shards": list(shards), "lately": tx.now - NODE_CACHE_LAG_SECONDS})
     return [UnboundAttempt(AttemptId(row.id, row.number).job_name, *row[2:]) for row in rows]
 
 
 def in_difficulty(tx: Transaction, lost: Collection[str], draining: Collection[str]) -> list[Placed]:
-    """The stuck, all on the lost shards, and those on draining shards that have not started."""
+    """Return the attempts that are stuck, are on a lost shard, or have not started on a draining one."""
     suspicions: list[sa.ColumnElement[bool]] = [_IS_STUCK]
     if lost:
         suspicions.append(attempts.c.shard.in_(lost))
@@ -88,7 +79,7 @@ def in_difficulty(tx: Transaction, lost: Collection[str], draining: Collection[s
 
 
 def blocking_shards(tx: Transaction, run_seqs: Sequence[int]) -> dict[int, set[str]]:
-    """For each run, the shards on which an attempt of it could not start."""
+    """Return, for each run, the shards on which an attempt of it could not start."""
     query = sa.select(attempts.c.run_seq, attempts.c.shard).where(attempts.c.reason_code.in_(SHARD_BLOCKERS))
     found: dict[int, set[str]] = {seq: set() for seq in run_seqs}
     for chunk in in_chunks(run_seqs):
@@ -97,30 +88,8 @@ def blocking_shards(tx: Transaction, run_seqs: Sequence[int]) -> dict[int, set[s
     return found
 
 
-def withdraw(tx: Transaction, withdrawals: Sequence[Withdrawal]) -> list[Withdrawal]:
-    """Put their runs back in their lanes, and return those for which that was done.
-
-    It is not done for an attempt that has changed since it was read: it may have started, or reported.
-    """
-    attempt_queries.lock(tx, [each.attempt.id.run_id for each in withdrawals])
-    current = {
-        attempt
-        for chunk in in_chunks([each.attempt.run_seq for each in withdrawals])
-        for attempt in _read(tx, attempts.c.run_seq.in_(chunk))
-    }
-    done = [each for each in withdrawals if each.attempt in current]
-    attempt_queries.withdraw(tx, [each.attempt.id for each in done])
-    for each in done:
-        left = (
-            {"retries_left": each.retry_budget.retries, "seconds_left": each.retry_budget.seconds}
-            if each.retry_budget
-            else {}
-        )
-        back = runs.update().where(runs.c.seq == each.attempt.run_seq)
-        tx.execute(back.values(**back_in_line(each.lane), modified_at=tx.now, **left))
-        message = f"Attempt {each.attempt.id.number} was withdrawn: {each.move_reason}."
-        history.append(tx, [each.attempt.id.run_id], message)
-    return done
+def as_they_are(tx: Transaction, run_seqs: Sequence[int]) -> set[Placed]:
+    return {attempt for chunk in in_chunks(run_seqs) for attempt in _read(tx, attempts.c.run_seq.in_(chunk))}
 
 
 def _read(tx: Transaction, condition: sa.ColumnElement[bool]) -> list[Placed]:

@@ -1,0 +1,23 @@
+"""The kinds of line in a run's history. Code goes by the kind, since a line's message may be reworded."""
+
+from enum import StrEnum
+
+
+class EventKind(StrEnum):
+    """These names are stored."""
+
+    ACCEPTED = "accepted"
+    REUSED = "reused"  # It has the result of an earlier run.
+    UNGATED = "ungated"  # It has joined its queue, after waiting for other runs, a time or its sweep.
+    ASSIGNED = "assigned"
+    JOB_CREATED = "job-created"
+    STARTED = "started"
+    CONDITION = "condition"  # Its Job has met a problem, such as an image that cannot be pulled.
+    REQUEUED = "requeued"
+    FINISHED = "finished"
+    RETRIED = "retried"
+    EDITED = "edited"  # Its tag, priority or memory was changed.
+    RESTORED = "restored"
+    RELEASED = "released"
+    WEBHOOK = "webhook"
+    REMARK = "remark"
