@@ -52,7 +52,7 @@ def apply_load(url: str, token: str, seconds: int, folder: Path) -> Load:
     return Load(int(requests), requests / microseconds * 1e6, p50 / 1000, p99 / 1000)
 
 
-def accepts(host: Host, deficits: int) -> None:
+def accepts(host: Host, turns: int) -> None:
     (port,), folder = free_ports(1), host.new_folder()
     loads: dict[str, list[Load]] = defaultdict(list)
     accepted_after: dict[str, int] = {}
@@ -82,14 +82,14 @@ def accepts(host: Host, deficits: int) -> None:
             url = f"http://127.0.0.1:{port}/noop"
             return apply_load(url, installations[0].token, LOAD_SECONDS, folder).per_second
 
-        compare("Durable accepts a second", "at least 0.55", deficits, baseline, ours, installations)
+        compare("Durable accepts a second", "at least 0.55", turns, baseline, ours, installations)
     for name, (_, *timed) in zip(("latency", "loaded"), loads.values(), strict=False):
         p50 = statistics.median(each.p50_ms for each in timed)
         tails = spread(each.p99_ms / each.p50_ms for each in timed)
         print(f"    {name:9} p50 {p50:.1f} ms, and p99 {tails} times that; target: at most 3")
 
 
-def idle(host: Host, deficits: int) -> None:
+def idle(host: Host, turns: int) -> None:
     with empty_and_loaded(host, SLEEPER, *LOCAL) as installations:
         before = {pid: cpu_seconds(pid) for each in installations for pid in each.pids}
         time.sleep(IDLE_SECONDS)

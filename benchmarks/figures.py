@@ -26,7 +26,7 @@ def empty_and_loaded(
 def compare(
     title: str,
     target: str,
-    deficits: int,
+    turns: int,
     baseline: Callable[[], float],
     ours: Callable[[Installation], tuple[float, int]],
     installations: Sequence[Installation],
@@ -40,7 +40,7 @@ def compare(
         figure, runs = ours(installation)
         return figure, (installation.cpu_seconds() - before) / runs * 1000
 
-    _, *results = [(baseline(), [metered(each) for each in installations]) for _ in range(deficits + 1)]
+    _, *results = [(baseline(), [metered(each) for each in installations]) for _ in range(turns + 1)]
     theirs, digits = [each for each, _ in results], 0 if is_rate else 2
     (empty, cpu), *others = (
         zip(*each, strict=True) for each in zip(*(each for _, each in results), strict=True)
@@ -71,9 +71,9 @@ def measure(description: str | None, figures: dict[str, Figure]) -> None:
     )
     arguments = parser.parse_args()
     for name in arguments.host or HOSTS:
-        print(f"{name}: medians of {arguments.deficits} turns, with the least and the most")
+        print(f"{name}: medians of {arguments.turns} turns, with the least and the most")
         if arguments.stored:
             print(f"  Loaded: {arguments.stored:,} runs stored; targets: 0.8 of the speed, 1.2 of the memory")
         with Host(name, arguments.stored) as host:
             for figure in arguments.figure or figures:
-                figures[figure](host, arguments.deficits)
+                figures[figure](host, arguments.turns)

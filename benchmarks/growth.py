@@ -15,9 +15,9 @@ from benchmarks.measuring import cpu_seconds
 from benchmarks.stand_ins import stand_in_shards
 from tests.support.cluster.control_plane import kubernetes
 
-SIZES = [(1, 1), (10, 1), (50, 1), (50, 2), (50, 4)]  # Shards and workers.
+SIZES = [(1, 1), (10, 1), (50, 1), (50, 4), (200, 1)]  # Each is a number of shards and of workers.
 RUNS = 500
-IDLE_SECONDS = 15
+IDLE_SECONDS = 30  # Each watch is opened afresh once in this time.
 SETTLING_SECONDS = 6  # For the workers to divide the leases.
 CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
 COLUMNS = (
@@ -58,15 +58,17 @@ def measure(host: Host, kubeconfigs: Sequence[Path], workers: int, turns: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
-    turns = parser.parse_args().turns
+    parser.add_argument("--size", type=int, nargs=2, action="append", metavar=("SHARDS", "WORKERS"))
+    options = parser.parse_args()
+    sizes = options.size or SIZES
     print(COLUMNS)
     with (
         Host("celery") as host,
         kubernetes(with_crds=False, with_controllers=False) as plane,
-        stand_in_shards(plane, host.new_folder(), max(SIZES)[0]) as kubeconfigs,
+        stand_in_shards(plane, host.new_folder(), max(sizes)[0]) as kubeconfigs,
     ):
-        for shards, workers in SIZES:
-            measure(host, kubeconfigs[:shards], workers, turns)
+        for shards, workers in sizes:
+            measure(host, kubeconfigs[:shards], workers, options.turns)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def jobs_like_ours(count: int) -> list[Any]:
     ]
 
 
-def from_backlog(host: Host, deficits: int) -> None:
+def from_backlog(host: Host, turns: int) -> None:
     def ours(installation: Installation) -> tuple[float, int]:
         launched = LAUNCHED.format(installation.last_seq())
         installation.post("queues/default/pause")
@@ -88,11 +88,11 @@ def from_backlog(host: Host, deficits: int) -> None:
             return BACKLOG / timed(lambda: list(pool.map(here.create, jobs)))
 
         compare(
-            "Launches a second, from a backlog", "at least 0.7", deficits, baseline, ours, here.installations
+            "Launches a second, from a backlog", "at least 0.7", turns, baseline, ours, here.installations
         )
 
 
-def when_idle(host: Host, deficits: int) -> None:
+def when_idle(host: Host, turns: int) -> None:
     with site(host) as here, arrivals(here.plane) as arrived:
 
         def submit(installation: Installation) -> float:
@@ -103,7 +103,7 @@ def when_idle(host: Host, deficits: int) -> None:
         compare(
             "From submission until the Job exists, p50 in ms",
             "at most 4",
-            deficits,
+            turns,
             lambda: median_ms(lambda: timed(partial(here.create, *jobs_like_ours(1)))),
             lambda installation: (median_ms(partial(submit, installation)), SAMPLES),
             here.installations,
@@ -111,7 +111,7 @@ def when_idle(host: Host, deficits: int) -> None:
         )
 
 
-def wake_up(host: Host, deficits: int) -> None:
+def wake_up(host: Host, turns: int) -> None:
     """The report goes to one server, and the client waits on another. Embedded, there is only one."""
     with site(host, servers=2) as here, arrivals(here.plane) as arrived, ThreadPoolExecutor(1) as pool:
 
@@ -140,7 +140,7 @@ def wake_up(host: Host, deficits: int) -> None:
         compare(
             "From a report until a waiting client has its answer, p50 in ms",
             "at most 10",
-            deficits,
+            turns,
             partial(median_ms, accept),
             lambda installation: (median_ms(partial(report, installation)), SAMPLES),
             here.installations,

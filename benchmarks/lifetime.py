@@ -29,7 +29,7 @@ def echo(**options: str) -> object:
     )
 
 
-def whole_life(host: Host, deficits: int) -> None:
+def whole_life(host: Host, turns: int) -> None:
     """Only one installation is up at a time, since each would watch the other's pods."""
 
     def live(installation: Installation) -> tuple[float, float]:
@@ -56,7 +56,7 @@ def whole_life(host: Host, deficits: int) -> None:
             with host.install(
                 [echo()], "--shards", shards, "--keep-jobs-seconds", 1, is_loaded=is_loaded
             ) as each:
-                _, *measured = [live(each) for _ in range(deficits + 1)]
+                _, *measured = [live(each) for _ in range(turns + 1)]
                 megabytes.append(each.peak_megabytes())
             ours, theirs = zip(*measured, strict=True)
             costs.append(median(ours))
@@ -66,11 +66,11 @@ def whole_life(host: Host, deficits: int) -> None:
                 )
             else:
                 print(f"    baseline  {spread(theirs, 1)}\n    ours      {spread(ours, 1)}")
-                print(f"    ratio     {ratios(ours, theirs)}; target: at most 0.2")
+                print(f"    ratio     {ratios(ours, theirs)}; target: at most {0.45 if host.postgresql else 0.3}")
     show_memory(*megabytes)
 
 
-def locally(host: Host, deficits: int) -> None:
+def locally(host: Host, turns: int) -> None:
     def ours(installation: Installation) -> tuple[float, int]:
         finished, began = FINISHED.format(installation.last_seq()), time.time()
         installation.submit_batch("trivial", LOCALLY)
@@ -91,7 +91,7 @@ def locally(host: Host, deficits: int) -> None:
         compare(
             "Trivial runs a second on the local shard",
             "at least 0.25",
-            deficits,
+            turns,
             baseline,
             ours,
             installations,

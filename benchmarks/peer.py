@@ -39,7 +39,7 @@ FAVOURABLE = {
 }
 
 
-def beside_prefect(host: Host, deficits: int) -> None:
+def beside_prefect(host: Host, turns: int) -> None:
     if not host.postgresql:
         return
 
@@ -59,7 +59,7 @@ def beside_prefect(host: Host, deficits: int) -> None:
 
     with site(host) as here, prefect(host, here.plane) as (worker, address):
         title = "Submissions launched a second, beside Prefect"
-        compare(title, "at least 50", deficits, baseline, ours, here.installations)
+        compare(title, "at least 50", turns, baseline, ours, here.installations)
 
 
 def post_many(url: str, body: object, count: int, token: str = "none") -> None:

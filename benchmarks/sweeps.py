@@ -39,8 +39,8 @@ LISTS = {
 
 def in_turns(rounds: int, *actions: Callable[[], object]) -> list[float]:
     """Each one's median, in milliseconds."""
-    deficits = [[timed(action) for action in actions] for _ in range(rounds)]
-    return [statistics.median(times) * 1000 for times in zip(*deficits, strict=True)]
+    turns = [[timed(action) for action in actions] for _ in range(rounds)]
+    return [statistics.median(times) * 1000 for times in zip(*turns, strict=True)]
 
 
 @contextmanager
@@ -72,13 +72,13 @@ def batches(cluster: Any, rounds: int) -> None:
         def post(path: str, body: str) -> None:
             server.http.post(f"/api/v1/{path}", content=body).raise_for_status()
 
-        deficits = []
+        turns = []
         for _ in range(rounds):
             batch = timed(partial(post, "runs/batch", many))
             in_a_row = sum(timed(partial(post, "runs", one)) for _ in range(BATCH // 10)) * 10
             load = apply_load(f"{server.url}/algorithm/v1/run/sleeper", server.token, 3, server.folder)
-            deficits.append((batch, in_a_row, BATCH / load.per_second))
-    batch, in_a_row, at_once = map(statistics.median, zip(*deficits, strict=True))
+            turns.append((batch, in_a_row, BATCH / load.per_second))
+    batch, in_a_row, at_once = map(statistics.median, zip(*turns, strict=True))
     print(f"  batch of {BATCH:,}: {batch:.2f} s; target: at most 0.33 of singles")
     print(f"    one after another   {in_a_row:5.2f} s, ratio {batch / in_a_row:.2f}")
     print(f"    {CONNECTIONS} connections      {at_once:5.2f} s, ratio {batch / at_once:.2f}")
