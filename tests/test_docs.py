@@ -31,6 +31,34 @@ def test_links_between_pages_lead_somewhere():
             assert not anchor or anchor in anchors, (page, target)
 
 
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = re.findall(r"\]\(([\w./-]+\.md)", index.read_text(encoding="utf-8"))
+
+    assert set(ROOT.glob("docs/**/*.md")) - {index.parent / target for target in listed} == {index}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["first-sweep", "first-server"])
+def test_the_tutorial_prints_what_it_shows(name, tmp_path):
+    page = (ROOT / f"docs/tutorials/{name}.md").read_text(encoding="utf-8")
+    init, serve = (line.split() for line in re.findall(r"```sh\nnexus (.*)", page))
+    session = "".join(re.findall(r"```console\n(.*?)```", page, re.DOTALL)).splitlines()
+    commands = [line.removeprefix("$ ") for line in session if line.startswith("$ ")]
+    nexus(*init, cwd=tmp_path)
+    for path, manifest in re.findall(r"Save this \w+ as `(.*?)`.*?```yaml\n(.*?)```", page, re.DOTALL):
+        (tmp_path / path).write_text(manifest)
+
+    with Server(tmp_path, *serve[1:]) as server:
+        variables = clean_environment(
+            NEXUS_URL=server.url, NEXUS_PORT=str(server.port), NEXUS_DATA=str(server.data)
+        )
+        output = run("sh", "-c", "\n".join(["exec 2>&1", *commands]), cwd=tmp_path, env=variables)
+
+    for shown in (line for line in session if not line.startswith("$ ")):
+        assert re.search(".*".join(map(re.escape, shown.split("…"))), output), (shown, output)
+
+
 def test_the_first_algorithm_works_as_written(tmp_path):
     page = (ROOT / "docs/how-to/write-an-algorithm.md").read_text(encoding="utf-8")
     script, manifest, session = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
