@@ -1,4 +1,4 @@
-"""Durable accepts per second beside a route that does nothing, and the CPU that is used when idle."""
+"""Measures durable accepts per second beside a route that does nothing, and the CPU used when idle."""
 
 import json
 import statistics
@@ -59,7 +59,7 @@ def accepts(host: Host, turns: int) -> None:
 
     def ours(installation: Installation) -> tuple[float, int]:
         server, first = installation.server, installation.last_seq()
-        with ThreadPoolExecutor(1) as pool:  # One scrape in each turn, while the load is on.
+        with ThreadPoolExecutor(1) as pool:  # The metrics are scraped once in each turn, under load.
             url = f"{server.url}/algorithm/v1/run/sleeper"
             pending = pool.submit(apply_load, url, installation.token, LOAD_SECONDS, folder)
             time.sleep(LOAD_SECONDS / 2)
@@ -75,9 +75,10 @@ def accepts(host: Host, turns: int) -> None:
         daemons.wait_for("the baseline", lambda: is_listening(port))
 
         def baseline() -> float:
-            for each in installations if accepted_after else ():  # Or the empty one would soon be loaded.
+            # Otherwise the empty installation would soon be a loaded one.
+            for each in installations if accepted_after else ():
                 each.forget_waiting_runs(accepted_after[each.server.url])
-                if host.postgresql:  # Or autovacuum would clear up after that in the middle of our turn.
+                if host.postgresql:  # Otherwise autovacuum would clean up in the middle of our turn.
                     host.postgresql.execute("VACUUM", database=each.database.writer.url.database)
             url = f"http://127.0.0.1:{port}/noop"
             return apply_load(url, installations[0].token, LOAD_SECONDS, folder).per_second

@@ -1,4 +1,4 @@
-"""What the agent costs on a real node with 100 pods, and how soon it limits a new Mid pod."""
+"""Measures what the agent costs on a real node with 100 pods, and how soon it limits a new Mid pod."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The real dispatcher over a real database, with shards and runs that exist only as rows."""
+"""Runs the real dispatcher over a real database, with shards and runs that exist only as rows."""
 
 import logging
 import math
@@ -31,7 +31,8 @@ from nexus.templates.models import QueueSpec, TemplateSpec
 from tests.support.manifests import asking, template
 
 FILL_STEP = 25_000
-# One in fifty has failed, ten share a tag, and 5,000 make a sweep. Their ids lie scattered among new runs'.
+# One run in fifty has failed, ten share a tag, and 5,000 make a sweep. Their ids are scattered among the ids
+# of new runs.
 FILL = """
     WITH RECURSIVE numbers (n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM numbers WHERE n < {last})
     INSERT INTO runs (id, algorithm, stage, tag, queue, rank, configuration_id, content_hash,
@@ -125,7 +126,7 @@ class Dispatcher:
         self.execute(
             "UPDATE runs SET stage = 'CANCELLED', finished_at = received_at, lane = NULL WHERE seq = 1"
         )
-        if self.database.is_postgresql:  # As autovacuum soon would.
+        if self.database.is_postgresql:  # Autovacuum would soon do the same.
             self.execute("ANALYZE")
 
     def timed_round(self) -> float:

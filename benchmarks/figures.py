@@ -1,4 +1,4 @@
-"""A figure's baseline, an empty installation and a loaded one take turns, so a busy machine slows all."""
+"""Measures a baseline, an empty installation and a loaded one in turns, so a busy machine slows all three."""
 
 import argparse
 import statistics
@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.hosts import HOSTS, Host, Installation
 from benchmarks.measuring import ratios, spread
 
-Figure = Callable[[Host, int], None]  # Given the number of turns.
+Figure = Callable[[Host, int], None]  # The second argument is the number of turns.
 
 
 @contextmanager
@@ -33,7 +33,10 @@ def compare(
     *,
     is_rate: bool = True,
 ) -> None:
-    """`ours` gives the figure, and the number of runs that it took. The first turn only warms up."""
+    """Print our figure beside the baseline.
+
+    `ours` returns the figure and the number of runs that it took. The first turn only warms up.
+    """
 
     def metered(installation: Installation) -> tuple[float, float]:
         before = installation.cpu_seconds()

@@ -1,4 +1,4 @@
-"""What each added shard and worker costs, on PostgreSQL with Celery."""
+"""Measures what each added shard and worker costs, on PostgreSQL with Celery."""
 
 import argparse
 import shutil
@@ -18,7 +18,7 @@ from tests.support.cluster.control_plane import kubernetes
 SIZES = [(1, 1), (10, 1), (50, 1), (50, 4), (200, 1)]  # Each is a number of shards and of workers.
 RUNS = 500
 IDLE_SECONDS = 30  # Each watch is opened afresh once in this time.
-SETTLING_SECONDS = 6  # For the workers to divide the leases.
+SETTLING_SECONDS = 6  # The workers need this long to divide the leases.
 CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
 COLUMNS = (
     "shards  workers  idle: workers  database and Redis  CPU-ms a launch  largest MB  threads  connections"

@@ -1,4 +1,4 @@
-"""Installations to measure: embedded on SQLite, or on PostgreSQL with Celery; empty, or with a long past."""
+"""Starts the installations to measure: embedded on SQLite or on PostgreSQL with Celery, empty or loaded."""
 
 import shutil
 import sys
@@ -73,7 +73,10 @@ class Installation:
         return int(self.value("SELECT coalesce(max(seq), 0) FROM runs"))
 
     def time_of_last(self, count: int, moments: str) -> float:
-        """Waits for `count` values of the query's column `at`. They are stored, so it can look seldom."""
+        """Wait for `count` values of the query's column `at`, and return the last.
+
+        The times are stored, so the query can be polled seldom.
+        """
         give_up = time.monotonic() + 600
         while self.value(f"SELECT count(at) FROM ({moments}) AS moments") < count:
             if time.monotonic() > give_up:
@@ -84,7 +87,10 @@ class Installation:
 
 
 class Host(ExitStack):
-    """The loaded database is filled once, and copied for each installation."""
+    """Starts installations of one kind.
+
+    The loaded database is filled once, and copied for each installation.
+    """
 
     def __init__(self, name: str, stored: int = 0) -> None:
         super().__init__()
@@ -92,7 +98,7 @@ class Host(ExitStack):
         self._is_filled = False
 
     def __enter__(self) -> "Host":
-        # Not the usual temporary folder, which may be in memory and make every sync free.
+        # The usual temporary folder is avoided, because it may be in memory and make every sync free.
         self._root = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         self.postgresql = self.enter_context(postgresql(durable=True)) if self.name == "celery" else None
         self._redis = self.enter_context(redis()) if self.postgresql else None
@@ -110,7 +116,10 @@ class Host(ExitStack):
         servers: int = 1,
         workers: int = 1,
     ) -> Iterator[Installation]:
-        """Embedded, it is one process whatever `servers` and `workers` say."""
+        """Start an installation.
+
+        An embedded one is a single process, whatever `servers` and `workers` say.
+        """
         folder = self.new_folder()
         # The runs that wait are each over this quota, as after an operator has lowered it.
         templates = write_manifests(folder / "templates", *manifests, queue(BACKLOG, quota={"cpu": "500m"}))
@@ -136,7 +145,8 @@ class Host(ExitStack):
             backing = [each.process.pid for each in (self.postgresql, self._redis) if each]
             installation = Installation(fronts, processes[len(fronts) :], token, database, backing)
             eventually(lambda: installation.value(DISPATCHERS))
-            if is_loaded:  # Its past is counted once for the console's charts, which is no part of a figure.
+            # Its past runs are counted once for the console's charts, which must not be part of a figure.
+            if is_loaded:
                 eventually(lambda: installation.value("SELECT max(waiting) FROM activity"), 120)
             yield installation
             waiting = installation.value(f"SELECT count(lane) FROM runs WHERE queue = '{BACKLOG}'")
@@ -166,7 +176,7 @@ class Host(ExitStack):
             filler.add_finished_runs(self.stored)
             filler.add_runs([(BACKLOG, configuration("1", "1Gi"))] * (self.stored // 10))
             filler.execute("DELETE FROM leases")
-        if self.postgresql:  # As autovacuum would have.
+        if self.postgresql:  # Autovacuum would have done the same by now.
             self.postgresql.execute("VACUUM", database="loaded")
         self._is_filled = True
 

@@ -1,4 +1,4 @@
-"""How fast Jobs reach a real API server without controllers, and how soon a waiter hears of a report."""
+"""Measures how fast Jobs reach a real API server without controllers, and how soon a waiter wakes."""
 
 import statistics
 import sys
@@ -41,7 +41,7 @@ LAUNCHED = "SELECT launched_at AS at FROM attempts WHERE run_seq > {}"
 class Site:
     plane: Any
     installations: list[Installation]
-    create: Callable[[Any], object]  # By the official client.
+    create: Callable[[Any], object]  # Creates a Job through the official client.
 
 
 @contextmanager
@@ -50,12 +50,12 @@ def site(host: Host, servers: int = 1) -> Iterator[Site]:
         shards = plane.write_kubeconfig(host.new_folder() / "east.kubeconfig").parent
         settings = client.Configuration(connection_pool_maxsize=THREADS)
         config.load_kube_config(str(plane.kubeconfig), client_configuration=settings)
-        settings.proxy = settings.proxy  # As Nexus does, which spares a search at each call.
+        settings.proxy = settings.proxy  # Nexus does the same, which spares a search at each call.
         with (
             client.ApiClient(settings) as api,
             empty_and_loaded(host, TEMPLATES, "--shards", shards, *LIFTED, servers=servers) as installations,
         ):
-            # Its replies are read, but not turned into the client's models.
+            # The replies are read, but not turned into the client's models.
             create: Any = partial(client.BatchV1Api(api).create_namespaced_job, _preload_content=False)
             yield Site(plane, installations, lambda job: create(NAMESPACE, job).read())
 
@@ -112,7 +112,11 @@ def when_idle(host: Host, turns: int) -> None:
 
 
 def wake_up(host: Host, turns: int) -> None:
-    """The report goes to one server, and the client waits on another. Embedded, there is only one."""
+    """Measure how soon a waiting client hears of a report.
+
+    The report goes to one server and the client waits on another, except that an embedded installation has
+    only one.
+    """
     with site(host, servers=2) as here, arrivals(here.plane) as arrived, ThreadPoolExecutor(1) as pool:
 
         def accept() -> float:
@@ -158,12 +162,12 @@ def median_ms(sample: Callable[[], float]) -> float:
 
 @contextmanager
 def arrivals(plane: Any) -> Iterator[SimpleQueue[tuple[float, Any]]]:
-    """Each Job that Nexus creates, with when a watch told of it."""
+    """Yield a queue of each Job that Nexus creates, with the time at which a watch reported it."""
     seen: SimpleQueue[tuple[float, Any]] = SimpleQueue()
     query = {"watch": "true", "resourceVersion": "0", "labelSelector": f"{INSTALLATION}!=baseline"}
 
     def watch(cluster: Cluster) -> None:
-        with suppress(ClusterError):  # The API server goes first.
+        with suppress(ClusterError):  # The API server stops before the watch does.
             for event in cluster.stream(f"/apis/batch/v1/namespaces/{NAMESPACE}/jobs", query, 600):
                 if event["type"] == "ADDED":
                     seen.put((time.perf_counter(), event["object"]))

@@ -1,4 +1,4 @@
-"""Runs from submission to clean-up: what they cost beside a cluster, and their pace on the local shard."""
+"""Measures runs from submission to clean-up: their cost beside a cluster's, and their local pace."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ REMOVED = "SELECT ended_at AS at FROM attempts WHERE run_seq > {} AND state = 'R
 
 
 def echo(**options: str) -> object:
-    """It fetches its payload and reports that as its result."""
+    """Return a template whose algorithm fetches its payload and reports that as its result."""
     curl = f"{find_or_install('curl', 'curl')} --silent --fail --noproxy '*'"
     return template(
         "echo", f'{curl} "$NEXUS_PAYLOAD_URL" | {curl} -X PUT --data-binary @- "$NEXUS_RESULT_URL"', **options
@@ -30,7 +30,10 @@ def echo(**options: str) -> object:
 
 
 def whole_life(host: Host, turns: int) -> None:
-    """Only one installation is up at a time, since each would watch the other's pods."""
+    """Measure a run's whole life.
+
+    Only one installation is up at a time, since each would watch the other's pods.
+    """
 
     def live(installation: Installation) -> tuple[float, float]:
         first, before = (
@@ -76,7 +79,7 @@ def locally(host: Host, turns: int) -> None:
         installation.submit_batch("trivial", LOCALLY)
         return LOCALLY / (installation.time_of_last(LOCALLY, finished) - began), LOCALLY
 
-    # It reports nothing, so its end would otherwise wait 2 s for a late report.
+    # The algorithm reports nothing, so its end would otherwise wait 2 s for a late report.
     flags = "--local-shard", "local", "--local-slots", SLOTS, "--report-grace-seconds", 0
     with (
         empty_and_loaded(host, [template("trivial", "true")], *flags) as installations,

@@ -1,4 +1,4 @@
-"""Clocks, meters and summaries. They need Linux."""
+"""Clocks, meters and summaries for the benchmarks. They need Linux."""
 
 import re
 import statistics
@@ -17,7 +17,10 @@ def timed(action: Callable[[], object]) -> float:
 
 
 def cpu_seconds(*pids: int, with_children: bool = False) -> float:
-    """Children that have ended are counted too, as PostgreSQL's do."""
+    """Return the CPU time of the processes.
+
+    Children that have ended, as PostgreSQL's do, can be counted too.
+    """
     seconds = 0.0
     for process in map(psutil.Process, pids):
         seconds += sum(process.cpu_times()[: 4 if with_children else 2])
@@ -32,7 +35,7 @@ def peak_rss_megabytes(pid: int) -> float:
 
 
 def spread(values: Iterable[float], digits: int = 2) -> str:
-    """The median, the least and the most."""
+    """Format the median, the minimum and the maximum of the values."""
     ordered = sorted(values)
     return "{:,.{n}f} ({:,.{n}f} to {:,.{n}f})".format(
         statistics.median(ordered), ordered[0], ordered[-1], n=digits
@@ -40,5 +43,5 @@ def spread(values: Iterable[float], digits: int = 2) -> str:
 
 
 def ratios(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    """Turn by turn, since the machine's speed drifts."""
+    """Format the ratios turn by turn, since the machine's speed drifts."""
     return spread(mine / other for mine, other in zip(ours, theirs, strict=True))

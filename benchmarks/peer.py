@@ -1,4 +1,4 @@
-"""Submissions launched per second, beside Prefect on the same PostgreSQL and the same API server."""
+"""Measures submissions launched per second, beside Prefect on the same PostgreSQL and the same API server."""
 
 import json
 import sys
@@ -20,10 +20,11 @@ from tests.support.nexus import clean_environment
 from tests.support.processes import Daemons, eventually, free_ports, is_listening
 from tests.support.programs import cached, run
 
-OURS, THEIRS = 1000, 100  # Submissions in a turn.
+OURS, THEIRS = 1000, 100  # These are the numbers of submissions in one turn.
 NAMESPACE = "prefect"
 REQUIREMENTS = Path(__file__).with_name("prefect.txt")
-# All that launching can do without is off, and the worker polls 100 times as often as by default.
+# These settings turn off all that launching can do without, and make Prefect's worker poll 100 times as often
+# as by default.
 FAVOURABLE = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -54,7 +55,7 @@ def beside_prefect(host: Host, turns: int) -> None:
         post_many(address, {}, THEIRS)
         eventually(lambda: count_jobs(here.plane) >= wanted, 600, "Prefect's Jobs")
         seconds = time.time() - began
-        worker.suspend()  # Its polling would slow our turn.
+        worker.suspend()  # The worker's polling would slow our turn.
         return THEIRS / seconds
 
     with site(host) as here, prefect(host, here.plane) as (worker, address):
@@ -63,7 +64,10 @@ def beside_prefect(host: Host, turns: int) -> None:
 
 
 def post_many(url: str, body: object, count: int, token: str = "none") -> None:
-    """With the lightest client, since it shares the cores with what it measures."""
+    """Post the body many times.
+
+    The lightest client is used, since it shares the cores with what it measures.
+    """
     headers = {"Authorization": f"Bearer {token}"}
     with urllib3.PoolManager(maxsize=THREADS, timeout=120) as http, ThreadPoolExecutor(THREADS) as pool:
         for reply in pool.map(lambda _: http.request("POST", url, json=body, headers=headers), range(count)):
@@ -78,7 +82,7 @@ def count_jobs(plane: Any) -> int:
 
 @contextmanager
 def prefect(host: Host, plane: Any) -> Iterator[tuple[psutil.Process, str]]:
-    """Starts its server and one Kubernetes worker. Yields that, and the address that takes a run."""
+    """Start Prefect's server and one Kubernetes worker. Yield the worker and the address that takes a run."""
     (port,), folder, program = free_ports(1), host.new_folder(), _installed()
     api = f"http://127.0.0.1:{port}/api"
     plane.kubectl("create", "namespace", NAMESPACE)

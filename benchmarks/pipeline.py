@@ -1,4 +1,4 @@
-"""Each stage of a run's life beside its baseline, with authentication and metrics on."""
+"""Measures each stage of a run's life beside its baseline, with authentication and metrics on."""
 
 from benchmarks import accepts, launches, lifetime, peer
 from benchmarks.figures import measure

@@ -1,4 +1,5 @@
-"""Runs placed per second over 20 shards of 250 nodes, beside the Jobs that one real API server accepts.
+"""Measures runs placed per second over 20 shards of 250 nodes, beside the Jobs that a real API server
+accepts.
 
 The two take turns, so that a busy machine slows both.
 """

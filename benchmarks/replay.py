@@ -1,4 +1,4 @@
-"""How well a replay predicts what really happened: runs on a local shard, exported and played again."""
+"""Measures how well a replay predicts reality: runs on a local shard are exported and played again."""
 
 import argparse
 import json
@@ -23,7 +23,7 @@ def trial(folder: Path, runs: int, seed: int) -> Any:
     flags = "--templates", write_manifests(folder / "templates", *manifests), "--local-slots", SLOTS
     chance, ids = random.Random(seed), []
     with Server(folder, *flags, program=NEXUS) as server:
-        for _ in range(runs):  # Half as fast again as the slots can take them.
+        for _ in range(runs):  # Runs arrive 1.5 times as fast as the slots can take them.
             (name,) = chance.choices(list(QUEUES), [3, 2, 1])
             ids.append(
                 server.submit(

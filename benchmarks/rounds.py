@@ -1,6 +1,6 @@
-"""What a decision round costs with 1,000,000 runs waiting, beside the same round with 10,000.
+"""Measures what a decision round costs with 1,000,000 runs waiting, beside the same round with 10,000.
 
-Each backlog has a process of its own, and the two take turns. Needs Linux.
+Each backlog has a process of its own, and the two take turns. It needs Linux.
 """
 
 import argparse

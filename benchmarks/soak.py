@@ -1,4 +1,4 @@
-"""Each process's memory under a steady load, with both hosts at once on one real cluster."""
+"""Measures each process's memory under a steady load, with both hosts at once on one real cluster."""
 
 import argparse
 import sys
@@ -17,7 +17,7 @@ from tests.support.cluster.stand_in import stand_in_node
 from tests.support.manifests import template, workgroup
 from tests.support.processes import eventually
 
-ON_CLUSTER, LOCALLY = 1, 4  # Runs a second, for each host.
+ON_CLUSTER, LOCALLY = 1, 4  # These are runs per second, for each host.
 MANIFESTS = [
     echo(workgroup="cluster"),
     template("trivial", "true", workgroup="laptop"),

@@ -1,4 +1,4 @@
-"""Many shards from one real API server: each is a namespace, which a relay shows to Nexus as `nexus`."""
+"""Makes many shards of one real API server. Each is a namespace, which a proxy shows to Nexus as `nexus`."""
 
 import asyncio
 import json
@@ -16,8 +16,8 @@ from tests.support.cluster.control_plane import NAMESPACE
 
 @contextmanager
 def stand_in_shards(plane: Any, folder: Path, count: int) -> Iterator[list[Path]]:
-    """Yields their kubeconfigs. Nexus reaches them without TLS."""
-    # As long as the name that they replace, so that no Content-Length changes.
+    """Yield the kubeconfigs of the stand-in shards. Nexus reaches them without TLS."""
+    # Each name is as long as the name that it replaces, so that no Content-Length changes.
     names = [f"s{number:0{len(NAMESPACE) - 1}}" for number in range(count)]
     plane.apply(*({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": each}} for each in names))
     tls, paths = ssl.create_default_context(cafile=plane.authority), []

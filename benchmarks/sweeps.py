@@ -1,4 +1,4 @@
-"""What a data scientist waits for: a batch, a list, a crowd of waiting clients, and the command's start."""
+"""Measures what a data scientist waits for: a batch, a list, many waiters, and the command's start."""
 
 import argparse
 import json
@@ -38,7 +38,7 @@ LISTS = {
 
 
 def in_turns(rounds: int, *actions: Callable[[], object]) -> list[float]:
-    """Each one's median, in milliseconds."""
+    """Time the actions in turns, and return the median of each in milliseconds."""
     turns = [[timed(action) for action in actions] for _ in range(rounds)]
     return [statistics.median(times) * 1000 for times in zip(*turns, strict=True)]
 
@@ -46,7 +46,7 @@ def in_turns(rounds: int, *actions: Callable[[], object]) -> list[float]:
 @contextmanager
 def serving(cluster: Any, stored: int = 0) -> Iterator[tuple[Any, str]]:
     with ExitStack() as stack:
-        # Not the usual temporary folder, which may be in memory and make every sync free.
+        # The usual temporary folder is avoided, because it may be in memory and make every sync free.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         url = stack.enter_context(cluster.database()) if cluster else f"sqlite:///{folder}/nexus.db"
         if stored:

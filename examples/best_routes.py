@@ -1,4 +1,4 @@
-"""A parent: runs the route optimiser with several seeds, as child runs, and returns the shortest plan."""
+"""A parent algorithm that runs the route optimiser with several seeds, and returns the shortest plan."""
 
 import sys
 from typing import Any
@@ -10,7 +10,8 @@ BAD_INPUT = 2
 
 def best_routes(tries: int = 6, **parameters: Any) -> dict[str, Any]:
     with Client() as nexus:
-        # They are this run's children. If this process is retried, it gets those that it already has.
+        # These runs are this run's children. If this process is retried, it gets the children that it already
+        # has.
         plans = nexus.map("route-optimiser", [parameters | {"seed": seed} for seed in range(tries)]).results()
     best = min(plans, key=lambda plan: plan["total_km"])
     return {"km_by_seed": {plan["seed"]: plan["total_km"] for plan in plans}, **best}

@@ -21,7 +21,8 @@ def main() -> None:
     # Settings meant for a real server must not reach this one.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NEXUS_")}
     environment["PATH"] = (
-        f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # For `nexus.client`.
+        # This Python can import `nexus.client`.
+        f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     )
     with tempfile.TemporaryDirectory() as data, Path(data, "log").open("w") as log:
         flags = ["--templates", str(Path(__file__).parent), "--data", data, "--port", "0"]

@@ -19,7 +19,7 @@ EARTH_RADIUS_KM = 6371
 ROAD_FACTOR = 1.3  # Streets are longer than straight lines.
 SPEED_KM_PER_HOUR = 28
 
-Route = list[int]  # Indexes of stops. The depot is stop 0, and is left out.
+Route = list[int]  # A route is the indexes of its stops. The depot is stop 0, and is left out.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Planner:
         return [self.untangle(route) for stop, route in route_of.items() if route[0] == stop]
 
     def pairs_by_saving(self) -> list[tuple[int, int]]:
-        """What is saved by driving from a to b instead of going back to the depot in between."""
+        """Sort pairs of stops by the distance saved by driving straight between them, not via the depot."""
         chance = random.Random(self.parameters.seed)
         detour_weight = chance.uniform(0.6, 1.8) if self.parameters.seed else 1
         km = self.km

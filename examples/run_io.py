@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any
 
-BAD_INPUT = 2  # Listed in the templates as fatal, so that it is not retried.
+BAD_INPUT = 2  # The templates list this exit code as fatal, so that it is not retried.
 PATIENCE_SECONDS = 120
 
 

@@ -1,4 +1,4 @@
-"""Run by Alembic, inside the locked transaction that `nexus.store.migrate` has opened."""
+"""Alembic runs this module, inside the locked transaction that `nexus.store.migrate` has opened."""
 
 from alembic import context
 

@@ -26,7 +26,10 @@ _BAD_LINK = "The link's signature is missing or wrong."
 
 
 class SigningKeys:
-    """The first key signs and all of them verify, so a key is rotated by putting a new one first."""
+    """The keys that sign links and tokens.
+
+    The first signs and all verify, so a key is rotated by putting a new one first.
+    """
 
     def __init__(self, secret_texts: Sequence[str]) -> None:
         keys = [hashlib.blake2b(text.encode()).digest() for text in secret_texts]
@@ -36,7 +39,7 @@ class SigningKeys:
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
-        """One key per line. The file is created if it is missing."""
+        """Read one key per line. The file is created if it is missing."""
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 print(secrets.token_urlsafe(48), file=draft, flush=True)
@@ -54,7 +57,10 @@ class SigningKeys:
         return _digest(self._keys[self.current_id], message)
 
     def derive(self, purpose: str) -> list[bytes]:
-        """A secret from each key, the current one first. `person` keeps them apart from any signature."""
+        """Derive a secret from each key, the current one first.
+
+        The hash's `person` keeps these secrets apart from any signature.
+        """
         return [
             hashlib.blake2b(purpose.encode(), key=key, person=b"derived", digest_size=32).digest()
             for key in self._keys.values()
@@ -83,7 +89,7 @@ class Credentials:
         return self._public_url().rstrip("/")
 
     def link(self, path: str, now: float, valid_for: float, checksum: str = "") -> str:
-        """For a reader, in the v1 protocol's format, whose `tid` here names the key."""
+        """Return a signed link for a reader, in the v1 protocol's format. Its `tid` names the key."""
         key_id, start, end = self._keys.current_id, int(now), int(now + valid_for) + 1
         signature = self._keys.sign(_link_message(path, key_id, checksum, start, end))
         query = {"chk": checksum, "from": start, "sig": signature, "tid": key_id, "to": end}
@@ -101,7 +107,10 @@ class Credentials:
             raise Forbidden("The link has expired. Read the run again for a fresh one.")
 
     def access_for(self, algorithm: str, attempt: AttemptId, has_dependencies: bool = False) -> Access:
-        """These do not expire by the clock: the server honours them for as long as the attempt is live."""
+        """Return an attempt's addresses and token.
+
+        They have no expiry time, and the server honours them for as long as the attempt is live.
+        """
         key_id = self._keys.current_id
         signature = self._keys.sign(_attempt_message("token", attempt))
         token = f"{TOKEN_PREFIX}{key_id}.{attempt.run_id}.{attempt.number}.{signature}"
@@ -122,11 +131,17 @@ class Credentials:
         return Access(server_url=self._url, payload_url=self._url + payload_path(algorithm, run_id))
 
     def webhook_secret(self, prefix: str) -> str:
-        """Each prefix has its own, so that one receiver cannot forge a call to another."""
+        """Return a prefix's secret.
+
+        Each prefix has its own, so that one receiver cannot forge a call to another.
+        """
         return "whsec_" + base64.b64encode(self._keys.derive(f"webhook {prefix}")[0]).decode()
 
     def webhook_headers(self, prefix: str, message_id: str, now: float, body: bytes) -> dict[str, str]:
-        """As Standard Webhooks has them. Every key signs, so that receivers can follow a rotation."""
+        """Return the headers of Standard Webhooks.
+
+        Every key signs, so that receivers can follow a rotation.
+        """
         signed = f"{message_id}.{int(now)}.".encode() + body
         signatures = (
             hmac.digest(secret, signed, "sha256") for secret in self._keys.derive(f"webhook {prefix}")
@@ -164,5 +179,5 @@ def _link_message(path: str, key_id: str, checksum: str, start: int, end: int) -
 
 
 def _attempt_message(purpose: str, attempt: AttemptId) -> bytes:
-    # A link's message starts with a slash, so neither kind can pass for the other.
+    # A link's message starts with a slash, so neither kind of message can pass for the other.
     return f"{purpose} {attempt.run_id} {attempt.number}".encode()

@@ -7,12 +7,15 @@ from pathlib import Path
 
 MIN_FREE_BYTES = 1 << 20
 
-# What macOS answers on a file system that cannot flush its drive, such as a network share.
+# macOS gives these errors on a file system that cannot flush its drive, such as a network share.
 _UNSUPPORTED = (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL)
 
 
 def sync_to_disk(descriptor: int) -> None:
-    """On macOS `fsync` leaves the data in the drive's cache, and only `F_FULLFSYNC` empties that."""
+    """Flush a file to the drive.
+
+    On macOS `fsync` leaves the data in the drive's cache, and only `F_FULLFSYNC` empties that.
+    """
     if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
         try:
             fcntl.fcntl(descriptor, full_sync)
@@ -24,7 +27,10 @@ def sync_to_disk(descriptor: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """A file's name is stored in its folder, so a new file is safe only once the folder is."""
+    """Flush a folder.
+
+    A file's name is stored in its folder, so a new file is safe only once the folder is flushed.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         sync_to_disk(descriptor)

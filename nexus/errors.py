@@ -13,7 +13,7 @@ class SetupError(NexusError):
 
 
 class InvalidRequest(NexusError):
-    """Sending the same request again will not help."""
+    """The request is invalid, and sending it again will not help."""
 
 
 class TooLarge(InvalidRequest):
@@ -25,13 +25,13 @@ class Conflict(InvalidRequest):
 
 
 class BatchRefused(InvalidRequest):
-    """Nothing of the batch was stored."""
+    """A batch was refused, and none of its runs was stored."""
 
     def __init__(self, faults: Mapping[int, str]) -> None:
         first = min(faults)
         more = f" {len(faults) - 1:,} more are refused too." if len(faults) > 1 else ""
         super().__init__(f"No run was stored. The one at index {first} is refused: {faults[first]}{more}")
-        self.faults = faults  # By index, from 0.
+        self.faults = faults  # The keys are the runs' indexes, from 0.
 
 
 class NotFound(NexusError):
@@ -53,10 +53,10 @@ class TooFast(NexusError):
 
 
 class Unavailable(NexusError):
-    """The same request may work shortly."""
+    """A service is unavailable, and the same request may work shortly."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a space before it, naming the known name nearest to a mistyped one."""
+    """Return a sentence, with a space before it, that names the known name nearest to a mistyped one."""
     nearest = difflib.get_close_matches(name[:253].lower(), list(known), n=1, cutoff=0)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""

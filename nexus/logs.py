@@ -44,5 +44,8 @@ def configure_logging(level: str, log_format: str = "text") -> None:
 
 
 def _redact(_: object, __: str, fields: EventDict) -> Any:
-    """We log no credential ourselves, but a library's error may quote an address or a header."""
+    """Redact a log line.
+
+    We log no credential ourselves, but a library's error may quote an address or a header.
+    """
     return in_each_text(msgspec.to_builtins(fields, enc_hook=repr), without_credentials)

@@ -1,4 +1,4 @@
-"""Addresses of this machine, which a proxy would take for its own."""
+"""The loopback addresses, which must bypass a proxy because the proxy would take them for its own."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -14,7 +14,7 @@ def is_loopback(host: str) -> bool:
 
 
 def direct_mounts(*urls: str) -> dict[str, None]:
-    """The `mounts` with which an HTTP client ignores `http_proxy` for the URLs that are on this machine."""
+    """Return the `mounts` that make an HTTP client ignore `http_proxy` for URLs on this machine."""
     hosts = (urlsplit(url).hostname or "" for url in urls)
     own = (host for host in hosts if is_loopback(host) or host in ("0.0.0.0", "::"))
     return {f"all://[{host}]" if ":" in host else f"all://{host}": None for host in own}

@@ -1,4 +1,7 @@
-"""What one process counts. No label takes its values from a request, so the number of series is bounded."""
+"""The metrics that one process counts.
+
+No label takes its values from a request, so the number of series is bounded.
+"""
 
 import threading
 from bisect import bisect_left
@@ -92,5 +95,5 @@ def note_durations(step: Step, seconds: Iterable[float]) -> None:
 
 
 def note_request(route: str, status: int, seconds: float) -> None:
-    """From the event loop only."""
+    """Count a request. Call this from the event loop only."""
     _REQUESTS[route, status].add(seconds)

@@ -18,7 +18,7 @@ MAX_ANSWER_BYTES = 1 << 20
 
 
 class CallFailed(Exception):
-    """Its text never repeats the address, which may hold a secret."""
+    """A call failed. The message never repeats the address, which may hold a secret."""
 
 
 class Answer(NamedTuple):
@@ -27,7 +27,7 @@ class Answer(NamedTuple):
 
 
 class HttpClient:
-    """For any thread. It follows no redirect, and keeps no cookie."""
+    """An HTTP client that any thread may use. It follows no redirect, and keeps no cookie."""
 
     def __init__(self, seconds: float, *, uses_proxy: bool = True, idle_connections: int = 0) -> None:
         self._seconds = seconds
@@ -42,7 +42,7 @@ class HttpClient:
         )
 
     def call(self, method: str, url: str, max_bytes: int = MAX_ANSWER_BYTES, **request: Any) -> Answer:
-        """With `max_bytes` 0 the answer's body is not read."""
+        """Make a call. If `max_bytes` is 0, the answer's body is not read."""
         call = asyncio.wait_for(self._call(method, url, max_bytes, request), self._seconds)
         try:
             return asyncio.run_coroutine_threadsafe(call, self._loop).result()

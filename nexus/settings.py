@@ -25,7 +25,7 @@ DEFAULT_LOCAL_SHARD = "local"
 STANDALONE_SHARD = "standalone"
 EVERYONE = "*"
 
-# Whoever signs in to our application at a public provider has these.
+# Whoever signs in to our application at a public provider has these claims.
 _UNSELECTIVE_CLAIMS = {"iss", "aud", "azp", "client_id", "typ", "token_use", "ver", "email_verified"}
 
 Positive = Annotated[int, Field(gt=0, lt=2**31)]
@@ -228,7 +228,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls, flags: dict[str, Any], config_file: Path | None) -> Self:
-        """A flag beats a variable, which beats the file."""
+        """Load the settings. A flag overrides a variable, which overrides the file."""
         from_file = _read_config(config_file) if config_file else {}
         try:
             settings = cls(**from_file | EnvSettingsSource(cls)() | flags)
@@ -263,13 +263,19 @@ class Settings(BaseSettings):
 
     @property
     def syncs(self) -> bool:
-        """Only a cluster has Secrets to copy: a folder of manifests does not."""
+        """Return whether this process copies objects to the shards.
+
+        Only a cluster has Secrets to copy, and a folder of manifests does not.
+        """
         has_source = self.kubeconfig or "KUBERNETES_SERVICE_HOST" in os.environ
         return bool(has_source) and not (self.templates or self.no_sync)
 
     @property
     def may_sync(self) -> bool:
-        """Whether any process of the installation may: a worker can have a --kubeconfig that we lack."""
+        """Return whether any process of the installation may copy objects.
+
+        A worker can have a --kubeconfig that this process lacks.
+        """
         return self.syncs or bool(self.redis_url and not self.no_sync)
 
     @property
@@ -278,13 +284,17 @@ class Settings(BaseSettings):
 
     @property
     def effective_local_shard(self) -> str | None:
-        # Never a fallback: a missing cluster must not turn into commands run on the server.
+        # The local shard is never a fallback, because a missing cluster must not turn into commands run on
+        # the server.
         is_laptop = self.templates and not (self.has_clusters or self.redis_url)
         return self.local_shard or (DEFAULT_LOCAL_SHARD if is_laptop else None)
 
     @property
     def local_folder(self) -> Path:
-        """Workers on one host may share `data`, each with a local shard of its own."""
+        """Return the local shard's folder.
+
+        Workers on one host may share `data`, each with a local shard of its own.
+        """
         is_default = self.local_shard in (None, DEFAULT_LOCAL_SHARD)
         return self.data / (DEFAULT_LOCAL_SHARD if is_default else f"local-{self.local_shard}")
 
@@ -306,7 +316,10 @@ def flag(setting: str) -> str:
 
 
 def claim_text(value: object) -> str:
-    """Providers differ in whether they send `true` and numbers as text. An absent claim is empty."""
+    """Return a claim as text, since providers differ in whether they send `true` and numbers as text.
+
+    An absent claim is empty.
+    """
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, str | int) else ""

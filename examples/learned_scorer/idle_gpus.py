@@ -11,7 +11,7 @@ GPU = "nvidia.com/gpu"
 
 
 def features(cpus: float, gpus: int) -> list[float]:
-    """Of a node with so much free: which number of GPUs it is, and how many of them are short of CPU."""
+    """Describe a node by its number of free GPUs, and by how many of them are short of CPU."""
     exactly = [float(gpus == count) for count in range(1, 9)]
     return [*exactly, *(max(0, gpus - cpus / cpus_for_each) for cpus_for_each in (2, 4, 6, 8, 12, 16))]
 

@@ -19,7 +19,7 @@ MOST_RUNS = 100
 
 
 def left_idle(cpus: float, gpus: int, sizes: list[tuple[float, int]], chance: random.Random) -> int:
-    """When the first run finds no room."""
+    """Fill a node with random runs, and return the GPUs that are idle when the first run finds no room."""
     for asked_cpus, asked_gpus in chance.choices(sizes, k=MOST_RUNS):
         if asked_cpus > cpus or asked_gpus > gpus:
             break

@@ -1,4 +1,4 @@
-"""Processes that share a database, held verdicts, stored logs, and expiry."""
+"""Processes that share a database, Job results that are held back, stored logs, and expiry."""
 
 import time
 

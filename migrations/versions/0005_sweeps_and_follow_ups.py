@@ -1,4 +1,4 @@
-"""Sweeps, retries, held runs, memoization, learnt memory, webhooks, live logs and the console's charts."""
+"""Sweeps, retries, held runs, memoization, memory recommendations, webhooks, live logs and charts."""
 
 from typing import Any
 

@@ -74,7 +74,10 @@ def _extend_history() -> None:
 
 
 def _mend_verdicts() -> None:
-    """Tokens were blanked from the encoded JSON, where the `n` of a line break could pass for their start."""
+    """Repair stored Job results.
+
+    Tokens were blanked from the encoded JSON, where the `n` of a line break could pass for a token's start.
+    """
     connection = op.get_bind()
     attempts = sa.table("attempts", *map(sa.column, ("run_seq", "number", "verdict", "verdict_due_at")))
     held = attempts.select().where(attempts.c.verdict_due_at.is_not(None), attempts.c.verdict.is_not(None))
@@ -141,6 +144,6 @@ def _add_log_pieces() -> None:
     op.create_index(
         "ix_attempts_log", "attempts", ["shard"], sqlite_where=is_needed, postgresql_where=is_needed
     )
-    # These hold copies of output for those who follow it just now, and nothing else would delete them.
+    # These tables hold copies of output for current followers of a log, and nothing else would delete them.
     op.execute("DELETE FROM relayed")
     op.execute("DELETE FROM relays")

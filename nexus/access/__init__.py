@@ -1,1 +1,1 @@
-"""Who may do what, and how often. Pure: no database, network or clock."""
+"""The rules for who may do what, and how often. They use no database, network or clock."""

@@ -2,7 +2,7 @@
 
 from nexus.errors import TooFast
 
-# Past this many callers, those who are back at their full allowance are forgotten.
+# Past this many callers, those who have their whole burst again are forgotten.
 CROWD = 10_000
 
 
@@ -11,7 +11,7 @@ class RateLimit:
         self._per_second = per_second
         self._gap = 1 / per_second
         self._headroom = (burst - 1) * self._gap
-        self._rested_at: dict[str | None, float] = {}  # When each has its whole burst again.
+        self._rested_at: dict[str | None, float] = {}  # This is when each caller has its whole burst again.
         self._tidy_at = CROWD
 
     def admit(self, caller: str | None, now: float) -> None:
@@ -25,7 +25,11 @@ class RateLimit:
         self.charge(caller, 1, now)
 
     def charge(self, caller: str | None, runs: int, now: float) -> None:
-        """A batch is admitted as one run and charged for the rest, so it may be larger than the burst."""
+        """Charge the caller for runs.
+
+        A batch is admitted as one run and charged for the rest afterwards, so it may be larger than the
+        burst.
+        """
         self._rested_at[caller] = max(self._rested_at.get(caller, now), now) + runs * self._gap
         if len(self._rested_at) > self._tidy_at:
             self._rested_at = {name: at for name, at in self._rested_at.items() if at > now}

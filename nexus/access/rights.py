@@ -10,22 +10,22 @@ from nexus.runs.records import AttemptId
 
 
 class Role(StrEnum):
-    """Each can do all that those above it can."""
+    """A caller's role. Each role can do all that the roles listed before it can."""
 
-    VIEWER = "viewer"  # Reads runs.
-    SUBMITTER = "submitter"  # Submits runs, and cancels its own.
-    OPERATOR = "operator"  # Cancels anyone's, and reports on them.
+    VIEWER = "viewer"  # A viewer reads runs.
+    SUBMITTER = "submitter"  # A submitter submits runs, and cancels its own.
+    OPERATOR = "operator"  # An operator cancels anyone's runs, and reports on them.
 
 
 _INCLUDED = {role: frozenset(list(Role)[: index + 1]) for index, role in enumerate(Role)}
 
 
-# An empty list that is spelt out reads as "none", and would mean "all".
+# An explicit empty list is refused, because it reads as "none" but would mean "all".
 _Names = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 
 
 class Grant(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A role over the runs that match both lists. One that is left out matches all."""
+    """A role over the runs that match both lists. A list that is left out matches every run."""
 
     role: Role
     algorithms: _Names = ()
@@ -36,7 +36,7 @@ class Grant(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, fo
         return bool(self.algorithms or self.queues)
 
     def covers(self, algorithm: str, queue: str | None) -> bool:
-        """Without a queue: whether it covers any run of the algorithm."""
+        """Return whether the grant covers such a run. Without a queue, any run of the algorithm is enough."""
         return (not self.algorithms or algorithm in self.algorithms) and (
             not self.queues or queue is None or queue in self.queues
         )
@@ -52,7 +52,10 @@ UNLIMITED: Grants = (Grant(Role.OPERATOR),)
 
 
 class Caller(msgspec.Struct, frozen=True):
-    """An attempt has its run's submitter's name and grants, and uses those only to submit."""
+    """Whoever makes a request.
+
+    An attempt has the name and grants of its run's submitter, and uses them only to submit.
+    """
 
     name: str | None  # None if nobody was authenticated.
     grants: Grants
@@ -81,7 +84,7 @@ class Caller(msgspec.Struct, frozen=True):
 
     @property
     def title(self) -> str | None:
-        """As the history has it."""
+        """Return the caller's name as a run's history shows it."""
         return f"run {self.attempt.run_id}" if self.attempt else self.name
 
     def __str__(self) -> str:
@@ -93,7 +96,7 @@ ANYONE = Caller(None, UNLIMITED)
 
 @lru_cache(maxsize=1024)
 def delegated_grants_of(grants: Grants) -> str | None:
-    """What a run keeps of its submitter's rights, for its own children. None if they have no limits."""
+    """Encode the submitter's grants for a run's children. Return None if the grants have no limits."""
     passed_on = _grants_as(grants, Role.SUBMITTER)
     if not all(grant.is_limited for grant in passed_on):
         return None

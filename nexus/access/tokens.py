@@ -11,7 +11,7 @@ from nexus.runs.records import timestamp
 
 PREFIX = "nxt."
 NAME = re.compile(r"[A-Za-z0-9][\w.@+-]{0,99}", re.ASCII)
-# How long a server goes by what it last read of a token.
+# A server trusts what it last read of a token for this long.
 TRUST_SECONDS = 1
 
 
@@ -28,7 +28,7 @@ class ApiToken(Struct, frozen=True):
         return Caller(f"token:{self.name}", (self.grant,))
 
     def lapse(self, now: float) -> str | None:
-        """Why it no longer works."""
+        """Return why the token no longer works, or None if it still does."""
         if self.revoked_at is not None:
             return f"was revoked at {timestamp(self.revoked_at)}"
         if self.expires_at is not None and self.expires_at <= now:
@@ -37,11 +37,11 @@ class ApiToken(Struct, frozen=True):
 
 
 def mint() -> tuple[str, str]:
-    """An id, and the token's text."""
+    """Return a new token's id and its text."""
     token_id = secrets.token_hex(6)
     return token_id, f"{PREFIX}{token_id}.{secrets.token_urlsafe(32)}"
 
 
 def digest_of(text: str) -> str:
-    """A fast hash is enough: the text has 256 random bits, so there is nothing to guess from."""
+    """Hash a token. A fast hash is enough, because the text has 256 random bits and cannot be guessed."""
     return hashlib.sha256(text.encode()).hexdigest()

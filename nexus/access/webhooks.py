@@ -1,4 +1,4 @@
-"""Which addresses a webhook may have. Only spellings that every reader takes the same way are accepted."""
+"""The rules for a webhook's address. Only spellings that every URL parser reads the same way are accepted."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _ADDRESS = re.compile(
     r"(https?)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?(/[\w.~!$&'()*+,=:@%/-]*)?(\?[!$-~]*)?",
     re.ASCII | re.IGNORECASE,
 )
-# What a server might decode or resolve into a way out of the prefix.
+# A server might decode or resolve these into a path outside the prefix.
 _ESCAPE = re.compile(r"/\.\.?(/|$)|%(2e|2f|5c|25)", re.IGNORECASE)
 
 
@@ -34,7 +34,10 @@ def parse_address(text: str) -> Address:
 
 
 def prefix_of(webhook: str, prefixes: Iterable[str]) -> str:
-    """The longest that covers it. No message repeats the address, which may hold a secret."""
+    """Return the longest prefix that covers the webhook.
+
+    No error repeats the address, which may hold a secret.
+    """
     try:
         address = parse_address(webhook)
     except ValueError as error:

@@ -1,1 +1,1 @@
-"""`nexus agent`: on each node, the part of Koordinator that pinned and Mid runs need."""
+"""`nexus agent` runs on each node, and does the part of Koordinator's work that pinned and Mid runs need."""

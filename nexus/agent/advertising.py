@@ -15,8 +15,8 @@ from nexus.kube.cluster import Cluster, ClusterError
 from nexus.placement.amounts import CPU, MEMORY, Amounts, total
 from nexus.templates.tiers import RESOURCES
 
-NODE = ""  # In place of a pod's UID.
-# Every scheduler and watcher hears of each change, so a small one waits.
+NODE = ""  # This key stands for the node itself, among the pods' UIDs.
+# Every scheduler and watcher hears of each change, so a small change is delayed.
 SMALL_CHANGE, SMALL_CHANGE_SECONDS = 0.05, 300
 
 _NAMES = tuple(RESOURCES["mid"].values())
@@ -28,7 +28,10 @@ class Meter:
         self._last: tuple[float, Mapping[str, Amounts]] = -math.inf, {}
 
     def usage(self, now: float) -> dict[str, Amounts]:
-        """Since the last call, in millicores and bytes, of all that were there then too."""
+        """Return the usage since the last call, in millicores and bytes.
+
+        It covers the node, and each pod that existed then too.
+        """
         times, memory = psutil.cpu_times(), psutil.virtual_memory()
         busy = times.user + times.nice + times.system + times.irq + times.softirq
         totals: dict[str, Amounts] = {NODE: {CPU: int(busy * 1000), MEMORY: memory.total - memory.available}}
@@ -79,7 +82,7 @@ class Advertiser:
             raise ValueError(f"{self._fault}. Mid capacity {'is' if is_stale else 'will be'} withdrawn")
 
     def withdraw(self) -> None:
-        """Only what this process has advertised: any other may be Koordinator's."""
+        """Withdraw the Mid capacity if this process advertised it. Any other may be Koordinator's."""
         if self._has_advertised:
             self._patch({})
 

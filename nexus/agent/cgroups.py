@@ -1,4 +1,4 @@
-"""Pods' cgroups, of either version and under either of the kubelet's drivers."""
+"""Reads and writes pods' cgroups, of either version and under either of the kubelet's drivers."""
 
 import errno
 import math
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from nexus.placement.amounts import CPU, MEMORY, Amounts
 
-PERIOD = 100_000  # Microseconds.
+PERIOD = 100_000  # The period is in microseconds.
 UNLIMITED = -1
 PAGE = 65_536  # The kernel rounds a memory limit down to its own page, which is no larger.
 
@@ -26,7 +26,7 @@ class Limits(Struct, frozen=True):
 
 
 class Cgroups:
-    """A cgroup is named by its path within a hierarchy."""
+    """The node's cgroups. A cgroup is named by its path within a hierarchy."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -34,7 +34,7 @@ class Cgroups:
         self._top: Path | None = None
 
     def of_pods(self) -> dict[str, Path]:
-        """By UID."""
+        """Return each pod's cgroup, by the pod's UID."""
         base = self._folder("memory", Path())
         if self._top is None or not self._top.is_dir():
             self._top = next((found for pattern in _ALL_PODS for found in base.glob(pattern)), None)
@@ -51,11 +51,11 @@ class Cgroups:
     def of_container(self, pod: Path, container_id: str) -> Path | None:
         bare = container_id.rpartition("/")[2]
         names = (path.name for path in _children(self._folder("memory", pod)))
-        # CRI-O has a second cgroup with the id, for its monitor.
+        # CRI-O has a second cgroup with the container's id, for its monitor.
         return next((pod / name for name in names if bare and bare in name and "conmon" not in name), None)
 
     def use(self, cgroup: Path) -> Amounts:
-        """Milliseconds of CPU so far, and the working set in bytes, as the kubelet counts it."""
+        """Return the milliseconds of CPU so far, and the working set in bytes as the kubelet counts it."""
         memory = self._folder("memory", cgroup)
         if self._is_unified:
             cpu = _field(memory / "cpu.stat", "usage_usec") // 1000
@@ -84,7 +84,7 @@ class Cgroups:
         except OSError as error:
             if error.errno != errno.EBUSY:
                 raise
-            # Version 1 takes no limit below what is in use, and kills nothing for it.
+            # Cgroup v1 refuses a limit below the current usage, and kills nothing to meet it.
             used = int((memory / "memory.usage_in_bytes").read_text())
             if used + PAGE < int((memory / "memory.limit_in_bytes").read_text()):
                 _set(memory / "memory.limit_in_bytes", used + PAGE)
@@ -97,10 +97,10 @@ class Cgroups:
 
 
 def _weight(shares: int, *, is_pod: bool) -> int:
-    """A weight counts only beside its siblings', so it is converted as theirs are.
+    """Convert CPU shares to a weight in the way that the siblings' are, since weights are relative.
 
-    The kubelet converts a pod's shares along a line. Since runc 1.3.2 and crun 1.23, a container's go along
-    a curve that takes the default of 1,024 to the default of 100.
+    The kubelet converts a pod's shares along a line. Since runc 1.3.2 and crun 1.23, a container's go along a
+    curve that takes the default of 1,024 to the default of 100.
     """
     if is_pod:
         return 1 + (shares - 2) * 9999 // 262142
@@ -120,6 +120,6 @@ def _field(path: Path, name: str) -> int:
 
 
 def _set(path: Path, value: object) -> None:
-    """Not if it is so already: writing a quota starts a new period."""
+    """Write the value only if it differs, because writing a quota starts a new period."""
     if path.read_text().strip() != str(value):
         path.write_text(str(value))

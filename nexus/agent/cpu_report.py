@@ -25,7 +25,7 @@ _OURS = (cpusets.POLICY, cpusets.TOPOLOGY, cpusets.ALLOCATIONS, cpusets.SHARED_P
 
 class _State(Struct, rename="camel"):
     policy_name: str
-    entries: dict[str, dict[str, str]] | None = None  # By pod, then by container.
+    entries: dict[str, dict[str, str]] | None = None  # The keys are pods, and then containers.
 
 
 class Pool(Struct):
@@ -35,7 +35,10 @@ class Pool(Struct):
 
 
 def allocations_of(state: bytes, pods: Iterable[Pod]) -> list[Allocation]:
-    """Unlike Koordinator, it takes no empty file and skips no garbled set: those CPUs would seem free."""
+    """Return the pinned CPUs of each pod.
+
+    Unlike Koordinator, this refuses an empty file or a garbled set, whose CPUs would otherwise seem free.
+    """
     checkpoint, by_uid = msgspec.json.decode(state, type=_State), {pod.uid: pod for pod in pods}
     if checkpoint.policy_name != cpusets.STATIC:
         raise ValueError(f"it is of the policy {checkpoint.policy_name[:20]!r}")
@@ -67,12 +70,12 @@ class CpuReporter:
     ) -> None:
         self._cluster, self._kubelet, self._view = cluster, kubelet, view
         self._state_file, self._cpu_folder = kubelet_root / STATE_FILE, cpu_folder
-        self._setup: tuple[list[Cpu], CpuPolicy] | str = ""  # Or why it is not known.
+        self._setup: tuple[list[Cpu], CpuPolicy] | str = ""  # A string says why the setup is not known.
         self._setup_due_at = -math.inf
-        self.pinned: frozenset[str] = frozenset()  # The UIDs of pods, as last known.
+        self.pinned: frozenset[str] = frozenset()  # These are the UIDs of the pinned pods, as last known.
 
     def step(self) -> None:
-        """What cannot be worked out is withdrawn, and then raised."""
+        """Publish the report. If it cannot be worked out, withdraw it and then raise the error."""
         existing, node_uid = self._view.topologies.current(), self._view.machine().uid
         annotations: dict[str, str] = {}
         try:
@@ -140,5 +143,5 @@ class CpuReporter:
         try:
             self._cluster.call("POST", TOPOLOGIES_PATH, body=body)
         except ClusterError as error:
-            if error.status != 409:  # The watch has yet to show it.
+            if error.status != 409:  # On a conflict, the watch has yet to show the newer object.
                 raise

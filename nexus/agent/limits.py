@@ -1,6 +1,6 @@
-"""Holds our own Mid pods to what they asked for. To the kubelet they are BestEffort, and have no limit.
+"""Sets cgroup limits on our own Mid pods. To the kubelet they are BestEffort, and have no limit.
 
-The values follow Koordinator's rules for its batch tier. It has none for Mid.
+The values follow Koordinator's rules for its batch tier. Koordinator has no rules for Mid.
 """
 
 import math
@@ -23,7 +23,7 @@ MIN_SHARES, MAX_SHARES, MIN_QUOTA = 2, 262_144, 1000
 
 
 def limits_of(containers: Sequence[Container], ratio: float = 1) -> Limits:
-    """Of one container, or of a pod."""
+    """Return the cgroup limits for one container, or for all the containers of a pod."""
     shares = sum(each.requests.get(MID_CPU, 0) for each in containers) * 1024 // 1000
     cpus, memories = ([each.limits.get(name, 0) for each in containers] for name in (MID_CPU, MID_MEMORY))
     quota = max(MIN_QUOTA, math.ceil(sum(cpus) * PERIOD // 1000 / max(1, ratio)))
@@ -41,20 +41,25 @@ def is_to_be_limited(pod: Pod) -> bool:
 class Limiter:
     def __init__(self, view: View, cgroups: Cgroups) -> None:
         self._view, self._cgroups = view, cgroups
-        self._limited: dict[str, tuple[Pod, str | None]] = {}  # By UID: as it was then, and what went wrong.
+        # By UID, this has each pod as it was when it was limited, and what went wrong.
+        self._limited: dict[str, tuple[Pod, str | None]] = {}
         self._first_seen: dict[str, float] = {}
         self._checked_at = -math.inf
         self._seen = view.pods.items
 
     @property
     def may_have_work(self) -> bool:
-        """A pod's cgroup is made before its containers start, so looking out for it leaves them no gap."""
+        """Return whether a pod may need limits.
+
+        A pod's cgroup is made before its containers start, so polling for it leaves them no time without
+        limits.
+        """
         lately = time.monotonic() - EAGER_SECONDS
         is_awaited = any(uid not in self._limited and at > lately for uid, at in self._first_seen.items())
         return is_awaited or self._view.pods.items is not self._seen
 
     def step(self) -> None:
-        """It goes by the pods last seen even while the API server is away."""
+        """Limit the pods that were last seen, even while the API server is unreachable."""
         self._seen = self._view.pods.items
         now, pods = time.monotonic(), list(filter(is_to_be_limited, self._seen.values()))
         self._first_seen = {pod.uid: self._first_seen.get(pod.uid, now) for pod in pods}
@@ -68,15 +73,18 @@ class Limiter:
         cgroups = self._cgroups.of_pods() if stale else {}
         for pod in stale:
             if pod.uid in cgroups:
-                with suppress(FileNotFoundError):  # It is being made, or has just ended.
+                with suppress(FileNotFoundError):  # The cgroup is being made, or its pod has just ended.
                     self._limited[pod.uid] = pod, self._limit(pod, cgroups[pod.uid])
         if problems := [f"pod {pod.name}: {problem}" for pod, problem in self._limited.values() if problem]:
             raise ValueError("; ".join(problems[:3]))
 
     def _limit(self, pod: Pod, cgroup: Path) -> str | None:
-        """A sidecar with ordinary resources is left alone, and so then is the pod as a whole."""
+        """Limit a pod's Mid containers.
+
+        A sidecar with ordinary resources is left alone, and then so is the pod as a whole.
+        """
         ratio, problem = self._ratio(), None
-        has_overhead = MEMORY in pod.requests  # As a sandboxing runtime has.
+        has_overhead = MEMORY in pod.requests  # A sandboxing runtime adds such an overhead.
         targets = [(cgroup, pod.containers)] if all(map(_is_mid, pod.containers)) and not has_overhead else []
         for container in filter(_is_mid, pod.containers):
             if own := self._cgroups.of_container(cgroup, container.id):

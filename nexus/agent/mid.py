@@ -1,4 +1,4 @@
-"""A node's Mid capacity: Koordinator's formula, and our forecast of what prod pods will not use."""
+"""Computes a node's Mid capacity, by Koordinator's formula and a forecast of what prod pods leave idle."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Literal
@@ -18,7 +18,10 @@ Minutes = Annotated[float, Field(ge=0, le=1_000_000)]
 
 
 class MidSettings(Model):
-    """Those up to `degradeTimeMinutes` have Koordinator's names and defaults."""
+    """The settings of the Mid tier.
+
+    Those up to `degradeTimeMinutes` have Koordinator's names and defaults.
+    """
 
     mid_reclaim_mode: Literal["dynamic", "static"] = "dynamic"
     cpu_threshold: Percent = Field(100, alias="midCPUThresholdPercent")
@@ -42,7 +45,7 @@ class Measurement(Struct):
 def mid_allocatable(
     machine: Machine, annotated: Amounts, pods: Iterable[Pod], measured: Measurement, settings: MidSettings
 ) -> dict[str, int]:
-    """`annotated` is the reservation in the Node's annotation."""
+    """Return the node's Mid capacity. `annotated` is the reservation in the Node's annotation."""
     of_prod = total(pod.requests for pod in pods if pod.is_live and pod.tier == "prod")
     percents = {
         CPU: (settings.cpu_threshold, settings.static_cpu),
@@ -67,11 +70,11 @@ def mid_allocatable(
 
 class _History(Struct):
     since: float
-    peaks: dict[int, Amounts] = {}  # For each part of the window.
+    peaks: dict[int, Amounts] = {}  # There is one peak for each part of the window.
 
 
 class Forecast:
-    """A pod is expected to use its recent peak and a margin. A new one lends nothing."""
+    """Expects each pod to use its recent peak and a margin. Nothing is reclaimed from a new pod."""
 
     def __init__(self, settings: MidSettings) -> None:
         self._settings = settings
@@ -80,7 +83,10 @@ class Forecast:
     def reclaimable(
         self, pods: Iterable[Pod], usage: Mapping[str, Amounts], pinned: Collection[str], now: float
     ) -> Amounts:
-        """It also notes `usage`. That and `pinned` are by UID."""
+        """Record `usage`, and return what prod pods will not use.
+
+        `usage` and `pinned` go by the pods' UIDs.
+        """
         settings, histories = self._settings, {}
         bucket, spare = int(now // (settings.peak_minutes * 60 / BUCKETS)), {CPU: 0, MEMORY: 0}
         for pod in pods:

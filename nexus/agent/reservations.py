@@ -1,4 +1,4 @@
-"""What Koordinator's annotations on a Node set aside."""
+"""Reads the resources that Koordinator's annotations on a Node reserve."""
 
 import math
 from collections.abc import Mapping, Sequence

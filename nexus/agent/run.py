@@ -1,4 +1,4 @@
-"""Each duty has a thread, so that a slow API server never delays a pod's limits."""
+"""Runs the agent. Each controller has a thread, so that a slow API server never delays a pod's limits."""
 
 import signal
 import threading
@@ -41,7 +41,7 @@ class Options:
 
 
 def run_agent(options: Options) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Run the agent until SIGTERM or SIGINT."""
     cluster, stop = Cluster(options.kubeconfig), threading.Event()
     try:
         cluster.connect()
@@ -80,7 +80,7 @@ def run_agent(options: Options) -> None:
         if sign != (sign := view.sign_of_koordinator()):
             log.info("standing_aside_for_koordinator" if sign else "koordinator_gone", reason=sign)
     advertising.join()
-    with suppress(ClusterError):  # Nobody would keep it true.
+    with suppress(ClusterError):  # Once the agent has stopped, nobody would keep the figure up to date.
         advertiser.withdraw()
 
 

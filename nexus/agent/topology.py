@@ -1,4 +1,4 @@
-"""The machine's CPUs, and which of them the kubelet keeps for itself."""
+"""Reads the machine's CPUs, and works out which of them the kubelet keeps for itself."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ class KubeletConfig(Struct, rename="camel"):
 
 
 def read_cpus(folder: Path) -> list[Cpu]:
-    """From /sys/devices/system/cpu. Cores are numbered across sockets, as lscpu does."""
+    """Read the CPUs from /sys/devices/system/cpu. Cores are numbered across sockets, as lscpu does."""
     cpus: list[Cpu] = []
     cores: dict[str, int] = {}
     for number in sorted(parse_cpuset((folder / "online").read_text())):
@@ -39,7 +39,10 @@ def policy_of(config: KubeletConfig, cpus: Sequence[Cpu]) -> CpuPolicy:
 
 
 def take_by_topology(cpus: Sequence[Cpu], count: int) -> CpuSet:
-    """As the kubelet does: whole units from the largest down, and from where fewest CPUs are free."""
+    """Choose CPUs as the kubelet does.
+
+    It takes whole units from the largest down, and from where fewest CPUs are free.
+    """
     if count > len(cpus):
         raise ValueError(f"{count} CPUs are to be reserved, of {len(cpus)}")
     larger_first = sorted(("node", "socket"), key=lambda level: len(_grouped(cpus, attrgetter(level))))

@@ -22,19 +22,19 @@ _ONLY_KOORDLET_WRITES = "node.koordinator.sh/cpu-basic-info"
 
 class Container(Struct, frozen=True):
     name: str
-    id: str  # With its runtime in front, or empty until the kubelet reports it.
+    id: str  # The id starts with its runtime, and is empty until the kubelet reports it.
     requests: Amounts
     limits: Amounts
 
 
 class Pod(Struct, frozen=True):
-    uid: str  # The kubelet's.
+    uid: str  # This is the UID by which the kubelet knows the pod.
     namespace: str
     name: str
     tier: str = "prod"
     qos: str | None = None
     requests: Amounts = {}
-    containers: tuple[Container, ...] = ()  # With its init containers, which sidecars may be.
+    containers: tuple[Container, ...] = ()  # Init containers are included, since a sidecar may be one.
     is_live: bool = True
     is_ours: bool = False
     is_koordlet: bool = False
@@ -42,7 +42,7 @@ class Pod(Struct, frozen=True):
 
 
 class Machine(Struct, frozen=True):
-    """The Node."""
+    """What the agent needs of the Node object."""
 
     uid: str
     capacity: Amounts
@@ -88,7 +88,8 @@ def _read_machine(node: Object) -> Machine:
 
 class Informer(Generic[T]):
     def __init__(self, kind: str) -> None:
-        self.items: Mapping[str, T] = {}  # Replaced and never changed, so any thread may read it.
+        # The mapping is replaced and never changed, so any thread may read it.
+        self.items: Mapping[str, T] = {}
         self.problem: str | None = f"{kind} have yet to be listed"
         self.has_answered = False
         self._kind = kind
@@ -139,7 +140,7 @@ class View:
 
     @property
     def is_settled(self) -> bool:
-        """Until then, Koordinator may be here unseen."""
+        """Return whether every watch has answered. Until then, Koordinator may be on the node unseen."""
         return self.pods.has_answered and self.nodes.has_answered and self.topologies.has_answered
 
     def machine(self) -> Machine:

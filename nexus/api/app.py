@@ -45,8 +45,9 @@ def create_routes() -> FastAPI:
     app = _Api(
         title="Nexus",
         version=__version__,
-        openapi_url=None,  # It has a route of ours. The stock pages, which load from a CDN, go with it.
-        redirect_slashes=False,  # Its redirect would leave out a path prefix.
+        # We serve the schema from our own route. This also turns off the stock pages, which load from a CDN.
+        openapi_url=None,
+        redirect_slashes=False,  # The framework's redirect would leave out a path prefix.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, Exception), error_response),
     )
     of_runs = (runs, batches, selections, logs, events, sweeps, results, scheduler, receiver, data)

@@ -17,10 +17,12 @@ from nexus.runtime.budget import MemoryBudget
 
 T = TypeVar("T", bound=msgspec.Struct)
 
-MAX_CONTROL_BODY = 16 << 20  # Anything but a submission or a result. A report may carry a long traceback.
+# This limits every body but a submission or a result. A report may carry a long traceback.
+MAX_CONTROL_BODY = 16 << 20
 STALL_SECONDS = 60
 MIN_PROGRESS_BYTES = 64 << 10
-MORE_TO_COME = "nexus.more_to_come"  # In the scope: whether part of the body has yet to be received.
+# This key of the scope says whether part of the body has yet to be received.
+MORE_TO_COME = "nexus.more_to_come"
 
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])|\\u[dD][c-fC-F]\w\w(?<!\\u[dD][89abAB]\w\w.{6})"
@@ -74,7 +76,8 @@ class Upload:
             write(chunk)
             if not scope[MORE_TO_COME]:
                 return
-            if self.size >= due_size:  # A byte now and then must not keep what was sent before in memory.
+            # A caller who sends a byte now and then must not keep its earlier bytes in memory.
+            if self.size >= due_size:
                 give_up_at, due_size = time.monotonic() + STALL_SECONDS, self.size + MIN_PROGRESS_BYTES
             try:
                 message = await asyncio.wait_for(self._request.receive(), give_up_at - time.monotonic())
@@ -105,13 +108,16 @@ def decode(body: bytes | bytearray, kind: type[T]) -> T:
         ) from None
     except RecursionError:
         raise InvalidRequest(TOO_DEEP) from None
-    if b"\\u0000" in body:  # The only way for JSON to hold one.
+    if b"\\u0000" in body:  # This escape is the only way for JSON to hold a NUL.
         _refuse_nul(decoded)
     return decoded
 
 
 def _refuse_nul(body: msgspec.Struct) -> None:
-    """PostgreSQL cannot store it as text. Parameters are stored as bytes, so they may hold it."""
+    """Refuse a NUL in a text field, which PostgreSQL cannot store.
+
+    Parameters are stored as bytes, so they may hold one.
+    """
     for field in msgspec.structs.fields(body):
         value = getattr(body, field.name)
         if isinstance(value, msgspec.Struct):

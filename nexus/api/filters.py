@@ -1,4 +1,4 @@
-"""The query that picks runs, wherever a route takes one."""
+"""The query parameters that select runs, for every route that takes them."""
 
 import asyncio
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The first code that every request meets."""
+"""The first code that every request meets: it authenticates the caller and chooses the route."""
 
 import re
 import time
@@ -32,7 +32,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 class Route:
     name: str
     pattern: re.Pattern[str]
-    policy: Policy | None  # None for a path that has no route: any caller may be told so.
+    policy: Policy | None  # The policy is None for a path that has no route, which any caller may be told.
     hot_endpoint: Endpoint | None = None
 
 
@@ -57,7 +57,8 @@ class Gate:
         self._services = services
         self._authenticator = guard if isinstance(guard, Authenticator) else None
         self._own_addresses = guard if isinstance(guard, OwnAddresses) else None
-        # With the framework's patterns and, for what it serves, its order: both must choose the same route.
+        # The routes keep the framework's patterns and, for those that it serves, its order, because the gate
+        # and the framework must choose the same route.
         self._routes: dict[str, list[Route]] = {}
         for declared in iter_route_contexts(app.routes):
             endpoint: Any = declared.endpoint
@@ -97,9 +98,11 @@ class Gate:
                 scope[CALLER_KEY] = caller
             response = await route.hot_endpoint(request) if route.hot_endpoint else None
         except EXPECTED_ERRORS as error:
-            scope.setdefault(MORE_TO_COME, True)  # It may be refused before any of its body was read.
+            # The request may be refused before any of its body was read.
+            scope.setdefault(MORE_TO_COME, True)
             response = await error_response(request, error)
-            # Its frames hold the body, and a cycle through them would keep that until a collection.
+            # The traceback's frames hold the body, and a cycle through them would keep it until a garbage
+            # collection.
             error.__traceback__ = None
         except Exception:
             metrics.note_request(route.name, 500, time.perf_counter() - began)
@@ -118,7 +121,10 @@ class Gate:
             raise InvalidRequest("The address contains a NUL character.")
 
     def _drop_prefix(self, scope: Scope) -> None:
-        """Some proxies take the public address's path off a request, and some pass it on."""
+        """Remove the public address's path from the request.
+
+        Some proxies remove it themselves, and some pass it on.
+        """
         if scope["path"].startswith(f"{self._services.path_prefix}/"):
             scope["path"] = scope["path"].removeprefix(self._services.path_prefix)
 
@@ -136,7 +142,10 @@ def _drop_last_slash(scope: Scope) -> None:
 
 
 def _move_token_to_header(scope: Scope) -> None:
-    """Older versions of the SDK send no header, so their address of the scheduler has the attempt's token."""
+    """Move an attempt's token from the address to a header.
+
+    Older versions of the SDK send no header, so the scheduler's address that they are given holds the token.
+    """
     if match := _V1_UNDER_TOKEN.fullmatch(scope["path"]):
         others = [header for header in scope["headers"] if header[0] != b"authorization"]
         scope["headers"] = [*others, (b"authorization", f"Bearer {match[1]}".encode())]

@@ -1,4 +1,4 @@
-"""A request's headers, indexed once: Starlette searches them anew for every one that is asked for."""
+"""Indexes a request's headers once, because Starlette searches them anew for every lookup."""
 
 from starlette.requests import Request
 
@@ -6,7 +6,7 @@ _SCOPE_KEY = "nexus.headers"
 
 
 def headers_of(request: Request) -> dict[bytes, bytes]:
-    """By lower-case name."""
+    """Return the request's headers by their lower-case names."""
     scope = request.scope
     headers: dict[bytes, bytes] = scope.get(_SCOPE_KEY) or scope.setdefault(
         _SCOPE_KEY, dict(scope["headers"])

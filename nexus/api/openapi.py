@@ -31,7 +31,7 @@ TEXT_ERRORS: dict[int | str, dict[str, Any]] = {
 def empty(
     status: int, body: Any = None, body_required: bool = True, parameters: Sequence[dict[str, Any]] = ()
 ) -> dict[str, Any]:
-    """Arguments for a route's decorator."""
+    """Return the arguments for the decorator of a route whose response has no body."""
     extra: dict[str, Any] = {"parameters": list(parameters)} if parameters else {}
     if body:
         extra["requestBody"] = {"required": body_required, "content": _content(body)}

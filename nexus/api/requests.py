@@ -16,7 +16,7 @@ from nexus.templates.units import parse_duration
 
 MAX_TAG = 512  # At four bytes a character, this still fits an entry of a PostgreSQL index.
 MAX_OVERRIDES_BYTES = 64 << 10
-MAX_RUNS = 10_000  # In a batch, or in a list of ids.
+MAX_RUNS = 10_000  # This limits a batch, and a list of ids.
 
 
 Tag = Annotated[str, Meta(max_length=MAX_TAG)]

@@ -1,4 +1,4 @@
-"""Bodies and errors on their way out."""
+"""Renders response bodies and errors."""
 
 import asyncio
 import math
@@ -73,11 +73,11 @@ class Problem(msgspec.Struct, omit_defaults=True):
     title: str
     status: int
     detail: str
-    errors: list[EntryError] = []  # Of a batch.
+    errors: list[EntryError] = []  # Only a refused batch has these.
 
 
 class _JsonResponse(Response):
-    """Skips the base class's general handling of headers, which shows when accepting runs."""
+    """A JSON response that skips the base class's handling of headers, which slows accepting runs."""
 
     def __init__(self, body: bytes, status: int) -> None:
         self.status_code = status
@@ -87,10 +87,10 @@ class _JsonResponse(Response):
 
 
 class _Refusal(Response):
-    """Goes out at once, but ends only when the rest of an upload has been thrown away.
+    """An error response that is sent at once, but ends only when the rest of an upload has been discarded.
 
-    Closing a connection with unread data resets it, and a client that is still sending would get
-    that in place of the message.
+    Closing a connection with unread data resets it, and a client that is still sending would get the reset in
+    place of the message.
     """
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -108,7 +108,7 @@ def json_response(body: object, status: int = 200) -> Response:
 
 
 def manifest_response(body: object) -> Response:
-    """For what holds a template's variables, among which its author may have put a token."""
+    """Render a body that holds a template's variables, and blank any token that the author put among them."""
     return json_response(in_each_text(msgspec.to_builtins(body), without_tokens))
 
 

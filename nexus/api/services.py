@@ -1,4 +1,4 @@
-"""What the routes work with."""
+"""The objects that the routes work with."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -26,7 +26,7 @@ SCOPE_KEY = "nexus.services"
 
 
 class LoopHealth(Protocol):
-    """Of the process's background loops."""
+    """The health of the process's control loops."""
 
     stalled: list[str]
     broken: list[str]
@@ -49,7 +49,7 @@ class Services:
     health: Callable[[], LoopHealth]
     slots: Slots
     rate_limit: RateLimit | None = None
-    path_prefix: str = ""  # That of the public address.
+    path_prefix: str = ""  # This is the path of the public address.
 
     def find_run(self, run_id: str, algorithm: str | None = None) -> Run:
         return find_run(self.context, run_id, algorithm)
@@ -67,7 +67,7 @@ def services_of(request: Request) -> Services:
 
 
 def counted_as(kind: LongCall) -> Any:
-    """A route's dependency. It holds a slot until the last byte of the answer has been sent."""
+    """Return a route's dependency that holds a slot until the last byte of the answer has been sent."""
 
     async def hold_slot(request: Request) -> AsyncIterator[None]:
         with services_of(request).slots.hold(kind, caller_of(request).name):
@@ -77,7 +77,7 @@ def counted_as(kind: LongCall) -> Any:
 
 
 async def await_end(request: Request, finished: asyncio.Event, seconds: float) -> None:
-    """Until the event is set, the time is up, or the caller has hung up."""
+    """Wait until the event is set, the time is up, or the caller has hung up."""
 
     async def notice_hang_up() -> None:
         while (await request.receive())["type"] != "http.disconnect":

@@ -7,8 +7,8 @@ from enum import StrEnum
 
 from nexus.errors import TooFast
 
-MAX_LOGS = 200  # Each reads the database for itself.
-MAX_EXPORTS = 16  # Each holds a page of parameters and results.
+MAX_LOGS = 200  # Each log stream reads the database for itself.
+MAX_EXPORTS = 16  # Each export holds a page of parameters and results.
 RETRY_SECONDS = 2
 
 
@@ -19,7 +19,10 @@ class LongCall(StrEnum):
 
 
 class Slots:
-    """Used from one event loop. A caller who has a name gets at most half of each kind."""
+    """Counts the open long calls, from one event loop.
+
+    A named caller gets at most half of the slots of each kind.
+    """
 
     def __init__(self, max_connections: int) -> None:
         self._limits = {

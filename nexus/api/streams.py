@@ -1,4 +1,4 @@
-"""Server-sent events on their way out."""
+"""Renders server-sent events."""
 
 import re
 from collections.abc import AsyncIterator
@@ -14,8 +14,8 @@ from nexus.api.responses import INERT
 from nexus.errors import InvalidRequest, NotFound, Unavailable
 
 MEDIA_TYPE = "text/event-stream"
-MAX_SECONDS = 300  # The caller's token is checked again when it comes back.
-QUIET_SECONDS = 15  # Proxies close a connection that says nothing.
+MAX_SECONDS = 300  # The caller's token is checked again when the caller reconnects.
+QUIET_SECONDS = 15  # Proxies close a connection that stays silent.
 
 Duration = Annotated[float, Query(ge=0, le=MAX_SECONDS, description="Seconds until the stream is closed.")]
 LAST_EVENT_ID: dict[str, Any] = {
@@ -37,14 +37,17 @@ def position_of(request: Request) -> Position | None:
 
 
 def frame(position: Position, data: object = None, event: str | None = None) -> bytes:
-    """Without data it only moves the reader's position on, and keeps the connection open."""
+    """Encode one event.
+
+    An event without data only advances the reader's position, and keeps the connection open.
+    """
     text = None if data is None else msgspec.json.encode(data).decode()
     return format_sse_event(data_str=text, event=event, id=f"{position[0]}-{position[1]}")
 
 
 def stream_response(frames: AsyncIterator[bytes]) -> StreamingResponse:
     async def until_error() -> AsyncIterator[bytes]:
-        with suppress(Unavailable, NotFound):  # The reader comes back, and is then told with a status.
+        with suppress(Unavailable, NotFound):  # The reader reconnects, and then gets an error status.
             async for each in frames:
                 yield each
 

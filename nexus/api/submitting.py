@@ -1,4 +1,4 @@
-"""What the submission routes share."""
+"""The code that the submission routes share."""
 
 import time
 from collections.abc import Callable
@@ -46,7 +46,7 @@ def admit(request: Request) -> Caller:
 
 
 def charge_for(request: Request, run_count: int) -> None:
-    """After `admit`, which has charged for one."""
+    """Charge the rate limit for the runs of a request, apart from the one that `admit` has charged for."""
     if (limit := services_of(request).rate_limit) and run_count > 1:
         limit.charge(caller_of(request).name, run_count - 1, time.monotonic())
 
@@ -62,6 +62,6 @@ def spawner_of(request: Request) -> AttemptId | None:
     if (caller := caller_of(request)) is not ANYONE:
         return caller.attempt
     token = headers_of(request).get(b"authorization", b"").decode("latin-1").rpartition(" ")[2]
-    if not token.startswith(TOKEN_PREFIX):  # Any other is meant for a proxy in front of us.
+    if not token.startswith(TOKEN_PREFIX):  # Any other token is meant for a proxy in front of us.
         return None
     return services_of(request).context.credentials.attempt_of_token(token)

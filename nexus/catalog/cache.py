@@ -18,7 +18,7 @@ class Outage:
     reason: str
 
 
-# Yields all of its entries whenever one changes, until the event is set.
+# A feed yields all of its entries whenever one changes, until the event is set.
 Feed = Callable[[threading.Event], Iterator[list[Entry] | Outage]]
 
 
@@ -35,7 +35,7 @@ class Catalog:
 
     @property
     def snapshot(self) -> Snapshot:
-        """During an outage of the source, the last one that was read."""
+        """Return the current snapshot or, during an outage of the source, the last one that was read."""
         if self._snapshot is None:
             raise Unavailable(f"The templates are not loaded: {self._outage}.")
         return self._snapshot

@@ -1,4 +1,4 @@
-"""The catalog's two sources."""
+"""The catalog's two sources: a folder of manifests, and a cluster."""
 
 import os
 import threading
@@ -29,7 +29,8 @@ def cluster_feeds(cluster: Cluster, namespace: str) -> list[Feed]:
 
 
 def _follow_folder(folder: Path, stop: threading.Event) -> Iterator[list[Entry]]:
-    # The timed rescan covers what raises no event: a network mount, or a swapped link to a folder.
+    # The timed rescan finds changes that raise no event, as on a network mount or after a link to a folder is
+    # swapped.
     changes = watchfiles.watch(
         folder,
         watch_filter=lambda _, path: _may_be_manifest(os.path.relpath(path, folder)),
@@ -43,7 +44,7 @@ def _follow_folder(folder: Path, stop: threading.Event) -> Iterator[list[Entry]]
     for _ in chain([None], changes):
         previous, known = known, {}
         for path in manifest_files(folder):
-            with suppress(OSError):  # It has just gone.
+            with suppress(OSError):  # The file has just been deleted.
                 stat = path.stat()
                 version = (path, stat.st_ino, stat.st_ctime_ns, stat.st_size)
                 known[version] = previous[version] if version in previous else read_file(path)
@@ -58,13 +59,15 @@ def _follow_resources(
     cluster: Cluster, namespace: str, kind: str, stop: threading.Event
 ) -> Iterator[list[Entry] | Outage]:
     def read(resource: Object) -> Entry:
-        # The cluster has checked it against its own CRD, so a field that we do not know is a newer one.
+        # The cluster has checked the resource against its own CRD, so a field that we do not know is a newer
+        # one.
         return read_manifest(resource, f"{kind} {namespace}/{resource['metadata']['name']}", "ignore")
 
     entries: dict[str, Entry] = {}
     for event in list_and_watch(cluster, resources_path(kind, namespace), {}, read, stop):
         match event:
-            # Queues are optional: a cluster that was set up for upstream has neither their CRD nor the right.
+            # Queues are optional, because a cluster that was set up for upstream has neither their CRD nor
+            # the right to read them.
             case ClusterError(status=404) if kind == QUEUE_KIND:
                 entries = {}
             case ClusterError(status=403) if kind == QUEUE_KIND:

@@ -16,7 +16,7 @@ _GROUPS = (API_GROUP, QUEUE_API_GROUP)
 
 
 def manifest_files(folder: Path) -> Iterator[Path]:
-    """At any depth, leaving out what is hidden, and links that lead to no file."""
+    """Yield the manifest files at any depth, leaving out hidden ones and links that lead to no file."""
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(files):
@@ -26,7 +26,10 @@ def manifest_files(folder: Path) -> Iterator[Path]:
 
 
 def read_file(path: Path) -> list[Entry]:
-    """Documents of other kinds are passed over: the folder may hold an algorithm's own files too."""
+    """Read a file's manifests.
+
+    Documents of other kinds are skipped, since the folder may hold an algorithm's own files too.
+    """
     source = str(path)
     try:
         with path.open("rb") as file:
@@ -55,7 +58,9 @@ def _ours(documents: list[Any]) -> Iterator[dict[str, Any]]:
 
 
 def _is_ours(kind: str, version: str) -> bool:
-    """Either mark is enough, so that a slip in the other is reported and not passed over.
+    """Return whether a document is meant for Nexus.
+
+    Its kind or its API version is enough, so that a slip in the other is reported and not skipped.
 
     Other schedulers have a kind `Queue` too, under groups that do not look like ours.
     """

@@ -1,4 +1,4 @@
-"""From one manifest to a usable entry, or to what is wrong with it."""
+"""Turns one manifest into a usable entry, or into a list of what is wrong with it."""
 
 import re
 from dataclasses import dataclass
@@ -31,13 +31,13 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 _TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
-_KEEPS_NULLS = "spec.dispatch.parameterSchema."  # In a schema, as in `const: null`, it is a value.
+_KEEPS_NULLS = "spec.dispatch.parameterSchema."  # In a schema a null is a value, as in `const: null`.
 _NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class ManifestProblem:
-    source: str  # A file, or a resource of the cluster.
+    source: str  # The source is a file, or a resource of the cluster.
     field: str
     reason: str
 
@@ -47,7 +47,10 @@ class ManifestProblem:
 
 @dataclass(frozen=True)
 class Entry:
-    """Has either a spec or problems. A broken one keeps whatever is known of its kind and name."""
+    """A manifest that has either a spec or problems.
+
+    A broken one keeps whatever is known of its kind and name.
+    """
 
     source: str
     kind: str | None = None
@@ -112,7 +115,7 @@ def _read_name(manifest: dict[str, Any]) -> str:
 
 
 def _read_spec(kind: str, document: object, unknown_fields: UnknownFields) -> Spec:
-    if document is None and kind == QUEUE_KIND:  # All of its fields are optional.
+    if document is None and kind == QUEUE_KIND:  # All of a queue's fields are optional.
         document = {}
     try:
         spec = _MODELS[kind].model_validate(_without_nulls(document), extra=unknown_fields)
@@ -131,7 +134,10 @@ def _read_spec(kind: str, document: object, unknown_fields: UnknownFields) -> Sp
 
 
 def _without_nulls(document: object) -> object:
-    """To Kubernetes a null field is an absent one. The limits stop YAML aliases that multiply or loop."""
+    """Drop null fields, which Kubernetes treats as absent.
+
+    The limits stop YAML aliases that multiply or loop.
+    """
     budget = MAX_VALUES
 
     def copy(value: object, path: str, depth: int) -> object:

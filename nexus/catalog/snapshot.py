@@ -23,7 +23,8 @@ from nexus.templates.overrides import FIELD, apply_overrides, parse_overrides
 class Snapshot:
     def __init__(self, entries: Iterable[Entry], *, copies_secrets: bool = False) -> None:
         self._copies_secrets = copies_secrets
-        self.templates: dict[str, tuple[TemplateSpec, str | None]] = {}  # With the folder of its file.
+        # Each spec comes with the folder of its file.
+        self.templates: dict[str, tuple[TemplateSpec, str | None]] = {}
         self.workgroups: dict[str, WorkgroupSpec] = {}
         self.queues: dict[str, QueueSpec] = {}
         self._problems: dict[tuple[str | None, str | None], list[ManifestProblem]] = {}
@@ -45,7 +46,7 @@ class Snapshot:
                 self.queues[first.name] = first.spec
 
         self.broken = [problem for problems in self._problems.values() for problem in problems]
-        # A template whose workgroup or queue is missing stays usable: a request may name another.
+        # A template whose workgroup or queue is missing stays usable, because a request may name another.
         self.problems = self.broken + [
             ManifestProblem(
                 by_name[TEMPLATE_KIND, name][0].source, field, f"there is no {kind} named '{target}'"
@@ -63,7 +64,7 @@ class Snapshot:
 
     @property
     def broken_queues(self) -> set[str] | None:
-        """Their names, or None if something that cannot be read might be any queue."""
+        """Return the names of the broken queues, or None if an unreadable manifest might be any queue."""
         names = [name for _, name in self._may_be_queues()]
         return set(filter(None, names)) if all(names) else None
 
@@ -104,7 +105,10 @@ class Snapshot:
         return configuration
 
     def _require_secrets_to_stay(self, configuration: Configuration) -> None:
-        """Sync gives a shard what its waiting runs need, so a caller could send a Secret anywhere."""
+        """Refuse to run a template that needs Secrets on shards beyond its own workgroup.
+
+        Sync gives a shard what its waiting runs need, so a caller could otherwise send a Secret anywhere.
+        """
         own = self.templates[configuration.algorithm][0].workgroup_ref
         if own is None or not any(kind_and_name(item)[0] == SECRET for item in configuration.needs):
             return
@@ -132,7 +136,10 @@ def _references(spec: TemplateSpec) -> Iterator[tuple[str, str, str]]:
 
 
 def _clashes(namesakes: list[Entry]) -> list[ManifestProblem]:
-    """Copies that differ are all refused, since running either one would be a guess."""
+    """Report manifests that share a name but differ.
+
+    All are refused, since running either one would be a guess.
+    """
     first, *others = namesakes
     return [
         ManifestProblem(

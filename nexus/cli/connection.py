@@ -1,4 +1,4 @@
-"""The client commands' way to the server."""
+"""The connection through which the client commands call the server."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from nexus.errors import NexusError
 __all__ = ["DEFAULT_URL", "RUNS"]
 
 CHUNK_BYTES = 1 << 20
-OUTAGE_SECONDS = 300  # For a command that is meant to last.
+OUTAGE_SECONDS = 300  # A long-running command waits out an outage for this long.
 
 Url = Annotated[str, typer.Option("--url", envvar="NEXUS_URL", help="The server's address.")]
 Token = Annotated[str | None, typer.Option("--token", envvar="NEXUS_TOKEN", help="A bearer token.")]
@@ -52,7 +52,7 @@ class Connection(Transport):
         params: dict[str, Any] | None = None,
         json: object = None,
     ) -> bytes:
-        """For an answer that is printed as the server wrote it."""
+        """Return the bytes of a JSON answer, so that it can be printed as the server wrote it."""
         call = Call(method, path, params or {}, None if json is None else plans.encode(json))
         response = self.send(call, patience)
         if "json" not in response.headers.get("content-type", ""):
@@ -60,7 +60,10 @@ class Connection(Transport):
         return response.content
 
     def download(self, call: Call) -> Iterator[bytes]:
-        """All of it is fetched first, since the server would drop us while a pager keeps us waiting."""
+        """Fetch the whole answer before yielding any of it.
+
+        The server would drop us while a pager keeps us waiting.
+        """
         with SpooledTemporaryFile(CHUNK_BYTES) as copy:
             for chunk in super().download(call):
                 copy.write(chunk)

@@ -65,7 +65,7 @@ class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:  # As from `| head`; the framework ends quietly on it.
+        except BrokenPipeError:  # A pipe to `| head` raises this, and the framework ends quietly on it.
             raise
         except (NexusError, OSError, UnicodeEncodeError) as error:
             is_argument = isinstance(error, UnicodeEncodeError) and "surrogates" in error.reason
@@ -84,7 +84,8 @@ def main(
     ] = False,
 ) -> None:
     """Run algorithms as Kubernetes Jobs or local processes, and never lose one."""
-    # By default, collections are a fifth of the time that a server takes to start.
+    # By default, garbage collections take a fifth of the time that a server needs to start.
     gc.set_threshold(20_000, 20, 20)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Others' text may not fit this terminal's encoding.
+    # Text that others wrote may not fit this terminal's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""A moment, as it is given to a flag."""
+"""Parses the times that are given to flags."""
 
 import re
 from datetime import UTC, datetime, time, timedelta
@@ -11,12 +11,15 @@ _TIME_OF_DAY = re.compile(r"[0-9]{1,2}:[0-9]{2}.*")
 
 
 def is_relative(text: str) -> bool:
-    """Whether it is counted from now, and so may give another moment at each call."""
+    """Return whether the time is counted from now, and so may give another moment at each call."""
     return text.endswith(_UNITS) or bool(_TIME_OF_DAY.fullmatch(text))
 
 
 def moment_of(flag: str, text: str, *, is_past: bool = False) -> datetime:
-    """A local time, or a span from now. A time of day is the next such, or with `is_past` the last."""
+    """Parse a local time, or a span from now.
+
+    A time of day means its next occurrence, or with `is_past` its last.
+    """
     sign = -1 if is_past else 1
     try:
         if days := re.fullmatch(r"([0-9]+)d", text):

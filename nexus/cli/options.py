@@ -1,4 +1,4 @@
-"""Flags that are made from the settings, which are declared once."""
+"""Generates the flags from the settings, so that each setting is declared once."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -16,7 +16,11 @@ ConfigFile = Annotated[
 
 
 def _option(name: str) -> inspect.Parameter:
-    """Taken as text and left unset by default: the settings do the parsing, and know the other sources."""
+    """Return a setting's flag.
+
+    It is taken as text and left unset by default, because the settings do the parsing and know the other
+    sources.
+    """
     field = Settings.model_fields[name]
     default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
     is_switch = field.annotation is bool
@@ -31,7 +35,10 @@ def _option(name: str) -> inspect.Parameter:
 def with_settings(
     commands: typer.Typer, names: Iterable[str], name: str | None = None
 ) -> Callable[[Callable[..., None]], None]:
-    """The action gets the settings, and then any keyword-only options of its own."""
+    """Return a decorator that registers a command.
+
+    The command gets the settings, and then any keyword-only options of its own.
+    """
 
     def register(action: Callable[..., None]) -> None:
         own = list(inspect.signature(action).parameters.values())[1:]

@@ -36,17 +36,20 @@ def note(text: str) -> None:
 
 
 def say_json(document: bytes) -> None:
-    """Reformats without parsing, so that numbers keep their digits."""
+    """Print JSON, reformatted without parsing so that numbers keep their digits."""
     print(harmless_json(msgspec.json.format(document).decode()))
 
 
 def harmless_json(text: str) -> str:
-    """JSON escapes only some control codes. This escapes the rest, which leaves the value as it was."""
+    """Escape the control codes that JSON leaves unescaped. The value stays the same."""
     return _CONTROL_CODES.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def pass_on(chunks: Iterable[bytes], tame: Callable[[str], str] = harmless) -> None:
-    """Byte for byte to a file or a pipe, and made harmless for a terminal."""
+    """Print the chunks.
+
+    A file or a pipe gets them byte for byte, and for a terminal their control codes are made harmless.
+    """
     if not sys.stdout.isatty():
         sys.stdout.buffer.writelines(chunks)
         return
@@ -57,7 +60,10 @@ def pass_on(chunks: Iterable[bytes], tame: Callable[[str], str] = harmless) -> N
 
 
 def say_log(pieces: Iterable[str], *, is_live: bool) -> None:
-    """A line is printed when it is final. Until then a terminal shows it, so that a progress bar moves."""
+    """Print a log, each line once it is final.
+
+    Until then a terminal shows the line, so that a progress bar moves.
+    """
     screen, draft = Screen(), ""
     try:
         for piece in pieces:
@@ -80,7 +86,7 @@ def local_time(text: str) -> str:
 
 
 def say_table(rows: list[tuple[str, ...]]) -> None:
-    """Never wrapped or cut to the terminal, so that an id can always be copied."""
+    """Print a table. It is never wrapped or cut to the terminal, so that an id can always be copied."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say("  ".join(map(str.ljust, row, widths)).rstrip().replace("\n", "\\n"))
@@ -88,7 +94,10 @@ def say_table(rows: list[tuple[str, ...]]) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Shown only on a terminal. It is told a caption, how many there are, and how many are done."""
+    """Show a progress bar, on a terminal only.
+
+    The yielded function takes a caption, the total and the number done.
+    """
     if not sys.stderr.isatty():
         yield lambda *_: None
         return

@@ -1,4 +1,4 @@
-"""The flags that settle what a file of rows leaves in doubt."""
+"""The flags that say how to read a file of rows, where the file itself is ambiguous."""
 
 import io
 from enum import StrEnum

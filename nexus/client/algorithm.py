@@ -1,4 +1,4 @@
-"""The algorithm's side of a run."""
+"""What an algorithm uses to read its own run's input and report its result."""
 
 import os
 from contextlib import closing
@@ -21,7 +21,10 @@ class CurrentRun:
         return plans.read(_send(Call("GET", os.environ["NEXUS_PAYLOAD_URL"])), dict[str, Any])
 
     def inputs(self) -> list[Any]:
-        """The results of the runs that it came `after`, in the order given, as `Run.result` has them."""
+        """Return the results of the runs that this run came `after`.
+
+        They are in the order given, and decoded as by `Run.result`.
+        """
         if not (address := os.environ.get("NEXUS_AFTER_URL")):
             return []
         with closing(Transport(token="")) as transport:
@@ -33,7 +36,10 @@ class CurrentRun:
             ]
 
     def set_result(self, result: object) -> None:
-        """Completes the run. Bytes are stored as they are, and anything else as JSON."""
+        """Store the result, which completes the run.
+
+        Bytes are stored as they are, and anything else as JSON.
+        """
         if isinstance(result, bytes | bytearray | memoryview):
             body, content_type = bytes(result), plans.BYTES_TYPE
         else:
@@ -48,5 +54,5 @@ def current_run() -> CurrentRun:
 
 
 def _send(call: Call) -> httpx2.Response:
-    with closing(Transport(token="")) as transport:  # The addresses carry their own proof.
+    with closing(Transport(token="")) as transport:  # The addresses are signed, so they need no token.
         return transport.send(call)

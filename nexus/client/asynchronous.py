@@ -33,11 +33,11 @@ class AsyncRun:
         return await self._transport.run(plans.cancel(self.id, reason))
 
     async def release(self) -> None:
-        """Let it go on, if it is held since a restore. This is for operators."""
+        """Release the run, if it has been held since a restore. This is for operators."""
         await self._transport.run(plans.handle_whole("release", {"ids": [self.id]}))
 
     async def delete(self) -> None:
-        """For good. It must have finished, and no other run may need it."""
+        """Delete the run for good. It must have finished, and no other run may need it."""
         await self._transport.run(plans.handle_whole("delete", {"ids": [self.id]}))
 
     async def retry(self) -> "AsyncRun":
@@ -75,7 +75,7 @@ class AsyncSweep:
         await self._transport.run(plans.handle_sweep("cancel", self.id, reason=reason))
 
     async def delete(self) -> None:
-        """All of its finished runs, for good. Raises `Refused` if any run has to stay."""
+        """Delete all of the sweep's finished runs for good. Raise `Refused` if any run has to stay."""
         await self._transport.run(plans.handle_whole("delete", {"sweep": self.id}))
 
     async def retry(self) -> list[AsyncRun]:

@@ -10,7 +10,7 @@ class Refused(NexusError):
     def __init__(self, message: str, status: int = 400, errors: Mapping[int, str] | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.errors = dict(errors or {})  # Of many runs: what is wrong with each, by index.
+        self.errors = dict(errors or {})  # For a request with many runs, this has each run's fault by index.
 
 
 class RunFailed(NexusError):
@@ -22,6 +22,6 @@ class RunFailed(NexusError):
 
     def __str__(self) -> str:
         cause, details = (self.info.error.cause, self.info.error.details) if self.info.error else ("", None)
-        # An exit's cause is the last line of its output, with which the details end.
+        # The cause of a failed exit is the last line of the output, and the details end with that line too.
         words = (details,) if (details or "").rstrip().endswith(f"\n{cause}") else (cause, details)
         return f"Run {self.info.id} ended {self.info.stage}: " + "\n".join(filter(None, words))

@@ -36,7 +36,10 @@ def key_for(digest: str) -> str:
 
 
 def digest_of(fields: dict[str, Any], *rows: bytes) -> str:
-    """The start time is left out, because it is usually computed from the clock."""
+    """Return a digest of the request.
+
+    The start time is left out, because it is usually computed from the clock.
+    """
     lasting = {name: value for name, value in fields.items() if name not in ("notBefore", "notBeforeVaries")}
     return hashlib.blake2b(b"\n".join([msgspec.json.encode(lasting), *rows]), digest_size=16).hexdigest()
 

@@ -16,9 +16,10 @@ class RunOptions(TypedDict, total=False):
     tag: str
     queue: str
     priority: int
-    parent: str | HasId | None  # Inside an algorithm the default is its run. None makes no child of it.
+    # Inside an algorithm the default is the current run. None submits a run without a parent.
+    parent: str | HasId | None
     after: str | HasId | Iterable[str | HasId]
-    not_before: datetime  # Without a time zone, local time.
+    not_before: datetime  # A time without a zone is local time.
     memoize: bool
     webhook: str
     custom_configuration: Mapping[str, Any]
@@ -59,7 +60,7 @@ class RunInfo(msgspec.Struct, frozen=True, rename="camel"):
     retry_of: str | None = None
     retried_by: str | None = None
     held: bool = False
-    memo_of: str | None = None  # The earlier run whose result it reuses.
+    memo_of: str | None = None  # This is the earlier run whose result this run reuses.
     history: list[HistoryEntry] = []
 
 
@@ -82,7 +83,7 @@ class SweepInfo(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Handled(msgspec.Struct, rename="camel"):
-    """What came of cancelling or retrying many runs, by run."""
+    """What cancelling or retrying many runs did to each of them, by the run's id."""
 
     done: dict[str, str] = {}
     refused: dict[str, str] = {}

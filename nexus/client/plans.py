@@ -1,4 +1,4 @@
-"""What each of the client's methods asks of the server."""
+"""The sequence of calls that each of the client's methods makes to the server."""
 
 import json
 import math
@@ -30,10 +30,10 @@ RUNS = "/api/v1/runs"
 SWEEPS = "/api/v1/sweeps"
 MAX_RUNS = 10_000
 BATCH_BYTES = 16 << 20
-WAIT_SECONDS = 50  # Within a proxy's usual minute.
-GATHER_SECONDS = 0.2  # A question about many runs is costly, so ends are left to gather.
+WAIT_SECONDS = 50  # This stays within a proxy's usual timeout of a minute.
+GATHER_SECONDS = 0.2  # Asking about many runs is costly, so the client lets several finish between calls.
 GATHER_FROM = 100
-# Bytes that are marked so come back as bytes, even if they could be read as text.
+# Bytes with this type come back as bytes, even if they could be read as text.
 BYTES_TYPE = "application/octet-stream; type=bytes"
 
 
@@ -45,7 +45,7 @@ def path_of(collection: str, name: str) -> str:
 
 
 def encode(value: object) -> bytes:
-    """A caller's own values must have been through `plain`."""
+    """Encode a value as JSON. A caller's own values must have been through `plain` first."""
     return msgspec.json.encode(value)
 
 
@@ -59,7 +59,7 @@ def read(response: httpx2.Response, kind: type[T]) -> T:
 
 
 def value_of(response: httpx2.Response) -> Any:
-    """JSON as its value, other text as a string, and anything else as bytes."""
+    """Decode a result: JSON as its value, other text as a string, and anything else as bytes."""
     content_type = response.headers.get("content-type", "")
     if content_type == BYTES_TYPE or (text := text_of(response.content, content_type)) is None:
         return response.content
@@ -102,7 +102,10 @@ def submit_many(
     max_parallel: int | None,
     key: str | None,
 ) -> Plan[tuple[str, list[str]]]:
-    """The key gives its sweep even when that has finished, since a retried parent asks for it again then."""
+    """Submit a sweep.
+
+    The key gives the same sweep even when that has finished, since a retried parent asks for it again then.
+    """
     fields, rows, faults = request_fields(algorithm, options), [], {}
     for index, row in enumerate(rows_of(inputs)):
         try:
@@ -122,7 +125,7 @@ def submit_many(
 
 
 def check_rows(fields: dict[str, Any], rows: Iterable[bytes]) -> Plan[None]:
-    """All of them before any is stored, since they may take several batches."""
+    """Have the server check all rows before any is stored, since they may take several batches."""
     faults: dict[int, str] = {}
     for start, runs in _batches(fields, rows):
         try:
@@ -150,14 +153,17 @@ def start_sweep(algorithm: str, sweep_id: str, **fields: object) -> Plan[SweepIn
 
 
 def sweep_info(name: str) -> Plan[SweepInfo]:
-    """`name` is a sweep's id, or `last`."""
+    """Read a sweep. `name` is a sweep's id, or `last`."""
     return read((yield Call("GET", path_of(SWEEPS, name))), SweepInfo)
 
 
 def add_rows(
     sweep_id: str, fields: dict[str, Any], rows: Iterable[bytes], on_stored: Callable[[list[str]], object]
 ) -> Plan[None]:
-    """It needs no key: a row that the sweep has keeps its run."""
+    """Add rows to a sweep.
+
+    This needs no idempotency key, because a row that the sweep already has keeps its run.
+    """
     for start, runs in _batches(fields, rows):
         body = encode({"runs": runs, "sweep": sweep_id, "firstRow": start + 1})
         on_stored(read((yield Call("POST", f"{RUNS}/batch", body=body)), dict[str, list[str]])["ids"])
@@ -195,7 +201,7 @@ def next_finished(run_ids: Iterable[str], deadline: float) -> Plan[list[RunInfo]
 
 
 def name_among(names: Collection[str], run_id: str) -> str:
-    """A caller may have named the run by the start of its id."""
+    """Return the name that the caller used for the run, which may be only the start of its id."""
     return run_id if run_id in names else next(filter(run_id.startswith, names))
 
 
@@ -221,7 +227,7 @@ def handle_all(action: str, selection: dict[str, Any], **fields: object) -> Plan
 
 
 def handle_whole(action: str, selection: dict[str, Any]) -> Plan[None]:
-    """Raises `Refused` if any of the runs is refused."""
+    """Apply the action to the selection, and raise `Refused` if any of the runs is refused."""
     for reason in (yield from handle_all(action, selection)).refused.values():
         raise Refused(reason)
 
@@ -234,7 +240,10 @@ def handle_sweep(action: str, sweep_id: str, **fields: object) -> Plan[dict[str,
 
 
 def retry_sweep(sweep_id: str) -> Plan[tuple[list[str], list[str]]]:
-    """The new runs, and the latest run of each row: others may have retried some."""
+    """Retry a sweep, and return the new runs and the latest run of each row.
+
+    Other callers may have retried some rows.
+    """
     successors = yield from handle_sweep("retry", sweep_id)
     latest: list[RunInfo] = []
     query: dict[str, Any] = {"sweep": sweep_id, "latest": True, "limit": 1000}
@@ -259,7 +268,7 @@ def _seconds_until(deadline: float) -> float:
 
 
 def _batches(fields: dict[str, Any], rows: Iterable[bytes]) -> Iterator[tuple[int, Sequence[Raw]]]:
-    """Each with the index of its first row."""
+    """Split the rows into batches, and yield each with the index of its first row."""
     start, size, runs = 0, 0, list[Raw]()
     most = min(MAX_RUNS, 10 * MAX_RUNS // max(1, len(fields.get("after") or ())))
     for row in rows:

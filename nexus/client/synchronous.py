@@ -21,30 +21,37 @@ class Run:
         return self._transport.run(plans.info(self.id))
 
     def wait(self, timeout: float | None = None) -> RunInfo:
-        """Until it has ended, in any stage. A `TimeoutError` leaves the run going."""
+        """Wait until the run has ended, in any stage. A `TimeoutError` leaves the run going."""
         self._ended = self._ended or self._transport.run(plans.wait(self.id, plans.deadline_in(timeout)))
         return self._ended
 
     def result(self, timeout: float | None = None) -> Any:
-        """JSON as its value, else text or bytes; the address, if it reported one. Raises `RunFailed`."""
+        """Wait for the result, and raise `RunFailed` unless the run completes.
+
+        JSON is returned as its value, and anything else as text or bytes. If the algorithm reported an
+        address, that address is returned.
+        """
         return self._transport.run(plans.result(self.wait(timeout)))
 
     def cancel(self, reason: str | None = None) -> RunInfo:
         return self._transport.run(plans.cancel(self.id, reason))
 
     def release(self) -> None:
-        """Let it go on, if it is held since a restore. This is for operators."""
+        """Release the run, if it has been held since a restore. This is for operators."""
         self._transport.run(plans.handle_whole("release", {"ids": [self.id]}))
 
     def delete(self) -> None:
-        """For good. It must have finished, and no other run may need it."""
+        """Delete the run for good. It must have finished, and no other run may need it."""
         self._transport.run(plans.handle_whole("delete", {"ids": [self.id]}))
 
     def retry(self) -> "Run":
         return Run(self._transport, self._transport.run(plans.retry(self.id)))
 
     def logs(self) -> Iterator[str]:
-        """Pieces of its output as they come, until it has ended. After that, its last lines."""
+        """Yield pieces of the run's output as they come, until it has ended.
+
+        A run that has ended gives its last lines.
+        """
         return self._transport.events(plans.logs_call(self.id))
 
 
@@ -69,7 +76,10 @@ class Sweep:
         return self.runs[index]
 
     def results(self, timeout: float | None = None) -> list[Any]:
-        """Raises `RunFailed` as soon as any run fails. The others go on."""
+        """Wait for every run's result.
+
+        Raise `RunFailed` as soon as any run fails, and leave the others going.
+        """
         by_id = {run.id: run.result() for run in _as_completed(self._transport, self.runs, timeout)}
         return [by_id[run.id] for run in self.runs]
 
@@ -77,11 +87,11 @@ class Sweep:
         self._transport.run(plans.handle_sweep("cancel", self.id, reason=reason))
 
     def delete(self) -> None:
-        """All of its finished runs, for good. Raises `Refused` if any run has to stay."""
+        """Delete all of the sweep's finished runs for good. Raise `Refused` if any run has to stay."""
         self._transport.run(plans.handle_whole("delete", {"sweep": self.id}))
 
     def retry(self) -> list[Run]:
-        """Those that failed or were cancelled. The new runs take their places."""
+        """Retry the runs that failed or were cancelled. The new runs take their places in the sweep."""
         fresh, latest = self._transport.run(plans.retry_sweep(self.id))
         known = {run.id: run for run in self.runs} | {
             run_id: Run(self._transport, run_id) for run_id in fresh
@@ -94,7 +104,10 @@ class Client:
     def __init__(
         self, url: str | None = None, token: str | None = None, patience: float = PATIENCE_SECONDS
     ) -> None:
-        """The defaults are `NEXUS_URL` and `NEXUS_TOKEN`. An outage is waited out for `patience` seconds."""
+        """The address and token default to `NEXUS_URL` and `NEXUS_TOKEN`.
+
+        An outage is waited out for `patience` seconds.
+        """
         self._transport = Transport(url, token, patience)
 
     def __enter__(self) -> Self:
@@ -114,7 +127,7 @@ class Client:
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> Run:
-        """Returns once the run is stored. The same `key` and request give the same run."""
+        """Submit a run, and return once it is stored. The same `key` and request give the same run."""
         return self.run(self._transport.run(plans.submit(algorithm, parameters, options, key)))
 
     def map(
@@ -127,7 +140,7 @@ class Client:
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> Sweep:
-        """One run for each input, or none if any is refused. A `key` works as it does for `submit`."""
+        """Submit one run for each input, or none if any is refused. A `key` works as it does for `submit`."""
         plan = plans.submit_many(algorithm, inputs, options, name, max_parallel, key)
         return Sweep(self._transport, *self._transport.run(plan))
 
@@ -135,7 +148,7 @@ class Client:
         return Run(self._transport, run_id)
 
     def as_completed(self, runs: Iterable[Run], timeout: float | None = None) -> Iterator[Run]:
-        """Each run once, when it has ended in any stage."""
+        """Yield each run once, when it has ended in any stage."""
         return _as_completed(self._transport, runs, timeout)
 
 

@@ -1,4 +1,4 @@
-"""Talking to the server, blocking or not. Every call is safe to repeat, and is repeated through an outage."""
+"""Calls the server, blocking or not. Every call is safe to repeat, and is repeated through an outage."""
 
 import asyncio
 import os
@@ -35,8 +35,8 @@ class Call(msgspec.Struct):
     headers: dict[str, str] = {}
 
 
-# What a client does, written once for both kinds: it yields calls and is sent their answers.
-# A number is a pause, in seconds.
+# A plan is what a client method does, written once for the blocking and the asyncio client. It yields calls
+# and is sent their answers. A number that it yields is a pause, in seconds.
 Plan = Generator[Call | float, httpx2.Response, T]
 
 
@@ -71,7 +71,7 @@ class _Base:
             "headers": {"Authorization": f"Bearer {token}"} if token else {},
             "timeout": TIMEOUT,
             "mounts": direct,
-            "limits": httpx2.Limits(max_connections=None),  # A wait holds one.
+            "limits": httpx2.Limits(max_connections=None),  # Each wait holds a connection.
         }
 
     def _policy(self, patience: float | None) -> dict[str, Any]:
@@ -146,7 +146,10 @@ class Transport(_Base):
             yield from response.iter_bytes()
 
     def events(self, call: Call) -> Iterator[Any]:
-        """Each event's data, until `end`. A stream that is closed or broken is taken up where it stopped."""
+        """Yield each event's data until `end`.
+
+        A stream that is closed or broken is resumed where it stopped.
+        """
         while True:
             with closing(self.send(call, stream=True)) as response, suppress(httpx2.TransportError):
                 for event in _event_source(response):
@@ -216,7 +219,10 @@ def _request(http: httpx2.Client | httpx2.AsyncClient, call: Call) -> httpx2.Req
 
 
 def _event_source(response: httpx2.Response) -> httpx2.EventSource:
-    """The library takes this fault for one of the connection, which we would retry for ever."""
+    """Check the content type first.
+
+    The library takes a wrong one for a connection error, which we would retry for ever.
+    """
     if not response.headers.get("content-type", "").startswith("text/event-stream"):
         raise NexusError(f"{response.url.host} did not answer with a stream of events.")
     return httpx2.EventSource(response)

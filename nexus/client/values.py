@@ -1,6 +1,8 @@
-"""Python values as JSON. Each keeps its meaning or is refused by name, so that none changes silently.
+"""Converts Python values to JSON.
 
-NumPy and pandas are never imported here: a value of theirs can only exist if the caller has done that.
+Each keeps its meaning or is refused by name, so that none changes silently.
+
+NumPy and pandas are never imported here, because their values can exist only if the caller has imported them.
 """
 
 import dataclasses
@@ -21,7 +23,10 @@ from nexus.client.errors import Refused
 
 
 class _Unsendable(Exception):
-    """The path grows as the error leaves each container, so that values which are fine cost no text."""
+    """A value that cannot be sent.
+
+    The path grows as the error leaves each container, so that valid values cost no text.
+    """
 
     path = ""
 
@@ -37,7 +42,10 @@ def plain(value: object, name: str) -> Any:
 
 
 def rows_of(inputs: Iterable[object]) -> Iterable[object]:
-    """Iterating over a DataFrame would give the names of its columns."""
+    """Return the rows of the inputs.
+
+    Iterating over a DataFrame would give the names of its columns instead.
+    """
     pandas = sys.modules.get("pandas")
     try:
         return _records(inputs) if pandas and isinstance(inputs, pandas.DataFrame) else inputs
@@ -62,7 +70,8 @@ def _plain(value: Any) -> Any:
         return _object((name, getattr(value, attribute)) for attribute, name in names.items())
     if isinstance(value, Sequence):
         return _array(value)
-    if isinstance(value, Set):  # Its order differs between processes, and a repeated request must not.
+    # A set's order differs between processes, and a repeated request must be identical.
+    if isinstance(value, Set):
         return sorted(_array(value), key=lambda each: (str(type(each)), _sortable(each)))
     return _from_pandas(value) if _is_of(value, "pandas") else _scalar(value)
 
@@ -80,7 +89,7 @@ def _scalar(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, os.PathLike):
         return _plain(os.fspath(value))
-    if hasattr(value, "tolist"):  # Such as a tensor.
+    if hasattr(value, "tolist"):  # A tensor is such a value.
         return _plain(value.tolist())
     raise _Unsendable(f"is of the type {type(value).__name__}, which JSON does not have")
 
@@ -185,7 +194,7 @@ def _text(value: str) -> str:
 
 
 def _field_names(value: Any) -> dict[str, str]:
-    """For a record of any kind, each attribute's name in JSON."""
+    """Return the JSON name of each attribute, for a record of any kind."""
     kind = type(value)
     if isinstance(value, msgspec.Struct):
         return {field.name: field.encode_name for field in msgspec.structs.fields(value)}

@@ -9,7 +9,7 @@ _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascrip
 
 @cache
 def assets() -> dict[str, tuple[bytes, str]]:
-    """By name, with their media types."""
+    """Return each file's content and media type, by the file's name."""
     return {
         file.name: (file.read_bytes(), _MEDIA_TYPES[suffix])
         for file in (files(__name__) / "static").iterdir()

@@ -1,4 +1,4 @@
-"""Whether algorithms can reach the server at the address that they are given."""
+"""Checks whether algorithms can reach the server at the address that they are given."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -41,7 +41,10 @@ def check_public_url(
 
 
 def _try(url: str, keys: SigningKeys) -> Finding | None:
-    """Asks as an algorithm would, about no run. Only a server with our keys gets as far as saying so."""
+    """Call the server as an algorithm would, about a run that does not exist.
+
+    Only a server with our keys gets as far as saying that there is no such run.
+    """
     credentials = Credentials(keys, lambda: url)
     receiver = credentials.access_for("doctor", AttemptId(NO_RUN, 1)).receiver_url
     addresses = {

@@ -1,4 +1,4 @@
-"""The templates, the cluster that holds them, and the shards."""
+"""Checks the templates, the cluster that holds them, and the shards."""
 
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
@@ -32,7 +32,7 @@ def check_templates(settings: Settings, shards: Collection[str]) -> Iterator[Fin
             fix = (
                 "Give --templates DIR, or a --kubeconfig that leads to the cluster that holds the templates."
             )
-            # A worker needs neither, unless it is to copy Secrets.
+            # A worker needs neither templates nor their cluster, unless it is to copy Secrets.
             is_optional = settings.redis_url and not (settings.kubeconfig or settings.syncs)
             yield (warning if is_optional else failure)("templates", error, fix)
 
@@ -77,7 +77,8 @@ def _check_launching(check: str, cluster: Cluster, namespace: str) -> Iterator[F
     if error and error.status == 404:
         fix = f"Run `kubectl create namespace {namespace}` there, or correct --namespace."
         yield failure(check, f"It has no namespace {namespace}.", fix)
-    elif error and ' cannot create resource "jobs"' not in str(error):  # A missing right is named anyway.
+    elif error and ' cannot create resource "jobs"' not in str(error):
+        # A missing right is reported by another check.
         fix = f"Look at namespace {namespace} there, its ResourceQuotas, and the admission webhooks."
         yield failure(check, f"It refuses Jobs: {error}", fix)
 
@@ -135,7 +136,7 @@ def _kinds_without_crd(cluster: Cluster) -> list[str]:
 
 
 def _crds_have_our_fields(cluster: Cluster) -> bool:
-    """From the published schema, since reading a CRD itself takes a cluster-wide right."""
+    """Check the CRDs through the published schema, since reading a CRD itself takes a cluster-wide right."""
     with suppress(ClusterError, KeyError):
         schemas = cluster.call("GET", f"/openapi/v3/apis/{API_VERSION}")["components"]["schemas"]
         specs = [schema.get("properties", {}).get("spec", {}) for schema in schemas.values()]

@@ -40,14 +40,18 @@ def examine(settings: Settings) -> Iterator[Finding]:
         services.check_copies(records),
         check_public_url(settings, records, keys, remote),
     ]
-    with ThreadPoolExecutor(32) as pool:  # Each dead cluster takes its time.
+    # The checks run in parallel, because each dead cluster takes a timeout.
+    with ThreadPoolExecutor(32) as pool:
         for findings in pool.map(list[Finding], checks):
             yield from findings
     yield from check_identities({name: each.identity for name, each in clusters.items()}, records.bound)
 
 
 def _accept_any(*_: object) -> None:
-    """Nothing is changed here, and `check_identities` reports a cluster that is the wrong one."""
+    """Accept any cluster.
+
+    The doctor changes nothing, and `check_identities` reports a cluster that is the wrong one.
+    """
 
 
 def _check_placement(settings: Settings, shards: Collection[str]) -> Iterator[Finding]:
@@ -64,7 +68,7 @@ def _check_placement(settings: Settings, shards: Collection[str]) -> Iterator[Fi
 
 
 def _check_other_shards(sources: dict[str, ShardSource], records: Records) -> Iterator[Finding]:
-    """Those that we have no kubeconfig for."""
+    """Check the shards for which this process has no kubeconfig."""
     for name, source in sources.items():
         if not source.connect:
             yield fine(f"shard {name}", "Local processes.")

@@ -1,4 +1,4 @@
-"""Whether each shard's kubeconfig leads to its own cluster, and to no other shard's."""
+"""Checks whether each shard's kubeconfig leads to its own cluster, and to no other shard's."""
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
@@ -9,7 +9,10 @@ from nexus.store.queries.fleet.bindings import Bound
 
 
 def check_identities(seen: Mapping[str, Identity | None], bound: Mapping[str, Bound]) -> Iterator[Finding]:
-    """`seen` is by our own kubeconfigs, and None for a cluster that did not answer."""
+    """Compare the bound clusters with `seen`, which is what our own kubeconfigs lead to.
+
+    A cluster that did not answer is None.
+    """
     reached = {name: identity for name, identity in seen.items() if identity}
     for name in sorted(seen):
         stored = bound.get(name, Bound())

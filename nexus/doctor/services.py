@@ -1,4 +1,4 @@
-"""The database, Redis, the object store, the keys, and who can sign in."""
+"""Checks the database, Redis, the object store, the keys, and who can sign in."""
 
 import secrets
 import time
@@ -30,7 +30,7 @@ COPYING_SECONDS = 30
 
 @dataclass
 class Records:
-    """What the database says, for the other checks. Empty if it could not be read."""
+    """What the other checks need from the database. It is empty if the database could not be read."""
 
     processes: list[Profile] = field(default_factory=list)
     shards: list[shard_queries.ShardStatus] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Records:
     tokens: int | None = None
     bound: dict[str, bindings.Bound] = field(default_factory=dict)
     used: space.Space | None = None
-    held_runs: int = 0  # Since a restore.
+    held_runs: int = 0  # These runs have been held since a restore.
 
 
 def check_database(settings: Settings) -> tuple[Finding, Records]:
@@ -184,7 +184,7 @@ def check_access(settings: Settings, records: Records) -> Iterator[Finding]:
 
 
 def check_copies(records: Records) -> Iterator[Finding]:
-    """As the shards' workers last reported."""
+    """Check the copies on each shard, as the shards' workers last reported them."""
     for shard in records.shards:
         if not shard.synced_at or shard.problem:
             continue

@@ -1,1 +1,1 @@
-"""The placement engine as a service to others: pipego's clients, and kube-scheduler."""
+"""Offers the placement engine as a service to pipego's clients and to kube-scheduler."""

@@ -1,4 +1,4 @@
-"""The `--config-file`: pipego's, or one of our own placement files."""
+"""Reads the `--config-file`, which is either pipego's or one of our own placement files."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -26,11 +26,14 @@ _STOCK: dict[str, Mapping[str, object]] = {"fetch": {}, "filter": FILTERS, "scor
 
 @dataclass(frozen=True, eq=False)
 class Chain(Policy):
-    """Its filters are pipego's fallback chain, in order. The dispatcher's `--placement` cannot be one."""
+    """A policy whose filters are pipego's fallback chain, in order.
+
+    The dispatcher's `--placement` cannot be one.
+    """
 
 
 class _Entry(PluginSpec):
-    path: str = ""  # Of a Go executable.
+    path: str = ""  # This is the path of a Go executable.
     priority: Number = 0
     weight: Number = 0
 
@@ -105,7 +108,8 @@ def _plugin(method: str, entry: _Entry) -> object:
         hint = f"{suggest(entry.name, known)} Give MODULE:CLASS, or one of {', '.join(known)}"
         raise BadPolicy(("name", f"there is no plugin '{entry.name}'.{hint}"))
     plugin = build(entry, method)
-    if isinstance(plugin, _FETCHERS):  # They keep their own time, and must not be skipped for taking it.
+    # Fetchers have their own timeouts, and must not be skipped for being slow.
+    if isinstance(plugin, _FETCHERS):
         return plugin
     is_percent = method == "score" and getattr(plugin, "scale", "percent") == "percent"
     return Timed(entry.name, InRange(plugin) if is_percent else plugin, entry.timeout_seconds)

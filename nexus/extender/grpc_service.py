@@ -22,7 +22,7 @@ _SCALARS = {str: _Field.TYPE_STRING, bool: _Field.TYPE_BOOL, int: _Field.TYPE_IN
 
 
 def start(file: PolicyFile, host: str, port: int) -> tuple[grpc.Server, int]:
-    """With the port that it got."""
+    """Start the gRPC server, and return it with the port that it got."""
     request_type, reply_type = _message_types()
 
     def send_server(wire: bytes, context: grpc.ServicerContext) -> bytes:

@@ -1,4 +1,4 @@
-"""kube-scheduler's extender protocol, from the extender's side."""
+"""Implements the extender's side of kube-scheduler's extender protocol."""
 
 import threading
 import time
@@ -23,7 +23,7 @@ from nexus.templates.labels import ALGORITHM
 
 T = TypeVar("T")
 
-# kube-scheduler has applied its own, and knows better what is on each node.
+# kube-scheduler has applied its own versions of these filters, and knows better what is on each node.
 _LEFT_TO_THE_SCHEDULER = {*(each.name for each in REQUIRED_FILTERS), *FILTERS}
 
 
@@ -41,7 +41,7 @@ class _Object(Struct):
 class Question(Struct):
     demand: Demand
     nodes: list[Node]
-    items: list[Any] | None  # The nodes as they were sent. None if only their names were.
+    items: list[Any] | None  # These are the nodes as they were sent, or None if only their names were.
 
 
 def read_question(body: bytes) -> Question:
@@ -80,7 +80,10 @@ class Extension:
         }
 
     def prioritize(self, question: Question) -> list[dict[str, Any]]:
-        """The 0 to 10 points span only the totals at hand, or a small lead would be lost."""
+        """Score the nodes from 0 to 10.
+
+        The scale spans only the totals at hand, or a small lead would be lost.
+        """
         verdicts = self._examine(question, is_scoring=True)
         totals = [each.total for each in verdicts]
         lowest, highest = min(totals, default=0), max(totals, default=0)
@@ -110,7 +113,10 @@ class Extension:
 
 
 def _engines(policy: Policy) -> tuple[Engine, Engine]:
-    """One filters and one scores. All filters must pass, even if to pipego's clients they are a chain."""
+    """Return one engine that filters and one that scores.
+
+    All filters must pass, even if to pipego's clients they are a chain.
+    """
     filters = tuple(each for each in policy.filters if each.name not in _LEFT_TO_THE_SCHEDULER)
     fetchers = policy.fetchers
     return Engine(Policy(filters, (), fetchers if filters else ())), Engine(

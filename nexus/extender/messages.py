@@ -12,11 +12,11 @@ from nexus.placement.filters import CORDON
 from nexus.plugins.fetchers import HOST_LABEL
 from nexus.plugins.models import Section
 
-LABEL = "pipego/label"  # The key under which plugins find a node's one label.
+LABEL = "pipego/label"  # Plugins find a node's one label under this key.
 
 
 def _from_digits(given: object) -> object:
-    """Protobuf's JSON has 64-bit numbers as text."""
+    """Convert a string of digits to an integer, because Protobuf's JSON has 64-bit numbers as text."""
     return int(given) if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,19}", given) else given
 
 

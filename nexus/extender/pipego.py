@@ -20,7 +20,7 @@ _SHARD = ShardFacts("pipego")
 
 class Decision(Struct):
     reply: ServerReply
-    rounds: list[list[NodeVerdict]] = []  # One for each filter of a chain that was tried.
+    rounds: list[list[NodeVerdict]] = []  # There is one round for each filter of a chain that was tried.
 
 
 class _Figures(Struct):
@@ -46,7 +46,7 @@ def decide(policy: Policy, request: ServerRequest) -> Decision:
         if candidates := [each for each in rounds[-1] if not each.rejection]:
             highest = max(each.total for each in candidates)
             winner = random.choice([each for each in candidates if each.total == highest])
-            # Only the winner needs a name: pipego answers a request in which another node has none.
+            # Only the winner needs a name, because pipego answers a request in which another node has none.
             index = rounds[-1].index(winner)
             error = "" if winner.name else f"invalid nodes: spec.nodes[{index}] has no name"
             return Decision(ServerReply(name=winner.name, error=error), rounds)
@@ -67,7 +67,7 @@ def _fetched(policy: Policy, nodes: Sequence[Node]) -> Sequence[Node]:
 
 def _with_facts(node: Node, facts: Mapping[str, Any]) -> Node:
     node = structs.replace(node, facts={**node.facts, **facts})
-    with suppress(msgspec.ValidationError):  # Then they are facts of some other kind.
+    with suppress(msgspec.ValidationError):  # If they do not convert, they are facts of some other kind.
         figures = msgspec.convert(facts, _Figures)
         if any(amount > 0 for each in (figures.allocatable, figures.requested) for amount in each.values()):
             return structs.replace(node, allocatable=figures.allocatable, requested=figures.requested)

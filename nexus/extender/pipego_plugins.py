@@ -1,4 +1,7 @@
-"""pipego's plugins. Its filters are made for a fallback chain: with nothing to go by, one passes no node."""
+"""pipego's plugins.
+
+Its filters are made for a fallback chain, so a filter with nothing to go by passes no node.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -23,7 +26,7 @@ class _Reworded:
 
 
 class _ResourcesFit:
-    """Unlike ours, it also holds a resource against a node when the task asks for none of it."""
+    """pipego's resource filter. Unlike ours, it also checks a resource of which the task asks for none."""
 
     def filter(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> list[str | None]:
         return [
@@ -53,7 +56,7 @@ class _WithLeastRequests:
 
 
 class InRange:
-    """Leaves out a score that is not from 0 to 100."""
+    """Wraps a scorer, and leaves out any score that is not from 0 to 100."""
 
     def __init__(self, scorer: Scorer) -> None:
         self.reads = getattr(scorer, "reads", None)

@@ -31,11 +31,11 @@ log = structlog.get_logger()
 
 RELOAD_SECONDS = 0.5
 STOP_SECONDS = 5
-MAX_BODY_BYTES = 128 << 20  # Whole Node objects, some 20 KB each.
+MAX_BODY_BYTES = 128 << 20  # A request has whole Node objects, of some 20 KB each.
 
 
 class Address(NamedTuple):
-    host: str  # Empty means all.
+    host: str  # An empty host means every address.
     port: int
     path: str
 
@@ -53,7 +53,7 @@ class Address(NamedTuple):
 def serve(
     file: ConfigFile, listen: Address | None, extender: Address | None, cluster: Cluster | None, shard: str
 ) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Serve until SIGTERM or SIGINT."""
     if listen and not (find_spec("grpc") and find_spec("google") and find_spec("google.protobuf")):
         raise SetupError("--listen-url needs gRPC: install this package with its `grpc` extra.")
     stop, ports = threading.Event(), {}

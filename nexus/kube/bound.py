@@ -1,7 +1,7 @@
 """A cluster whose calls fail while its kubeconfig leads to another cluster than it should.
 
-That can begin at any moment: the kubeconfig is read again after a 401, and a DNS name or a load balancer
-can change without any error. So the cluster's identity is checked before a write and after a read.
+That can begin at any moment: the kubeconfig is read again after a 401, and a DNS name or a load balancer can
+change without any error. So the cluster's identity is checked before a write and after a read.
 """
 
 import hashlib
@@ -19,13 +19,14 @@ from nexus.kube.cluster import READ_SECONDS, Cluster, ClusterError, Object, Quer
 from nexus.kube.identity import Identity
 
 MISDIRECTED = 421
-FRESH_SECONDS = 0.1  # For which reads, and writes that overlap, share one check.
+FRESH_SECONDS = 0.1  # For this long, reads and overlapping writes share one check.
 RECONSIDER_SECONDS = 2
 
 _SYSTEM_NAMESPACE = "/api/v1/namespaces/kube-system"
 
-JobUids = Callable[[str], str | None]  # Asks the cluster for the UID of the Job with that name.
-Binding = Callable[[Identity, JobUids], str | None]  # Says why that cluster may not be used, if it may not.
+JobUids = Callable[[str], str | None]  # This asks the cluster for the UID of the Job with that name.
+# This says why that cluster may not be used, or gives None if it may.
+Binding = Callable[[Identity, JobUids], str | None]
 
 
 class BoundCluster(Cluster):
@@ -37,14 +38,17 @@ class BoundCluster(Cluster):
         self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
         self._root = f"/api/v1/namespaces/{namespace}/configmaps/kube-root-ca.crt"
         self._checking = threading.Lock()
-        self._writes: set[object] = set()  # Those that are under way.
-        self.identity: Identity | None = None  # The last that the binding accepted.
-        self._confirmed_at = -math.inf  # When the last check that passed began.
+        self._writes: set[object] = set()  # These are the writes that are under way.
+        self.identity: Identity | None = None  # This is the last identity that the binding accepted.
+        self._confirmed_at = -math.inf  # This is when the last successful check began.
         self._failure: ClusterError | None = None
         self._failure_holds_until = -math.inf
 
     def stream(self, path: str, query: Query, seconds: float) -> Iterator[Object]:
-        """A watch that is still open on the right cluster ends too, so that supervision stops."""
+        """Stream events until the shard is found misdirected.
+
+        A watch that is still open on the right cluster ends too, so that supervision stops.
+        """
         for event in super().stream(path, query, seconds):
             if (failure := self._failure) and failure.status == MISDIRECTED:
                 raise ClusterError(str(failure), MISDIRECTED)
@@ -68,8 +72,8 @@ class BoundCluster(Cluster):
                     self._confirm(FRESH_SECONDS)
                 yield response
         except ClusterError as error:
-            # These say that an object is gone, which only a check that follows the answer can vouch for.
-            # To a list they say only that its kind is not installed.
+            # These statuses say that an object is gone, which only a check after the answer can confirm. For
+            # a list they say only that its kind is not installed.
             if error.status in (404, 409) and "limit" not in (query or ()):
                 self._confirm(0)
             raise
@@ -103,7 +107,10 @@ class BoundCluster(Cluster):
         self.identity = found
 
     def _is_unchanged(self) -> bool:
-        """It takes one call at most, for the most trusted mark."""
+        """Return whether the cluster is still the same.
+
+        This makes at most one call, for the most trusted identifier.
+        """
         match self.identity:
             case None:
                 return False

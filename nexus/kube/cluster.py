@@ -28,8 +28,8 @@ Object = dict[str, Any]
 Query = Mapping[str, str | int]
 
 CONNECT_SECONDS = 3
-READ_SECONDS = 10  # For a whole answer, however its bytes are spaced.
-LONG_BODY_SECONDS = 30  # For a page of a list, or a log, once its headers have come.
+READ_SECONDS = 10  # This limits a whole answer, however its bytes are spaced.
+LONG_BODY_SECONDS = 30  # This limits a page of a list, or a log, once its headers have come.
 PATIENCE_SECONDS = 3
 MAX_RETRY_AFTER_SECONDS = 60
 MAX_PLUGIN_PAUSE_SECONDS = 10
@@ -45,7 +45,8 @@ def _pause(state: tenacity.RetryCallState) -> float:
     return max(asked, tenacity.wait_random_exponential(multiplier=0.1, max=1)(state))
 
 
-# Not as a decorator, which shares its statistics between threads and fails when they clear them.
+# tenacity's decorator is not used, because it shares its statistics between threads and fails when they clear
+# them.
 _RETRYING = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_may_pass),
     stop=tenacity.stop_before_delay(PATIENCE_SECONDS) | tenacity.stop_after_attempt(4),
@@ -55,7 +56,10 @@ _RETRYING = tenacity.Retrying(
 
 
 class Cluster:
-    """Without a kubeconfig, the cluster that this process runs in. Nothing is read until the first call."""
+    """One API server: without a kubeconfig, that of the cluster that this process runs in.
+
+    Nothing is read until the first call.
+    """
 
     def __init__(
         self, kubeconfig: Path | None, calls_per_second: float = math.inf, *, kubelet: Kubelet | None = None
@@ -71,7 +75,10 @@ class Cluster:
         self.last_token = ""
 
     def call(self, method: str, path: str, query: Query | None = None, body: Object | None = None) -> Object:
-        """Repeating a create is safe too: what we create has a fixed name, so a repeat meets a conflict."""
+        """Make a call, with retries.
+
+        Repeating a create is safe too, because what we create has a fixed name and a repeat meets a conflict.
+        """
 
         def call_once() -> Object:
             with self._exchange(method, path, query, body, READ_SECONDS) as response:
@@ -83,9 +90,11 @@ class Cluster:
 
     @contextmanager
     def download(self, path: str, query: Query, *, waits: bool) -> Iterator[urllib3.HTTPResponse]:
-        """For what the API server fetches from a node: tried once, and a failure is not held against it.
+        """Download what the API server fetches from a node.
 
-        If it `waits`, the body may pause for any length of time. TCP's keep-alive finds a dead connection.
+        It is tried once, and a failure does not count against the API server.
+
+        With `waits`, the body may pause for any length of time. TCP's keep-alive finds a dead connection.
         """
         self._await_turn()
         with self._open("GET", path, query, None, READ_SECONDS) as response:
@@ -98,17 +107,23 @@ class Cluster:
                 yield msgspec.json.decode(line, type=Object)
 
     def connect(self) -> None:
-        """Raises if the kubeconfig cannot be used. A plugin that fails may work at the next call."""
+        """Raise if the kubeconfig cannot be used.
+
+        A failing credential plugin is ignored, since it may work at the next call.
+        """
         with suppress(PluginError):
             self._connected()
 
     def close(self) -> None:
-        """The next call reads the kubeconfig again."""
+        """Close the connection. The next call reads the kubeconfig again."""
         with self._lock:
             self._disconnect()
 
     def _connected(self) -> Connection:
-        """Callers share one reading of the kubeconfig, in a thread that they can stop waiting for."""
+        """Return the connection.
+
+        Callers share one reading of the kubeconfig, in a thread that they can stop waiting for.
+        """
         with self._lock:
             if self._connection is None or self._is_to_be_replaced(self._connection):
                 self._disconnect()
@@ -162,7 +177,7 @@ class Cluster:
                 self._pace.note_answer()
                 yield response
         except ClusterError as error:
-            # Not a 500: that is often about one object, as when a webhook fails on it.
+            # A 500 is left out, because it is often about one object, as when a webhook fails on it.
             if error.status in (None, 429, 502, 503, 504):
                 self._pace.back_off(str(error), error.retry_after)
             raise

@@ -22,14 +22,14 @@ MIN_PLUGIN_GAP_SECONDS = 2
 
 
 class Kubelet(NamedTuple):
-    """To be called in place of the API server, with the same credentials."""
+    """A kubelet to call in place of the API server, with the same credentials."""
 
     url: str
     is_verified: bool
 
 
 class Connection:
-    """Making one may take as long as the kubeconfig's credential plugin does."""
+    """A connection to one cluster. Making one may take as long as the kubeconfig's credential plugin does."""
 
     def __init__(self, kubeconfig: Path | None, kubelet: Kubelet | None) -> None:
         self._source = kubeconfig or "in-cluster credentials"
@@ -42,7 +42,7 @@ class Connection:
         except (config.ConfigException, OSError) as error:
             raise ClusterError(f"cannot load {self._source}: {error}") from None
         except Exception as error:
-            # A malformed file raises anything, and a YAML error quotes the line, which may hold a token.
+            # A malformed file can raise any error, and a YAML error quotes the line, which may hold a token.
             raise ClusterError(f"{kubeconfig} is not a kubeconfig ({type(error).__name__})") from None
 
     @property
@@ -53,7 +53,7 @@ class Connection:
         self._renew_at = -math.inf
 
     def authorization(self) -> tuple[str, str] | None:
-        """The scheme and the token, unless a certificate is the only credential."""
+        """Return the scheme and the token, or None if a certificate is the only credential."""
         try:  # A pod's own token is read again each minute.
             header = self._configuration.get_api_key_with_prefix("BearerToken")
         except (config.ConfigException, OSError) as error:

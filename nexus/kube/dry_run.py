@@ -1,4 +1,4 @@
-"""Whether a cluster would create a Job. A dry run passes through rights, admission and quota."""
+"""Finds out whether a cluster would create a Job. A dry run passes through rights, admission and quota."""
 
 from collections.abc import Mapping
 
@@ -8,12 +8,18 @@ _POD = {"restartPolicy": "Never", "containers": [{"name": "probe", "image": "pro
 
 
 def concerns_one_job(error: ClusterError) -> bool:
-    """Any other 403 is about quota or rights, which an operator can put right while a run waits."""
+    """Return whether a refusal is about this Job alone.
+
+    Any other 403 is about quota or rights, which an operator can put right while a run waits.
+    """
     return error.status in (400, 413, 422) or (error.status == 403 and " denied " in str(error))
 
 
 def refusal_of_jobs(cluster: Cluster, namespace: str, labels: Mapping[str, str]) -> ClusterError | None:
-    """A policy that objects to this made-up Job may well accept a run's, and so does not count."""
+    """Return why the cluster refuses every Job, if it does.
+
+    A policy that objects to this made-up Job may well accept a run's, and so does not count.
+    """
     job = {"metadata": {"name": "nexus-probe", "labels": labels}, "spec": {"template": {"spec": _POD}}}
     try:
         cluster.call("POST", f"/apis/batch/v1/namespaces/{namespace}/jobs", {"dryRun": "All"}, job)

@@ -2,7 +2,10 @@ from nexus.redaction import without_credentials
 
 
 class ClusterError(Exception):
-    """Its message is stored and shown to callers, and may quote an address from a kubeconfig."""
+    """A call to a cluster failed.
+
+    The message is stored and shown to callers, and may quote an address from a kubeconfig.
+    """
 
     def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(without_credentials(message))

@@ -41,7 +41,10 @@ class _Answer(msgspec.Struct, rename="camel"):
 def run_plugin(
     plugin: Mapping[str, Any], folder: Path, cluster: Mapping[str, Any], authority: bytes
 ) -> Credential:
-    """`plugin` and `cluster` are entries of a kubeconfig, which is in `folder`."""
+    """Run the plugin and return its credential.
+
+    `plugin` and `cluster` are entries of a kubeconfig, which is in `folder`.
+    """
     command, version = plugin["command"], plugin["apiVersion"]
     spec: dict[str, Any] = {"interactive": False}
     if plugin.get("provideClusterInfo"):
@@ -65,7 +68,8 @@ def run_plugin(
         raise PluginError(f"{subject} exited with code {done.returncode}: {said}".rstrip(": "))
     try:
         answer = msgspec.json.decode(done.stdout, type=_Answer)
-    except msgspec.DecodeError as error:  # Its message does not quote the output, which may hold a token.
+    except msgspec.DecodeError as error:
+        # The error's message does not quote the output, which may hold a token.
         raise PluginError(f"{subject} did not print an ExecCredential: {error}") from None
     if answer.api_version != version:
         raise PluginError(f"{subject} speaks {answer.api_version}, but the kubeconfig asks for {version}")
@@ -76,7 +80,10 @@ def run_plugin(
 
 
 def _run(command: list[str], folder: Path, environment: dict[str, str]) -> subprocess.CompletedProcess[bytes]:
-    """A plugin is often a wrapper around a cloud's own tool, so a timeout kills its whole process group."""
+    """Run the command.
+
+    A plugin is often a wrapper around a cloud's own tool, so a timeout kills its whole process group.
+    """
     with subprocess.Popen(
         command,
         cwd=folder,
@@ -113,6 +120,9 @@ def _describe(cluster: Mapping[str, Any], authority: bytes) -> dict[str, Any]:
 
 
 def _on_one_line(text: str) -> str:
-    """Whole words are dropped from the start, since a part of a token would escape the redaction."""
+    """Shorten the text to one line.
+
+    Whole words are dropped from the start, since a part of a token would escape the redaction.
+    """
     line = " ".join(text.split())
     return line if len(line) <= MAX_QUOTED else "… " + line[-MAX_QUOTED:].partition(" ")[2]

@@ -4,11 +4,15 @@ from msgspec import Struct
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):
-    """The marks are in order of trust. One that our rights do not let us read is None."""
+    """A cluster's identifiers, in order of trust.
 
-    system_uid: str | None = None  # Of the namespace kube-system.
-    root_uid: str | None = None  # Of the ConfigMap kube-root-ca.crt, which a new CA changes in place.
-    authority: str = ""  # A digest of the CA certificate in the kubeconfig, or else of its address.
+    An identifier that our rights do not let us read is None.
+    """
+
+    system_uid: str | None = None  # This is the UID of the namespace kube-system.
+    # This is the UID of the ConfigMap kube-root-ca.crt, which a new CA changes in place.
+    root_uid: str | None = None
+    authority: str = ""  # This is a digest of the kubeconfig's CA certificate, or else of its address.
 
     @property
     def has_uid(self) -> bool:
@@ -20,5 +24,8 @@ class Identity(Struct, frozen=True, omit_defaults=True):
         return self.root_uid is not None and self.root_uid == other.root_uid
 
     def matches(self, found: "Identity") -> bool:
-        """Several clusters can have one CA, so that counts only if nothing better was ever known."""
+        """Return whether both are one cluster.
+
+        Several clusters can share a CA, so the CA counts only if no UID was ever known.
+        """
         return self.shares_uid_with(found) if self.has_uid else self.authority == found.authority

@@ -56,7 +56,7 @@ def list_and_watch(
                         yield Changed(item, event["type"] == "DELETED")
                 stop.wait(opened + MIN_PAUSE_SECONDS - time.monotonic())
         except ClusterError as error:
-            if error.status != 410:  # Routine: the version that we held has been compacted away.
+            if error.status != 410:  # A 410 is expected: the version that we held has been compacted away.
                 yield error
             worked_for_a_while = time.monotonic() - began > WATCH_SECONDS
             pause = MIN_PAUSE_SECONDS if worked_for_a_while else min(pause * 2, MAX_PAUSE_SECONDS)
@@ -72,7 +72,10 @@ def follow(
     digest: Callable[[Object], T],
     apply: Callable[[Listed[T] | Changed[T] | ClusterError], None],
 ) -> None:
-    """For a thread of its own: apply each event while holding `news`, and notify whoever waits on that."""
+    """Apply each event while holding `news`, and notify whoever waits on it.
+
+    This needs a thread of its own.
+    """
     while not stop.is_set():
         try:
             for event in list_and_watch(cluster, path, query, digest, stop):
@@ -85,7 +88,7 @@ def follow(
 
 
 def list_all(cluster: Cluster, path: str, query: Query, digest: Callable[[Object], T]) -> tuple[list[T], str]:
-    """With the version from which to watch."""
+    """Return every object, and the version from which to watch."""
     items: list[T] = []
     position: Query = {}
     while True:
@@ -100,7 +103,10 @@ def list_all(cluster: Cluster, path: str, query: Query, digest: Callable[[Object
 
 
 def _digested(digest: Callable[[Object], T], objects: Iterable[Object]) -> Iterator[T]:
-    """An object that we cannot read is left out, so that it does not hide all the others."""
+    """Digest each object.
+
+    An object that we cannot read is left out, so that it does not hide all the others.
+    """
     for each in objects:
         try:
             yield digest(each)

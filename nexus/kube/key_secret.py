@@ -1,6 +1,6 @@
-"""The signing keys of all of an installation's pods, in a Secret that the first of them fills.
+"""Keeps the signing keys of all of an installation's pods in a Secret, which the first pod fills.
 
-A chart cannot make the key: a tool that renders it without a cluster would get a new one every time.
+A chart cannot make the key, because a tool that renders it without a cluster would get a new one every time.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""One namespace's Secrets, ConfigMaps, templates and workgroups: a mirror of them, and calls on them."""
+"""Caches one namespace's Secrets, ConfigMaps, templates and workgroups, and makes calls on them."""
 
 import threading
 from collections.abc import Mapping
@@ -25,11 +25,11 @@ _SELECTORS = {SECRET: {"fieldSelector": "type!=helm.sh/release.v1"}}
 
 @dataclass(frozen=True)
 class View:
-    revision: int  # Grows with every change.
+    revision: int  # The revision grows with every change.
     digests: Mapping[str, ObjectDigest]
-    outages: Mapping[str, str]  # By kind: why its holdings may be out of date.
-    never_listed: frozenset[str]  # The kinds of which nothing at all is known.
-    reserved: frozenset[str] = frozenset()  # The items that are Nexus's own.
+    outages: Mapping[str, str]  # By kind, this says why the cached objects may be out of date.
+    never_listed: frozenset[str]  # Nothing at all is known of these kinds.
+    reserved: frozenset[str] = frozenset()  # These items are Nexus's own.
 
 
 def no_crd(kind: str) -> str:
@@ -37,7 +37,7 @@ def no_crd(kind: str) -> str:
 
 
 class ObjectCache:
-    """Nothing is watched until the first `view`."""
+    """The cache of one namespace. Nothing is watched until the first call of `view`."""
 
     def __init__(self, cluster: Cluster, namespace: str) -> None:
         self.namespace = namespace
@@ -78,11 +78,14 @@ class ObjectCache:
         return self._cluster.call("POST", self._path_of(document["kind"]), body=document)
 
     def replace(self, item: str, document: Object) -> Object:
-        """Fails if the object has changed since the document's `resourceVersion`."""
+        """Replace an object. This fails if the object has changed since the document's `resourceVersion`."""
         return self._cluster.call("PUT", self._path_of(item), body=document)
 
     def delete(self, item: str, as_read: Object) -> None:
-        """Fails if it has changed since, and so may no longer be ours. What it owns is spared."""
+        """Delete an object, but not what it owns.
+
+        This fails if it has changed since it was read, and so may no longer be ours.
+        """
         seen = {field: as_read["metadata"][field] for field in ("uid", "resourceVersion")}
         policy = "Orphan" if kind_and_name(item)[0] in RESOURCE_KINDS else "Background"
         self._cluster.call(

@@ -1,4 +1,4 @@
-"""How fast one API server is called: a steady limit, and a pause for all callers when it is in trouble."""
+"""Paces the calls to one API server, with a steady limit and a pause for all callers when it fails."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ MAX_PAUSE_SECONDS = 2
 
 
 class Pace:
-    """After a quiet spell, one second's worth of calls may go at once."""
+    """A rate limiter. After a quiet spell, one second's worth of calls may go at once."""
 
     def __init__(self, calls_per_second: float) -> None:
         self._gap = 1 / calls_per_second
@@ -16,10 +16,13 @@ class Pace:
         self._next_call_at = 0.0
         self._resume_at = 0.0
         self._pause = 0.0
-        self.reason_code = ""  # What the pause is for.
+        self.reason_code = ""  # This says why calls are paused.
 
     def await_turn(self, patience: float) -> bool:
-        """False, at once, if a pause has longer than that to run."""
+        """Wait until a call may be made.
+
+        Return False at once if a pause has longer than `patience` to run.
+        """
         with self._lock:
             now = time.monotonic()
             if self._resume_at - now > patience:

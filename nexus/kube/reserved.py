@@ -58,7 +58,7 @@ class ReservedObjects:
 
 
 def behind_token(cluster: Cluster, namespace: str) -> frozenset[str]:
-    """The account as which we last called the cluster, and the Secret that holds its token."""
+    """Return the account as which we last called the cluster, and the Secret that holds its token."""
     try:
         claims = jwt.decode(cluster.last_token, options={"verify_signature": False})
     except jwt.PyJWTError:

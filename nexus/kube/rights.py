@@ -1,4 +1,4 @@
-"""The rights that Nexus needs. A test holds the chart's roles to these."""
+"""The rights that Nexus needs. A test checks the chart's roles against these."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,7 +6,7 @@ from nexus.kube.cluster import Cluster
 from nexus.placement.cpusets import TOPOLOGY_GROUP
 from nexus.templates.models import API_GROUP, QUEUE_API_GROUP
 
-Rights = Mapping[tuple[str, str], tuple[str, ...]]  # Verbs, by API group and resource.
+Rights = Mapping[tuple[str, str], tuple[str, ...]]  # Rights are verbs, by API group and resource.
 
 _RESOURCES = [(API_GROUP, "nexusalgorithmtemplates"), (API_GROUP, "nexusalgorithmworkgroups")]
 _COPIED = [*_RESOURCES, ("", "secrets"), ("", "configmaps")]
@@ -23,16 +23,20 @@ RUN_JOBS: Rights = {
     ("", "pods"): ("list", "watch", "deletecollection"),
     ("", "pods/log"): ("get",),
     ("", "events"): ("list", "watch"),
-    ("", "configmaps"): ("get", "list"),  # They tell which cluster it is, and which objects are our own.
+    # ConfigMaps tell which cluster this is, and which objects are our own.
+    ("", "configmaps"): ("get", "list"),
 }
 WRITE_COPIES: Rights = dict.fromkeys(_COPIED, ("get", "list", "watch", "create", "update", "delete"))
-# The only ones that are not confined to a namespace, and optional.
+# These are the only rights that are not confined to a namespace, and they are optional.
 SEE_NODES: Rights = dict.fromkeys([("", "nodes"), ("", "pods")], ("list", "watch"))
 SEE_CPU_REPORTS: Rights = {(TOPOLOGY_GROUP, "noderesourcetopologies"): ("list", "watch")}
 
 
 def denied(cluster: Cluster, namespace: str, rights: Rights) -> Iterator[str]:
-    """By the cluster's own word, which anyone may ask for. An empty namespace means all of them."""
+    """Yield the rights that the cluster says we lack, which anyone may ask it.
+
+    An empty namespace means all namespaces.
+    """
     for (group, resource), verbs in rights.items():
         name, _, part = resource.partition("/")
         subject = {"namespace": namespace, "group": group, "resource": name, "subresource": part}

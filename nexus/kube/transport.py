@@ -42,7 +42,7 @@ def proxy_from_environment(server: str) -> str | None:
 
 
 def open_pools(tls: ssl.SSLContext, server_name: str | None, proxy: str | None) -> urllib3.PoolManager:
-    """In these, a request's read timeout is for all of its waits together."""
+    """Open pools in which a request's read timeout covers all of its waits together."""
     options: dict[str, Any] = {
         "ssl_context": tls,
         "cert_reqs": tls.verify_mode,
@@ -62,7 +62,7 @@ def _through(proxy: str, options: dict[str, Any]) -> urllib3.PoolManager:
     parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
     user, password = unquote(parts.username or ""), unquote(parts.password or "")
     address = parts.netloc.rpartition("@")[2]
-    if parts.scheme in ("socks5", "socks5h"):  # With either, kubectl has the proxy look up names.
+    if parts.scheme in ("socks5", "socks5h"):  # With either scheme, kubectl has the proxy look up names.
         from urllib3.contrib.socks import SOCKSProxyManager
 
         return SOCKSProxyManager(f"socks5h://{address}", user or None, password or None, **options)

@@ -1,4 +1,4 @@
-"""Sample: note how deep each queue is and how many runs have ended, for the console's charts."""
+"""Samples how deep each queue is and how many runs have ended, for the console's charts."""
 
 import time
 
@@ -10,7 +10,7 @@ from nexus.store.queries.fleet.activity import Figures
 
 CATCH_UP_SECONDS = 3600
 COMMIT_SECONDS = 1  # A run's end is timed before its transaction commits.
-MAX_SHARE_OF_TIME = 0.01  # Counting a very long backlog is slow, and is then done less often.
+MAX_SHARE_OF_TIME = 0.01  # Counting a very long backlog is slow, so such a backlog is counted less often.
 
 
 class Sampler:

@@ -1,4 +1,4 @@
-"""Audit: where the database and a shard disagree. It reads the shard itself, and changes nothing unasked."""
+"""Finds where the database and a shard disagree. It reads the shard itself, and changes nothing unasked."""
 
 from collections.abc import Iterator
 from enum import StrEnum
@@ -42,10 +42,10 @@ def audit(database: Database, shard: Shard) -> list[Discrepancy]:
     for job in jobs:
         attempt = attempt_of(job.labels, installation)
         record = recorded.get(attempt) if attempt else None
-        # The record's shard is not compared: two kubeconfigs may lead to one cluster.
+        # The record's shard is not compared, because two kubeconfigs may lead to one cluster.
         if attempt is None or record is None:
             run_id, kind, why = None, Kind.UNKNOWN_JOB, _whose(job, installation)
-        # It may have been cleaned up since the listing.
+        # The Job may have been cleaned up since the listing.
         elif (unwanted := _why_unwanted(job, record, database.clock())) and shard.find(attempt):
             run_id, kind, why = attempt.run_id, Kind.LEFTOVER_JOB, unwanted
         else:
@@ -55,7 +55,10 @@ def audit(database: Database, shard: Shard) -> list[Discrepancy]:
 
 
 def delete(shard: Shard, job: Discrepancy) -> bool:
-    """Call again until it returns True. Jobs that this one owns are spared: each is judged by itself."""
+    """Delete a Job.
+
+    Call again until this returns True. Jobs that it owns are spared, since each is judged by itself.
+    """
     return shard.remove(job.job, job.uid, Propagation.ORPHAN)
 
 
@@ -82,10 +85,12 @@ def _why_unwanted(job: AnyJob, record: Recorded, now: float) -> str | None:
 
 def _runs_without_jobs(database: Database, shard: Shard, listed: set[str]) -> Iterator[Discrepancy]:
     for attempt, uid in database.read(attempts.with_live_jobs, shard.terms.name).items():
-        if uid in listed or ((job := shard.find(attempt)) and job.uid == uid):  # Newer than the listing.
+        # A Job that is found only now is newer than the listing.
+        if uid in listed or ((job := shard.find(attempt)) and job.uid == uid):
             continue
         record = database.read(attempts.of_runs, [attempt.run_id]).get(attempt)
-        if record and record.state in WITH_LIVE_JOB:  # Else it has ended since, and was cleaned up.
+        # Otherwise the attempt has ended since, and was cleaned up.
+        if record and record.state in WITH_LIVE_JOB:
             why = "Its Job is gone. The run fails once a server or worker watches this shard."
             yield Discrepancy(
                 Kind.RUN_WITHOUT_JOB, shard.terms.name, attempt.job_name, uid, attempt.run_id, False, why

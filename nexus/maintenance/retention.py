@@ -1,4 +1,4 @@
-"""Retention: delete finished runs if a period is set for that, and the objects of all deleted runs."""
+"""Deletes finished runs if a retention period is set, and the objects of all deleted runs."""
 
 import math
 import re
@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 BATCH = 200
 MAX_FAILURES = 5
-BREATH_SECONDS = 0.05  # Lets SQLite's other writers in between batches.
+BREATH_SECONDS = 0.05  # This pause lets SQLite's other writers in between batches.
 REST_SECONDS = 60
 SWEEP_SECONDS = 24 * 3600
 # An object is written before its run is stored.
@@ -43,7 +43,7 @@ class Retention:
             context.write(delete.delete_configurations, BATCH) == BATCH,
         ]
         context.write(self._forget)
-        # Last, so that an outage of the object store holds up nothing else.
+        # Objects come last, so that an outage of the object store holds up nothing else.
         has_more += [self._delete_objects(), self._sweep_objects()]
         return BREATH_SECONDS if any(has_more) else min(REST_SECONDS, context.periods.retention / 2 + 1)
 
@@ -52,7 +52,10 @@ class Retention:
         recommendations.forget_before(tx, tx.now - self._context.periods.retention)
 
     def _expire_runs(self) -> bool:
-        """True if any went: the runs that they needed may be free to go now."""
+        """Delete expired runs.
+
+        Return True if any went, since the runs that they needed may now be deletable too.
+        """
         context, quarantine = self._context, self._context.quarantine
         cutoff = context.database.clock() - context.periods.retention
         if sweep_ids := context.database.read(expiry.expired_sweeps, cutoff, BATCH):
@@ -66,7 +69,10 @@ class Retention:
         return bool(gone or sweep_ids)
 
     def _delete_objects(self) -> bool:
-        """The rows went first, so that no run is ever seen without its objects."""
+        """Delete the objects of deleted runs.
+
+        The rows went first, so that no run is ever seen without its objects.
+        """
         context, deleted = self._context, []
         keys, failures = context.database.read(expiry.objects_to_delete, self._last_key, BATCH), 0
         for key in keys:
@@ -74,7 +80,7 @@ class Retention:
             try:
                 context.objects.delete(key)
                 deleted.append(key)
-            except Unavailable:  # The store may refuse only some, so the next step goes on after them.
+            except Unavailable:  # The store may refuse only some keys, so the next step goes on after those.
                 if (failures := failures + 1) == MAX_FAILURES:
                     break
         if deleted:
@@ -84,14 +90,16 @@ class Retention:
         return len(keys) == BATCH and bool(deleted)
 
     def _sweep_objects(self) -> bool:
-        """Finds what a crash or an outage left behind: objects that no run refers to."""
+        """Find the objects that no run refers to, which a crash or an outage left behind."""
         context, now = self._context, self._context.database.clock()
         if now < self._next_sweep:
             return False
-        listing, self._objects = self._objects or context.objects.list(), None  # An error starts it afresh.
+        # After an error the listing starts afresh.
+        listing, self._objects = self._objects or context.objects.list(), None
         page = list(islice(listing, BATCH))
         old = [key for key, written_at in page if written_at < now - SWEEP_SECONDS]
-        # Without a period these stay: they may belong to a later state of a database that was restored.
+        # Without a retention period these objects stay, because they may belong to a later state of a
+        # database that was restored.
         cutoff = now - max(context.periods.retention, MIN_ORPHAN_SECONDS)
         run_of = {key: match[1] for key, at in page if at < cutoff and (match := _RUN_OBJECT.fullmatch(key))}
         in_use = context.database.read(expiry.object_keys, list(run_of.values())) if run_of else set()

@@ -1,4 +1,4 @@
-"""Webhooks: tell a run's address that the run has ended, at least once."""
+"""Sends webhooks, which tell a run's address at least once that the run has ended."""
 
 import threading
 from collections import Counter
@@ -19,7 +19,7 @@ from nexus.store.queries.deliveries import Delivery, Receipt
 
 log = structlog.get_logger()
 
-CALLS_PER_ORIGIN = 8  # So a slow receiver holds up only its own.
+CALLS_PER_ORIGIN = 8  # With this limit, a slow receiver holds up only its own webhooks.
 ANSWER_SECONDS = 15
 CLAIM_SECONDS = 60
 RETRY_SECONDS = (1, 5, 30, 120, 600, 1800, 3600, 7200, 14_400, 28_800, 28_800)
@@ -71,14 +71,15 @@ class WebhookSender:
             trouble = None if 200 <= status < 300 else f"it answered {status}"
         except (NexusError, CallFailed) as error:
             trouble = str(error).rstrip(".")
-        except Exception as error:  # Its text may repeat the address.
+        except Exception as error:  # The error's text may repeat the address, so it is left out.
             trouble = f"it could not be sent ({type(error).__name__})"
         self._receipts.put(_receipt(delivery, trouble, is_refused=status == GONE))
         self._context.notifier.notify(Controller.WEBHOOKS)
 
     def _post(self, http: HttpClient, run: Run) -> int:
         context, address = self._context, run.webhook or ""
-        prefix = prefix_of(address, context.webhook_prefixes)  # The operator may have withdrawn it since.
+        # The operator may have withdrawn the prefix since.
+        prefix = prefix_of(address, context.webhook_prefixes)
         facts = {
             "id": run.id,
             "algorithm": run.algorithm,

@@ -1,1 +1,1 @@
-"""Placement plugins that an operator names: loading them, and keeping their faults from the dispatcher."""
+"""Loads the placement plugins that an operator names, and keeps their faults from the dispatcher."""

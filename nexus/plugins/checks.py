@@ -23,7 +23,10 @@ class Nonsense(Exception):
 
 
 class Checked:
-    """It is a fetcher, a filter and a scorer, whichever its plugin is. Any fault is an error."""
+    """Wraps a plugin as a fetcher, a filter or a scorer, whichever the plugin is.
+
+    Any invalid answer is an error.
+    """
 
     def __init__(self, name: str, plugin: Any) -> None:
         self.reads = getattr(plugin, "reads", None)

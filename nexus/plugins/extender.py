@@ -22,12 +22,15 @@ class ExtenderError(Exception):
 
 
 class Extender:
-    """It is asked about one shard's nodes at a time, and only about those that we can see."""
+    """An external scheduler extender.
+
+    It is asked about one shard's nodes at a time, and only about nodes that we can see.
+    """
 
     def __init__(self, spec: ExtenderSpec) -> None:
         self.timeout = float(parse_duration(spec.http_timeout))
         self._spec = spec
-        # Its deadline is later than the guard's, which counts the call as slow.
+        # The client's deadline is later than the guard's, which counts the call as slow.
         self._http = HttpClient(self.timeout + 1, uses_proxy=False, idle_connections=4)
 
     def filter(self, demand: Demand, shard: ShardFacts, nodes: Sequence[Node]) -> list[str | None] | None:
@@ -82,7 +85,7 @@ class Extender:
 
 
 def go_fields(document: Any) -> dict[str, Any]:
-    """Go reads field names in any letter case, and extenders rely on that."""
+    """Lower-case the field names. Go reads them in any letter case, and extenders rely on that."""
     return {name.lower(): value for name, value in (document or {}).items()}
 
 

@@ -28,7 +28,7 @@ Facts = dict[str, Any]
 
 
 class LocalHost:
-    """Every node gets the figures of the machine that this runs on."""
+    """A fetcher that gives every node the figures of the machine that this runs on."""
 
     def __init__(self) -> None:
         self._cpu = _cpu_meter()
@@ -42,7 +42,7 @@ class LocalHost:
 
 
 class _CpuMeter:
-    """It samples in the background, so that no request waits for a sample."""
+    """Samples the CPU in the background, so that no request waits for a sample."""
 
     def __init__(self) -> None:
         self.percent = psutil.cpu_percent(FIRST_SAMPLE_SECONDS)
@@ -78,7 +78,7 @@ class MetalFlow:
     def __init__(
         self, url: HttpAddress | None = None, timeout: Annotated[float, Field(gt=0, le=10)] = 2
     ) -> None:
-        if url is None:  # As in a file written for pipego, whose address is fixed.
+        if url is None:  # A file that was written for pipego has no address, because pipego's is fixed.
             log.warning("inventory_has_no_address", plugin="MetalFlow", fix="give it `args: {url: http://…}`")
         self._url, self._timeout = url, timeout
         self._http = HttpClient(timeout, uses_proxy=False, idle_connections=CALLS_AT_ONCE)

@@ -17,10 +17,11 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 
-# After a timeout it rests for so many times as long, which bounds the share of time that it can waste.
+# After a timeout a plugin is skipped for this many timeouts, which bounds the share of time that it can
+# waste.
 REST_FACTOR = 10
-# Calls that are in time may still add up. Those that take over this part of the timeout are sluggish: they
-# may have that share of all time, and so many timeouts' worth in a row.
+# Calls that are in time may still add up. A call that takes more than SLUGGISH of the timeout is sluggish.
+# Such calls may have SLUGGISH_SHARE of all time, and SLUGGISH_BURST timeouts' worth in a row.
 SLUGGISH, SLUGGISH_SHARE, SLUGGISH_BURST = 0.1, 0.25, 4
 LOG_SECONDS = 60
 
@@ -61,7 +62,7 @@ class Timed(Checked):
 
 
 class Guarded(Timed):
-    """For the dispatcher, whose one thread has all the other runs to see to."""
+    """Gives a plugin a timeout for the dispatcher, whose one thread must also serve all the other runs."""
 
     _paid_off_at = -math.inf
 

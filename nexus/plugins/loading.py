@@ -1,4 +1,4 @@
-"""From a placement document to a policy, or to what is wrong with it, by field."""
+"""Turns a placement document into a policy, or into what is wrong with each field."""
 
 import inspect
 import pkgutil
@@ -24,7 +24,7 @@ ENTRY_POINTS = "nexus.placement"
 MAX_EXTENDER_SECONDS = 10
 NO_OFFERS: Mapping[str, Any] = MappingProxyType({})
 
-Guard = Callable[[str, Any, float], Checked]  # From a name, a plugin and its timeout.
+Guard = Callable[[str, Any, float], Checked]  # A guard takes a name, a plugin and its timeout.
 
 
 class BadPolicy(Exception):
@@ -33,7 +33,7 @@ class BadPolicy(Exception):
 
 
 def load_policy(document: object, guard: Guard = Guarded, offers: Mapping[str, Any] = NO_OFFERS) -> Policy:
-    """`offers` are for constructors that have parameters of those names."""
+    """Build the policy. Each of `offers` is passed to the constructors that have a parameter of its name."""
     try:
         spec = PlacementSpec.model_validate(document)
     except ValidationError as error:
@@ -90,7 +90,7 @@ def build(spec: PluginSpec, method: str, offers: Mapping[str, Any] = NO_OFFERS) 
 
 
 def is_importable(name: str) -> bool:
-    """Whether it has the form of an import path, or is an entry point."""
+    """Return whether the name has the form of an import path, or is an entry point."""
     return bool({":", "."} & set(name)) or name in installed_names()
 
 

@@ -1,4 +1,4 @@
-"""The `--placement` file."""
+"""The models of the `--placement` file."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,7 +17,7 @@ class Section(Model):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: object) -> object:
-        """As when the last entry under a heading has been commented out."""
+        """Drop null fields, which appear when the last entry under a heading has been commented out."""
         return (
             {key: value for key, value in given.items() if value is not None}
             if isinstance(given, dict)
@@ -26,7 +26,7 @@ class Section(Model):
 
 
 class PluginSpec(Section):
-    name: Annotated[str, Field(min_length=1, max_length=253)]  # An entry point, or MODULE:CLASS.
+    name: Annotated[str, Field(min_length=1, max_length=253)]  # The name is an entry point, or MODULE:CLASS.
     args: dict[str, Any] = {}
     timeout_seconds: Annotated[float, Field(gt=0, le=10)] = 0.5
 
@@ -41,7 +41,7 @@ class ScorerSpec(PluginSpec):
 
 class ManagedResource(Section):
     name: str
-    ignored_by_scheduler: Literal[False] = False  # It would make a node fit that does not.
+    ignored_by_scheduler: Literal[False] = False  # True would make a node seem to fit that does not.
 
 
 class ExtenderSpec(Section):

@@ -1,4 +1,4 @@
-"""The policy in force: that of the last good version of the `--placement` file."""
+"""Holds the policy in force, which is that of the last good version of the `--placement` file."""
 
 import time
 from pathlib import Path
@@ -34,7 +34,7 @@ class PolicyFile:
         return [": ".join(filter(None, (str(self.path), *fault))) for fault in self.faults]
 
     def require_good(self) -> None:
-        """At the start there is no last good version to fall back on."""
+        """Raise if the file has faults. At start-up there is no last good version to fall back on."""
         if self.faults:
             raise SetupError("\n".join(f"{self.FLAG} {problem}" for problem in self.problems))
 
@@ -55,7 +55,7 @@ class PolicyFile:
                 self._content = file.read(MAX_FILE_BYTES + 1)
             if len(self._content) > MAX_FILE_BYTES:
                 raise BadPolicy(("", f"is larger than {MAX_FILE_BYTES >> 20} MiB"))
-            # A missing module may have come since.
+            # A faulty file is tried again, because a missing module may have been installed since.
             if self._content != previous or (self.faults and time.monotonic() >= self._retry_at):
                 self._retry_at = time.monotonic() + self.RETRY_SECONDS
                 self.policy, self.faults = self._load(self._content), ()

@@ -1,1 +1,1 @@
-"""What a run is, and the rules of its life. Pure: no database, network or clock."""
+"""What a run is, and the rules of its life. They use no database, network or clock."""

@@ -1,17 +1,17 @@
-"""Grouping failures, so that a thousand of them read as a few causes, each true of all that it stands for."""
+"""Groups failures, so that a thousand of them read as a few causes, each true of its whole group."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-MAX_VARIANTS = 5  # Of one message. A number that would make more is left out.
+MAX_VARIANTS = 5  # One message has at most this many groups. A number that would make more is left out.
 LEFT_OUT = "…"
 
 _NUMBER_OR_ID = re.compile(
     r"([0-9a-f]{8}-[0-9a-f-]{27}(?:-\w+)*|0x[0-9a-fA-F]+|[-+]?[0-9]+(?:[.,][0-9]+)*(?:[eE][-+]?[0-9]+)?)"
 )
 
-# A cause, split so that its words are at the even positions and its numbers and ids at the odd ones.
+# This is a cause, split so that its words are at the even positions and its numbers and ids at the odd ones.
 _Parts = list[str]
 
 

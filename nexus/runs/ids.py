@@ -1,4 +1,4 @@
-"""Run ids."""
+"""Generates run ids, and recognises shortened ones."""
 
 import os
 import re
@@ -10,10 +10,10 @@ _VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 
 
 def run_ids() -> Iterator[str]:
-    """Version 4 UUIDs, as the v1 protocol has them.
+    """Yield version 4 UUIDs, as the v1 protocol has them.
 
-    The ids of one block share their first four digits, which leaves each 106 random bits of its own.
-    A batch of them then lands on one page of the id index, instead of dirtying a page apiece.
+    The ids of one block share their first four digits, which leaves each 106 random bits of its own. A batch
+    of them then lands on one page of the id index, instead of dirtying a page apiece.
     """
     while True:
         prefix = os.urandom(2).hex()

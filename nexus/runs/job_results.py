@@ -1,4 +1,4 @@
-"""What a Job's end means for a run whose algorithm has not reported, and how long to wait for it to."""
+"""Decides what a Job's end means if the algorithm has not reported, and how long to wait for a report."""
 
 from msgspec import structs
 
@@ -10,10 +10,10 @@ from nexus.runs.terminal import as_shown
 
 # A pod past its deadline has 30 s to stop, and may report in that time.
 STOPPING_SECONDS = 40
-# From the end of the algorithm's process to the end of its Job, unless a sidecar keeps that alive.
+# A Job ends within this time after the algorithm's process, unless a sidecar keeps the Job alive.
 WINDING_UP_SECONDS = 3
 
-# These say more than the verdict does, so they follow the v1 protocol's text in the cause.
+# These say more than the Job's result does, so they follow the v1 protocol's text in the cause.
 _EXPLANATIONS = {
     Reason.TRANSIENT_EXIT: "It kept exiting with a transient code.",
     Reason.OUT_OF_MEMORY: "It ran out of memory.",
@@ -35,7 +35,7 @@ _EXPLANATIONS = {
 
 
 def judged(job: JobState) -> Outcome | None:
-    """None while the Job may go on."""
+    """Return the outcome that the Job's result implies, or None while the Job may go on."""
     match job.result:
         case JobResult.SUCCEEDED:
             return Outcome(Stage.COMPLETED, "The algorithm exited with code 0 and reported no result.")
@@ -74,7 +74,7 @@ def judged(job: JobState) -> Outcome | None:
 
 
 def patience(job: JobState, report_grace: float) -> float:
-    """The seconds for which a verdict is held back, so that a report can still beat it."""
+    """Return the seconds for which a Job's result is held back, so that a late report can override it."""
     if job.result in (JobResult.CANNOT_START, JobResult.REPORT_LOST):
         return 0
     if job.ended or job.gone:
@@ -83,7 +83,7 @@ def patience(job: JobState, report_grace: float) -> float:
 
 
 def dependency_missing(kind: Reason, details: str) -> Outcome:
-    """For a run that was given no Job, since its pod could not have started."""
+    """Return the outcome of a run that was given no Job, since its pod could not have started."""
     why = _EXPLANATIONS[kind]
     return Outcome(
         Stage.SCHEDULING_FAILED, f"It cannot start. {why}", f"{START_FAILED}. {why}", details, kind=kind
@@ -102,7 +102,10 @@ def _not_restarted(job: JobState) -> Outcome:
 
 
 def _exit(job: JobState, summary: str, v1_cause: str, kind: Reason) -> Outcome:
-    """Its cause is what ended the container or, failing that, the algorithm's own error."""
+    """Return the outcome of a failed exit.
+
+    Its cause is what ended the container or, failing that, the algorithm's own error.
+    """
     outcome, condition = _failure(job, Stage.FAILED, summary, v1_cause, kind), job.condition
     cause = condition and (
         _EXPLANATIONS.get(condition.kind) or error_line(condition.last_lines, condition.exit_code)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from nexus.runs.records import AttemptId
 
-KILLED = 137  # The exit code after any SIGKILL, the one for want of memory included.
+KILLED = 137  # This is the exit code after any SIGKILL, including an out-of-memory kill.
 
 
 class JobResult(StrEnum):
@@ -14,10 +14,12 @@ class JobResult(StrEnum):
     FATAL_EXIT = "fatal-exit"
     OUT_OF_RETRIES = "out-of-retries"
     OUT_OF_TIME = "out-of-time"
-    INTERRUPTED = "interrupted"  # It exited with code 0, but only because its pod was being stopped.
-    UNKNOWN = "unknown"  # It exited with code 0, and its pod went before we saw whether it was stopped.
-    # The rest are the supervisor's own.
-    CANNOT_START = "cannot-start"  # A cluster would go on trying.
+    # The algorithm exited with code 0, but only because its pod was being stopped.
+    INTERRUPTED = "interrupted"
+    # The algorithm exited with code 0, and its pod went before we saw whether it was stopped.
+    UNKNOWN = "unknown"
+    # The remaining results are decided by the supervisor, and not by the shard.
+    CANNOT_START = "cannot-start"  # A cluster would go on trying to start such a Job.
     NO_RESULT = "no-result"
     REPORT_LOST = "report-lost"
 
@@ -50,14 +52,14 @@ class Reason(StrEnum):
     POD_REFUSED = "pod-refused"
     CONTAINER_REFUSED = "container-refused"
 
-    # The Job as a whole.
+    # These concern the Job as a whole.
     RETRIES_USED_UP = "retries-used-up"
     DEADLINE = "deadline"
     JOB_REFUSED = "job-refused"
     JOB_DELETED = "job-deleted"
     POD_DELETED = "pod-deleted"
 
-    # The run as a whole.
+    # These concern the run as a whole.
     MAX_WAIT = "max-wait"
     DEPENDENCY = "dependency"
     NO_RESULT = "no-result"
@@ -66,7 +68,7 @@ class Reason(StrEnum):
 
 
 LACK_OF_ROOM = frozenset({Reason.QUOTA, Reason.UNSCHEDULABLE, Reason.ADMISSION_DOWN})
-# These lie with one shard, so another may well start the run.
+# These reasons are specific to one shard, so another shard may well start the run.
 SHARD_BLOCKERS = frozenset(
     {Reason.MISSING_CLAIM, Reason.BEYOND_QUOTA, Reason.MISSING_SERVICE_ACCOUNT, Reason.POD_REFUSED}
 )
@@ -83,8 +85,8 @@ BLOCKERS = SHARD_BLOCKERS | frozenset(
 
 class Condition(Struct, frozen=True):
     kind: Reason
-    text: str  # In the shard's own words, as far as it has any.
-    last_lines: str = ""  # Of a container that has ended.
+    text: str  # The text is in the shard's own words, as far as it has any.
+    last_lines: str = ""  # These are the last lines of a container that has ended.
     exit_code: int | None = None
 
 
@@ -93,13 +95,15 @@ class JobState(Struct, frozen=True):
     uid: str
     started: bool = False
     result: JobResult | None = None
-    ended: bool = False  # Can lag the verdict: a pod past its deadline gets a grace period to stop.
+    # This can lag the result, because a pod past its deadline gets a grace period to stop.
+    ended: bool = False
     gone: bool = False
-    message: str | None = None  # Why it has the verdict or, before that, what it is busy with.
-    condition: Condition | None = None  # How its newest container ended, or why that has not started.
-    failures: int = 0  # Those that count against its retries.
+    # This says why the Job has its result or, before that, what the Job is busy with.
+    message: str | None = None
+    condition: Condition | None = None  # This says how the newest container ended, or why it has not started.
+    failures: int = 0  # Only failures that count against the retries are included.
     is_marked_finished: bool = False  # See `Shard.mark_finished`.
-    assigned_at: str | None = None  # From its label. See `labels.is_outdated`.
+    assigned_at: str | None = None  # This comes from the Job's label. See `labels.is_outdated`.
 
     @property
     def is_blocked(self) -> bool:

@@ -32,12 +32,12 @@ class LogLimit(Struct, frozen=True):
 
     @property
     def piece(self) -> int:
-        """A log is stored and trimmed in pieces of at most this many bytes."""
+        """Return the largest size in bytes of the pieces in which a log is stored and trimmed."""
         return min(self.tail // 8, MAX_PIECE_BYTES)
 
 
 def settled_length(output: bytes) -> int:
-    """How much of an unfinished output can be stored without cutting a character or a token in two.
+    """Return how much of an unfinished output can be stored without cutting a character or a token in two.
 
     Tokens are blanked in each part by itself, so a token that was cut would not be recognised.
     """
@@ -50,7 +50,7 @@ def settled_length(output: bytes) -> int:
 
 
 def storable(output: bytes) -> bytes:
-    """The output as valid UTF-8, with its tokens blanked."""
+    """Return the output as valid UTF-8, with its tokens blanked."""
     return without_tokens(output.decode(errors="replace")).replace("\0", "\ufffd").encode()
 
 
@@ -67,5 +67,5 @@ def split(text: bytes, size: int) -> list[bytes]:
 
 
 def notice(sentence: str) -> str:
-    """A line of our own in a log. Every gap is marked with one."""
+    """Return a line of our own for a log. Every gap is marked with such a line."""
     return f"[nexus: {sentence}]\n"

@@ -1,4 +1,7 @@
-"""How a run ends. Clients match on the causes, so those that the v1 protocol has start with its text."""
+"""The ways in which a run ends.
+
+Clients match on the causes, so a cause that the v1 protocol has starts with its text.
+"""
 
 from msgspec import Struct
 
@@ -21,12 +24,12 @@ MAX_REPORTED_TEXT = 65_536
 
 class Outcome(Struct, frozen=True):
     stage: Stage
-    summary: str  # For the history.
+    summary: str  # The summary goes into the history.
     cause: str | None = None
     details: str | None = None
     result_uri: str | None = None
     kind: Reason | None = None  # None for an end that the algorithm or a caller chose.
-    v1_cause: str | None = None  # What the v1 protocol shows, if that is not the cause.
+    v1_cause: str | None = None  # The v1 protocol shows this, if it differs from the cause.
 
 
 RESULT_STORED = Outcome(Stage.COMPLETED, "The algorithm returned its result.")
@@ -39,7 +42,10 @@ UNREADABLE_JOB_RESULT = Outcome(
 
 
 def as_v1(run: Run) -> tuple[Stage, str]:
-    """The stage and the cause. Upstream calls a run that has used up its retries DEADLINE_EXCEEDED."""
+    """Return the stage and the cause for the v1 protocol.
+
+    Upstream calls a run that has used up its retries DEADLINE_EXCEEDED.
+    """
     cause = run.v1_cause or run.failure_cause or ""
     is_out_of_retries = run.v1_cause is not None and cause.startswith(LIMIT_EXCEEDED)
     return Stage.DEADLINE_EXCEEDED if is_out_of_retries else run.stage, cause
@@ -48,7 +54,8 @@ def as_v1(run: Run) -> tuple[Stage, str]:
 def reported(result_uri: str, error_cause: str, error_details: str, operator: str | None = None) -> Outcome:
     who = operator or "The algorithm"
     if error_cause:
-        # Cut rather than refused: the v1 client hides a refusal, and the real error would be lost.
+        # Long text is cut and not refused, because the v1 client hides a refusal and the real error would be
+        # lost.
         cause, details = error_cause[:MAX_REPORTED_TEXT], error_details[-MAX_REPORTED_TEXT:]
         return Outcome(Stage.FAILED, f"{who} reported an error.", cause, details or None)
     return Outcome(
@@ -57,7 +64,10 @@ def reported(result_uri: str, error_cause: str, error_details: str, operator: st
 
 
 def cancelled(initiator: str, reason: str, caller: str | None = None) -> Outcome:
-    """The initiator is whatever the request says. The caller, who was authenticated, goes in the history."""
+    """Return the outcome of a cancel.
+
+    The initiator is whatever the request says, so the history names the authenticated caller.
+    """
     cause = f"Cancelled by '{initiator}'"
     claim = "" if initiator in ("", caller) else f", in the name of '{initiator}'"
     summary = f"Cancelled by {caller}{claim}." if caller else f"{cause}."
@@ -94,5 +104,5 @@ def dependency_failed_too(upstream_id: str) -> Outcome:
 
 def _after(upstream_id: str, fate: str) -> Outcome:
     summary = f"It was to start after run {upstream_id}, which {fate}."
-    # Not the other run's cause, which this one's readers may have no right to.
+    # The other run's cause is left out, because this run's readers may have no right to it.
     return Outcome(Stage.SCHEDULING_FAILED, summary, summary, kind=Reason.DEPENDENCY)

@@ -26,7 +26,10 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def check_parameters(document: memoryview) -> None:
-    """`document` is already known to be well-formed JSON, apart from the bytes inside its strings."""
+    """Check the parameters.
+
+    `document` is already known to be well-formed JSON, apart from the bytes inside its strings.
+    """
     if document[0] != ord("{"):
         raise InvalidRequest("The parameters must be a JSON object.")
     openings = position = 0
@@ -35,7 +38,7 @@ def check_parameters(document: memoryview) -> None:
             text, used = codecs.utf_8_decode(document[position : position + _PIECE_BYTES])
         except UnicodeDecodeError as error:
             raise InvalidRequest(f"The parameters are not valid UTF-8: {error.reason}.") from None
-        position += used  # Stops short of a character that the piece cuts in two.
+        position += used  # This stops short of a character that the piece cuts in two.
         openings += text.count("{") + text.count("[")
     if openings > MAX_NESTING and _is_too_deep(document):
         raise InvalidRequest(TOO_DEEP)
@@ -61,10 +64,13 @@ def _is_too_deep(document: memoryview) -> bool:
 
 
 def canonical_digest(document: memoryview, *scope: str | None) -> str:
-    """Spacing makes no difference. Up to 1 MiB, nor do escapes and the order of keys."""
+    """Return a digest that ignores spacing.
+
+    For a document of up to 1 MiB, it also ignores escapes and the order of keys.
+    """
     digest = hashlib.blake2b(msgspec.json.encode(scope), digest_size=20)
     if len(document) <= _PIECE_BYTES:
-        with suppress(msgspec.DecodeError):  # Such as an integer of thousands of digits.
+        with suppress(msgspec.DecodeError):  # An integer of thousands of digits raises this, for example.
             document = memoryview(msgspec.json.encode(_DIGIT_FOR_DIGIT.decode(document), order="sorted"))
     digest.update(msgspec.json.format(document, indent=-1))
     return digest.hexdigest()

@@ -36,6 +36,6 @@ class ShardVerdict(Struct, rename="camel"):
 
 class NodeVerdict(Struct, frozen=True):
     name: str
-    rejection: tuple[str, str] | None  # The first filter that refused it, and why.
+    rejection: tuple[str, str] | None  # This is the first filter that refused the node, and why.
     scores: tuple[int, ...] = ()
     total: int = 0

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from nexus.runs.stages import LIVE, AttemptState, Stage
 
-MAX_DEPENDENCIES = 100_000  # The most entries of `after` that one commit may store.
+MAX_DEPENDENCIES = 100_000  # One commit may store at most this many entries of `after`.
 
 
 class AttemptId(Struct, frozen=True, order=True):
@@ -33,17 +33,20 @@ class Blob(Struct, frozen=True):
 
 
 class RetryBudget(Struct, frozen=True):
-    """What earlier attempts have left of a run's retries and time. Only one that started spends any."""
+    """What earlier attempts have left of a run's retries and time.
+
+    Only an attempt that started spends any.
+    """
 
     retries: int
     seconds: int | None
 
 
 class PlacementConstraints(Struct, frozen=True, omit_defaults=True):
-    """What placement decided for an attempt, beyond its shard. Stored as JSON."""
+    """What placement decided for an attempt, beyond its shard. It is stored as JSON."""
 
-    has_fallen_back: bool = False  # From its tier to ordinary resources.
-    nodes: tuple[str, ...] = ()  # The only ones that its pods may use. Empty means any.
+    has_fallen_back: bool = False  # The attempt fell back from its tier to ordinary resources.
+    nodes: tuple[str, ...] = ()  # The attempt's pods may use only these nodes. Empty means any node.
 
 
 class Attempt(Struct, frozen=True):
@@ -51,12 +54,12 @@ class Attempt(Struct, frozen=True):
     shard: str
     state: AttemptState
     job_uid: str | None
-    note: str | None  # What it is waiting for, in the shard's words.
+    note: str | None  # This says what the attempt is waiting for, in the shard's words.
     launched_at: float | None
     started_at: float | None
     ended_at: float | None
-    result_due_at: float | None  # Set while its Job's verdict waits for a report to beat it.
-    reason_code: str | None  # The kind of setback that the note tells of.
+    result_due_at: float | None  # This is set while the Job's result is held back for a late report.
+    reason_code: str | None  # This is the kind of problem that the note describes.
     constraints: PlacementConstraints = PlacementConstraints()
     assigned_at: float | None = None
 
@@ -69,12 +72,12 @@ class Run(Struct, frozen=True):
     tag: str | None
     queue: str
     priority: int
-    lane: str | None  # Set while it waits for a shard.
+    lane: str | None  # This is set while the run waits for a shard.
     configuration_id: str
     dry_run: bool
     parent: Parent | None
     spawned_by: str | None
-    submitted_by: str | None  # For a run that an attempt submitted, that one's submitter.
+    submitted_by: str | None  # A run that an attempt submitted has the submitter of that attempt's run.
     delegated_grants: str | None
     depth: int
     refuses_children: bool
@@ -91,22 +94,24 @@ class Run(Struct, frozen=True):
     failure_details: str | None
     failure_kind: str | None
     v1_cause: str | None
-    restored_at: float | None  # Set from a restore of the database until an operator releases it.
+    # This is set from a restore of the database until an operator releases the run.
+    restored_at: float | None
     sweep_id: str | None
     sweep_row: int | None
     retry_of: str | None
     retried_by: str | None
-    gated_lane: str | None  # Set while its dependencies, its time or its sweep keep it out of that lane.
+    # This is set while the run's dependencies, its start time or its sweep keep it out of that lane.
+    gated_lane: str | None
     awaits_slot_of: str | None
     not_before: float | None
     has_dependencies: bool | None
     memo_of: str | None
     webhook: str | None
     retry_budget: RetryBudget | None
-    attempt: Attempt | None  # The latest.
+    attempt: Attempt | None  # This is the latest attempt.
 
     def is_live(self, attempt: AttemptId) -> bool:
-        """Whether that attempt may still read the payload and submit runs."""
+        """Return whether that attempt may still read the payload and submit runs."""
         return self.attempt is not None and self.attempt.id == attempt and self.attempt.state in LIVE
 
 
@@ -133,7 +138,7 @@ class Event(Struct, frozen=True):
     at: float
     stage: Stage
     message: str
-    # Of the run.
+    # These fields describe the run.
     algorithm: str
     queue: str
     tag: str | None
@@ -143,5 +148,5 @@ class Event(Struct, frozen=True):
 
 
 def timestamp(seconds: float) -> str:
-    """RFC 3339 at a fixed width, because the v1 client compares times as text."""
+    """Format a time as RFC 3339 at a fixed width, because the v1 client compares times as text."""
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -4,9 +4,12 @@ from enum import StrEnum
 
 
 class Stage(StrEnum):
-    """Fixed by the v1 protocol: its client takes any other name to mean "not finished"."""
+    """A run's stage.
 
-    NEW = "NEW"  # Never entered: a run and its payload are stored in one step, which makes it BUFFERED.
+    The names are fixed by the v1 protocol, whose client takes any other name to mean "not finished".
+    """
+
+    NEW = "NEW"  # No run is ever NEW: a run and its payload are stored in one step, which makes it BUFFERED.
     BUFFERED = "BUFFERED"
     RUNNING = "RUNNING"
     COMPLETED = "COMPLETED"
@@ -25,9 +28,9 @@ FAILURES = (Stage.FAILED, Stage.SCHEDULING_FAILED, Stage.DEADLINE_EXCEEDED)
 
 
 class AttemptState(StrEnum):
-    """In order. An attempt may skip states, and never returns to one."""
+    """An attempt's states, in order. An attempt may skip states, and never returns to one."""
 
-    ASSIGNED = "ASSIGNED"  # It has a shard, but no Job is recorded.
+    ASSIGNED = "ASSIGNED"  # The attempt has a shard, but no Job is recorded.
     PENDING = "PENDING"  # Its Job exists.
     STARTED = "STARTED"  # A container has started.
     STOPPING = "STOPPING"  # It was cancelled or given up on, and its Job has yet to be deleted.

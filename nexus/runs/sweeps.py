@@ -4,8 +4,8 @@ from enum import StrEnum
 
 
 class Resume(StrEnum):
-    """When a request gets the earlier sweep that has its key."""
+    """Says when a request gets the earlier sweep that has its key."""
 
     ALWAYS = "always"
     UNFINISHED = "unfinished"
-    UNCHANGED = "unchanged"  # If it is unfinished, but it is a conflict if its template has changed.
+    UNCHANGED = "unchanged"  # An unfinished sweep is resumed, but a changed template is a conflict.

@@ -1,8 +1,8 @@
-"""Output as a terminal would leave it: without colours, and with a progress bar in its last state."""
+"""Renders output as a terminal would leave it: without colours, and with a progress bar in its last state."""
 
 import re
 
-REACH_LINES = 100  # How far up the cursor may go.
+REACH_LINES = 100  # The cursor may go up by at most this many lines.
 MAX_LINE = 1 << 16  # A longer line is passed on in parts, as a terminal would wrap it.
 MAX_COLUMN = 1000
 
@@ -54,7 +54,7 @@ class Screen:
         return final
 
     def rest(self) -> str:
-        """The text that is left when the output has ended."""
+        """Return the text that is left when the output has ended."""
         return "\n".join(self._lines)
 
     def _write(self, text: str) -> None:

@@ -40,7 +40,7 @@ STOP_SECONDS = 3
 
 
 class Process(ExitStack):
-    """All that is opened here is closed on leaving, last first."""
+    """One server or worker process. All that it opens is closed on leaving, in reverse order."""
 
     database: Database
     installation: str
@@ -67,7 +67,8 @@ class Process(ExitStack):
             migrate.require_current(self.database)
         settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
-        # Under a folder's lock, an earlier holder of its name is dead, so its leases need not run out first.
+        # While we hold a folder's lock, an earlier process of the same name is dead, so its leases need not
+        # expire first.
         if self._role is Role.EMBEDDED:
             self._own(settings.data, "Stop it, or give this one its own --data.")
             migrate.upgrade(self.database)
@@ -129,7 +130,7 @@ class Process(ExitStack):
         self.keep_beating(lease_manager.beat)
 
     def keep_beating(self, beat: Callable[[], None]) -> None:
-        """The first beat is taken here, so that a process which is up has its leases."""
+        """Start the heartbeat. The first beat is taken here, so that a process which is up has its leases."""
 
         def step() -> None:
             try:
@@ -186,7 +187,7 @@ class Process(ExitStack):
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """`::` means every address of whichever IP versions the machine has."""
+    """Open a listening socket. `::` means every address of whichever IP versions the machine has."""
     is_dual = host == "::" and socket.has_dualstack_ipv6()
     address = "0.0.0.0" if host == "::" and not is_dual else host
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -202,7 +203,7 @@ def listening_url(host: str, port: int) -> str:
 
 
 def _fetch_keys(secret: str, file: Path) -> None:
-    """They go into the file, where `nexus backup` and `nexus doctor` look for them."""
+    """Copy the Secret's signing keys to the file in which `nexus backup` and `nexus doctor` look."""
     try:
         with closing(Cluster(None)) as cluster:
             keys = shared_keys(cluster, *secret.split("/"))

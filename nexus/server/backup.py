@@ -36,25 +36,25 @@ SUMMARY, DATABASE, OBJECTS, KEYS = "backup.json", "database.sqlite", "objects", 
 
 
 class Summary(msgspec.Struct, rename="camel"):
-    """It is written last, so a folder without it is not a whole backup."""
+    """A backup's summary. It is written last, so a folder without it is not a whole backup."""
 
     release: str
     made_at: str
     runs: int
     objects: int
-    missing_objects: list[str]  # Those that runs refer to, and that the object store did not have.
+    missing_objects: list[str]  # Runs refer to these objects, but the object store did not have them.
     has_keys: bool
-    checksums: dict[str, str]  # The SHA-256 of each file, by its path in the folder.
+    checksums: dict[str, str]  # This has the SHA-256 of each file, by its path in the folder.
 
 
 class Restored(msgspec.Struct):
     held_runs: int
-    tokens: list[str]  # The names of those that work.
-    needs_keys: bool = False  # Whether the backup's signing key is not among those in use.
+    tokens: list[str]  # These are the names of the tokens that work.
+    needs_keys: bool = False  # This is true if the backup's signing key is not among those in use.
 
 
 def back_up(settings: Settings, folder: Path) -> Summary:
-    """The installation may be running."""
+    """Write a backup into the folder. The installation may be running."""
     _require_database(settings)
     if folder.exists() and any(folder.iterdir()):
         raise SetupError(f"{folder} is not empty. Give each backup a folder of its own.")
@@ -93,7 +93,7 @@ def read_summary(folder: Path) -> Summary:
 
 
 def restore(settings: Settings, folder: Path, *, replaces: bool) -> Restored:
-    """The database changes in one transaction, after all else is in place."""
+    """Restore a backup. The database changes in one transaction, after all else is in place."""
     summary = read_summary(folder)
     for name, checksum in summary.checksums.items():
         if not (folder / name).is_file() or _checksum(folder / name) != checksum:
@@ -114,7 +114,10 @@ def restore(settings: Settings, folder: Path, *, replaces: bool) -> Restored:
 
 
 def hold_in_place(settings: Settings) -> Restored:
-    """For a database that was put back by other means, such as `pg_restore` or a snapshot of its volume."""
+    """Hold the runs of a database that was restored by other means.
+
+    `pg_restore` and volume snapshots are such means.
+    """
     _require_database(settings)
     with _unused(settings) as database:
         copying.change_whole(database, _hold)
@@ -122,7 +125,7 @@ def hold_in_place(settings: Settings) -> Restored:
 
 
 def _set_aside_if_damaged(settings: Settings, *, replaces: bool) -> None:
-    """A damaged SQLite file cannot be overwritten table by table. It is kept under another name."""
+    """Rename a damaged SQLite file, which cannot be overwritten table by table."""
     with closing(Database(settings.effective_database_url)) as database:
         if not (path := copying.damaged_file(database)):
             return
@@ -154,7 +157,10 @@ def _require_database(settings: Settings) -> None:
 
 @contextmanager
 def _unused(settings: Settings) -> Iterator[Database]:
-    """At this release's schema. A process that was killed a moment ago no longer renews its row."""
+    """Open a database that no process uses, at this release's schema.
+
+    A process that was killed a moment ago is told from a live one because it no longer renews its row.
+    """
     with closing(Database(settings.effective_database_url)) as database:
         migrate.require_known(database)
         database.align_clock()
@@ -177,7 +183,10 @@ def _restore_objects(settings: Settings, folder: Path, keys: set[str]) -> None:
 
 
 def _restore_keys(settings: Settings, saved: Path) -> bool:
-    """Keys that are there already are left alone. False if they would refuse what the backup's signed."""
+    """Restore the keys unless there are keys already.
+
+    Return False if the keys in use would refuse what the backup's key signed.
+    """
     if not settings.signing_keys_file.exists():
         _write(settings.signing_keys_file, saved.read_bytes())
     return SigningKeys.from_file(saved).current_id in SigningKeys.from_file(settings.signing_keys_file).ids

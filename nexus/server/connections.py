@@ -1,4 +1,7 @@
-"""Limits on callers' connections, none of which Uvicorn has: their number, their heads and their stalls."""
+"""Limits the number of callers' connections, the size of their heads and their stalls.
+
+Uvicorn limits none of these.
+"""
 
 import asyncio
 import fcntl
@@ -15,18 +18,21 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 log = structlog.get_logger()
 
 MAX_CONNECTIONS = 20_000
-MIN_RESERVED_FILES = 256  # For the database, the shards and the loops.
+MIN_RESERVED_FILES = 256  # These files are kept for the database, the shards and the control loops.
 MAX_HEAD_BYTES = 256 << 10
-READER_SECONDS = 30  # For which a caller may take none of what it is being sent.
-PAUSE_SECONDS = 2.5  # The same, if such callers together hold too much memory.
-WRITER_SECONDS = 120  # For which a caller may take to send a request's head, or pause in its body.
+READER_SECONDS = 30  # A caller may read nothing of its response for this long.
+PAUSE_SECONDS = 2.5  # This shorter limit applies if such callers together hold too much memory.
+WRITER_SECONDS = 120  # A caller may take this long to send a request's head, or pause this long in its body.
 
 _FULL = b"This server has as many connections as it can hold."
 _REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n\r\n" + _FULL
 
 
 def raise_file_limit() -> None:
-    """Many systems start a process with 1,024 files, and let it ask for more. macOS grants only 10,240."""
+    """Raise the limit on open files.
+
+    Many systems start a process with 1,024 and let it ask for more. macOS grants only 10,240.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (1 << 16, 10_240):
         limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
@@ -37,7 +43,10 @@ def raise_file_limit() -> None:
 
 
 def max_connections() -> int:
-    """A connection may have a second file open, for an upload or a download."""
+    """Return how many connections the file limit allows.
+
+    Each may have a second file open, for an upload or a download.
+    """
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     spare = files - max(MIN_RESERVED_FILES, files // 4)
     return MAX_CONNECTIONS if files == resource.RLIM_INFINITY else max(32, min(MAX_CONNECTIONS, spare // 2))
@@ -67,7 +76,10 @@ class Connection(HttpToolsProtocol):
             self._head_bytes += len(data)
 
     def stalled_bytes(self, now: float) -> int:
-        """Call this every second. It is 0 unless the caller has taken nothing for a few seconds."""
+        """Return the unsent bytes if the caller has read nothing for a few seconds, and otherwise 0.
+
+        Call this every second.
+        """
         before, self._unsent = (self._unsent, self._in_kernel), self.transport.get_write_buffer_size()
         self._in_kernel = self._bytes_in_kernel() if self._unsent else 0
         if before != (self._unsent, self._in_kernel) or not self._unsent:
@@ -80,20 +92,27 @@ class Connection(HttpToolsProtocol):
         return now > self._taken_at + READER_SECONDS or now > self._heard_at + WRITER_SECONDS
 
     def _bytes_in_kernel(self) -> int:
-        """The kernel takes more from us only once much of its buffer is free, so a slow reader shows here."""
+        """Return the bytes in the socket's send buffer.
+
+        The kernel takes more from us only once much of that buffer is free, so a slow reader's progress shows
+        only here.
+        """
         with suppress(OSError):
             answer = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
             return int.from_bytes(answer, sys.byteorder)
         return 0
 
     def _is_served(self) -> bool:
-        """Whether the next move is ours, or Uvicorn's own timer for idle connections is running."""
+        """Return whether the connection is waiting for us, or Uvicorn's own idle timer is running."""
         is_answering = self.cycle and not (self.cycle.more_body or self.cycle.response_complete)
         return bool(is_answering or self._unsent or self.timeout_keep_alive_task)
 
 
 def drop_stalled(connections: Iterable[object], max_stalled_bytes: int) -> None:
-    """Readers that have stopped go at once if together they hold more than that."""
+    """Drop overdue connections.
+
+    Stalled readers are dropped at once if together they hold more than `max_stalled_bytes`.
+    """
     now, held, dropped = time.monotonic(), 0, 0
     for each in [each for each in connections if isinstance(each, Connection)]:
         held += (stalled := each.stalled_bytes(now))

@@ -27,7 +27,10 @@ REUSE_SECONDS = 1
 
 
 class InstallationGauges(Collector):
-    """From the database, so every server gives the same. They are there even when no worker is."""
+    """Gauges that are read from the database.
+
+    Every server gives the same values, even when no worker is running.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database

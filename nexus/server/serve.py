@@ -1,4 +1,4 @@
-"""`nexus serve`: the API and, unless there is a Redis, the whole pipeline."""
+"""`nexus serve` runs the API and, unless there is a Redis, the whole pipeline."""
 
 import asyncio
 import gc
@@ -50,9 +50,10 @@ from nexus.workers.lease_manager import LeaseManager
 log = structlog.get_logger()
 
 CATALOG_SECONDS = 5
-FEED_STOP_SECONDS = 0.5  # Enough for a folder. A cluster's watch is blocked in a read, and holds nothing.
+# This is enough for a folder's feed to stop. A cluster's watch is blocked in a read, and holds nothing.
+FEED_STOP_SECONDS = 0.5
 BLOCKING_CALLS = 40
-TICKS_PER_SECOND = 10  # Uvicorn's.
+TICKS_PER_SECOND = 10  # This is Uvicorn's rate.
 UVICORN_OPTIONS: dict[str, Any] = {
     "lifespan": "off",
     "ws": "none",
@@ -60,14 +61,14 @@ UVICORN_OPTIONS: dict[str, Any] = {
     "access_log": False,  # Addresses carry signatures and tokens.
     "proxy_headers": False,
     "server_header": False,
-    # Longer than clients keep an idle connection, so that they are never first to find it closed.
+    # This is longer than clients keep an idle connection, so that they never reuse one that we have closed.
     "timeout_keep_alive": 120,
     "timeout_graceful_shutdown": 10,
 }
 
 
 def serve(settings: Settings) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Serve until SIGTERM or SIGINT."""
     catalog = _open_catalog(settings)
     with Process(settings, Role.API if settings.redis_url else Role.EMBEDDED) as process:
         process.open()
@@ -172,7 +173,7 @@ def _open_catalog(settings: Settings) -> Catalog:
 def _run_http(app: Gate, listener: socket.socket, services: Services) -> None:
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            # The default is sized for work on the CPU, and a few slow uploads would fill it.
+            # The default executor is sized for work on the CPU, and a few slow uploads would fill it.
             asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(BLOCKING_CALLS, "request"))
             await super().startup(sockets)
 
@@ -190,6 +191,6 @@ def _run_http(app: Gate, listener: socket.socket, services: Services) -> None:
     # Uvicorn raises its signal again once it has stopped, which would skip our own shutdown.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    # Collections that walk all that was imported are what makes the slowest requests slow.
+    # The slowest requests are slow because a garbage collection walks all that was imported.
     gc.freeze()
     server.run([listener])

@@ -1,4 +1,4 @@
-"""`nexus worker`: holds a share of the pipeline's leases, and takes their nudges as Celery tasks."""
+"""`nexus worker` holds a share of the pipeline's leases, and takes their notifications as Celery tasks."""
 
 import signal
 import threading
@@ -24,7 +24,10 @@ SIGNAL_SECONDS = 0.2
 
 
 class _ServersAddress:
-    """A worker listens on nothing, so without --public-url it gives algorithms an API process's."""
+    """The address to give algorithms.
+
+    A worker listens on nothing, so without --public-url it uses an API process's address.
+    """
 
     def __init__(self, settings: Settings, database: Database) -> None:
         self._settings = settings
@@ -36,7 +39,7 @@ class _ServersAddress:
     def __call__(self) -> str:
         if self._settings.public_url:
             return self._settings.public_url
-        with self._lock:  # A batch of launches asks all at once.
+        with self._lock:  # A batch of launches asks for the address all at once.
             if self._found is None or time.monotonic() > self._found_at + ADDRESS_SECONDS:
                 self._found_at = time.monotonic()
                 self._found = self._database.read(members.latest_public_url)
@@ -44,7 +47,7 @@ class _ServersAddress:
 
 
 def work(settings: Settings) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Work until SIGTERM or SIGINT."""
     with Process(settings, Role.WORKER) as process:
         process.open()
         from nexus.workers.celery.host import CeleryHost

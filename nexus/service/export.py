@@ -1,4 +1,4 @@
-"""Export: one record for each run, with its parameters and its result."""
+"""Exports one record for each run, with its parameters and its result."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,10 +30,10 @@ class Record(msgspec.Struct, rename="camel", omit_defaults=True):
     parameters: Raw
     result: Raw
     error: str | None = None
-    # In place of what is too large, is not text, or is kept elsewhere.
+    # These links replace a value that is too large, is not text, or is kept elsewhere.
     payload_uri: str | None = None
     result_uri: str | None = None
-    memo_of: str | None = None  # The run whose result it reuses.
+    memo_of: str | None = None  # This is the run whose result this run reuses.
 
 
 def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[Record]:
@@ -44,13 +44,14 @@ def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[R
             context.database.read(runs.results_of, ids),
         )
         for run in page:
-            if run.id not in payloads:  # It has expired meanwhile.
+            if run.id not in payloads:  # The run has expired meanwhile.
                 continue
             parameters = result = None
             error = gist_of(run.failure_cause, run.failure_details, run.failure_kind)
             try:
                 parameters = _as_json(context, payloads[run.id])
-                # One that has finished since the page was read has a result, but not yet the stage.
+                # A run that has finished since the page was read has a result, but the page does not show its
+                # stage yet.
                 result = _as_json(context, results.get(run.id)) if run.has_stored_result else None
             except NotFound as loss:
                 error = f"{error} {loss}".strip()
@@ -68,7 +69,7 @@ def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[R
 
 
 def _pages(context: Context, matching: RunFilter, reader: Caller) -> Iterator[list[Run]]:
-    """A sweep's runs by row, and any others in the order of their arrival."""
+    """Yield a sweep's runs in row order, and any other runs in the order of their arrival."""
     database, position = context.database, 0
     end = database.read(runs.next_seq)
     while page := (
@@ -81,7 +82,10 @@ def _pages(context: Context, matching: RunFilter, reader: Caller) -> Iterator[li
 
 
 def _as_json(context: Context, blob: Blob | None) -> Raw | None:
-    """On one line. Other text becomes a string, and so does anything that says it is plain text."""
+    """Return the blob as JSON on one line.
+
+    Text that is not JSON, or that is declared as plain text, becomes a string.
+    """
     if blob is None or blob.size > MAX_VALUE_BYTES:
         return None
     if (text := text_of(read_whole(context.objects, blob), blob.content_type)) is None:

@@ -1,4 +1,7 @@
-"""The history of all runs as it grows. One reader serves every follower in the process, from memory."""
+"""Follows the history of all runs as it grows.
+
+One reader serves every follower in the process, from memory.
+"""
 
 import asyncio
 import time
@@ -14,17 +17,17 @@ from nexus.store.queries import history
 PAGE = 1000
 REMEMBERED = 5000
 READ_SECONDS = 0.2
-LINGER_SECONDS = 20  # A follower that comes straight back finds the reader still at work.
+LINGER_SECONDS = 20  # The reader lingers, so that a follower who reconnects at once finds it still at work.
 
 
 class Feed:
-    """Used from one event loop."""
+    """The stream of all runs' events. It is used from one event loop."""
 
     def __init__(self, database: Database) -> None:
         self.is_closed = False
         self._database = database
         self._recent: list[Event] = []
-        self._floor = self._head = START  # `_recent` is all that lies after one and up to the other.
+        self._floor = self._head = START  # `_recent` has all the events after the floor and up to the head.
         self._grown = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
         self._wanted_until = 0.0
@@ -38,7 +41,7 @@ class Feed:
         return sorted(events, key=lambda event: event.cursor)
 
     async def checked(self, cursor: Cursor | None) -> Cursor | None:
-        """None in place of a cursor behind which new events would hide."""
+        """Return the cursor, or None if it lies in the future, where it would hide new events."""
         if cursor is None:
             return None
         is_from_future = await asyncio.to_thread(self._database.read, history.is_from_future, cursor)
@@ -47,7 +50,7 @@ class Feed:
     async def after(
         self, cursor: Cursor, is_wanted: Callable[[Event], bool], seconds: float
     ) -> tuple[list[Event], Cursor]:
-        """The next wanted events, and the cursor to go on from. It waits up to `seconds` for one."""
+        """Return the next wanted events and the cursor to go on from. Wait up to `seconds` for one."""
         deadline = time.monotonic() + seconds
         self._wanted_until = max(self._wanted_until, deadline + LINGER_SECONDS)
         await self._start_reading()

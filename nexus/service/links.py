@@ -1,4 +1,4 @@
-"""A run's links, signed afresh each time that it is read."""
+"""Builds a run's links, which are signed afresh each time that the run is read."""
 
 from nexus.credentials import payload_path, result_path
 from nexus.runs.records import Run
@@ -19,7 +19,7 @@ def payload_link(context: Context, run: Run) -> str:
 
 
 def result_link(context: Context, run: Run) -> str | None:
-    """To the stored result, or else whatever address the algorithm reported."""
+    """Return a link to the stored result, or else whatever address the algorithm reported."""
     if not run.has_stored_result:
         return run.result_uri
     path = result_path(run.algorithm, run.id)

@@ -8,12 +8,13 @@ from nexus.runtime.context import Context
 from nexus.store.queries import logs, runs
 from nexus.store.queries.logs import Piece
 
-# How long to wait for the rest of the log of an attempt that is over, while none of it arrives.
+# Once an attempt is over, a reader waits this long for more of its log to arrive.
 PATIENCE_SECONDS = 30
 # Schema 0006 stored only the end of a log: 32 KiB at most, and 200 lines of a pod's.
 TAIL_BYTES, TAIL_LINES = 32 << 10, 200
 
-Position = tuple[int, int]  # An attempt's number, and the bytes of its output that have been read.
+# A position is an attempt's number, and the bytes of its output that have been read.
+Position = tuple[int, int]
 
 
 class Follower:
@@ -23,7 +24,8 @@ class Follower:
         self.position = max(position or (1, 0), (1, 0))
         self.is_done = False
         self.is_idle = False  # No attempt is under way.
-        self.is_up_to_date = False  # All that a run which is still going has written so far has been read.
+        # The run is still going, and all that it has written so far has been read.
+        self.is_up_to_date = False
         self.has_finished = False  # The run has its outcome, although its process may still be writing.
         self._database = context.database
         self._run_id = run_id
@@ -32,7 +34,7 @@ class Follower:
         self._is_in_line = False
 
     def read(self) -> list[tuple[Position, str]]:
-        """The next texts, each with the position after it."""
+        """Return the next texts, each with the position after it."""
         run = self._database.read(runs.get, self._run_id)
         if run is None:
             raise NotFound(f"There is no run {self._run_id}.")

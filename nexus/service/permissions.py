@@ -12,12 +12,15 @@ def require_reading(database: Database, caller: Caller, run: Run) -> None:
 
 
 def require_parenting(database: Database, caller: Caller, run: Run) -> None:
-    """Its attempt will see the child, and may take the child's result for one that it asked for."""
+    """Require the right to add children to the run.
+
+    Its attempt will see the child, and may take the child's result for one that it asked for.
+    """
     _require_own(database, caller, run, "add children to")
 
 
 def require_managing(database: Database, caller: Caller, run: Run) -> None:
-    """To cancel or retry it, or to change its tag or priority."""
+    """Require the right to cancel or retry the run, or to change its tag or priority."""
     if caller.attempt and caller.attempt.run_id == run.id:
         raise Forbidden("An attempt's token cannot cancel or change its own run. Report an error instead.")
     _require_own(database, caller, run, "change")

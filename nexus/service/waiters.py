@@ -1,4 +1,4 @@
-"""Callers who are waiting for a run to finish."""
+"""Wakes the callers who are waiting for a run to finish."""
 
 import asyncio
 from collections import defaultdict
@@ -9,7 +9,7 @@ from nexus.errors import Unavailable
 from nexus.store.database import Database
 from nexus.store.queries import runs
 
-# One query for all callers together, in case a signal was lost.
+# This often, one query checks for all callers together, in case a notification was lost.
 RECHECK_SECONDS = 2
 
 
@@ -22,7 +22,10 @@ class Waiters:
 
     @contextmanager
     def expecting(self, *run_ids: str) -> Iterator[asyncio.Event]:
-        """Set when any of them ends. Enter before reading them, so that an end just after is not missed."""
+        """Yield an event that is set when any of the runs ends.
+
+        Enter before reading the runs, so that an end just after the read is not missed.
+        """
         finished = asyncio.Event()
         if self._closed:
             finished.set()
@@ -39,12 +42,12 @@ class Waiters:
                     del self._events[run_id]
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
-        """From any thread."""
+        """Wake the callers who wait for these runs. Any thread may call this."""
         if self._recheck and (awaited := [run_id for run_id in run_ids if run_id in self._events]):
             self._recheck.get_loop().call_soon_threadsafe(self._wake, awaited)
 
     def close(self) -> None:
-        """Everyone gets their run as it stands, so that the server can stop."""
+        """Wake every caller with its run as it stands, so that the server can stop."""
         self._closed = True
         self._wake(list(self._events))
 

@@ -1,4 +1,4 @@
-"""The shards that the settings describe. Their folder is read afresh each time."""
+"""Finds the shards that the settings describe. The folder of kubeconfigs is read afresh each time."""
 
 import hashlib
 from collections.abc import Callable
@@ -23,8 +23,9 @@ log = structlog.get_logger()
 @dataclass(frozen=True)
 class ShardSource:
     place: str
-    version: bytes  # Changes when the shard has to be opened again.
-    make: Callable[..., Shard] = field(compare=False)  # Takes what `connect` returns, if there is that.
+    version: bytes  # The version changes when the shard has to be opened again.
+    # This takes what `connect` returns, if there is a `connect`.
+    make: Callable[..., Shard] = field(compare=False)
     connect: Callable[[Binding], BoundCluster] | None = field(default=None, compare=False)
     rebinds: int = 0  # A shard that was bound to another cluster has to be opened again too.
 
@@ -41,7 +42,7 @@ class Discovery:
             raise SetupError(clash)
 
     def sources(self) -> dict[str, ShardSource]:
-        """By the shard's name."""
+        """Return each shard's source, by the shard's name."""
         sources, clashes = self._read()
         for clash in clashes - self._clashes:
             log.error("kubeconfig_ignored", reason=clash)
@@ -81,7 +82,8 @@ class Discovery:
 
     def _cluster_source(self, name: str, kubeconfig: Path | None) -> ShardSource:
         settings, version = self._settings, hashlib.blake2b(bytes(kubeconfig or b""))
-        with suppress(OSError):  # It then shows as unreachable, with the cause.
+        # A shard whose kubeconfig cannot be read shows as unreachable, with the cause.
+        with suppress(OSError):
             version.update(kubeconfig.read_bytes() if kubeconfig else b"")
         connect = partial(BoundCluster, kubeconfig, settings.shard_calls_per_second, settings.namespace)
         terms = ShardTerms(name, settings.max_pending)

@@ -13,8 +13,8 @@ class Chunk(Struct, frozen=True):
     """The next part of a Job's output. It cuts neither a character nor a token in two."""
 
     output: bytes
-    bookmark: str | None  # A new reader that is given this goes on after the chunk.
-    skipped: int = 0  # The number of bytes that were passed over before it.
+    bookmark: str | None  # A new reader that is given this bookmark goes on after the chunk.
+    skipped: int = 0  # This many bytes were skipped before the chunk.
     starts_line: bool = False
     is_gap: bool = False
 
@@ -36,14 +36,17 @@ class LogReader(Protocol):
 
     @property
     def is_complete(self) -> bool:
-        """Whether a read of a Job that is over has reached the very end."""
+        """Return whether a read of a Job that is over has reached the very end."""
 
     @property
     def is_attached(self) -> bool:
-        """Whether it is following a running process, whose output it gets even if the Job is deleted."""
+        """Return whether the reader is following a running process.
+
+        It then gets that process's output even if the Job is deleted.
+        """
 
     def read(self, request: LogRequest) -> Iterator[Chunk]:
-        """What has been written since the last chunk. It may raise `ShardUnavailable`."""
+        """Yield what has been written since the last chunk. This may raise `ShardUnavailable`."""
 
     def interrupt(self) -> None:
         """End a read that is waiting for output."""
@@ -55,12 +58,15 @@ class LogReader(Protocol):
 class Logs(Protocol):
     @property
     def are_files(self) -> bool:
-        """Files outlast their Job and are cheap to poll. A pod's log goes with the pod, and is followed."""
+        """Return whether logs are files, which outlast their Job and are cheap to poll.
+
+        A pod's log goes with the pod, and is followed.
+        """
 
     def reader(self, attempt: AttemptId, uid: str, bookmark: str | None) -> LogReader: ...
 
     def leftovers(self) -> list[AttemptId]:
-        """The attempts whose Job has been removed, and whose output the shard still has."""
+        """Return the attempts whose Job has been removed, and whose output the shard still has."""
 
     def discard(self, attempt: AttemptId) -> None:
         """Delete the shard's copy of an attempt's output."""

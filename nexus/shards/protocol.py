@@ -13,7 +13,8 @@ from nexus.shards.logs import Logs
 from nexus.templates.job import Manifest
 
 TICK_SECONDS = 1
-# News from a busy shard is acted on only this often: a transaction costs far more than each Job in it.
+# Updates from a busy shard are acted on only this often, because a transaction costs far more than each Job
+# in it.
 GATHER_SECONDS = 0.2
 
 
@@ -40,14 +41,14 @@ class ShardUnavailable(Exception):
 
 class WatchUpdate(Struct, frozen=True):
     jobs: Sequence[JobState] = ()
-    is_listing: bool = False  # Then it holds every Job that has not been reported as ended.
-    problem: str | None = None  # Why the shard cannot be watched. A listing ends the outage.
+    is_listing: bool = False  # A listing holds every Job that has not been reported as ended.
+    problem: str | None = None  # This says why the shard cannot be watched. A listing ends the outage.
 
 
 class NodeReport(Struct, frozen=True):
     nodes: Sequence[Node] = ()
-    is_whole: bool = False  # Otherwise it has those that have changed.
-    list_error: str | None = None  # Why there are none.
+    is_whole: bool = False  # A report that is not whole has only the nodes that have changed.
+    list_error: str | None = None  # This says why the nodes cannot be listed.
 
 
 class AnyJob(Struct, frozen=True):
@@ -60,7 +61,7 @@ class AnyJob(Struct, frozen=True):
 
 
 class Shard(Protocol):
-    """Any call but the watches may raise `ShardUnavailable`."""
+    """A place where Jobs run. Any call but the watches may raise `ShardUnavailable`."""
 
     @property
     def terms(self) -> ShardTerms: ...
@@ -74,7 +75,7 @@ class Shard(Protocol):
 
     @property
     def object_cache(self) -> ObjectCache | None:
-        """Where its copies of Secrets and the like go. None if it can use none."""
+        """Return where the shard's copies of Secrets and other objects go, or None if it can use none."""
 
     @property
     def logs(self) -> Logs: ...
@@ -83,7 +84,7 @@ class Shard(Protocol):
         """Return the Job's UID, which is that of an earlier create if one got through."""
 
     def refusal(self) -> str | None:
-        """Why it would create no Job at all just now, although it answers."""
+        """Return why the shard would create no Job at all just now, although it answers."""
 
     def find(self, attempt: AttemptId) -> JobState | None:
         """Ask the shard itself, not a cache."""
@@ -91,7 +92,7 @@ class Shard(Protocol):
     def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
         """Record on the Job that its run has finished, so that a failure of its process is not retried.
 
-        The mark also outlasts a restore of the database. False if we lack the right to set it.
+        The mark also outlasts a restore of the database. Return False if we lack the right to set it.
         """
 
     def inventory(self) -> list[AnyJob]: ...
@@ -100,13 +101,16 @@ class Shard(Protocol):
         """Delete the Job with that UID and kill its processes. Call again until it returns True."""
 
     def watch(self) -> Iterator[WatchUpdate]:
-        """Of this installation's Jobs: a listing, then changes and further listings, until `close`.
+        """Watch this installation's Jobs: yield a listing, then changes and further listings, until `close`.
 
-        Only a Job's latest state is kept. An empty sighting comes after `TICK_SECONDS` without news.
+        Only a Job's latest state is kept. An empty update comes after `TICK_SECONDS` without news.
         """
 
     def watch_nodes(self) -> Iterator[NodeReport]:
-        """A whole report, then changes, until `close`. An empty one follows `TICK_SECONDS` of no news."""
+        """Yield a whole report of the nodes, then changes, until `close`.
+
+        An empty report comes after `TICK_SECONDS` without news.
+        """
 
     def close(self) -> None:
-        """Jobs keep running."""
+        """Stop using the shard. Its Jobs keep running."""

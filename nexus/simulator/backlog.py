@@ -50,7 +50,10 @@ class Backlog:
     def fitting_behind(
         self, lane: Lane, behind: Waiting, fits: Callable[[Demand], bool]
     ) -> Iterator[Waiting]:
-        """The first few of each kind that fits. The dispatcher comes to them within seconds, page by page."""
+        """Return the first few later runs of each kind that fits.
+
+        The real dispatcher reaches them within seconds, page by page.
+        """
         kinds = self._by_demand[lane].values()
         firsts = [
             runs[start : start + LOOKAHEAD]

@@ -1,4 +1,4 @@
-"""Replays side by side, as rows of text for a terminal or a page."""
+"""Lays out replays side by side, as rows of text for a terminal or a page."""
 
 import csv
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ def resource_title(name: str) -> str:
 
 
 def rows_of(by_policy: Mapping[str, Measures]) -> list[tuple[str, ...]]:
-    """The first is the heading."""
+    """Return the table's rows, with the heading first."""
     columns = [dict(_cells(each)) for each in by_policy.values()]
     titles = dict.fromkeys(title for column in columns for title in column)
     return [("", *by_policy), *((title, *(column.get(title, "-") for column in columns)) for title in titles)]

@@ -27,7 +27,7 @@ from nexus.templates.models import QueueSpec
 from nexus.templates.resources import is_resource
 
 MAX_NODES = 100_000
-DEFAULT_PODS = 110  # The kubelet's.
+DEFAULT_PODS = 110  # This is the kubelet's default.
 DEFAULT_MAX_PENDING = 100
 
 
@@ -52,7 +52,7 @@ class NodeGroup(Model):
     name: Name
     count: Positive = 1
     allocatable: Quantities
-    requested: Quantities = {}  # By pods that are not ours, throughout.
+    requested: Quantities = {}  # Pods that are not ours request this much, throughout the replay.
     labels: dict[str, NumberText] = {}
     taints: list[_Taint] = []
     unschedulable: bool = False

@@ -13,7 +13,7 @@ from nexus.simulator.workload import Arrival
 
 
 class Spread(Struct):
-    """In seconds."""
+    """The spread of some durations, in seconds."""
 
     runs: int
     mean: float
@@ -30,18 +30,18 @@ class Spread(Struct):
 
 
 class Fidelity(Struct):
-    """Against the workload's column `started`."""
+    """How closely a replay matches the workload's column `started`."""
 
     real_wait: Spread
     wait_error: Spread
-    mean_places_off: float  # In the order of starts.
+    mean_places_off: float  # A place is a position in the order of starts.
     most_places_off: int
 
 
 class Measures(Struct):
     wait: Spread | None  # None if no run started.
     wait_by_queue: dict[str, Spread]
-    never_started: dict[str, int]  # By reason.
+    never_started: dict[str, int]  # The keys are the reasons.
     makespan: float
     utilisation: dict[str, float]
     utilisation_while_runs_wait: dict[str, float]

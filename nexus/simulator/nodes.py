@@ -15,7 +15,10 @@ from nexus.simulator.timeline import SLOTS
 
 
 class _Unassuming(Engine):
-    """The replay counts a run on the node where it really lands, before the next is decided."""
+    """An engine that assumes no node for a run.
+
+    The replay counts a run on the node where it really lands, before the next is decided.
+    """
 
     def assume(self, demand: Demand, shard_name: str, node_name: str) -> None:
         pass
@@ -43,7 +46,10 @@ class Nodes:
             engine.now = now
 
     def bind(self, demand: Demand, shard: str, *, is_extender: bool) -> str | None:
-        """An extender outweighs kube-scheduler's own scores, which then settle its ties."""
+        """Choose the run's node.
+
+        An extender outweighs kube-scheduler's own scores, which then settle its ties.
+        """
         if not is_extender:
             return self.kube_scheduler.score_shards(demand, [shard])[0].best
         ours, its_own = (

@@ -33,7 +33,7 @@ class Trial(Struct):
 
 
 class Summary(Struct):
-    """Allocations are in percent of the cluster's GPUs."""
+    """The summary of a policy's trials. Allocations are in percent of the cluster's GPUs."""
 
     gpu_allocation: float
     gpu_allocation_at_100: float
@@ -69,7 +69,7 @@ class Experiment:
             raise InvalidRequest(f"It would take over {MAX_ARRIVALS:,} of these pods to fill those nodes.")
 
     def misfits(self) -> int:
-        """How many of the pods no node could take even when empty."""
+        """Return how many of the pods no node could take even when empty."""
         kinds = list(
             {msgspec.json.encode([node.allocatable, node.labels]): node for node in self._nodes}.values()
         )
@@ -89,7 +89,10 @@ class Experiment:
         return pods
 
     def run(self, candidate: Candidate, seed: int) -> Trial:
-        """All policies get the same arrivals for a seed. The engine breaks ties by the order of the nodes."""
+        """Run one trial.
+
+        All policies get the same arrivals for a seed, and the engine breaks ties by the order of the nodes.
+        """
         chance, policy = random.Random(seed), candidate.load(seed, self.workload)
         pods = self.arrivals(chance)
         required = len(REQUIRED_FILTERS)
@@ -120,7 +123,10 @@ class Experiment:
 
 
 def _device_chooser(policy: Policy) -> Callable[[Demand, Node], int]:
-    """That of the first scorer that has one. Otherwise a share goes to the tightest device."""
+    """Return the GPU chooser of the first scorer that has one.
+
+    Otherwise a share of a GPU goes to the tightest device.
+    """
     for each in policy.scorers:
         checked = each.plugin if isinstance(each.plugin, Checked) else Checked(each.name, each.plugin)
         if hasattr(checked.plugin, "choose_gpu"):

@@ -27,7 +27,7 @@ class Candidate:
     is_file: bool = False
 
     def load(self, seed: int, workload: list[Typical]) -> Policy:
-        """Afresh for each trial, since plugins may have state."""
+        """Load the policy afresh for each trial, since plugins may have state."""
         try:
             return load_policy(self.placement, _untimed, {"seed": seed, "workload": workload})
         except BadPolicy as bad:
@@ -52,7 +52,7 @@ def typical_of(demands: Iterable[Demand]) -> list[Typical]:
 
 
 def _untimed(name: str, plugin: Any, timeout: float) -> Checked:
-    """A simulation must repeat exactly."""
+    """Wrap a plugin without a timeout, because a simulation must repeat exactly."""
     return Checked(name, plugin)
 
 
@@ -71,7 +71,8 @@ def _candidate(name: str) -> Candidate:
 
 
 def _queue(source: str, manifest: dict[str, Any]) -> tuple[str, QueueSpec]:
-    from nexus.catalog.manifests import read_manifest  # It imports Kubernetes' models, which takes a second.
+    # This module imports Kubernetes' models, which takes a second.
+    from nexus.catalog.manifests import read_manifest
 
     if manifest["kind"] != QUEUE_KIND:
         raise refusal(source, [("kind", f"must be {QUEUE_KIND}. A placement document has no kind")])

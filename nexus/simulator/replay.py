@@ -39,16 +39,17 @@ class Placing(Struct):
 class Story(Struct):
     """How one run was decided."""
 
-    waits: list[tuple[float, str]] = []  # Each reason, from when it held.
+    waits: list[tuple[float, str]] = []  # Each reason comes with the time from which it held.
     decided_at: float | None = None
     shards: list[ShardVerdict] = []
     scorers: list[str] = []
-    nodes: list[NodeVerdict] = []  # Of the chosen shard, by whoever chose among them. The best first.
+    # These are the chosen shard's nodes, as judged by whoever chose among them, with the best first.
+    nodes: list[NodeVerdict] = []
 
 
 class Outcome(Struct):
-    placings: list[Placing | None]  # In the order of the runs.
-    stranded: dict[int, str]  # Why each of the others never started.
+    placings: list[Placing | None]  # These are in the order of the runs.
+    stranded: dict[int, str]  # This says why each run without a placing never started.
     timeline: Timeline
     story: Story
 
@@ -86,10 +87,10 @@ class Replay:
         self._unfinished_children: Counter[int] = Counter()
         self._busy: Counter[str] = Counter()
         self._now = 0.0
-        self._is_round_due = False  # Not after an event that can let no run start.
+        self._is_round_due = False  # No round is due after an event that can let no run start.
 
     def play(self, on_progress: Callable[[int], None] = lambda _: None) -> Outcome:
-        """`on_progress` is told how many runs have ended."""
+        """Play the whole workload. `on_progress` is told how many runs have ended."""
         events, ended = self._events, 0
         while events:
             self._now = events[0][0]
@@ -197,7 +198,7 @@ class Replay:
         return wait_of(index, lane, run.demand, snapshot).reason(lane.queue)
 
     def _note_wait(self, index: int, snapshot: FleetSnapshot) -> None:
-        """The first reasons are kept, and the latest."""
+        """Record why the run waits. The first few reasons are kept, and the latest."""
         waits, reason = self._outcome.story.waits, self._reason(index, snapshot)
         if not waits or waits[-1][1] != reason:
             waits[MAX_REASONS - 1 :] = [(self._now, reason)]

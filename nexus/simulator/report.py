@@ -1,4 +1,4 @@
-"""One HTML file that compares replays. It has no script, and loads nothing."""
+"""Writes one HTML file that compares replays. The file has no script, and loads nothing."""
 
 import base64
 import io
@@ -125,7 +125,7 @@ def _plots(runs: Sequence[Arrival], outcomes: Mapping[str, Outcome]) -> Iterator
 
 
 def _in_bins(timeline: Timeline, values: Sequence[float], end: float) -> list[float]:
-    """The mean over each stretch, where a sample could miss a short peak."""
+    """Return the mean over each stretch of time, because a sample could miss a short peak."""
     edges = [end * point / POINTS for point in range(POINTS + 1)]
     means = (timeline.mean_of(values, start, stop) for start, stop in pairwise(edges))
     return [math.nan if mean is None else mean for mean in means]

@@ -1,4 +1,4 @@
-"""A CSV file or a workbook as checked rows."""
+"""Reads a CSV file or a workbook as checked rows."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -36,7 +36,10 @@ class Reader:
     def rows(
         self, path: Path, model: type[R], unused: Collection[str] = ()
     ) -> Iterator[Iterator[tuple[int, R]]]:
-        """With their lines. A `BadLine` from within the block is reported with the file's name too."""
+        """Yield the rows with their line numbers.
+
+        A `BadLine` from within the block is reported with the file's name too.
+        """
         schema = model.model_json_schema()
         schema["properties"] |= {name: {} for name in unused}
         columns = Columns(schema)

@@ -29,7 +29,7 @@ _FLEET = {
 
 
 def write(folder: Path, seed: int) -> tuple[Path, Path]:
-    """Returns the workload's file and the fleet's."""
+    """Write the sample, and return the workload's file and the fleet's."""
     workload, fleet = folder / "workload.csv", folder / "fleet.yaml"
     with workload.open("x", newline="") as file:
         table = csv.writer(file)

@@ -9,7 +9,7 @@ from nexus.admission.shares import dominant_share
 from nexus.admission.snapshot import FleetSnapshot
 from nexus.placement.amounts import CPU, MEMORY, Amounts
 
-SLOTS = "slots"  # Of local shards.
+SLOTS = "slots"  # This resource is the slots of local shards.
 
 
 class Timeline:
@@ -19,8 +19,8 @@ class Timeline:
         }
         self.times = array("d")
         self.waiting = array("d")
-        self.fairness = array("d")  # NaN while fewer than two queues have runs waiting.
-        self.utilisation = {name: array("d") for name in self._usable}  # In percent.
+        self.fairness = array("d")  # Fairness is NaN while fewer than two queues have runs waiting.
+        self.utilisation = {name: array("d") for name in self._usable}  # Utilisation is in percent.
 
     def record(self, snapshot: FleetSnapshot, waiting: Mapping[str, int], busy: Mapping[str, int]) -> None:
         rivals = [snapshot.queues[name] for name, runs in waiting.items() if runs]
@@ -36,7 +36,7 @@ class Timeline:
         return [value if runs else math.nan for value, runs in zip(series, self.waiting, strict=True)]
 
     def mean_of(self, series: Sequence[float], start: float = 0, stop: float = math.inf) -> float | None:
-        """Over the time for which it has a value."""
+        """Return the mean of a series over the time for which it has a value."""
         times = self.times
         spans = [
             (min(stop, times[index + 1]) - max(start, times[index]), series[index])
@@ -50,7 +50,7 @@ class Timeline:
 
 
 def jain_index(shares: Sequence[float]) -> float:
-    """1 if all are equal, and 1/n if one of n has everything."""
+    """Return Jain's fairness index: 1 if all shares are equal, and 1/n if one of n has everything."""
     if len(shares) < 2 or not any(shares):
         return math.nan
     return sum(shares) ** 2 / (len(shares) * sum(share**2 for share in shares))

@@ -23,7 +23,8 @@ from nexus.templates.units import parse_duration
 MAX_SECONDS = 1e10
 
 _DIGIT_DATE = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
-# The structs that read these pass over any other field, as they must for a newer cluster's.
+# These fields are listed here because the structs that read them ignore any other field, as they must for a
+# newer cluster's.
 _NESTED_FIELDS = """requiredDuringSchedulingIgnoredDuringExecution
     preferredDuringSchedulingIgnoredDuringExecution
     nodeSelectorTerms matchExpressions matchFields weight preference
@@ -31,15 +32,15 @@ _NESTED_FIELDS = """requiredDuringSchedulingIgnoredDuringExecution
 
 
 class Arrival(Struct):
-    """Times are in seconds, and moments count from the first arrival."""
+    """One run of a workload. Times are in seconds, and moments count from the first arrival."""
 
     name: str
     at: float
     duration: float
     demand: Demand
     priority: int = 0
-    startup: float = 0  # From getting its shard until its container starts.
-    parent: int | None = None  # Its index.
+    startup: float = 0  # This is the time from getting a shard until the container starts.
+    parent: int | None = None  # This is the parent's index.
     depth: int = 0
     really_started_at: float | None = None
 
@@ -128,9 +129,9 @@ class _Row(Row):
 
 
 def read_workload(path: Path, reader: Reader | None = None) -> list[Arrival]:
-    """In order of arrival."""
+    """Return the workload's runs in order of arrival."""
     reader = reader or Reader()
-    found: dict[str, tuple[Arrival, int, str]] = {}  # With its line and its parent's name.
+    found: dict[str, tuple[Arrival, int, str]] = {}  # Each run comes with its line and its parent's name.
     demands: dict[bytes, Demand] = {}
     kinds: set[bool] = set()
     with reader.rows(path, _Row) as rows:
@@ -162,7 +163,7 @@ def read_workload(path: Path, reader: Reader | None = None) -> list[Arrival]:
     for index, (run, line, parent) in enumerate(in_order):
         if parent in indexes:
             run.parent, run.depth = indexes[parent], runs[indexes[parent]].depth + 1
-        elif parent:  # It may be from before the workload's start, or have been held back.
+        elif parent:  # The parent may be from before the workload's start, or have been held back.
             orphans.append(line)
         indexes[run.name] = index
         run.at -= zero
@@ -175,7 +176,7 @@ def read_workload(path: Path, reader: Reader | None = None) -> list[Arrival]:
 
 
 def _may_be_dates(times: list[float]) -> bool:
-    """As days since 1900 within one year, or as in 20270131."""
+    """Return whether the numbers may be dates: days since 1900 within one year, or digits as in 20270131."""
     first, last = times[0], times[-1]
     if first == last:
         return False

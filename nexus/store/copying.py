@@ -19,7 +19,7 @@ def open_file(path: Path) -> closing[Database]:
 
 
 def dump(database: Database, path: Path) -> None:
-    """Write one consistent state of it, at whatever schema it has, while others go on using it."""
+    """Write one consistent state of the database, at whatever schema it has, while others go on using it."""
     migrate.require_known(database)
     if not (revision := migrate.revision_of(database)):
         raise SetupError(f"{database.description} has no tables, so there is nothing to back up.")
@@ -39,7 +39,8 @@ def dump(database: Database, path: Path) -> None:
 def load(database: Database, path: Path, prepare: Callable[[Transaction], None]) -> None:
     """Replace all that the database holds, and then call `prepare`, in one transaction.
 
-    Both are at this release's schema. A token that is revoked in the database stays revoked.
+    The database and the file are both at this release's schema. A token that is revoked in the database stays
+    revoked.
     """
     with open_file(path) as copy, migrate.connected(copy) as source, migrate.connected(database) as target:
         migrate.lock(target)
@@ -54,21 +55,21 @@ def load(database: Database, path: Path, prepare: Callable[[Transaction], None])
 
 
 def change_whole(database: Database, change: Callable[[Transaction], None]) -> None:
-    """One transaction, without the usual limits on its time."""
+    """Apply a change in one transaction, without the usual limits on its time."""
     with migrate.connected(database) as connection:
         migrate.lock(connection)
         change(Transaction(connection, database.clock()))
 
 
 def object_keys(database: Database) -> Iterator[str]:
-    """Of all the objects that its runs refer to."""
+    """Yield the keys of all the objects that the database's runs refer to."""
     with migrate.connected(database) as connection:
         for key in (runs.c.payload_key, results.c.key):
             yield from connection.execute(sa.select(key).where(key.is_not(None))).scalars()
 
 
 def damaged_file(database: Database) -> Path | None:
-    """The database's file, if it is one of SQLite that fails its own check."""
+    """Return the database's file, if it is an SQLite file that fails SQLite's own check."""
     if database.is_postgresql:
         return None
     try:
@@ -86,7 +87,7 @@ def count_runs(tx: Transaction) -> int:
 
 
 def _tables_of(connection: sa.Connection) -> list[sa.Table]:
-    """Those of the SQLite side, since a PostgreSQL database may hold others' tables too."""
+    """Return the tables of the SQLite side, since a PostgreSQL database may hold others' tables too."""
     found = sa.MetaData()
     found.reflect(connection)
     # The history comes last, because a trigger adds to it for each run that is copied.

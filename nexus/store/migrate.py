@@ -19,7 +19,10 @@ _ADVISORY_LOCK = int.from_bytes(b"nexus")
 
 
 def upgrade(database: Database, revision: str = "head") -> tuple[str | None, str | None]:
-    """Return the revisions before and after. It is all or nothing, and safe to run twice at once."""
+    """Upgrade the schema, and return the revisions before and after.
+
+    This is all or nothing, and safe to run twice at once.
+    """
     config = _alembic_config()
     with connected(database) as connection:
         lock(connection)
@@ -36,12 +39,12 @@ def revision_of(database: Database) -> str | None:
 
 
 def is_newer(revision: str | None) -> bool:
-    """Revisions are numbered in order."""
+    """Return whether the revision is newer than this release's. Revisions are numbered in order."""
     return revision is not None and revision > _head()
 
 
 def require_current(database: Database) -> None:
-    """For processes that share a database, where an upgrade has to be one deliberate step."""
+    """Refuse an older schema. Where processes share a database, an upgrade has to be one deliberate step."""
     if ((found := revision_of(database)) or "") < _head():
         state = f"has schema {found}" if found else "has no tables yet"
         raise SetupError(
@@ -51,13 +54,13 @@ def require_current(database: Database) -> None:
 
 
 def require_known(database: Database) -> None:
-    """For copying whole tables, of which a newer schema may have more."""
+    """Refuse a newer schema before whole tables are copied, since it may have more tables."""
     if is_newer(found := revision_of(database)):
         raise SetupError(f"{database.description} has schema {found}. Use the release that made it.")
 
 
 def installation_id(tx: Transaction) -> str:
-    """Made with the database. It marks the Jobs that belong to it."""
+    """Return the id that was made with the database, and that marks the Jobs which belong to it."""
     return str(tx.execute(sa.select(installation.c.id)).scalar_one())
 
 
@@ -73,7 +76,10 @@ def _head() -> str:
 
 
 def _revision(database: Database, connection: sa.Connection) -> str | None:
-    """A newer schema is accepted unless it says that this release is too old for it."""
+    """Return the database's revision.
+
+    A newer schema is accepted unless it says that this release is too old for it.
+    """
     revision = MigrationContext.configure(connection).get_current_revision()
     if is_newer(revision):
         release, schema = connection.execute(
@@ -98,7 +104,10 @@ def connected(database: Database) -> Iterator[sa.Connection]:
 
 
 def lift_time_limits(connection: sa.Connection) -> None:
-    """For work on whole tables of PostgreSQL. The connection is then closed, not reused without limits."""
+    """Lift PostgreSQL's timeouts for work on whole tables.
+
+    The connection is closed afterwards, and not reused without limits.
+    """
     driver: Any = connection.connection.driver_connection
     driver.answer_seconds = None
     connection.detach()

@@ -22,16 +22,16 @@ log = structlog.get_logger()
 MAX_INLINE_BYTES = 32 << 10
 CHUNK_BYTES = 1 << 20
 DRAFT_PREFIX = ".draft-"
-MARK_PREFIX = "member-"  # By these objects, processes see that they share a store.
+MARK_PREFIX = "member-"  # Processes write objects with this prefix, to see whether they share a store.
 
 Chunks = Iterable[bytes | memoryview]
 
 
 class ObjectStore(Protocol):
-    """Each call raises `Unavailable` if the storage fails."""
+    """A store of objects. Each call raises `Unavailable` if the storage fails."""
 
     def put(self, key: str, chunks: Chunks) -> None:
-        """Once this returns, the whole object survives a crash."""
+        """Store an object. Once this returns, the whole object survives a crash."""
 
     def get(self, key: str) -> Iterator[bytes]: ...
 
@@ -40,7 +40,7 @@ class ObjectStore(Protocol):
     def has(self, key: str) -> bool: ...
 
     def list(self) -> Iterator[tuple[str, float]]:
-        """Each key, with the time at which it was written."""
+        """Yield each key, with the time at which it was written."""
 
 
 def open_object_store(url: str | None, default_folder: Path) -> ObjectStore:
@@ -52,9 +52,9 @@ def open_object_store(url: str | None, default_folder: Path) -> ObjectStore:
 
 
 def read_whole(objects: ObjectStore, blob: Blob) -> bytes:
-    """Raises `NotFound` if the store answers, and has lost the object."""
+    """Return a blob's bytes. Raise `NotFound` if the store answers, but has lost the object."""
     try:
-        whole = BytesIO(blob.body or b"")  # Unlike `join`, this does not hold all of it twice.
+        whole = BytesIO(blob.body or b"")  # Unlike `join`, this does not hold the whole object twice.
         whole.writelines(objects.get(blob.key) if blob.key else ())
         return whole.getvalue()
     except Unavailable as error:
@@ -64,13 +64,16 @@ def read_whole(objects: ObjectStore, blob: Blob) -> bytes:
 
 
 def discard(objects: ObjectStore, key: str) -> None:
-    """Delete an object that nothing refers to. Failing to costs only space."""
+    """Delete an object that nothing refers to. A failure is ignored, since it costs only space."""
     with suppress(Unavailable):
         objects.delete(key)
 
 
 class FolderStore:
-    """Not obstore's local store, which never calls fsync: a 202 has to outlast a power cut."""
+    """Stores objects in a folder.
+
+    obstore's local store is not used, because it never calls fsync and a 202 has to outlast a power cut.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -107,7 +110,7 @@ class FolderStore:
 
 
 class BucketStore:
-    """Takes its endpoint, region and credentials from the usual `AWS_…` variables."""
+    """Stores objects in S3, with the endpoint, region and credentials of the usual `AWS_…` variables."""
 
     def __init__(self, url: str) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Imported only for PostgreSQL, whose driver is optional."""
+"""The PostgreSQL connection. This module is imported only for PostgreSQL, whose driver is optional."""
 
 from typing import Any
 
@@ -7,7 +7,10 @@ from psycopg.pq import TransactionStatus
 
 
 class ImpatientConnection(psycopg.Connection[Any]):
-    """Gives up on a frozen server. Its host still acknowledges packets, so no TCP timeout would."""
+    """A connection that gives up on a frozen server.
+
+    The server's host still acknowledges packets, so no TCP timeout would fire.
+    """
 
     answer_seconds: float | None = None
 
@@ -15,6 +18,6 @@ class ImpatientConnection(psycopg.Connection[Any]):
         try:
             return super().wait(gen, interval, self.answer_seconds if timeout is None else timeout)
         except psycopg.OperationalError:
-            if self.pgconn.transaction_status == TransactionStatus.ACTIVE:  # An answer is still owed.
+            if self.pgconn.transaction_status == TransactionStatus.ACTIVE:  # The server still owes an answer.
                 self.pgconn.finish()
             raise

@@ -1,6 +1,6 @@
-"""Sync: give one shard current copies of the templates that may run there, and of all that they name.
+"""Gives one shard current copies of the templates that may run there, and of all that they name.
 
-The mirrors only show where to look. Every write follows a fresh read of both clusters, so a mirror that
+The object caches only show where to look. Every write follows a fresh read of both clusters, so a cache that
 lags can never have an original deleted or a stranger's object overwritten.
 """
 
@@ -36,9 +36,9 @@ from nexus.templates.reserved import is_reserved
 
 log = structlog.get_logger()
 
-LOOK_SECONDS = 2  # For what no watch shows: the needs of runs whose template has changed since.
-BREATH_SECONDS = 0.05  # A burst of changes makes one pass.
-PASS_SECONDS = 2  # Then what has been done so far is told, so that runs can start.
+LOOK_SECONDS = 2  # Polling finds what no watch shows: the needs of runs whose template has changed since.
+BREATH_SECONDS = 0.05  # This pause lets a burst of changes make one pass.
+PASS_SECONDS = 2  # After this long a pass records what it has done so far, so that runs can start.
 RETRY_SECONDS = 10
 
 
@@ -55,9 +55,11 @@ class Sync:
         self._last_seen: object = None
         self._retry_at = math.inf
         self._recorded: dict[str, SyncStatus] = {}
-        self._failures: dict[str, tuple[float, SyncStatus]] = {}  # With the time to try again.
+        # Each failure comes with the time to try again.
+        self._failures: dict[str, tuple[float, SyncStatus]] = {}
         # A shard's older CRD drops fields, so a copy can be as good as it gets and still differ.
-        self._as_stored: dict[str, tuple[bytes, bytes]] = {}  # The digests of an original and of its copy.
+        # These are the digests of an original and of its copy.
+        self._as_stored: dict[str, tuple[bytes, bytes]] = {}
 
     def step(self) -> Pause:
         """Wait for a change in either cluster, and act on it."""
@@ -68,7 +70,8 @@ class Sync:
             for each in (self._source_cluster.object_cache, self._object_cache)
         )
         database = self._context.database
-        # Under two names, one cluster has one set of copies. Each would delete what only the other wants.
+        # Two shards that are one cluster have one set of copies. Each would otherwise delete what only the
+        # other wants.
         names = {self._shard, *database.read(bindings.aliases_of, self._shard)}
         removed = database.read(shard_queries.removed)
         in_service = names - removed.keys()
@@ -89,7 +92,10 @@ class Sync:
         return BREATH_SECONDS
 
     def _needs_of_runs(self, in_service: Collection[str], names: Collection[str]) -> set[str]:
-        """Waiting runs are read first, so that one which leaves its lane meanwhile is not missed."""
+        """Collect the items that runs need.
+
+        Waiting runs are read first, so that a run which leaves its lane meanwhile is not missed.
+        """
         context = self._context
         lanes = [
             lane
@@ -128,7 +134,7 @@ class Sync:
                 chores.append(item)
             found[item] = PENDING if isinstance(verdict, Action) else verdict
         chores.sort(key=lambda item: list(CONTENT).index(kind_and_name(item)[0]))
-        if not source.outages:  # Or else we could not tell what is unwanted.
+        if not source.outages:  # During an outage of the source we cannot tell what is unwanted.
             chores += self._unwanted(source, target, wanted)
         self._as_stored = {item: pair for item, pair in self._as_stored.items() if item in wanted}
         done = self._act_on_all(chores, wanted, source)
@@ -170,7 +176,8 @@ class Sync:
                     done[item] = self._act(item, item in wanted)
                     failures.pop(item, None)
                 except ClusterError as error:
-                    # A first conflict means that it has just changed, and the watch is about to say how.
+                    # A first conflict means that the object has just changed, and the watch is about to say
+                    # how.
                     if error.status == 409 and item not in failures:
                         failures[item] = time.monotonic() + 1, SyncStatus(State.PENDING, version)
                     else:
@@ -182,7 +189,7 @@ class Sync:
 
     def _act(self, item: str, is_wanted: bool) -> SyncStatus:
         kind, _ = kind_and_name(item)
-        # In this order: if both are one cluster, whatever the first read finds, the second finds too.
+        # The order matters: if both are one cluster, whatever the first read finds, the second finds too.
         present, original = self._object_cache.get(item), self._source_cluster.object_cache.get(item)
         found, wanted = (digest_object(kind, each) if each else None for each in (present, original))
         alias = self._source_cluster.alias
@@ -202,7 +209,8 @@ class Sync:
     def _write(self, item: str, original: Object, present: Object | None) -> Object:
         (kind, _), alias = kind_and_name(item), self._source_cluster.alias
         if present and (present.get("immutable") or present.get("type") != original.get("type")):
-            self._object_cache.delete(item, present)  # Kubernetes lets neither of those be changed.
+            # Kubernetes allows neither of those changes, so the copy is deleted and made again.
+            self._object_cache.delete(item, present)
         elif present:
             return self._object_cache.replace(item, copy_of(kind, original, alias, replaces=present))
         return self._object_cache.create(copy_of(kind, original, alias))
@@ -225,7 +233,10 @@ class Sync:
 
 
 def _cautious(view: View) -> View:
-    """ConfigMaps say which Secrets are Nexus's own, so no Secret is known until they have been listed."""
+    """Treat Secrets as unknown until the ConfigMaps are listed.
+
+    ConfigMaps say which Secrets are Nexus's own.
+    """
     if CONFIG_MAP not in view.never_listed:
         return view
     outages = {SECRET: view.outages[CONFIG_MAP], **view.outages}

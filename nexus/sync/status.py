@@ -1,4 +1,4 @@
-"""Status: write on each template and workgroup whether it can run, and which shards have it."""
+"""Writes on each template and workgroup whether it can run, and which shards have it."""
 
 import time
 from contextlib import suppress
@@ -21,7 +21,7 @@ from nexus.templates.needs import kind_and_name, needs_of
 
 log = structlog.get_logger()
 
-# A change in passing, such as a shard that moves to another worker, turns no condition false.
+# A change that lasts less than this, such as a shard that moves to another worker, turns no condition false.
 DOUBT_SECONDS = 3
 WRITING_SECONDS = 2
 RETRY_SECONDS = 10
@@ -32,7 +32,7 @@ class StatusWriter:
         self._context = context
         self._object_cache = source_cluster.object_cache
         self._last_seen: object = None
-        self._entries: dict[str, Entry] = {}  # By version.
+        self._entries: dict[str, Entry] = {}  # The keys are versions.
         self._doubted_since: dict[str, float] = {}
         self._trouble: str | None = None
 
@@ -77,7 +77,7 @@ class StatusWriter:
                 self._write(digested, status)
             except ClusterError as error:
                 reason_code = reason_code if error.status == 404 else str(error)
-                if error.status not in (404, 422):  # The rest would fail alike.
+                if error.status not in (404, 422):  # The remaining writes would fail in the same way.
                     break
         if reason_code and reason_code != self._trouble:
             log.warning("status_not_written", reason=reason_code)
@@ -125,7 +125,7 @@ class StatusWriter:
         self._object_cache.set_status(digested.item, status)
         synced = status["conditions"][-1]
         if synced["reason"] not in ("Syncing", before.get("Synced", {}).get("reason")):
-            with suppress(ClusterError):  # The condition says the same.
+            with suppress(ClusterError):  # A lost event does no harm, because the condition says the same.
                 self._object_cache.add_event(_event(resource, synced, now))
 
 
@@ -135,7 +135,7 @@ def _conditions_of(digested: ObjectDigest) -> dict[str, Object]:
 
 
 def _turns_false(digested: ObjectDigest, status: Object) -> bool:
-    """And not because the resource itself has changed."""
+    """Return whether a condition turns from true to false although the resource itself has not changed."""
     before, generation = _conditions_of(digested), (digested.resource or {})["metadata"]["generation"]
     return any(
         condition["status"] == "False"

@@ -1,4 +1,4 @@
-"""From text, as in a cell or a `-p` flag, to the JSON value that the template's schema asks for."""
+"""Converts text, as in a cell or a `-p` flag, to the JSON value that the template's schema asks for."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,12 @@ from nexus.tables.spellings import DAY_FIRST, MONTH_FIRST, TRUTHS, date_readings
 
 MAX_REFERENCES = 100
 MAX_DIGITS = 400
-OR_TEXT = "text otherwise"  # A type of our own: what is none of the other types stays text, as `4Gi` does.
+# This type is our own. A value that is none of the other types stays text, as `4Gi` does.
+OR_TEXT = "text otherwise"
 
 MAX_EXACT = 10**15  # A spreadsheet keeps 15 digits.
 
-# Beside its types, what a schema says of how to read a cell.
+# Beside its types, a schema gives these hints on how to read a cell.
 DATE, DATE_TIME, UP_TO_ONE, UP_TO_HUNDRED = "#date", "#date-time", "#fraction", "#percent"
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
@@ -39,7 +40,7 @@ class Number(str):
 
 
 class Percentage(Number):
-    """It holds 0.95 and shows 95%."""
+    """A workbook's cell that is formatted as a percentage: it holds 0.95 and shows 95%."""
 
 
 class Boolean(str):
@@ -59,7 +60,9 @@ class Columns:
             for name, field in part.get("properties", {}).items():
                 self.types.setdefault(name, set()).update(self._types_of(field))
             for pattern, field in part.get("patternProperties", {}).items():
-                with suppress(re.error):  # Such as \p{L}. Its cells stay text, and the server judges them.
+                # Python cannot compile a pattern such as \p{L}. Its cells stay text, and the server judges
+                # them.
+                with suppress(re.error):
                     self._types_by_pattern[re.compile(pattern)] = self._types_of(field)
             self._other_types |= self._types_of(part.get("additionalProperties"))
         loose = [_loosely(name) for name in self.types]
@@ -68,7 +71,10 @@ class Columns:
         }
 
     def name_for(self, heading: str) -> str:
-        """`Capacity kg` is the schema's `capacity_kg`."""
+        """Return the parameter that a heading names.
+
+        For example, `Capacity kg` is the schema's `capacity_kg`.
+        """
         heading = heading.strip()
         return heading if heading in self.types else self._by_loose_name.get(_loosely(heading), heading)
 
@@ -76,7 +82,10 @@ class Columns:
         return len(set(map(self.name_for, headings)) & self.types.keys())
 
     def types_of(self, name: str) -> set[str]:
-        """JSON's types. A string that the schema spells out, as in an enum, is here as `=TEXT`."""
+        """Return a parameter's JSON types.
+
+        A string that the schema spells out, as in an enum, is included as `=TEXT`.
+        """
         matched = (types for pattern, types in self._types_by_pattern.items() if pattern.search(name))
         return self.types.get(name) or next(matched, set() if name in self.types else self._other_types)
 
@@ -98,7 +107,7 @@ class Columns:
         return types and types | remarks
 
     def _parts(self, schema: object) -> Iterator[dict[str, Any]]:
-        """It, and what it refers to or combines."""
+        """Yield the schema, and the schemas that it refers to or combines."""
         pending = [schema]
         for _ in range(MAX_REFERENCES):
             if pending and isinstance(part := pending.pop(), dict):
@@ -108,7 +117,7 @@ class Columns:
                     pending.append(self._target(unquote(part["$ref"][1:])))
 
     def _target(self, name: str) -> object:
-        """`name` is a JSON Pointer or an anchor."""
+        """Resolve a reference. `name` is a JSON Pointer or an anchor."""
         if name and not name.startswith("/"):
             return next(_anchored(self._root, name), None)
         target: Any = self._root
@@ -133,7 +142,10 @@ def is_text(types: set[str]) -> bool:
 
 
 def typed(text: str, types: set[str], decimal_mark: str | None, date_order: str | None = None) -> Raw:
-    """Text stays text wherever it may. Raises `ValueError`, with words that follow the value."""
+    """Convert a cell to JSON.
+
+    Text stays text wherever it may. A `ValueError` has a message that reads on from the value.
+    """
     if isinstance(text, Number) and (number := _stored_number(text, types)):
         return Raw(number.encode())
     if isinstance(text, Boolean) and (not types or "boolean" in types):
@@ -164,7 +176,7 @@ def typed(text: str, types: set[str], decimal_mark: str | None, date_order: str 
 
 
 def _stored_number(cell: Number, types: set[str]) -> str | None:
-    """None if the schema wants no number, or not this one."""
+    """Return the cell's number, or None if the schema wants no number, or not this one."""
     if not types:
         return cell
     if "number" not in types and abs(float(cell)) >= MAX_EXACT:
@@ -198,12 +210,15 @@ def _written_number(text: str, types: set[str], decimal_mark: str | None) -> str
 
 
 def _counts_percent(types: set[str]) -> bool:
-    """Whether 95% is 95, since the parameter goes up to 100 or cannot be 0.95."""
+    """Return whether 95% means 95, because the parameter goes up to 100 or cannot be 0.95."""
     return UP_TO_HUNDRED in types or "number" not in types
 
 
 def _as_formatted(text: str, types: set[str], date_order: str | None) -> str:
-    """A date as the schema's `format` wants it. What is no date is left for the server to refuse."""
+    """Write a date as the schema's `format` wants it.
+
+    Text that is not a date is left for the server to refuse.
+    """
     if DATE_TIME in types:
         return re.sub(r"^([0-9]{4}-[0-9]{2}-[0-9]{2}) (?=[0-9])", r"\1T", text.strip())
     found = date_readings(text) if DATE in types else {}
@@ -218,7 +233,10 @@ def _as_formatted(text: str, types: set[str], date_order: str | None) -> str:
 
 
 def bare_number(text: str) -> str:
-    """Without a percent sign, with plain digits, and with an accountant's `(5)` or `5-` as `-5`."""
+    """Normalise a number's text.
+
+    It loses its percent sign and gets plain digits, and an accountant's `(5)` or `5-` becomes `-5`.
+    """
     if isinstance(text, Number):
         return text
     text = text.translate(_FULL_WIDTH).strip().removesuffix("%")
@@ -227,7 +245,7 @@ def bare_number(text: str) -> str:
 
 
 def readings(text: str, *, is_whole: bool = False) -> dict[str, str]:
-    """As a JSON number, digit for digit, by each decimal mark with which it is one."""
+    """Return the text as a JSON number, digit for digit, for each decimal mark with which it is a number."""
     found = {}
     for mark, pattern in _NUMBERS.items() if len(text) <= MAX_DIGITS else ():
         if match := (_NUMBERS["."] if isinstance(text, Number) else pattern).fullmatch(

@@ -1,4 +1,4 @@
-"""Finding a table's header and a CSV file's separator, without a guess that nothing speaks for."""
+"""Finds a table's header and a CSV file's separator, and makes no guess without evidence."""
 
 import csv
 import re
@@ -37,11 +37,11 @@ class Layout(ABC):
                 raise BadLine(self.header_line, f"two columns are named {name[:50]!r}")
 
     def body(self) -> Iterator[Line]:
-        """The rows that are not empty, each with the number of the line where it starts."""
+        """Yield the rows that are not empty, each with the number of the line where it starts."""
         width = max((index + 1 for index, name in enumerate(self.names) if name), default=0)
         for number, cells in self._lines():
             if len(cells) > 1 and list(map(self._columns.name_for, cells)) == self.names:
-                continue  # The header again, where files were joined.
+                continue  # The header is repeated where files were joined.
             if len(cells) < width or any(map(str.strip, cells[len(self.names) :])):
                 counts = f"it has {len(cells)} cells, and the header in line {self.header_line} has {width}"
                 raise BadLine(
@@ -55,7 +55,7 @@ class Layout(ABC):
 
     @abstractmethod
     def _lines(self) -> Iterator[Line]:
-        """Those after the skipped ones that are not empty."""
+        """Yield the non-empty lines that follow the skipped ones."""
 
     def _headings(self, cells: list[str]) -> list[str]:
         return cells
@@ -146,7 +146,7 @@ def layout_of(source: TextIO | Sheet, columns: Columns, hints: Hints, note: Note
 
 def _sample(lines: Iterator[Line]) -> list[Line]:
     sample: list[Line] = []
-    with suppress(BadLine):  # Reported when the rows are read, if this is the separator.
+    with suppress(BadLine):  # If this is the separator, the error is reported when the rows are read.
         for line in islice(lines, SAMPLE_LINES):
             sample.append(line)
     return sample

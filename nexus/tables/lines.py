@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 Line = tuple[int, list[str]]
-Note = Callable[[str], None]  # Tells the user of a guess.
+Note = Callable[[str], None]  # A note tells the user of a guess.
 
 MAX_FAULTS_SHOWN = 10
 
@@ -26,7 +26,7 @@ class BadLine(Exception):
 
 
 class BadCells(Exception):
-    """Has the first few of `count` faults, each with its place."""
+    """Some cells are invalid. The error has the first few of `count` faults, each with its place."""
 
     def __init__(self, faults: Sequence[str], count: int) -> None:
         self.faults, self.count = faults[:MAX_FAULTS_SHOWN], count
@@ -35,7 +35,7 @@ class BadCells(Exception):
 @runtime_checkable
 class Sheet(Protocol):
     def lines(self) -> Iterator[Line]:
-        """The rows that are not empty, all equally wide."""
+        """Yield the rows that are not empty, all equally wide."""
 
     def place(self, line: int, column: int) -> str:
-        """A cell's address, for a message."""
+        """Return a cell's address, for a message."""

@@ -1,8 +1,8 @@
-"""What a workbook's XML says, and calamine does not pass on.
+"""Reads from a workbook's XML what calamine does not pass on.
 
-calamine gives an empty string for an error such as #DIV/0!, and for a formula that was never computed.
-It does not tell a percentage from a number. It also allocates a sheet's whole rectangle at once, so
-that has to be measured before it reads the sheet.
+calamine gives an empty string for an error such as #DIV/0!, and for a formula that was never computed. It
+does not tell a percentage from a number. It also allocates a sheet's whole rectangle at once, so that has to
+be measured before it reads the sheet.
 """
 
 import posixpath
@@ -16,9 +16,9 @@ from xlsxwriter.utility import xl_cell_to_rowcol, xl_col_to_name
 
 MAX_CELLS = 10_000_000
 
-Place = tuple[int, int]  # A row and a column, from 0.
+Place = tuple[int, int]  # A place is a row and a column, from 0.
 
-_PERCENT_FORMATS = {"9", "10"}  # Those that are built in.
+_PERCENT_FORMATS = {"9", "10"}  # These are the ids of the built-in formats.
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')
 _NOT_COMPUTED = "is a formula without a stored value. Open the workbook in a spreadsheet and save it"
 _IS_TOTAL = "is a total of other rows. Delete its row"
@@ -31,13 +31,14 @@ class TooManyCells(Exception):
 
 @dataclass
 class Markup:
-    """Of one sheet."""
+    """What the XML says of one sheet."""
 
     height: int = 0
     width: int = 0
     faults: dict[Place, str] = field(default_factory=dict)
     percentages: set[Place] = field(default_factory=set)
-    merged: dict[Place, tuple[int, int]] = field(default_factory=dict)  # With their heights and widths.
+    # Each merged cell has its height and width.
+    merged: dict[Place, tuple[int, int]] = field(default_factory=dict)
 
     def reach(self, height: int, width: int) -> None:
         self.height, self.width = max(self.height, height), max(self.width, width)
@@ -103,7 +104,7 @@ def of_ods(archive: ZipFile) -> dict[str, Markup]:
 
 
 def _is_total(formula: str | None, column: int) -> bool:
-    """Whether it sums up a range of its own column, which no scenario's parameter would."""
+    """Return whether the formula sums a range of its own column, which no scenario's parameter would."""
     found = formula and _TOTAL.fullmatch(re.sub(r"^of:=|[][$.]", "", formula))
     return bool(found and found[1] == found[2] == xl_col_to_name(column))
 

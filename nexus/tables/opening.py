@@ -47,7 +47,7 @@ def opened_rows(path: Path, columns: Columns, hints: Hints, note: Note) -> Itera
 
 @contextmanager
 def _copied(path: Path) -> Iterator[tuple[IO[bytes], bytes]]:
-    """A copy, since a pipe cannot be read twice, and its first bytes."""
+    """Yield a copy of the file, since a pipe cannot be read twice, and its first bytes."""
     with TemporaryFile() as copy, ExitStack() as stack:
         shutil.copyfileobj(
             sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb")), copy
@@ -67,7 +67,7 @@ def _copied(path: Path) -> Iterator[tuple[IO[bytes], bytes]]:
 
 @contextmanager
 def _decoded(file: IO[bytes], start: bytes, path: Path, given: str | None, remedy: str) -> Iterator[TextIO]:
-    """A byte order mark counts for more than the encoding that was given."""
+    """Open the file as text. A byte order mark overrides the encoding that was given."""
     evident = json.detect_encoding(start)
     encoding = given if given and evident == "utf-8" else evident
     try:

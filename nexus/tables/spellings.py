@@ -19,7 +19,7 @@ _NAMED_FORMATS = ("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
 
 
 def date_readings(text: str) -> dict[str, str]:
-    """As `2027-01-31`, by each order of day and month in which it is a date."""
+    """Return the date as in `2027-01-31`, for each order of day and month in which the text is a date."""
     text, found = _MIDNIGHT.sub("", text.strip()), {}
     if match := _YEAR_LAST.fullmatch(text):
         first, second, year = map(int, match.group(1, 3, 4))

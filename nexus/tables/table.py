@@ -1,4 +1,4 @@
-"""A table's rows as typed parameters."""
+"""Reads a table's rows as typed parameters."""
 
 import re
 from collections import deque
@@ -55,7 +55,7 @@ class Table:
             raise BadLine(number, "the row looks like a sum. Delete it or, if it is a scenario, move it up")
 
     def _value(self, name: str, types: set[str], cell: str) -> Raw | None:
-        """None for a cell that gives no parameter."""
+        """Return a cell's value, or None for a cell that gives no parameter."""
         if types and not cell.strip() and not (name in self._columns.required and types & {"string", "null"}):
             return None
         mark = self._decimal_mark
@@ -66,7 +66,7 @@ class Table:
         return typed(cell, types, mark, self._date_order)
 
     def _evident_decimal_mark(self) -> str | None:
-        """The one without which some of the file's numbers would be none."""
+        """Return the decimal mark without which some of the file's numbers would be invalid."""
         numeric = [
             index
             for index, each in enumerate(self._types)
@@ -83,7 +83,10 @@ class Table:
         return marks.pop() if marks else None
 
     def _evident_date_order(self) -> str | None:
-        """The one without which some of the file's dates would be none. Dates with dots say nothing."""
+        """Return the order of day and month without which some of the file's dates would be invalid.
+
+        Dates with dots are ignored.
+        """
         dated = [index for index, each in enumerate(self._types) if DATE in each]
         orders: set[str] = set()
         for _, cells in self._layout.body() if dated else ():
@@ -92,7 +95,7 @@ class Table:
         return orders.pop() if len(orders) == 1 else None
 
     def _look_for_units(self) -> None:
-        """Without a schema, nothing else would notice such a row."""
+        """Warn of a row of units below the header. Without a schema, nothing else would notice such a row."""
         sample = list(islice(self._layout.body(), SAMPLE_LINES))
         if len(sample) > 2 and not any(map(readings, sample[0][1])):
             for first, *others in zip(*(cells for _, cells in sample), strict=False):
@@ -103,7 +106,7 @@ class Table:
                     return
 
     def _is_sum(self, last: Line) -> bool:
-        """Named so, and with a number that is about its column's sum."""
+        """Return whether the row is named as a total, and has a number that is about its column's sum."""
         if not _TOTAL.fullmatch(next(filter(None, map(str.strip, last[1])))):
             return False
         sums = {column: Decimal() for column, cell in enumerate(last[1]) if self._amount(cell)}

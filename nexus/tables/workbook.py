@@ -79,7 +79,7 @@ def read_sheet(file: IO[bytes], title: str, wanted: str | None, columns: Columns
 
 
 def _read_sheets(file: IO[bytes], title: str, wanted: str | None) -> Iterator[Worksheet]:
-    """The one that is wanted, or else all that are not hidden."""
+    """Yield the sheet that is wanted, or else all sheets that are not hidden."""
     with ZipFile(file) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise InvalidRequest(
@@ -102,7 +102,7 @@ def _read_sheets(file: IO[bytes], title: str, wanted: str | None) -> Iterator[Wo
 
 
 def _choose(sheets: Iterator[Worksheet], title: str, columns: Columns, note: Note) -> Worksheet:
-    """Of several sheets with content, the only one that has the most of the schema's names in a row."""
+    """Of several sheets with content, return the only one with the most of the schema's names in a row."""
     best, most, scores = None, -1, {}
     for sheet in sheets:
         if (sample := list(islice(sheet.lines(), SAMPLE_LINES))) or sheet.faults:

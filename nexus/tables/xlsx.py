@@ -1,4 +1,4 @@
-"""Writing a table as an Excel workbook, in which no value is changed unsaid."""
+"""Writes a table as an Excel workbook, and changes no value silently."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,8 @@ from xlsxwriter import Workbook
 
 from nexus.runs.tables import text_of_cell
 
-MAX_ROWS = 1_048_575  # Below the header.
-MAX_CHARACTERS = 32_767  # In a cell, counted in UTF-16.
+MAX_ROWS = 1_048_575  # This many rows fit below the header.
+MAX_CHARACTERS = 32_767  # This many characters fit in a cell, counted in UTF-16.
 MAX_WHOLE_DIGITS = 15  # Excel shows zeros for any further digits.
 MAX_FLOAT_DIGITS = 17
 
@@ -19,14 +19,17 @@ _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 
 
 class _Exact(float):
-    """XlsxWriter formats a number with 16 digits, where a float may need 17."""
+    """A number that is written with all its digits.
+
+    XlsxWriter formats a number with 16, where a float may need 17.
+    """
 
     def __format__(self, _: str) -> str:
         return repr(self)
 
 
 def write_workbook(file: IO[bytes], header: Sequence[str], rows: Iterable[Sequence[str | None]]) -> None:
-    """Each cell is given as JSON."""
+    """Write the workbook. Each cell is given as JSON."""
     with (
         TemporaryDirectory() as folder,
         Workbook(file, {"constant_memory": True, "tmpdir": folder, "use_zip64": True}) as book,
@@ -61,7 +64,10 @@ def _is_whole(cell: str) -> bool:
 
 
 def _is_held_exactly(cell: str) -> bool:
-    """Whether it is a number that Excel can hold. Any other is written as text, with all of its digits."""
+    """Return whether the cell is a number that Excel can hold.
+
+    Any other number is written as text, with all of its digits.
+    """
     if not _NUMBER.fullmatch(cell):
         return False
     if _is_whole(cell):

@@ -1,1 +1,1 @@
-"""Templates and workgroups, and how they become a Job. Pure: no database, network or clock."""
+"""Templates and workgroups, and how they become a Job. This uses no database, network or clock."""

@@ -1,4 +1,4 @@
-"""Faults that lie between the fields of a spec, and that a cluster would only report at launch."""
+"""Finds faults that involve several fields of a spec, and that a cluster would only report at launch."""
 
 import re
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ def workgroup_faults(spec: WorkgroupSpec) -> Iterator[Fault]:
 
 def queue_faults(spec: QueueSpec) -> Iterator[Fault]:
     for name, amount in spec.quota.items():
-        if not is_resource(name):  # No run would ask for it, so it would limit nothing.
+        if not is_resource(name):  # No run would ask for such a resource, so the quota would limit nothing.
             yield f"quota.{name[:64]}", "is not a resource such as cpu, memory or nvidia.com/gpu"
         elif name in (RESOURCES[tier]["cpu"] for tier in RECLAIMED) and amount.endswith("m"):
             yield f"quota.{name}", f"is in millicores already: write {amount.removesuffix('m')}"

@@ -19,10 +19,10 @@ SIZES_PER_DOUBLING = 8
 
 class Configuration(Model):
     algorithm: str
-    spec: TemplateSpec  # With the overrides applied.
+    spec: TemplateSpec  # The overrides are already applied to this spec.
     overrides: dict[str, Any] | None = None
     workgroup: WorkgroupSpec | None = None
-    folder: str | None = None  # Of the template's file: where a local process starts.
+    folder: str | None = None  # This is the folder of the template's file, where a local process starts.
 
     @classmethod
     def from_document(cls, document: str) -> Self:
@@ -38,7 +38,7 @@ class Configuration(Model):
 
     @cached_property
     def shards(self) -> tuple[str, ...]:
-        """Where it may run; empty means anywhere."""
+        """Return the shards on which the run may run. Empty means any shard."""
         return self.workgroup.shards if self.workgroup else ()
 
     @cached_property
@@ -52,16 +52,17 @@ class Configuration(Model):
 
     @cached_property
     def needs_id(self) -> str:
-        """Equal for equal needs, and empty for none."""
+        """Return an id that is equal for equal needs, and empty for no needs."""
         return (
             hashlib.blake2b(msgspec.json.encode(self.needs), digest_size=8).hexdigest() if self.needs else ""
         )
 
     @cached_property
     def shape(self) -> str:
-        """Equal for runs that ask the same of a node.
+        """Return a key that is equal for runs that ask the same of a node.
 
-        Amounts that a request has overridden count only roughly, so that a sweep over sizes is a few lanes.
+        Amounts that a request has overridden count only roughly, so that a sweep over sizes makes only a few
+        lanes.
         """
         is_rough = "computeResources" in (self.overrides or ())
         requests = requests_in_effect(self.spec)

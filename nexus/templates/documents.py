@@ -39,7 +39,7 @@ _ODD_SPACE_FAULT = "has a no-break or other special space where YAML needs a pla
 
 
 class _Problem(yaml.MarkedYAMLError):
-    """Is in our own words, and quotes no value."""
+    """A YAML error that is in our own words, and quotes no value."""
 
     def __init__(self, reason: str, line: int) -> None:
         super().__init__(problem=reason, problem_mark=yaml.Mark("", 0, line, 0, None, 0))
@@ -53,7 +53,7 @@ class _Types(BaseResolver):
 
 
 class _Loader(Composer, CParser, SafeConstructor, _Types):
-    """Python's composer comes first, because libyaml's overflows the stack on deep nesting."""
+    """A YAML loader that uses Python's composer, because libyaml's overflows the stack on deep nesting."""
 
     def __init__(self, text: str, *, is_manifest: bool) -> None:
         self._is_manifest = is_manifest
@@ -132,7 +132,7 @@ for _name in ("merge", "timestamp"):
 
 
 def load_all(content: bytes | str, *, is_manifest: bool = False) -> list[Any]:
-    """The documents that are not empty. Give any error to `fault_of`.
+    """Return the documents that are not empty. Give any error to `fault_of`.
 
     `y` and `n` are booleans only in a manifest, which must mean what it would in a cluster.
     """
@@ -155,7 +155,7 @@ def load_all(content: bytes | str, *, is_manifest: bool = False) -> list[Any]:
 
 
 def load(content: bytes | str) -> Any:
-    """The only document, or None."""
+    """Return the only document, or None if there is none."""
     first, *others = load_all(content) or [None]
     if others:
         raise yaml.MarkedYAMLError(problem="has more than one document")
@@ -169,7 +169,7 @@ def dump(document: object, *, is_compact: bool = False) -> str:
 
 
 def fault_of(error: Exception) -> Fault:
-    """Of any error from loading: a tag such as `!!int many` raises whatever its constructor does."""
+    """Describe any error from loading. A tag such as `!!int many` raises whatever its constructor does."""
     if isinstance(error, yaml.MarkedYAMLError):
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else ""
         return line, ", ".join(filter(None, (error.context, error.problem)))
@@ -182,13 +182,19 @@ def fault_of(error: Exception) -> Fault:
 
 
 def discreet_fault_of(error: Exception) -> Fault:
-    """For a file that holds passwords. The library's own words may quote a value, such as `*secret`."""
+    """Describe an error in a file that holds passwords.
+
+    The library's own message may quote a value, such as `*secret`.
+    """
     line, reason = fault_of(error)
     return line, reason if isinstance(error, _Problem | UnicodeError) else "is not valid YAML"
 
 
 def _number(text: str) -> float | str:
-    """Kubernetes holds JSON, in which Helm's `2.592e+06` is the integer 2592000."""
+    """Parse a number as Kubernetes does.
+
+    It holds JSON, in which Helm's `2.592e+06` is the integer 2592000.
+    """
     number = float(text.replace("_", ""))
     if math.isinf(number):
         return text

@@ -19,7 +19,10 @@ class Model(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, strict=True)
 
     def as_manifest(self) -> dict[str, Any]:
-        """In the manifest's spelling, and without nulls: one null fails a v1 client's whole call."""
+        """Return the fields in the manifest's spelling.
+
+        Nulls are left out, since one null fails a v1 client's whole call.
+        """
         return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude_unset=True)
 
 
@@ -62,10 +65,10 @@ Seconds = Annotated[int, Field(gt=0, le=MAX_INT32)]
 Priority = Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 Count = Annotated[int, Field(ge=0, le=MAX_INT32)]
 
-# Copied into the Job as it stands. The catalog checks it against Kubernetes' own models.
+# Such an object is copied into the Job as it stands. The catalog checks it against Kubernetes' own models.
 KubernetesObject = dict[str, Any]
 
-Fault = tuple[str, str]  # A field's path, and what is wrong with it.
+Fault = tuple[str, str]  # A fault is a field's path, and what is wrong with the field.
 
 
 def faults_of(error: ValidationError, root: str) -> list[Fault]:
@@ -80,7 +83,8 @@ def faults_of(error: ValidationError, root: str) -> list[Fault]:
                 reason = "is not a known field"
             case "model_type" | "dict_type":
                 reason = "must be a mapping"
-            case "string_type" if fault["loc"] == ("value",):  # That of a variable, which may be a password.
+            case "string_type" if fault["loc"] == ("value",):
+                # This is a variable's value, which may be a password.
                 reason = "must be text: put it in quotes"
             case "string_type" if isinstance(fault["input"], bool | int | float):
                 reason = f"must be text, but reads as {fault['input']!r}: put it in quotes"

@@ -1,4 +1,4 @@
-"""From a frozen configuration to the `batch/v1` Job of one attempt."""
+"""Renders the `batch/v1` Job of one attempt from a frozen configuration."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from nexus.templates.tiers import QOS_LABEL, class_name, qos_of, resources_of
 
 Manifest = dict[str, Any]
 
-DEFAULT_BACKOFF_LIMIT = 6  # Kubernetes' own.
+DEFAULT_BACKOFF_LIMIT = 6  # This is Kubernetes' own default.
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -28,7 +28,7 @@ class Access(Struct, frozen=True):
     result_url: str | None = None
     receiver_url: str | None = None
     token: str | None = None
-    after_url: str | None = None  # Only for a run that has dependencies.
+    after_url: str | None = None  # Only a run that has dependencies gets this address.
 
 
 class OwnerJob(Struct, frozen=True):
@@ -41,14 +41,17 @@ class Placement(Struct, frozen=True):
     attempt: AttemptId
     shard: str
     parent: Parent | None = None
-    owner: OwnerJob | None = None  # The parent's Job, if that is live on the same shard.
-    retry_budget: RetryBudget | None = None  # None gives it all that its template allows.
+    owner: OwnerJob | None = None  # This is the parent's Job, if that is live on the same shard.
+    retry_budget: RetryBudget | None = None  # None gives the attempt all that its template allows.
     constraints: PlacementConstraints = PlacementConstraints()
     assigned_at: float | None = None
 
 
 def render_job(configuration: Configuration, placement: Placement, access: Access) -> Manifest:
-    """The Job has no time-to-live: it must stay until its outcome is stored, however long that takes."""
+    """Render the Job.
+
+    It has no time-to-live, because it must stay until its outcome is stored, however long that takes.
+    """
     environment = configuration.spec.runtime_environment
     labels = job_labels(placement.installation, configuration.algorithm, placement.attempt)
     qos = None if placement.constraints.has_fallen_back else qos_of(configuration.spec.dispatch)
@@ -89,12 +92,13 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         envFrom=spec.runtime_environment.mapped_environment_variables,
         resources=_filled(**resources_of(spec, has_fallen_back=constraints.has_fallen_back)),
         volumeMounts=[mount for mount, _ in mounts],
-        # Puts a failure's last lines into the pod's status, which we see even if the pod then goes at once.
+        # This puts a failure's last lines into the pod's status, which we see even if the pod then goes at
+        # once.
         terminationMessagePolicy="FallbackToLogsOnError",
     )
     return _filled(
         restartPolicy="Never",
-        # A Service named `nexus` would otherwise inject NEXUS_PORT and its kin.
+        # A Service named `nexus` would otherwise inject NEXUS_PORT and similar variables.
         enableServiceLinks=False,
         serviceAccountName=spec.container.service_account_name,
         containers=[container],
@@ -106,7 +110,10 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
 
 
 def _kept_to(nodes: Sequence[str], affinity: Manifest | None) -> Manifest | None:
-    """Terms are alternatives, and a requirement on a field takes just one name."""
+    """Restrict the affinity to these nodes.
+
+    Terms are alternatives, and a requirement on a field takes just one name.
+    """
     if not nodes:
         return affinity
     of_nodes = (affinity or {}).get("nodeAffinity") or {}
@@ -133,13 +140,20 @@ def _fill_placeholder(argument: str, run_id: str, payload_url: str) -> str:
 
 
 def _environment(spec: TemplateSpec, ours: list[Manifest]) -> list[Manifest]:
-    """Ours come first, since `$(NAME)` sees only earlier variables. A later namesake would replace one."""
+    """Return the container's variables.
+
+    Ours come first, since `$(NAME)` sees only earlier variables. A template's variable of the same name is
+    dropped, since it would replace ours.
+    """
     taken = {variable["name"] for variable in ours}
     return [*ours, *(each for each in _own_variables(spec) if each.get("name") not in taken)]
 
 
 def _own_variables(spec: TemplateSpec) -> list[Manifest]:
-    """Python would otherwise hold back what it prints, and lose it when the process is killed."""
+    """Return the template's variables, with PYTHONUNBUFFERED.
+
+    Python would otherwise hold back what it prints, and lose it when the process is killed.
+    """
     own = spec.runtime_environment.environment_variables
     is_set = any(variable.get("name") == "PYTHONUNBUFFERED" for variable in own)
     return own if is_set else [*own, {"name": "PYTHONUNBUFFERED", "value": "1"}]
@@ -162,7 +176,7 @@ def _variables(configuration: Configuration, placement: Placement, access: Acces
         NEXUS__CLIENT__RECEIVER=access.receiver_url,
         NEXUS__CLIENT__SCHEDULER=access.server_url,
         NEXUS__CLIENT__SCHEDULER_ACCESS_TOKEN=access.token,
-        # Older versions of the SDK read these, and send a token to neither.
+        # Older versions of the SDK read these addresses, and send a token to neither.
         NEXUS__RECEIVER_URL=access.receiver_url,
         NEXUS__SCHEDULER_URL=access.receiver_url,
     )
@@ -170,7 +184,7 @@ def _variables(configuration: Configuration, placement: Placement, access: Acces
 
 
 def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
-    """Each mount, with the source of its volume."""
+    """Yield each mount, with the source of its volume."""
     if spec.datadog_integration_settings.mount_datadog_socket:
         socket = {"name": "dsdsocket", "mountPath": "/var/run/datadog"}
         yield socket, {"hostPath": {"path": "/var/run/datadog/"}}
@@ -188,16 +202,17 @@ def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
 
 def _failure_rules(spec: TemplateSpec, container: str) -> Iterator[Manifest]:
     behaviour = spec.error_handling_behaviour
-    # Kubernetes would retry a pod that ran out of memory at the same size. Its rules can match only the code.
+    # Kubernetes would retry a pod that ran out of memory at the same size. Its rules can match only the exit
+    # code.
     left_to_us = [KILLED] if next_size(spec) else []
     yield {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     for action, codes in (
         ("FailJob", [*behaviour.fatal_exit_codes, *left_to_us]),
         ("Ignore", behaviour.transient_exit_codes),
     ):
-        # Kubernetes wants them sorted, without duplicates or 0.
+        # Kubernetes wants the codes sorted, without duplicates or 0.
         if values := sorted(set(codes) - {0}):
-            # Without the name, the code with which a sidecar is stopped would match too.
+            # Without the container's name, the code with which a sidecar is stopped would match too.
             on_codes = {"containerName": container, "operator": "In", "values": values}
             yield {"action": action, "onExitCodes": on_codes}
 

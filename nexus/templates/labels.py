@@ -11,9 +11,9 @@ INSTALLATION = "nexus.runs/installation"
 RUN_ID = "nexus.runs/run-id"
 ATTEMPT = "nexus.runs/attempt"
 ASSIGNED_AT = "nexus.runs/assigned-at"
-FINISHED = "nexus.runs/finished"  # Set on the Job once its run has ended by a report.
+FINISHED = "nexus.runs/finished"  # This is set on the Job once its run has ended by a report.
 ALGORITHM = f"{API_GROUP}/algorithm-template-name"
-ANY_RUN = f"{API_GROUP}/nexus-component=algorithm-run"  # Selects upstream's Jobs too.
+ANY_RUN = f"{API_GROUP}/nexus-component=algorithm-run"  # This selects upstream's Jobs too.
 
 _MAX_LABEL_VALUE = 63
 
@@ -30,7 +30,7 @@ def job_labels(installation: str, algorithm: str, attempt: AttemptId) -> dict[st
 
 
 def attempt_of(labels: Mapping[str, str], installation: str) -> AttemptId | None:
-    """None for a stranger's Job."""
+    """Return the attempt to which a Job belongs, or None if the Job is not this installation's."""
     if labels.get(INSTALLATION) == installation and RUN_ID in labels and labels.get(ATTEMPT, "").isdecimal():
         return AttemptId(labels[RUN_ID], int(labels[ATTEMPT]))
     return None
@@ -49,7 +49,7 @@ def is_outdated(found: str | None, wanted: str | None) -> bool:
 
 
 def _fit(name: str) -> str:
-    """A template's name may be longer than a label; the digest keeps shortened names apart."""
+    """Shorten a template's name to fit a label. The digest keeps shortened names apart."""
     if len(name) <= _MAX_LABEL_VALUE:
         return name
     digest = hashlib.blake2b(name.encode(), digest_size=5).hexdigest()

@@ -11,12 +11,15 @@ MEBIBYTE = 1 << 20
 
 
 def limit_of(spec: TemplateSpec) -> int:
-    """In bytes; 0 if it has none."""
+    """Return the template's memory limit in bytes, or 0 if it has none."""
     return int(parse_quantity(declared_limits(spec.compute_resources).get("memory", "0")))
 
 
 def capped(spec: TemplateSpec, wanted: float) -> int | None:
-    """As near to `wanted` as the template allows, or None if that is no more than it has."""
+    """Return the size nearest to `wanted` that the template allows.
+
+    Return None if that is no more than the current limit.
+    """
     growth = spec.dispatch.memory_growth
     size = min(math.ceil(wanted / MEBIBYTE) * MEBIBYTE, int(parse_quantity(growth.max))) if growth else 0
     return size if size > limit_of(spec) > 0 else None
@@ -28,7 +31,7 @@ def next_size(spec: TemplateSpec) -> int | None:
 
 
 def resized(configuration: Configuration, size: int) -> Configuration:
-    """The request keeps its share of the limit."""
+    """Return the configuration with a new memory limit. The request keeps its share of the limit."""
     resources = configuration.spec.compute_resources
     limits, requests = declared_limits(resources), declared_requests(resources)
     if "memory" in requests:
@@ -44,7 +47,10 @@ def resized(configuration: Configuration, size: int) -> Configuration:
 
 
 def takes_recommendations(configuration: Configuration) -> bool:
-    """A run whose request has set its memory neither takes from other runs nor speaks for them."""
+    """Return whether the run uses and updates the template's memory recommendation.
+
+    A run whose request overrides memory does neither.
+    """
     given = (configuration.overrides or {}).get("computeResources", {})
     is_set = "memoryLimit" in given or any("memory" in given.get(side, ()) for side in ("limits", "requests"))
     return configuration.spec.dispatch.memory_growth is not None and not is_set

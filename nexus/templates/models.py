@@ -74,7 +74,7 @@ class RuntimeEnvironment(Model):
 
     @property
     def claims(self) -> list[str]:
-        """The names of the PersistentVolumeClaims that it mounts."""
+        """Return the names of the PersistentVolumeClaims that are mounted."""
         return sorted(self.storage_mounts.keys() - {"emptyDir"})
 
     def mounts_by_path(self) -> dict[str, KubernetesObject]:
@@ -140,12 +140,18 @@ class TemplateSpec(Model):
 
     @property
     def command_words(self) -> list[str]:
-        """YAML's `command: >` ends with a line break, which is no part of the last word."""
+        """Split the command into words.
+
+        YAML's `command: >` ends with a line break, which is no part of the last word.
+        """
         return self.command.rstrip("\n").split(" ")
 
     @property
     def requires_result(self) -> bool:
-        """Upstream's SDK, which takes a `request-id`, exits with code 0 even if its report fails."""
+        """Return whether exit code 0 needs a reported result.
+
+        Upstream's SDK, which takes a `request-id`, exits with code 0 even if its report fails.
+        """
         if self.dispatch.require_result is not None:
             return self.dispatch.require_result
         return any("request-id" in argument for argument in self.args)

@@ -6,7 +6,7 @@ from typing import Any
 SECRET = "Secret"
 CONFIG_MAP = "ConfigMap"
 
-Needs = Mapping[str, bool]  # By item: whether a pod cannot start without it.
+Needs = Mapping[str, bool]  # For each item, this says whether a pod cannot start without it.
 
 _REFERENCES = {
     "secretKeyRef": SECRET,
@@ -15,7 +15,7 @@ _REFERENCES = {
     "configMapRef": CONFIG_MAP,
 }
 _MOUNTS = {"secretFileMounts": SECRET, "configurationFileMounts": CONFIG_MAP}
-_TOO_LONG = 254  # No object has such a name, so cutting a longer one here changes nothing.
+_TOO_LONG = 254  # No object has a name this long, so cutting a longer one here changes nothing.
 
 
 def item_of(kind: str, name: str) -> str:
@@ -28,7 +28,7 @@ def kind_and_name(item: str) -> tuple[str, str]:
 
 
 def needs_of(spec: Mapping[str, Any]) -> Needs:
-    """Of a spec as it is written, which need not be valid beyond what its CRD demands."""
+    """Return the needs of a spec as it is written, which need not be valid beyond what its CRD demands."""
     needs: dict[str, bool] = {}
     for item, is_required in _mentions(spec.get("runtimeEnvironment") or {}):
         needs[item] = is_required or needs.get(item, False)

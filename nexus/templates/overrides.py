@@ -23,7 +23,10 @@ FIELD = "customConfiguration"
 
 
 class _Partial(Model):
-    """As the v1 protocol has it, an empty value means "keep", and an unknown field is ignored."""
+    """A part of the overrides.
+
+    As in the v1 protocol, an empty value means "keep", and an unknown field is ignored.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
@@ -76,7 +79,10 @@ class Overrides(_Partial):
 
 
 def parse_overrides(document: bytes, *, is_strict: bool = False) -> Overrides:
-    """If `is_strict`, a field that cannot be overridden is refused, and not ignored."""
+    """Parse the overrides.
+
+    With `is_strict`, a field that cannot be overridden is refused, and not ignored.
+    """
     try:
         return Overrides.model_validate_json(document, context=is_strict)
     except ValidationError as error:
@@ -103,7 +109,7 @@ def apply_overrides(template: TemplateSpec, overrides: Overrides) -> TemplateSpe
 
 
 def _check_permitted(template: TemplateSpec, overrides: Overrides) -> None:
-    """Another image would run with the template's Secrets, so its author has to allow that."""
+    """Refuse another image unless the template allows it, since it would get the template's Secrets."""
     for field in ("image", "registry"):
         differs = getattr(overrides.container, field) not in (None, getattr(template.container, field))
         if differs and field not in template.dispatch.allowed_overrides:
@@ -147,7 +153,10 @@ def _resource_changes(template: ComputeResources, overrides: _ComputeResources) 
 def _raised_requests(
     template: ComputeResources, limits: dict[str, str], requests: dict[str, str], overridden: Collection[str]
 ) -> dict[str, str]:
-    """Quotas and placement count requests, so a caller must not keep those small and raise the limits."""
+    """Return the requests that must rise with the limits.
+
+    Quotas and placement count requests, so a caller must not keep those small and raise the limits.
+    """
     raised: dict[str, str] = {}
     limits_before, requests_before = declared_limits(template), declared_requests(template)
     for name in ("cpu", "memory"):
@@ -157,7 +166,8 @@ def _raised_requests(
         if name not in requests or (name not in overridden and limit == limit_before):
             continue
         least = _least_request(template, name, Fraction(limit), requests_before.get(name, "0"))
-        # It is not refused, since upstream's clients send any request, which upstream ignores.
+        # A low request is raised and not refused, since upstream's clients send any request, which upstream
+        # ignores.
         if parse_quantity(requests[name]) < parse_quantity(least):
             raised[name] = least
     return raised

@@ -13,10 +13,12 @@ CLAIM = "PersistentVolumeClaim"
 RESERVED_LABEL = "nexus.runs/reserved"
 WHY_RESERVED = "it belongs to Nexus itself, and no run may use it"
 
-_HELM_RELEASE = item_of(SECRET, "sh.helm.release.")  # It holds the values of a release, passwords included.
-# A template may name these without meaning ours: upstream's manifests name the second.
+# Such a Secret holds the values of a release, passwords included.
+_HELM_RELEASE = item_of(SECRET, "sh.helm.release.")
+# A template may name these accounts without meaning ours. Upstream's manifests name the second.
 _USUAL_ACCOUNTS = ("default", "nexus")
-# By the field of a pod that refers to an object: its kind, and the fields that may hold its name.
+# For each field of a pod that refers to an object, this has the object's kind and the fields that may hold
+# its name.
 _REFERENCES = {
     "secret": (SECRET, ("secretName", "name")),
     "secretRef": (SECRET, ("name",)),
@@ -49,7 +51,10 @@ def items_named_by(job: Manifest) -> set[str]:
 
 
 def without_our_account(job: Manifest, reserved: Collection[str]) -> Manifest:
-    """Where a usual account is Nexus's own, the pod gets no token in place of one with our rights."""
+    """Keep our token from a pod that names a usual account.
+
+    If that account is Nexus's own, the pod gets no token instead of one with our rights.
+    """
     template = job["spec"]["template"]
     account = template["spec"].get("serviceAccountName") or "default"
     if account not in _USUAL_ACCOUNTS or item_of(ACCOUNT, account) not in reserved:

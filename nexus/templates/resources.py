@@ -10,7 +10,7 @@ from nexus.templates.units import parse_quantity
 
 DEFAULT_CPU_SHARE = Decimal("0.1")
 
-# Not with the prefixes of a ResourceQuota, and not `nvidia.com/GPU`: neither is what any pod asks for.
+# This refuses the prefixes of a ResourceQuota, and `nvidia.com/GPU`, because no pod asks for either.
 _RESOURCE = re.compile(
     r"cpu|memory|ephemeral-storage|hugepages-\w+|(?!requests\.|limits\.)[a-z0-9.-]+/(gpu|(?!(?i:gpu)$)[\w.-]+)"
 )
@@ -43,7 +43,10 @@ def container_resources(resources: ComputeResources) -> dict[str, dict[str, str]
 
 
 def share_of_limit(resources: ComputeResources, name: str) -> Fraction:
-    """The request over the limit. Where either is missing, what `declared_requests` would make it."""
+    """Return the request divided by the limit.
+
+    If either is missing, return the share that `declared_requests` would give.
+    """
     limit = parse_quantity(declared_limits(resources).get(name, "0"))
     request = parse_quantity(declared_requests(resources).get(name, str(limit)))
     if limit and request:

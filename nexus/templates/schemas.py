@@ -1,4 +1,4 @@
-"""Holding parameters to their template's JSON Schema."""
+"""Checks parameters against their template's JSON Schema."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -10,7 +10,7 @@ import msgspec
 from nexus.errors import InvalidRequest, TooLarge
 from nexus.templates.fields import Fault
 
-MAX_CHECKED_BYTES = 32 << 20  # A check needs them as objects, which take many times their size.
+MAX_CHECKED_BYTES = 32 << 20  # A check needs the parameters as objects, which take many times their size.
 MAX_FAULTS = 5
 MAX_WORDS = 300
 
@@ -21,7 +21,10 @@ _BOOLEANS = "YAML reads y, yes and on as true, and n, no and off as false"
 
 class ParameterSchema:
     def __init__(self, schema: dict[str, Any]) -> None:
-        """Raises `ValueError` if it is no schema. Nothing is fetched, and patterns run in linear time."""
+        """Raise `ValueError` if the schema is invalid.
+
+        Nothing is fetched, and patterns run in linear time.
+        """
         try:
             self._validator = jsonschema_rs.validator_for(
                 schema, offline=True, validate_formats=True, pattern_options=jsonschema_rs.RegexOptions()
@@ -41,13 +44,13 @@ class ParameterSchema:
             if self._validator.is_valid(parameters):
                 return
             faults = [_fault(error) for error in islice(self._validator.iter_errors(parameters), MAX_FAULTS)]
-        except ValueError as error:  # Such as a number beyond any float.
+        except ValueError as error:  # For example, a number is too large for any float.
             faults = [str(error)]
         raise InvalidRequest(f"The parameters do not fit the schema of {algorithm}: {'; '.join(faults)}.")
 
 
 def misread_words(schema: object, path: str) -> Iterator[Fault]:
-    """Where YAML seems to have made a boolean of a word, as of Norway's `no`.
+    """Find where YAML seems to have made a boolean of a word, such as Norway's `no`.
 
     A cluster holds only the boolean, so this goes by the values and not by how they were written.
     """
@@ -79,7 +82,7 @@ def _wants_text(schema: dict[str, Any]) -> bool:
 
 def _fault(error: jsonschema_rs.ValidationError) -> str:
     words = error.message
-    if len(words) > MAX_WORDS:  # It starts with the value, and ends with what is wrong.
+    if len(words) > MAX_WORDS:  # The message starts with the value, and ends with what is wrong.
         words = f"{words[: MAX_WORDS // 3]} … {words[-MAX_WORDS // 2 :]}"
     return f"`{_path(error.instance_path)}`: {words}" if error.instance_path else words
 

@@ -10,15 +10,16 @@ from nexus.templates.units import parse_quantity
 
 QOS_LABEL = "koordinator.sh/qosClass"
 CLASS_LABEL = "koordinator.sh/priority-class"
-PRIORITIES = {"prod": 9000, "mid": 7000, "batch": 5000, "free": 3000}  # Each has the 999 above it too.
-# What each tier requests in place of `cpu` and `memory`. Reclaimed CPU is a plain number of millicores.
+# Each tier also has the 999 priorities above its own.
+PRIORITIES = {"prod": 9000, "mid": 7000, "batch": 5000, "free": 3000}
+# Each tier requests these in place of `cpu` and `memory`. Reclaimed CPU is a plain number of millicores.
 RESOURCES = {
     "prod": {"cpu": "cpu", "memory": "memory"},
     "mid": {"cpu": "kubernetes.io/mid-cpu", "memory": "kubernetes.io/mid-memory"},
     "batch": {"cpu": "kubernetes.io/batch-cpu", "memory": "kubernetes.io/batch-memory"},
 }
 RECLAIMED = ("mid", "batch")
-# Not in any Job: placement and quotas count pinned CPUs under this name.
+# No Job has this resource. Placement and quotas count pinned CPUs under its name.
 EXCLUSIVE_CPUS = "nexus.runs/exclusive-cpus"
 
 Quantities = dict[str, str]
@@ -41,7 +42,7 @@ def tier_of_pod(labels: Mapping[str, str], priority: int | None) -> str:
 
 
 def resources_of(spec: TemplateSpec, *, has_fallen_back: bool = False) -> dict[str, Quantities]:
-    """The container's `limits` and `requests`."""
+    """Return the container's `limits` and `requests`."""
     stated = container_resources(spec.compute_resources)
     limits, requests, dispatch = stated["limits"], stated["requests"], spec.dispatch
     if dispatch.exclusive_cpus:  # Only a Guaranteed pod is pinned.
@@ -54,7 +55,7 @@ def resources_of(spec: TemplateSpec, *, has_fallen_back: bool = False) -> dict[s
 
 
 def requests_in_effect(spec: TemplateSpec, *, has_fallen_back: bool = False) -> Quantities:
-    """Kubernetes takes a limit without a request to be the request too."""
+    """Return the requests that count. Kubernetes takes a limit without a request to be the request too."""
     stated, pinned = resources_of(spec, has_fallen_back=has_fallen_back), spec.dispatch.exclusive_cpus
     return stated["limits"] | stated["requests"] | ({EXCLUSIVE_CPUS: str(pinned)} if pinned else {})
 

@@ -1,4 +1,4 @@
-"""Kubernetes quantities and Go durations."""
+"""Parses Kubernetes quantities and Go durations."""
 
 import re
 from decimal import Decimal
@@ -21,7 +21,7 @@ _LARGEST_INT64 = 2**63 - 1
 
 def parse_quantity(text: str) -> Decimal:
     match = _QUANTITY.fullmatch(text)
-    # An exponent is itself a suffix, so `1e3Mi` has two.
+    # An exponent is itself a suffix, so `1e3Mi` has two suffixes and is invalid.
     if not match or match[2] not in _MULTIPLES or (match[2] and "e" in match[1].lower()):
         raise ValueError(f"{text[:64]!r} is not a quantity such as 2, 500m or 4Gi")
     value = Decimal(match[1]) * _MULTIPLES[match[2]]
@@ -35,7 +35,7 @@ def is_in_bytes(resource: str) -> bool:
 
 
 def parse_duration(text: str) -> float:
-    """In seconds."""
+    """Return a Go duration in seconds."""
     if not _DURATION.fullmatch(text):
         raise ValueError(f"{text[:64]!r} is not a duration such as 45s, 90m or 1h30m (there are no days)")
     seconds: float = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))

@@ -1,4 +1,4 @@
-"""From an `Authorization` header to a caller."""
+"""Finds the caller to whom an `Authorization` header belongs."""
 
 import asyncio
 import time
@@ -16,7 +16,10 @@ MAX_REMEMBERED = 1000
 
 
 class Authenticator:
-    """Used from one event loop. Requests that bear one token within a second share one check of it."""
+    """Authenticates requests, from one event loop.
+
+    Requests that bear the same token within a second share one check of it.
+    """
 
     def __init__(self, context: Context, provider: Provider | None) -> None:
         self._context = context
@@ -29,7 +32,8 @@ class Authenticator:
             self._checks, self._forget_at = {}, now + api_tokens.TRUST_SECONDS
         if (check := self._checks.get(header)) is None:
             token = _bearer_token(header)
-            if token.startswith(credentials.TOKEN_PREFIX):  # Not shared: it must end with its attempt.
+            # This check is not shared, because the token must stop working when its attempt ends.
+            if token.startswith(credentials.TOKEN_PREFIX):
                 return await asyncio.to_thread(caller_of_attempt_token, self._context, token)
             check = self._checks[header] = asyncio.ensure_future(asyncio.to_thread(self._holder, token))
         return check.result() if check.done() else await asyncio.shield(check)

@@ -1,4 +1,4 @@
-"""Callers who bring a JWT from an OpenID Connect provider."""
+"""Authenticates callers who bring a JWT from an OpenID Connect provider."""
 
 import json
 import math
@@ -18,15 +18,19 @@ from nexus.settings import EVERYONE, Settings, claim_text, is_private_channel
 log = structlog.get_logger()
 
 FETCH_SECONDS = 3
-KEYS_SECONDS = 300  # How long a key that was withdrawn can still work.
-REFETCH_SECONDS = 2  # Anyone can send a token that names an unknown key.
+KEYS_SECONDS = 300  # A key that was withdrawn can still work for this long.
+REFETCH_SECONDS = 2  # Fetches are spaced out, because anyone can send a token that names an unknown key.
 MAX_WAITING = 8
 LEEWAY_SECONDS = 5
 MAX_NAME = 255
 
 
 class Provider:
-    """Not PyJWT's own client, which drops its keys during an outage and lets every request wait on it."""
+    """Checks JWTs against a provider's keys.
+
+    PyJWT's own client is not used, because it drops its keys during an outage and lets every request wait on
+    the provider.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -47,7 +51,7 @@ class Provider:
             claims = jwt.decode(
                 token,
                 key,
-                algorithms=[key.algorithm_name],  # The key's own, whatever the token says.
+                algorithms=[key.algorithm_name],  # The key's own algorithm counts, whatever the token says.
                 issuer=settings.oidc_issuer,
                 audience=None if is_for_client else settings.oidc_audience,
                 leeway=LEEWAY_SECONDS,
@@ -134,7 +138,10 @@ class Provider:
 
 
 def _claim(claims: object, name: str) -> object:
-    """Dots lead into nested claims, and at any level a name may itself hold dots, as an address does."""
+    """Look up a claim.
+
+    Dots lead into nested claims, and at any level a name may itself hold dots, as an address does.
+    """
     if not isinstance(claims, dict):
         return None
     if name in claims:

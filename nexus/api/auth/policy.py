@@ -1,4 +1,4 @@
-"""What each route demands of its caller. One that declares nothing is for operators without limits."""
+"""What each route demands of its caller. A route that declares nothing is for operators without limits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ CALLER_KEY = "nexus.caller"
 
 @dataclass(frozen=True)
 class Policy:
-    """Decorates an endpoint. Which runs the caller may touch is checked when they are looked up."""
+    """Decorates an endpoint with the role that it demands.
+
+    Which runs the caller may touch is checked when they are looked up.
+    """
 
     role: Role | None  # None leaves the route open.
     admits_attempts: bool = False
@@ -57,6 +60,6 @@ def policy_of(endpoint: object) -> Policy:
 
 
 def caller_of(request: Request) -> Caller:
-    """An open route has none."""
+    """Return the request's caller. A request to an open route has none."""
     caller: Caller = request.scope[CALLER_KEY]
     return caller

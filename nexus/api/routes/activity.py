@@ -1,4 +1,4 @@
-"""`/api/v1/activity`."""
+"""The route `/api/v1/activity`."""
 
 from typing import Annotated
 
@@ -27,6 +27,6 @@ class Activity(Struct, rename="camel"):
 def show_activity(
     request: Request, minutes: Annotated[int, Query(ge=10, le=KEPT_SECONDS // 60, multiple_of=10)] = 60
 ) -> Response:
-    """Sixty points of queue depth and throughput, over the runs that the caller may read."""
+    """Returns sixty points of queue depth and throughput, over the runs that the caller may read."""
     start, width, points = recent_activity(services_of(request).context, caller_of(request), minutes)
     return json_response(Activity(timestamp(start), width, points))

@@ -1,4 +1,4 @@
-"""`/api/v1/runs/batch`."""
+"""The route `/api/v1/runs/batch`."""
 
 import asyncio
 from typing import Annotated, Generic, TypeVar
@@ -23,7 +23,7 @@ router = APIRouter(tags=["runs"], responses=PROBLEMS)
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 64 << 20  # One transaction holds it all.
+MAX_BODY_BYTES = 64 << 20  # One transaction stores the whole batch.
 
 
 class BatchRequest(Body, Generic[T], forbid_unknown_fields=True):
@@ -45,7 +45,10 @@ class BatchAccepted(Struct):
 )
 @changes_runs
 async def submit_batch(request: Request) -> Response:
-    """All or nothing. A refusal has `errors`, with the index of each run that is at fault."""
+    """Stores all of the runs, or none.
+
+    A refusal has `errors`, with the index of each run that is at fault.
+    """
     admit(request)
     with Upload(services_of(request).bodies, request, MAX_BODY_BYTES) as upload:
         ids = await asyncio.to_thread(_accept, request, await upload.read())

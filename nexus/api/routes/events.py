@@ -1,4 +1,4 @@
-"""Runs' histories as server-sent events."""
+"""Streams runs' histories as server-sent events."""
 
 import asyncio
 import time
@@ -34,7 +34,10 @@ router = APIRouter(tags=["events"], responses=PROBLEMS, dependencies=[counted_as
 @router.get("/api/v1/events", **streamed(MEDIA_TYPE, parameters=[LAST_EVENT_ID]))
 @reads_setup
 async def follow_runs(request: Request, matching: Matching, duration: Duration = MAX_SECONDS) -> Response:
-    """Each line that is added to the history of a matching run, from now on. `stage` is that of the line."""
+    """Streams each line that is added to the history of a matching run, from now on.
+
+    The filter `stage` applies to the stage of the line.
+    """
     feed, is_wanted = services_of(request).feed, _test_for(matching, caller_of(request))
     start = await feed.checked(position_of(request)) or await feed.head()
 
@@ -49,7 +52,10 @@ async def follow_runs(request: Request, matching: Matching, duration: Duration =
 @router.get(RUNS_PATH + "/{run_id}/events", **streamed(MEDIA_TYPE, parameters=[LAST_EVENT_ID]))
 @reads_runs
 async def follow_run(request: Request, run_id: RunId, duration: Duration = MAX_SECONDS) -> Response:
-    """The run's history from its first line, then an `end` event. 204 if nothing is left after the id."""
+    """Streams the run's history from its first line, and then an `end` event.
+
+    The answer is 204 if nothing is left after the `Last-Event-ID`.
+    """
     services = services_of(request)
     seen = await services.feed.checked(position_of(request)) or START
     await asyncio.to_thread(services.run_to_read, request, run_id)
@@ -64,7 +70,7 @@ async def _frames_of_run(
     services: Services, run_id: str, events: list[Event], seen: Cursor, head: Cursor, duration: float
 ) -> AsyncIterator[bytes]:
     if not _has_ended(events):
-        # One that lies beyond the head may yet be overtaken, so it is left to the feed.
+        # An event beyond the head may still be overtaken by an earlier one, so it is left to the feed.
         yield b"".join(_frame(event) for event in events if seen < event.cursor <= head) + frame(head)
         seen = head
         async for news, cursor in _batches(
@@ -90,7 +96,8 @@ async def _batches(
             cursor, is_wanted, max(0, min(QUIET_SECONDS, deadline - time.monotonic()))
         )
         yield events, cursor
-        if time.monotonic() >= deadline and not (events and not duration):  # With 0, all that there is now.
+        # A duration of 0 asks for all the events that exist now.
+        if time.monotonic() >= deadline and not (events and not duration):
             return
 
 

@@ -1,4 +1,4 @@
-"""`/api/v1/export`: this installation's history and fleet, as the simulator reads them."""
+"""The routes under `/api/v1/export`, which give the history and the fleet as the simulator reads them."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -22,7 +22,10 @@ def export_workload(
     request: Request,
     since: Annotated[datetime | None, Query(description="Leave out runs from before.")] = None,
 ) -> Response:
-    """A row for each attempt, for `nexus simulate replay`. A run that never had a shard has none."""
+    """Returns a CSV row for each attempt, for `nexus simulate replay`.
+
+    A run that never had a shard has none.
+    """
     start = since.replace(tzinfo=since.tzinfo or UTC).timestamp() if since else 0
     chunks = workload_csv(services_of(request).context, start)
     return StreamingResponse(chunks, media_type="text/csv", headers=INERT)
@@ -31,5 +34,5 @@ def export_workload(
 @router.get("/api/v1/export/fleet", **documented(dict[str, Any]))
 @reads_everything
 def export_fleet(request: Request) -> Response:
-    """The shards and queues as they are now, without our runs, for `nexus simulate replay --fleet`."""
+    """Returns the current shards and queues, without Nexus's runs, for `nexus simulate replay --fleet`."""
     return json_response(fleet_document(services_of(request).context))

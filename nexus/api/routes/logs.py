@@ -1,4 +1,4 @@
-"""A run's output: what it has written so far, or all of it as it comes."""
+"""The route that returns a run's output so far, or streams it as it comes."""
 
 import asyncio
 import time
@@ -45,9 +45,10 @@ def get_logs(
     follow: Annotated[bool, Query(description="Stream events, each a JSON string, then `end`.")] = False,
     duration: Duration = MAX_SECONDS,
 ) -> Response:
-    """What the run has written so far, over all its attempts. A line `[nexus: …]` marks each gap.
+    """Returns what the run has written so far, over all its attempts. A line `[nexus: …]` marks each gap.
 
-    404 if it never got a shard. With `follow`, the output streams until the run's process has ended.
+    The answer is 404 if the run never got a shard. With `follow`, the output streams until the run's process
+    has ended.
     """
     services = services_of(request)
     run = services.run_to_read(request, run_id)
@@ -68,7 +69,7 @@ async def _text_so_far(follower: Follower) -> AsyncIterator[str]:
     while not follower.is_done:
         try:
             pieces = await asyncio.to_thread(follower.read)
-        except NexusError as error:  # It is too late for a status.
+        except NexusError as error:  # The response has begun, so it is too late for an error status.
             yield "\n" + notice(f"The rest of the log could not be served. {error}")
             return
         for _, text in pieces:

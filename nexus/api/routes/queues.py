@@ -1,4 +1,4 @@
-"""`/api/v1/queues`."""
+"""The routes under `/api/v1/queues`."""
 
 from typing import Annotated, Literal
 
@@ -43,10 +43,11 @@ class Queues(Struct):
 @router.get(QUEUES_PATH, **documented(Queues))
 @reads_setup
 def list_queues(request: Request) -> Response:
-    """Each queue's state, use and limits, and what is wrong with any queue's manifest.
+    """Lists each queue's state, use and limits, and what is wrong with any queue's manifest.
 
-    A `state` is `open`, `paused` or `retired`. `held` counts the runs that are kept out of it by a
-    dependency, a time or their sweep. Counts and use cover only the runs that the caller may read.
+    A `state` is `open`, `paused` or `retired`. `held` counts the runs that are kept out of the queue by a
+    dependency, a start time or their sweep's limit. Counts and use cover only the runs that the caller may
+    read.
     """
     services, caller = services_of(request), caller_of(request)
     visible = list(map(_summary, visible_queues(services.context, caller)))
@@ -57,7 +58,7 @@ def list_queues(request: Request) -> Response:
 @router.post(QUEUES_PATH + "/{name}/pause", **documented(QueueSummary))
 @operates_fleet
 def pause_queue(request: Request, name: str) -> Response:
-    """It goes on accepting runs, and starts none. Those that have a shard are left alone."""
+    """Pauses a queue. It still accepts runs, but starts none. Runs that have a shard are left alone."""
     status = set_paused(services_of(request).context, caller_of(request), name, is_paused=True)
     return json_response(_summary(status))
 
@@ -65,7 +66,7 @@ def pause_queue(request: Request, name: str) -> Response:
 @router.post(QUEUES_PATH + "/{name}/resume", **documented(QueueSummary))
 @operates_fleet
 def resume_queue(request: Request, name: str) -> Response:
-    """Ends a pause."""
+    """Lets a paused queue start runs again."""
     status = set_paused(services_of(request).context, caller_of(request), name, is_paused=False)
     return json_response(_summary(status))
 

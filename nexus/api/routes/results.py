@@ -1,4 +1,4 @@
-"""`/api/v1/results`."""
+"""The route `/api/v1/results`."""
 
 import csv
 import io
@@ -43,14 +43,17 @@ _ORDER = ("row", "id", "stage", "parameters", "payloadUri", "result", "resultUri
 def export_results(
     request: Request, matching: Matching, format: Literal["jsonl", "csv", "xlsx"] = "jsonl"
 ) -> Response:
-    """Of a sweep by row, or of a tag or a parent by arrival. A run that has been retried is left out."""
+    """Exports the results of a sweep in row order, or of a tag or a parent in order of arrival.
+
+    A run that has been retried is left out.
+    """
     if matching.sweep_id:
         sweep_to_read(services_of(request).context, caller_of(request), matching.sweep_id)
     elif not (matching.tag or matching.parent_id):
         raise InvalidRequest("Give a `sweep`, a `tag` or a `parent` whose results to export.")
     found = records(services_of(request).context, matching, caller_of(request))
     chunks = _in_chunks({"jsonl": _as_json_lines, "csv": _as_csv, "xlsx": _as_xlsx}[format](found))
-    # The first is made now, while a failure can still become an error status.
+    # The first chunk is made now, while a failure can still become an error status.
     return StreamingResponse(chain([next(chunks)], chunks), media_type=MEDIA_TYPES[format], headers=INERT)
 
 
@@ -76,7 +79,7 @@ def _as_xlsx(found: Iterable[Record]) -> Iterator[bytes]:
 def _table(
     found: Iterable[Record], max_rows: int | None = None
 ) -> Iterator[tuple[list[str], Iterator[list[str | None]]]]:
-    """The header, and rows of JSON. The rows wait on disk until all columns are known."""
+    """Yield the header, and the rows as JSON cells. The rows wait on disk until all columns are known."""
     columns = dict.fromkeys(("id", "stage", "error"))
     with TemporaryFile() as rows:
         for count, record in enumerate(found):

@@ -1,4 +1,4 @@
-"""`/api/v1/runs`."""
+"""The routes under `/api/v1/runs` that submit, list, read and change single runs."""
 
 import asyncio
 from typing import Annotated
@@ -32,7 +32,7 @@ Wait = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="The most s
 @router.post(RUNS_PATH, **documented(Accepted, 202, body=RunRequest, parameters=[IDEMPOTENCY_KEY]))
 @changes_runs
 async def submit_run(request: Request) -> Response:
-    """Answers once the run is stored durably."""
+    """Submits a run, and answers once the run is stored durably."""
     run_id = await accept(request, RunRequest, RunRequest.as_submission)
     response = json_response(Accepted(run_id), 202)
     response.raw_headers.append(
@@ -49,7 +49,7 @@ def list_runs(
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
     cursor: Cursor = None,
 ) -> Response:
-    """Newest first. Pass `nextCursor` as `cursor` for the next page.
+    """Lists runs, newest first. Pass `nextCursor` as `cursor` for the next page.
 
     `stage` may be repeated, and `latest=true` leaves out runs that have been retried.
     """
@@ -61,7 +61,10 @@ def list_runs(
 @router.get(RUNS_PATH + "/{run_id}", **documented(RunDetail))
 @reads_runs
 async def get_run(request: Request, run_id: RunId, wait: Wait = 0) -> Response:
-    """The run with its attempts and history. With `wait`, as soon as it is finished or the time is up."""
+    """Returns the run with its attempts and history.
+
+    With `wait`, the answer comes as soon as the run has finished or the time is up.
+    """
     services = services_of(request)
     if wait:
         with services.waiters.expecting(run_id) as finished:
@@ -73,7 +76,7 @@ async def get_run(request: Request, run_id: RunId, wait: Wait = 0) -> Response:
 @router.post(RUNS_PATH + "/{run_id}/cancel", **documented(RunDetail, body=CancelRequest, body_required=False))
 @changes_runs
 async def cancel_run(request: Request, run_id: RunId) -> Response:
-    """Returns the run as it then stands. One that had finished keeps its stage."""
+    """Cancels the run, and returns it as it then stands. A run that had already finished keeps its stage."""
     services = services_of(request)
     body = await services.bodies.decode(request, CancelRequest, when_empty=b"{}")
     caller, propagation = caller_of(request).title, body.propagation
@@ -86,7 +89,7 @@ async def cancel_run(request: Request, run_id: RunId) -> Response:
 @router.get(RUNS_PATH + "/{run_id}/why", **documented(Why))
 @reads_runs
 def explain_run(request: Request, run_id: RunId) -> Response:
-    """What a waiting run waits for, or how a placed one came by its shard."""
+    """Says what a waiting run waits for, or why a placed run got its shard."""
     services = services_of(request)
     run = services.run_to_read(request, run_id)
     return json_response(why_of(run, services.explainer.why(run, caller_of(request))))
@@ -95,7 +98,7 @@ def explain_run(request: Request, run_id: RunId) -> Response:
 @router.post(RUNS_PATH + "/{run_id}/priority", **documented(RunDetail, body=PriorityChange))
 @changes_runs
 async def reprioritise_run(request: Request, run_id: RunId) -> Response:
-    """409 unless the run still waits in its queue."""
+    """Changes the run's priority. The answer is 409 unless the run still waits in its queue."""
     services = services_of(request)
     body = await services.bodies.decode(request, PriorityChange)
     await asyncio.to_thread(services.run_to_change, request, run_id)
@@ -106,9 +109,10 @@ async def reprioritise_run(request: Request, run_id: RunId) -> Response:
 @router.get(RUNS_PATH + "/{run_id}/result", **documented(bytes))
 @reads_runs
 def get_result(request: Request, run_id: RunId) -> Response:
-    """The stored result. 204 if there is none, and 409 unless the run is `COMPLETED`.
+    """Returns the stored result. The answer is 204 if there is none, and 409 unless the run is `COMPLETED`.
 
-    If the algorithm reported an HTTP address, 303 to that; if another address, 404 naming it.
+    If the algorithm reported an HTTP address, the answer is a 303 to it. If it reported another kind of
+    address, the answer is a 404 that names it.
     """
     services = services_of(request)
     run = services.run_to_read(request, run_id)

@@ -1,4 +1,4 @@
-"""Cancelling, retrying, releasing, deleting and awaiting many runs at once."""
+"""The routes that cancel, retry, release, delete and await many runs at once."""
 
 import asyncio
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ router = APIRouter(tags=["runs"], responses=PROBLEMS)
 
 
 class Selection(Body, forbid_unknown_fields=True):
-    """Either `ids`, or any of the filters, which must all hold."""
+    """Selects runs either by `ids`, or by any of the filters. A run must match every filter that is given."""
 
     ids: Annotated[list[Id], Meta(max_length=selections.PAGE)] = []
     sweep: Id | None = None
@@ -65,7 +65,10 @@ class Awaited(Body, forbid_unknown_fields=True):
 @router.post(f"{RUNS_PATH}/cancel", **documented(Handled, body=CancelSelection))
 @changes_runs
 async def cancel_runs(request: Request) -> Response:
-    """Up to 1,000 in one commit. The newest go first, so that no run starts in a slot which this frees."""
+    """Cancels up to 1,000 runs in one commit.
+
+    The newest are cancelled first, so that no selected run starts in a slot which the cancellation frees.
+    """
     body = await services_of(request).bodies.decode(request, CancelSelection)
     context, caller = services_of(request).context, caller_of(request)
     selected = _selected(body.runs)
@@ -80,7 +83,10 @@ async def cancel_runs(request: Request) -> Response:
 @router.post(f"{RUNS_PATH}/retry", **documented(Handled, body=PlainSelection))
 @changes_runs
 async def retry_runs(request: Request) -> Response:
-    """Up to 1,000, oldest first. A filter without `stages` takes those that failed or were cancelled."""
+    """Retries up to 1,000 runs, oldest first.
+
+    A filter without `stages` selects the runs that failed or were cancelled.
+    """
     services, caller = services_of(request), admit(request)
     selected = _selected((await services.bodies.decode(request, PlainSelection)).runs)
     page = await asyncio.to_thread(selections.retry, services.context, services.intake, caller, selected)
@@ -91,7 +97,7 @@ async def retry_runs(request: Request) -> Response:
 @router.post(f"{RUNS_PATH}/release", **documented(Handled, body=PlainSelection))
 @releases_runs
 async def release_runs(request: Request) -> Response:
-    """Lets up to 1,000 runs go on that are held since a restore."""
+    """Releases up to 1,000 runs that have been held since the database was restored."""
     body = await services_of(request).bodies.decode(request, PlainSelection)
     context, caller = services_of(request).context, caller_of(request)
     return _handled(await asyncio.to_thread(selections.release, context, caller, _selected(body.runs)))
@@ -100,7 +106,7 @@ async def release_runs(request: Request) -> Response:
 @router.post(f"{RUNS_PATH}/delete", **documented(Handled, body=PlainSelection))
 @deletes_runs
 async def delete_finished_runs(request: Request) -> Response:
-    """Deletes up to 1,000 finished runs for good, newest first. One that another run needs is refused."""
+    """Deletes up to 1,000 finished runs for good, newest first. A run that another run needs is refused."""
     body = await services_of(request).bodies.decode(request, PlainSelection)
     context, caller = services_of(request).context, caller_of(request)
     return _handled(await asyncio.to_thread(selections.delete, context, caller, _selected(body.runs)))
@@ -109,7 +115,10 @@ async def delete_finished_runs(request: Request) -> Response:
 @router.post(RUNS_PATH + "/{run_id}/retry", **documented(Accepted, 202))
 @changes_runs
 async def retry_run(request: Request, run_id: RunId) -> Response:
-    """A new run with the same request. Asking again gives the same one. 409 unless it has finished."""
+    """Submits a new run with the same request. Asking again gives the same new run.
+
+    The answer is 409 unless the run has finished.
+    """
     services, caller = services_of(request), admit(request)
     run = await asyncio.to_thread(services.run_to_change, request, run_id)
     answer = (await asyncio.to_thread(retry, services.context, services.intake, caller, [run]))[run_id]
@@ -121,7 +130,10 @@ async def retry_run(request: Request, run_id: RunId) -> Response:
 @router.post(f"{RUNS_PATH}/finished", **documented(list[RunSummary], body=Awaited))
 @reads_runs
 async def await_any(request: Request, wait: Wait = 0) -> Response:
-    """Up to 1,000 of these runs that have finished. With `wait`, as soon as one has."""
+    """Returns those of the given runs that have finished, up to 1,000.
+
+    With `wait`, the answer comes as soon as one of them has finished.
+    """
     services = services_of(request)
     body = await services.bodies.decode(request, Awaited)
     ids = await asyncio.to_thread(full_run_ids, services.context, caller_of(request), body.ids)

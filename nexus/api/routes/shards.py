@@ -1,4 +1,4 @@
-"""`/api/v1/shards`."""
+"""The routes under `/api/v1/shards`."""
 
 import asyncio
 from collections import Counter
@@ -73,11 +73,11 @@ class Shards(Struct, rename="camel"):
 @router.get(SHARDS_PATH, **documented(Shards))
 @reads_setup
 def list_shards(request: Request) -> Response:
-    """Each shard's state, runs and capacity, and what is wrong with the placement file or its plugins.
+    """Lists each shard's state, runs and capacity, and what is wrong with the placement file or its plugins.
 
-    A `state` is `ready`, `unreachable`, `refusing`, `cordoned`, `draining`, `removing` or `removed`.
-    For a caller with limits, `starting`, `running` and `requested` cover the runs that it may read, and
-    `tiers` is empty.
+    A `state` is `ready`, `unreachable`, `refusing`, `cordoned`, `draining`, `removing` or `removed`. For a
+    caller who is limited to certain algorithms or queues, `starting`, `running` and `requested` cover only
+    the runs that it may read, and `tiers` is empty.
     """
     context, caller = services_of(request).context, caller_of(request)
     problems = context.placement.problems if caller.holds_everywhere(Role.VIEWER) else []
@@ -89,7 +89,7 @@ def list_shards(request: Request) -> Response:
 )
 @operates_fleet
 async def cordon_shard(request: Request, name: str) -> Response:
-    """It gets no more runs. Those that it has stay."""
+    """Sends the shard no more runs. The runs that it already has stay there."""
     return await _close(request, name, is_draining=False)
 
 
@@ -98,23 +98,24 @@ async def cordon_shard(request: Request, name: str) -> Response:
 )
 @operates_fleet
 async def drain_shard(request: Request, name: str) -> Response:
-    """It gets no more runs, and those that have not started there leave it. The others run to their end."""
+    """Cordons the shard, and takes back its runs that have not started. The others run to their end."""
     return await _close(request, name, is_draining=True)
 
 
 @router.post(SHARDS_PATH + "/{name}/uncordon", **documented(ShardSummary))
 @operates_fleet
 def uncordon_shard(request: Request, name: str) -> Response:
-    """Ends a cordon, a drain or a removal."""
+    """Lets the shard take runs again, after a cordon, a drain or a removal."""
     return _set_cordon(request, name, None)
 
 
 @router.post(SHARDS_PATH + "/{name}/remove", **documented(ShardSummary))
 @operates_fleet
 def remove_shard(request: Request, name: str) -> Response:
-    """It gets no more runs, and our copies of Secrets and the like are deleted from it.
+    """Sends the shard no more runs, and deletes the Secrets and other objects that Nexus copied to it.
 
-    409 while it has runs. Once its `state` is `removed`, its kubeconfig can go.
+    The answer is 409 while the shard has runs. Once its `state` is `removed`, its kubeconfig can be taken
+    out.
     """
     return json_response(_summary(shards.remove(services_of(request).context, caller_of(request), name)))
 
@@ -122,9 +123,9 @@ def remove_shard(request: Request, name: str) -> Response:
 @router.post(SHARDS_PATH + "/{name}/rebind", **documented(ShardSummary))
 @operates_fleet
 def rebind_shard(request: Request, name: str) -> Response:
-    """Accepts the other cluster to which its kubeconfig now leads. Runs whose Jobs are not there fail.
+    """Binds the shard to the other cluster that its kubeconfig now leads to.
 
-    409 unless it has `needsRebind`.
+    Runs whose Jobs are not in that cluster fail. The answer is 409 unless the shard has `needsRebind`.
     """
     return json_response(_summary(shards.rebind(services_of(request).context, caller_of(request), name)))
 

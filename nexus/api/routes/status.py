@@ -1,4 +1,4 @@
-"""What the server has loaded, and whether it can work."""
+"""The routes that say what the server has loaded, and whether it can work."""
 
 from typing import Annotated, Any
 
@@ -57,7 +57,7 @@ class WebhookPrefix(Struct):
 @router.get("/livez", **documented(Health))
 @open_to_all
 async def is_alive(request: Request) -> Response:
-    """503 if one of the process's duties has been stuck for 2 minutes, which a restart would mend."""
+    """Answers 503 if a controller has been stuck for 2 minutes, which a restart would mend."""
     if stalled := services_of(request).health().stalled:
         raise Unavailable(f"Stuck for minutes: {', '.join(stalled)}.")
     return json_response(Health("ok"))
@@ -66,7 +66,7 @@ async def is_alive(request: Request) -> Response:
 @router.get("/healthz", **documented(Health))
 @open_to_all
 async def is_healthy(request: Request) -> Response:
-    """503 as for `/livez`, and also if a duty has kept failing for 15 s although no service is down."""
+    """Answers 503 as `/livez` does, or if a controller has kept failing for 15 s with no service down."""
     health = services_of(request).health()
     if faulty := health.stalled + health.broken:
         raise Unavailable(f"Stuck or failing: {', '.join(faulty)}. The log has the details.")
@@ -76,9 +76,11 @@ async def is_healthy(request: Request) -> Response:
 @router.get("/readyz", **documented(Health))
 @open_to_all
 def is_ready(request: Request) -> Response:
-    """503, with the cause, unless the database takes writes, templates are loaded and disks have room.
+    """Answers 503, with the cause, unless the database takes writes, templates are loaded and disks have
+    room.
 
-    Shards on which nothing can be launched are counted. The server is still ready, since it can accept runs.
+    The answer counts the shards on which nothing can be launched. The server is ready even then, since it can
+    accept runs.
     """
     services = services_of(request)
     health = services.health()
@@ -94,7 +96,7 @@ def is_ready(request: Request) -> Response:
 @router.get("/api/v1/templates", **documented(Templates))
 @reads_setup
 def list_templates(request: Request) -> Response:
-    """The templates that can run, and what is wrong with any other manifest.
+    """Lists the templates that can run, and what is wrong with any other manifest.
 
     The values of variables are `[redacted]`, except for operators.
     """
@@ -112,7 +114,7 @@ def list_templates(request: Request) -> Response:
 @router.get("/api/v1/templates/{template}", **documented(Template))
 @reads_runs
 def get_template(request: Request, template: str) -> Response:
-    """One template. An attempt's token is shown only the parameters' schema."""
+    """Returns one template. An attempt's token is shown only the parameters' schema."""
     snapshot, caller = services_of(request).catalog.snapshot, caller_of(request)
     if not caller.holds(Role.VIEWER, template):
         raise Forbidden(f"{caller} may not see the template {template[:253]}.")
@@ -130,7 +132,7 @@ def get_template(request: Request, template: str) -> Response:
 @router.get("/api/v1/me", **documented(Identity))
 @reads_setup
 def show_caller(request: Request) -> Response:
-    """The caller's name and roles."""
+    """Returns the caller's name and roles."""
     caller = caller_of(request)
     return json_response(Identity(caller.name, caller.grants))
 
@@ -138,7 +140,7 @@ def show_caller(request: Request) -> Response:
 @router.get("/api/v1/webhooks", **documented(list[WebhookPrefix]))
 @operates_fleet
 def list_webhook_prefixes(request: Request) -> Response:
-    """Where webhooks may go, each with the secret that its receiver needs to check them."""
+    """Lists the prefixes to which webhooks may go, each with the secret for checking their signatures."""
     context = services_of(request).context
     listed = [
         WebhookPrefix(each, context.credentials.webhook_secret(each)) for each in context.webhook_prefixes
@@ -151,5 +153,5 @@ def list_webhook_prefixes(request: Request) -> Response:
 @router.get("/metrics", **text())
 @reads_everything
 def export_metrics(request: Request) -> Response:
-    """In Prometheus' text format."""
+    """Returns the metrics in Prometheus' text format."""
     return Response(generate_latest(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

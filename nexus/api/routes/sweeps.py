@@ -1,4 +1,4 @@
-"""`/api/v1/sweeps`."""
+"""The routes under `/api/v1/sweeps`."""
 
 import asyncio
 from typing import Annotated
@@ -69,7 +69,10 @@ class SweepPage(Struct, rename="camel"):
 @router.post(SWEEPS_PATH, **documented(SweepSummary, body=SweepRequest))
 @changes_runs
 async def start_sweep(request: Request) -> Response:
-    """Starts or resumes a sweep, whose rows then go to `runs/batch`. A `maxParallel` replaces its own."""
+    """Starts or resumes a sweep. Its rows are then submitted to `runs/batch`.
+
+    If `maxParallel` is given, it replaces the limit of a resumed sweep.
+    """
     services, caller = services_of(request), caller_of(request)
     body = await services.bodies.decode(request, SweepRequest)
     require_right(caller, body.algorithm, None)
@@ -95,7 +98,7 @@ async def start_sweep(request: Request) -> Response:
 def list_sweeps(
     request: Request, limit: Annotated[int, Query(ge=1, le=100)] = 20, cursor: Cursor = None
 ) -> Response:
-    """Newest first."""
+    """Lists sweeps, newest first."""
     found, next_cursor = sweeps.page_of_sweeps(
         services_of(request).context, caller_of(request), limit, cursor
     )
@@ -112,9 +115,10 @@ async def get_sweep(
         int | None, Query(description="With `wait`: wait while this many have finished.")
     ] = None,
 ) -> Response:
-    """With `wait`, as soon as more of its rows have finished than now, or than `finished`.
+    """Returns a sweep's progress. `last` names the sweep that you last started or resumed.
 
-    `last` names the sweep that you last started or resumed.
+    With `wait`, the answer comes as soon as more rows have finished than now or, if it is given, than
+    `finished`.
     """
     feed = services_of(request).feed
     found = await asyncio.to_thread(sweeps.named, services_of(request).context, caller_of(request), sweep)
@@ -129,7 +133,7 @@ async def get_sweep(
 @router.get(SWEEPS_PATH + "/{sweep}/failures", **documented(list[sweeps.FailureGroup]))
 @reads_runs
 def group_failures(request: Request, sweep: str) -> Response:
-    """Its first 10,000 failed rows, in up to 50 groups by cause, the commonest first."""
+    """Groups the sweep's first 10,000 failed rows by cause, into at most 50 groups with the largest first."""
     context, caller = services_of(request).context, caller_of(request)
     return json_response(sweeps.failure_groups(context, caller, sweeps.named(context, caller, sweep)))
 

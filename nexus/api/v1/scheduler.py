@@ -46,7 +46,7 @@ _SUBMIT_PARAMETERS = [
 @router.post(SUBMIT_PATH, **documented(V1Accepted, 202, body=V1RunRequest, parameters=_SUBMIT_PARAMETERS))
 @changes_runs
 async def create_run(request: Request) -> Response:
-    """Answers once the run is stored durably."""
+    """Submits a run, and answers once the run is stored durably."""
     algorithm = request.path_params["algorithm"]
     dry_run = b"dryRun=true" in request.scope["query_string"].split(b"&")
     run_id = await accept(request, V1RunRequest, lambda body: body.as_submission(algorithm, dry_run))
@@ -56,7 +56,7 @@ async def create_run(request: Request) -> Response:
 @router.get("/algorithm/v1/results/tags/{tag:any_text}", **documented(list[V1Result]))
 @reads_runs
 def get_tagged_results(request: Request, tag: str) -> Response:
-    """The status and result address of each run that has the tag."""
+    """Returns the status and result address of each run that has the tag."""
     context = services_of(request).context
     found = runs_with_tag(context, caller_of(request), tag)
     return json_response([views.result_of(context, run, named=True) for run in found])
@@ -65,7 +65,7 @@ def get_tagged_results(request: Request, tag: str) -> Response:
 @router.get(f"/algorithm/v1/results/{RUN}", **documented(V1Result))
 @reads_runs
 def get_run_result(request: Request, algorithm: str, request_id: str) -> Response:
-    """A run's status and result address."""
+    """Returns a run's status and result address."""
     services = services_of(request)
     return json_response(
         views.result_of(services.context, services.run_to_read(request, request_id, algorithm))
@@ -75,7 +75,10 @@ def get_run_result(request: Request, algorithm: str, request_id: str) -> Respons
 @router.get(f"/algorithm/v1/metadata/{RUN}", **documented(V1Checkpoint))
 @reads_runs
 def get_run_metadata(request: Request, algorithm: str, request_id: str) -> Response:
-    """A run's whole record. An unknown run gives 400, because a 404 aborts the v1 client's process."""
+    """Returns a run's whole record.
+
+    An unknown run gives 400, because a 404 aborts the v1 client's process.
+    """
     services = services_of(request)
     try:
         run = services.run_to_read(request, request_id, algorithm)
@@ -118,7 +121,7 @@ async def cancel_request(request: Request, algorithm: str, request_id: str) -> R
 @router.get(f"/algorithm/v1/buffer/{RUN}", **text())
 @reads_runs
 def get_buffered_job(request: Request, algorithm: str, request_id: str) -> Response:
-    """The run's Job, without credentials, as JSON in a text response."""
+    """Returns the run's Job, without credentials, as JSON in a text response."""
     services = services_of(request)
     run = services.run_to_read(request, request_id, algorithm)
     job = views.job_of(services.context, run, caller_of(request))
@@ -128,7 +131,7 @@ def get_buffered_job(request: Request, algorithm: str, request_id: str) -> Respo
 @router.get(f"/algorithm/v1/payload/{RUN}", deprecated=True, **empty(302))
 @reads_runs
 def redirect_to_payload(request: Request, algorithm: str, request_id: str) -> Response:
-    """302 to the signed address of a run's payload."""
+    """Redirects with 302 to the signed address of a run's payload."""
     services = services_of(request)
     return RedirectResponse(
         payload_link(services.context, services.run_to_read(request, request_id, algorithm)), 302

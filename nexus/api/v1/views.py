@@ -1,4 +1,4 @@
-"""A run as the v1 protocol shows it. Its client fails on a null, so an unset field is empty or absent."""
+"""Renders a run for the v1 protocol. Its client fails on a null, so an unset field is empty or absent."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ class V1Result(Struct, rename="camel", omit_defaults=True):
     status: Stage
     result_uri: str
     run_error_message: str
-    algorithm_name: str = ""  # Only when read by tag.
+    algorithm_name: str = ""  # This is set only when runs are read by tag.
 
 
 class V1Checkpoint(Struct, omit_defaults=True):
@@ -89,7 +89,7 @@ def checkpoint_of(context: Context, run: Run, reader: Caller) -> V1Checkpoint:
 
 
 def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
-    """The Job that the run has or would get, without its credentials."""
+    """Return the Job that the run has or would get, without its credentials."""
     configuration = context.configuration(run.configuration_id)
     configuration = configuration.model_copy(
         update={"spec": spec_for(reader, run.algorithm, configuration.spec)}

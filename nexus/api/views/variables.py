@@ -1,4 +1,4 @@
-"""Who sees the values of a template's variables, among which authors put passwords and keys."""
+"""Decides who sees the values of a template's variables, among which authors put passwords and keys."""
 
 from nexus.access.rights import Caller, Role
 from nexus.redaction import MASK
@@ -17,7 +17,11 @@ def spec_for(reader: Caller, algorithm: str, spec: TemplateSpec) -> TemplateSpec
 
 
 def _sees_values(reader: Caller, algorithm: str) -> bool:
-    """A limit on queues alone is not enough, since the caller could submit any algorithm to its own queue."""
+    """Return whether the reader may see the values.
+
+    A grant that is limited by queue alone is not enough, since the caller could submit any algorithm to its
+    own queue.
+    """
     return not reader.attempt and any(
         algorithm in grant.algorithms or not grant.is_limited for grant in reader.grants_as(Role.OPERATOR)
     )

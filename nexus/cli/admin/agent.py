@@ -55,14 +55,15 @@ def agent(
         raise refusal("--mid", faults_of(error, "")) from None
     except Exception as error:
         raise refusal("--mid", [fault_of(error)]) from None
-    if bare := re.fullmatch(r"https://([0-9a-f:]*:[0-9a-f]*):(\d+)", kubelet_url):  # As the chart gives IPv6.
+    # The chart gives an IPv6 address without brackets.
+    if bare := re.fullmatch(r"https://([0-9a-f:]*:[0-9a-f]*):(\d+)", kubelet_url):
         kubelet_url = f"https://[{bare[1]}]:{bare[2]}"
     if not kubelet_url.startswith("https://"):
         raise refusal("--kubelet-url", [("", "must start with https://, since it is sent the agent's token")])
     configure_logging("info", log_format)
     warnings.simplefilter(
         "ignore", InsecureRequestWarning
-    )  # It would come with each call, and was asked for.
+    )  # The warning would come with each call, and the operator asked for no verification.
     address = (host, metrics_port) if metrics_port else None
     kubelet = Kubelet(kubelet_url, verify_kubelet)
     run_agent(

@@ -25,7 +25,7 @@ DELETE_SECONDS = 30
 
 class Report(msgspec.Struct):
     shards: list[str] = []
-    unchecked: dict[str, str] = {}  # Why, by shard.
+    unchecked: dict[str, str] = {}  # This says why each shard could not be checked.
     found: list[Discrepancy] = []
     deleted: list[Discrepancy] = []
 

@@ -16,7 +16,7 @@ group = typer.Typer()
 commands.add_typer(group, name="shards")
 
 POLL_SECONDS = 1
-REMOVAL_SECONDS = 30  # For which a removal may make no progress.
+REMOVAL_SECONDS = 30  # The command gives up when a removal has made no progress for this long.
 
 Name = Annotated[str, typer.Argument(metavar="SHARD", help="A shard's name.")]
 Reason = Annotated[str | None, typer.Option(help="Shown to those whose runs wait.")]
@@ -190,7 +190,7 @@ def uncordon(name: Name, url: Url = DEFAULT_URL, token: Token = None, as_json: A
 
 
 def _await_removal(server: Connection, document: bytes) -> bytes:
-    """Takes the shard as the server describes it, and returns it once it is removed."""
+    """Take the server's description of a shard, and return a new description once the shard is removed."""
     shard = msgspec.json.decode(document, type=_Shard)
     name, last_problem, changed_at = shard.name, shard.removal_problem, time.monotonic()
     while shard.state != "removed":

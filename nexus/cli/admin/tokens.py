@@ -62,7 +62,7 @@ def create(
 
 @with_settings(group, _WHERE, name="list")
 def list_tokens(settings: Settings, *, as_json: AsJson = False) -> None:
-    """List the tokens, those that no longer work too."""
+    """List the tokens, including those that no longer work."""
     with _opened(settings) as database:
         issued, now = database.read(tokens.issued), database.clock()
     if as_json:

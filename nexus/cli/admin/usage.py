@@ -1,4 +1,4 @@
-"""Resources in a table's cell."""
+"""Formats resources for a table's cell."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from nexus.templates.units import is_in_bytes, parse_quantity
 
 
 def usage(used: Mapping[str, str], available: Mapping[str, str]) -> str:
-    """Such as `cpu 12/200, memory 1.5Gi`."""
+    """Format amounts as in `cpu 12/200, memory 1.5Gi`."""
     names = sorted(used.keys() | available.keys(), key=lambda name: ("/" in name, name))
     cells = (
         f"{name} {rounded(name, used.get(name, '0'))}"

@@ -96,7 +96,7 @@ def replay(
         note(f"These queues are not defined, and get weight 1 and no limit: {', '.join(undefined[:20])}.")
     outcomes: dict[str, Outcome] = {}
     with redirect_stdout(sys.stderr), progress_bar() as show:  # A plugin may print.
-        for each in candidates:  # A bad one is reported before the others have taken minutes.
+        for each in candidates:  # A bad policy is reported before the others have taken minutes.
             for name in sorted(each.load(seed, typical).autoscaled - {shard.name for shard in fleet.shards}):
                 note(f"{each.name} calls the shard {name} autoscaled, but the fleet has none of that name.")
         for each in candidates:

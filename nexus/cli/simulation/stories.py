@@ -1,4 +1,4 @@
-"""One decision, node by node."""
+"""Prints one placement decision, node by node."""
 
 from nexus.cli.output import say
 from nexus.cli.user.why import say_nodes, say_verdicts

@@ -1,4 +1,4 @@
-"""A run's parameters, from a file and from `-p` flags. Values stay as written, digit for digit."""
+"""Builds a run's parameters from a file and from `-p` flags. Values stay as written, digit for digit."""
 
 import json
 import sys
@@ -37,7 +37,10 @@ def _read(file: Path) -> bytes:
 
 
 def _locate(document: bytes) -> str | None:
-    """The standard library's parser gives a line and column, where msgspec gives a byte."""
+    """Describe a syntax error.
+
+    The standard library's parser gives a line and column, where msgspec gives a byte.
+    """
     try:
         json.loads(document)
     except (ValueError, RecursionError) as error:
@@ -46,9 +49,13 @@ def _locate(document: bytes) -> str | None:
 
 
 def _value(key: str, text: str, types: set[str]) -> msgspec.Raw:
-    """As the schema has it. If that is silent, or it is in double quotes: JSON if it is JSON, else text."""
+    """Convert a flag's text to the type that the schema gives.
+
+    If the schema gives none, or the text is in double quotes, valid JSON is taken as JSON and anything else
+    as text.
+    """
     if types and not text.startswith('"'):
-        # A file's other numbers tell what the comma in 1,250 means, but a flag has none.
+        # A file's other numbers tell what the comma in 1,250 means, but a flag has no other numbers.
         found = readings(bare_number(text), is_whole="number" not in types)
         if "," in text and len(set(found.values())) > 1 and not is_text(types) and f"={text}" not in types:
             raise InvalidRequest(

@@ -25,7 +25,8 @@ class RowFile(ExitStack):
         super().__init__()
         self.name = name_of(path)
         self.count = 0
-        self.digest = hashlib.blake2b(digest_size=16)  # Of the parameters, however they were written.
+        # This is a digest of the parameters, however they were written.
+        self.digest = hashlib.blake2b(digest_size=16)
         self._path = path
         self._spool = self.enter_context(TemporaryFile())  # noqa: SIM115
 
@@ -43,7 +44,7 @@ class RowFile(ExitStack):
             raise InvalidRequest(f"{self.name} has no rows.")
 
     def numbered(self) -> Iterator[tuple[int, bytes]]:
-        """Each row's line in the file, and its parameters."""
+        """Yield each row's line number in the file, and its parameters."""
         self._spool.seek(0)
         for entry in self._spool:
             line, _, parameters = entry.rstrip().partition(b" ")
@@ -77,7 +78,7 @@ def _json_lines(file: TextIO) -> Iterator[tuple[int, dict[str, Raw]]]:
 
 
 def _json_list(file: TextIO) -> Iterator[tuple[int, dict[str, Raw]]]:
-    """An entry's number stands in for its line."""
+    """Read a JSON list of rows. An entry's number stands in for its line number."""
     try:
         return enumerate(msgspec.json.decode(file.read(), type=list[dict[str, Raw]]), start=1)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -145,7 +145,8 @@ def logs(
     say_log(server.events(plans.logs_call(run.id)), is_live=True)
 
 
-@commands.command(context_settings={"ignore_unknown_options": True})  # Or -5 would be taken for an option.
+# Otherwise -5 would be taken for an option.
+@commands.command(context_settings={"ignore_unknown_options": True})
 def priority(
     run_id: RunId,
     value: Annotated[int, typer.Argument(metavar="PRIORITY", help="Higher starts first, within its queue.")],

@@ -82,7 +82,7 @@ def retry(
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run again, with the template as it is now, and print the new ids.
+    """Submit runs again, with the template as it is now, and print the new ids.
 
     A filter without --stage takes the runs that failed or were cancelled.
     """
@@ -112,7 +112,7 @@ def release(
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
-    """Let runs go on that are held since a restore."""
+    """Release runs that have been held since the database was restored."""
     server = Connection(url, token)
     filters = {"sweep": sweep, "tag": tag, "algorithm": algorithm, "queue": queue, "parent": parent}
     handled = server.run(
@@ -140,7 +140,7 @@ def delete(
     selection = _selection(
         server, run_ids, sweep=sweep, tag=tag, algorithm=algorithm, queue=queue, parent=parent, stages=stage
     )
-    if sweep and sweep.lower() == "last":  # A command that is repeated would take one more sweep each time.
+    if sweep and sweep.lower() == "last":  # Each repeat of the command would take one more sweep.
         raise InvalidRequest(f"Name the sweep to delete by its id. The last is {selection['sweep']}.")
     if not (run_ids or yes) and sys.stdin.isatty():
         typer.confirm("Delete every finished run that matches, for good?", abort=True, err=True)
@@ -149,7 +149,8 @@ def delete(
 
 
 def _selection(server: Connection, run_ids: list[str] | None, **filters: Any) -> dict[str, Any]:
-    if "" in filters.values():  # As from a shell variable that is not set. Ignoring it would take more runs.
+    # An unset shell variable gives an empty filter. Ignoring it would select more runs.
+    if "" in filters.values():
         raise InvalidRequest("A filter is empty.")
     given = {name: value for name, value in filters.items() if value}
     if bool(run_ids) == bool(given):

@@ -34,7 +34,7 @@ from nexus.tables.cells import Columns
 
 commands = typer.Typer()
 
-POLL_SECONDS = 5  # An end is seen at once; this is how often the reason for a wait is refreshed.
+POLL_SECONDS = 5  # A run's end is seen at once. This is how often the reason for a wait is refreshed.
 SWEEPS = "Sweeps"
 
 
@@ -137,7 +137,7 @@ def submit(
         parent,
         webhook,
         *map(str.strip, after or ()),
-    ):  # As from a variable that is not set.
+    ):  # An unset shell variable gives an empty value.
         raise InvalidRequest("--after, --not-before, --parent or --webhook is empty.")
     hints = hints_of(separator, header_line, decimal, encoding, sheet, dates)
     if not each and (max_parallel or new or resume or any(hints)):
@@ -171,7 +171,10 @@ def submit(
 
 
 def _schema_of(server: Connection, algorithm: str) -> dict[str, Any] | None:
-    """For a template that is unknown, it is left to the submission to say so."""
+    """Return the template's parameter schema.
+
+    An unknown template gives None, and the submission then reports it.
+    """
     try:
         template = server.call("GET", f"/api/v1/templates/{quote(algorithm, safe='')}")
     except Refused:

@@ -1,4 +1,4 @@
-"""What `nexus submit --each` does with a file's rows, and how a sweep is reported on."""
+"""Submits a file's rows for `nexus submit --each`, and reports on the sweep."""
 
 import sys
 import time
@@ -23,8 +23,8 @@ from nexus.runs.stages import FAILURES, Stage
 MAX_FAULTS_SHOWN = 10
 MAX_CAUSES_SHOWN = 10
 REFRESH_SECONDS = 0.5
-QUIET_SECONDS = 5  # After so long without an end, the reason is shown.
-_NOT_IDENTIFYING = ("priority", "notBefore", "notBeforeVaries")  # A delay is another time at each call.
+QUIET_SECONDS = 5  # When no run has ended for this long, the reason is shown.
+_NOT_IDENTIFYING = ("priority", "notBefore", "notBeforeVaries")  # A delay gives another time at each call.
 
 
 def check_rows(server: Connection, fields: dict[str, Any], rows: RowFile) -> None:
@@ -93,7 +93,7 @@ def sweep_id_of(server: Connection, name: str) -> str:
 
 
 def await_sweep(server: Connection, sweep: SweepInfo, output_format: str = "jsonl") -> int:
-    """Print its results when all are in, and return the exit code."""
+    """Print the sweep's results once every row has finished, and return the exit code."""
     path, reason, finished = plans.path_of(plans.SWEEPS, sweep.id), None, -1
     try:
         with progress_bar() as show:
@@ -108,7 +108,7 @@ def await_sweep(server: Connection, sweep: SweepInfo, output_format: str = "json
                 if is_stuck and (latest := _reason_of(server, sweep)) not in (None, reason):
                     note(reason := str(latest))
                 finished = sweep.finished
-                # Counting a long sweep is slow, and is then done less often.
+                # Counting a long sweep is slow, so such a sweep is counted less often.
                 time.sleep(
                     max(
                         REFRESH_SECONDS,

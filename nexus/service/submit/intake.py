@@ -1,4 +1,4 @@
-"""Accepting runs, one at a time through the buffer or as a batch with a commit of its own."""
+"""Accepts runs, either one at a time through the buffer or as a batch with a commit of its own."""
 
 import asyncio
 import hashlib
@@ -48,7 +48,8 @@ class Intake:
         caller: Caller = ANYONE,
     ) -> str:
         """Return the run's id once the run is durable."""
-        # Before anything is said about the template. Its queue is checked once that is known.
+        # Rights are checked before anything is said about the template. The template's own queue is checked
+        # once it is known.
         require_right(caller, submission.algorithm, submission.queue or None)
         preparer, run_id = self.preparer(caller, spawner), next(self._ids)
         key = key and _scoped(key, caller)
@@ -72,7 +73,7 @@ class Intake:
     def submit_all(
         self, batch: Batch, key: str | None = None, spawner: AttemptId | None = None, caller: Caller = ANYONE
     ) -> list[str]:
-        """Blocks until all of its runs are durable, or raises having stored none."""
+        """Block until all of the batch's runs are durable, or raise having stored none."""
         keys: list[Idempotency] = []
         if key and not batch.check_only:
             readable = [each for each in batch.submissions if isinstance(each, Submission)]
@@ -150,7 +151,7 @@ class Intake:
         return run_id
 
     def _replay(self, keys: Sequence[Idempotency]) -> list[str]:
-        """The runs that these keys have made, if any."""
+        """Return the runs that these idempotency keys have made, if any."""
         earlier = self._context.database.read(earlier_submissions, keys)
         for answer in earlier.values():
             if isinstance(answer, Conflict):
@@ -163,7 +164,7 @@ class Intake:
 
 
 def _scoped(key: str, caller: Caller) -> str:
-    """Each caller has keys of its own. No key holds a line break."""
+    """Prefix the key with its caller, so that each caller has keys of its own. No key holds a line break."""
     return f"{caller.title}\n{key}" if caller.title else key
 
 
@@ -173,6 +174,7 @@ def _digest(submissions: Sequence[Submission]) -> str:
         fields = {name: value for name, value in structs.asdict(submission).items() if value is not None}
         if submission.not_before_varies:
             fields.pop("not_before", None)
-        digest.update(msgspec.json.format(fields.pop("parameters"), indent=-1))  # Spacing is no difference.
+        # Spacing must not change the digest.
+        digest.update(msgspec.json.format(fields.pop("parameters"), indent=-1))
         digest.update(msgspec.json.encode(fields, order="sorted"))
     return digest.hexdigest()

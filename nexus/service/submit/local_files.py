@@ -30,7 +30,10 @@ _WORD = re.compile(r"""[^\s"'`=,:;&|<>()\[\]{}]+""")
 
 
 def file_versions(configuration: Configuration) -> dict[str, str | None]:
-    """By path, relative to the template's folder if it is in there. None if the version cannot be told."""
+    """Return each file's version, or None if it cannot be told.
+
+    The keys are paths, relative to the template's folder for files in there.
+    """
     folder = Path(configuration.folder or Path.cwd())
     variables = {
         str(each.get("name")): str(each["value"])
@@ -55,10 +58,10 @@ def file_versions(configuration: Configuration) -> dict[str, str | None]:
 
 
 def _words(argument: str) -> list[str]:
-    """Whatever may be a path in an argument, which may be `--flag=PATH` or a whole shell script."""
+    """Return whatever may be a path in an argument, which may be `--flag=PATH` or a whole shell script."""
     text = _REDIRECTED_OUTPUT.sub(" ", argument)
     words = [argument, argument.partition("=")[2], *_WORD.findall(text)]
-    with suppress(ValueError):  # It is no shell script, since its quotes do not pair up.
+    with suppress(ValueError):  # An argument whose quotes do not pair up is not a shell script.
         words += (word for word in shlex.split(text) if " " in word)
     return [word for word in words if word]
 
@@ -69,7 +72,8 @@ def _with_imports(pending: list[Path], roots: set[Path], folder: Path) -> dict[P
         if (path := pending.pop()) in versions:
             continue
         try:
-            # Unlike those of `Path`, these two give False for a word that is too long to be a path.
+            # Unlike the methods of `Path`, these two functions give False for a word that is too long to be a
+            # path.
             if os.path.isfile(path):  # noqa: PTH113
                 version = versions[path] = _file_version(path)
                 for level, name in _imports(path, version) if path.suffix == ".py" else ():
@@ -105,7 +109,10 @@ def _entries(folder: Path) -> Iterator[Path]:
 
 
 def _program(name: str, search_path: str) -> dict[str, str | None]:
-    """A program on the PATH goes by its size and age, which are the same in each container of an image."""
+    """Return the version of a program on the PATH.
+
+    It goes by size and modification time, which are the same in each container of an image.
+    """
     if "/" in name or not (found := shutil.which(name, path=search_path)):
         return {}
     status = Path(found).stat()
@@ -114,7 +121,7 @@ def _program(name: str, search_path: str) -> dict[str, str | None]:
 
 @lru_cache(maxsize=1024)
 def _imports(path: Path, version: str) -> list[tuple[int, str]]:
-    """The modules that a Python file may import, each with its number of leading dots.
+    """Return the modules that a Python file may import, each with its number of leading dots.
 
     `version` only keys the cache.
     """
@@ -133,7 +140,7 @@ def _imports(path: Path, version: str) -> list[tuple[int, str]]:
 
 
 def _module_files(root: Path, module: str) -> Iterator[Path]:
-    """The files that importing `a.b` may run, whether or not they exist."""
+    """Yield the files that importing a module such as `a.b` may run, whether or not they exist."""
     for name in filter(str.isidentifier, module.split(".")):
         yield from (root / f"{name}.py", root / name / "__init__.py")
         root /= name

@@ -1,4 +1,4 @@
-"""From a caller's submission to a run that is ready to store: check it, and freeze its configuration."""
+"""Checks a caller's submission and freezes its configuration, giving a run that is ready to store."""
 
 import socket
 from collections.abc import Sequence
@@ -37,7 +37,10 @@ _HOST = socket.gethostname()
 
 
 class Submission(msgspec.Struct, frozen=True):
-    """A field that is added must default to None, or stored idempotency keys would no longer match."""
+    """A request for one run.
+
+    A field that is added must default to None, or stored idempotency keys would no longer match.
+    """
 
     algorithm: str
     parameters: msgspec.Raw
@@ -58,7 +61,10 @@ class Submission(msgspec.Struct, frozen=True):
 
 
 class Preparer:
-    """For one request. It remembers what it has looked up, since the runs of a batch mostly ask the same."""
+    """Prepares the runs of one request.
+
+    It remembers what it has looked up, since the runs of a batch mostly ask the same.
+    """
 
     def __init__(
         self,
@@ -80,14 +86,17 @@ class Preparer:
         self._sources: dict[str, Sources] = {}
 
     def may_block(self, submission: Submission) -> bool:
-        """Whether `prepare` will touch the disk or the database."""
+        """Return whether `prepare` will touch the disk or the database."""
         template = self._snapshot.templates.get(submission.algorithm)
         looks_up = template and (template[0].dispatch.memory_growth or template[0].dispatch.memoize_seconds)
         is_large = len(submission.parameters) > MAX_INLINE_BYTES
         return bool(is_large or submission.parent_id or self._spawner or submission.after or looks_up)
 
     def vouch_for(self, run_ids: Sequence[str]) -> None:
-        """Runs that a retry comes after. The right to read them was checked for the run that it replaces."""
+        """Mark the runs that a retry comes after as readable.
+
+        The right to read them was checked for the run that it replaces.
+        """
         self._readable.update(run_ids)
 
     def prepare(
@@ -98,7 +107,10 @@ class Preparer:
         *,
         keep: bool = True,
     ) -> NewRun:
-        """Large parameters are put in the object store, if `keep`."""
+        """Check a submission and return the run to store.
+
+        With `keep`, large parameters are put in the object store.
+        """
         caller, now = self._caller, self._context.database.clock()
         if submission.after or submission.parent_id:
             submission = self._with_full_ids(submission)
@@ -182,7 +194,7 @@ class Preparer:
             self._require_readable(submission.after)
 
     def _require_readable(self, run_ids: Sequence[str]) -> None:
-        """Their results are handed to the new run."""
+        """Require that the caller may read these runs, because their results are handed to the new run."""
         if unknown := [run_id for run_id in run_ids if run_id not in self._readable]:
             self._readable.update(self._context.database.read(runs.visible_among, unknown, self._caller))
         for run_id in unknown:
@@ -218,7 +230,7 @@ class Preparer:
         return self._sizes[key]
 
     def _lineage(self, submission: Submission) -> tuple[Parent | None, list[Run]]:
-        """The parent, and the stored runs that this one comes from, the parent first."""
+        """Return the parent, and the stored runs that the new run descends from, with the parent first."""
         if not (submission.parent_id or self._spawner):
             return None, []
         key = submission.parent_id, submission.parent_algorithm, submission.dry_run

@@ -1,6 +1,7 @@
 """Copies the catalog's queues to the database, where the dispatcher, which has no catalog, reads them.
 
-The stored copy is also the last good one: it stays in force while its manifest is broken, over a restart too.
+The stored copy of a queue is also the last good one. It stays in force while the queue's manifest is broken,
+even after a restart.
 """
 
 import threading
@@ -18,15 +19,19 @@ from nexus.templates.models import DEFAULT_QUEUE
 
 class QueuePublisher:
     def __init__(self, context: Context, catalog: Catalog) -> None:
-        """Before the catalog is followed."""
-        self.limits: dict[str, Amounts] = {DEFAULT_QUEUE: {}}  # Of each queue that takes runs.
+        """The publisher must be made before the catalog is followed."""
+        # This has the limits of each queue that takes runs.
+        self.limits: dict[str, Amounts] = {DEFAULT_QUEUE: {}}
         self._context = context
         self._lock = threading.Lock()
         self._unpublished: Snapshot | None = None
         catalog.before_swap = self._adopt
 
     def publish(self) -> Pause:
-        """To be called now and then, in case the database was away when the catalog changed."""
+        """Store any unpublished queues.
+
+        Call this periodically, in case the database was down when the catalog changed.
+        """
         with self._lock:
             if snapshot := self._unpublished:
                 self.limits = self._context.database.write(

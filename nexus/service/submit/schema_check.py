@@ -19,7 +19,7 @@ from nexus.templates.schemas import MAX_CHECKED_BYTES, ParameterSchema
 MAX_INLINE_BYTES = 1 << 20
 CHECK_SECONDS = 60
 EXIT_REFUSED = 3
-# What CPython takes for a number in a list, and for a small dictionary.
+# CPython takes this much for a number in a list, and for a small dictionary.
 BYTES_PER_VALUE, BYTES_PER_CONTAINER = 40, 200
 
 _PIECE_BYTES = 1 << 20

@@ -25,14 +25,14 @@ from nexus.templates.needs import kind_and_name
 
 log = structlog.get_logger()
 
-Versions = Mapping[str, str | None]  # By name. None is a version that cannot be told.
+Versions = Mapping[str, str | None]  # The keys are names. None is a version that cannot be told.
 
 _ABSENT = "absent"
 
 
 class Sources(msgspec.Struct, frozen=True):
-    files: Versions  # For a run on a local shard.
-    objects: Versions  # For a run on a cluster: its Secrets and ConfigMaps.
+    files: Versions  # A run on a local shard reads these files.
+    objects: Versions  # A run on a cluster reads these Secrets and ConfigMaps.
 
     @property
     def versions(self) -> Versions:
@@ -44,12 +44,15 @@ class Sources(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        """The end of a memo's key. Its two parts stay apart, so that a launcher can check its own."""
+        """Return the end of a memo's key.
+
+        Files and objects have separate parts, so that a launcher can check its own.
+        """
         return _key_part("files", self.files) + _key_part("objects", self.objects)
 
 
 def current_sources(context: Context, configuration: Configuration) -> Sources:
-    """As they are now, on the shards where this configuration may run."""
+    """Return the sources as they are now, on the shards where this configuration may run."""
     allowed, removed = configuration.shards, context.database.read(shard_queries.removed)
     shards = [
         shard
@@ -81,7 +84,7 @@ def withdraw_outdated_memos(context: Context, shard: ShardTerms, launching: Sequ
     for configuration_id, run_ids in by_configuration.items():
         try:
             part = _key_part_on(context, shard, context.configuration(configuration_id))
-        except Exception:  # One bad configuration must not keep the rest of the batch from its launch.
+        except Exception:  # One bad configuration must not keep the rest of the batch from being launched.
             log.exception("sources_unreadable", run=run_ids[0])
             part = _key_part("unreadable", {})
         if part:
@@ -97,7 +100,7 @@ def _key_part_on(context: Context, shard: ShardTerms, configuration: Configurati
 
 
 def _object_versions(context: Context, configuration: Configuration, shards: Sequence[str]) -> Versions:
-    """An object's version is known if all of these shards have the same one."""
+    """Return each object's version, which is known only if all of these shards have the same one."""
     if not configuration.needs:
         return {}
     by_shard = context.database.read(sync_statuses.of_items, list(configuration.needs))
@@ -113,7 +116,10 @@ def _version_of(sync_status: SyncStatus) -> str | None:
 
 
 def _original_version(context: Context, item: str, recorded: str) -> str | None:
-    """The recorded version follows an edit by a moment, so a process that can read the original does."""
+    """Return the original's version.
+
+    The recorded version lags an edit by a moment, so a process that can read the original does.
+    """
     if not context.source_cluster:
         return recorded
     try:

@@ -1,4 +1,4 @@
-"""Going on in a pod's log from where the last read stopped.
+"""Resumes reading a pod's log where the last read stopped.
 
 Kubernetes has no offsets: a read can only start at a whole second. It can put a timestamp before each line,
 though, so a place in a log is the newest timestamp so far and the bytes read since that first appeared.
@@ -23,7 +23,7 @@ class Cursor:
 
     def __init__(self, stamp: str, offset: int) -> None:
         self.stamp, self.offset = stamp, offset
-        self.first_stamp = ""  # Of the first new line.
+        self.first_stamp = ""  # This is the timestamp of the first new line.
         self.has_found_place = not stamp
         self._is_seeking = bool(stamp)
         self._to_skip = 0
@@ -32,7 +32,10 @@ class Cursor:
 
     @property
     def complaint(self) -> str:
-        """The kubelet reports an error with status 200, as a last line that has no timestamp."""
+        """Return the kubelet's error, if any.
+
+        The kubelet reports one with status 200, as a last line that has no timestamp.
+        """
         is_output = self._is_in_line or _STAMP.match(self._unread) or self._unread[:1].isdigit()
         return "" if is_output else self._unread[:300].decode(errors="replace")
 
@@ -55,7 +58,7 @@ class Cursor:
         return b"" if self._is_seeking or self.complaint else self._take(len(self._unread))
 
     def _seek(self) -> None:
-        """Pass over older lines. A newer one in place of ours means that the file was rotated."""
+        """Skip the lines before our place. A newer line in place of ours means that the file was rotated."""
         unread, at, wanted = self._unread, 0, self.stamp.encode()
         while at < len(unread):
             stamp = None if self._is_in_line else _STAMP.match(unread, at)
@@ -79,7 +82,7 @@ class Cursor:
         self.offset += len(block)
         if first := lines and _STAMP.match(lines[0]):
             self.first_stamp = self.first_stamp or first[0].decode()
-        # Standard output and error are stamped apart, so the last line need not be the newest.
+        # Standard output and error are timestamped separately, so the last line need not be the newest.
         newest = _STAMP.match(max(lines, default=b""))
         if newest and newest[0].decode() > self.stamp:
             self.stamp = newest[0].decode()

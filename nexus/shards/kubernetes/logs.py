@@ -22,15 +22,16 @@ from nexus.shards.logs import Chunk, LogRequest
 from nexus.shards.protocol import ShardUnavailable
 
 READ_BYTES = 256 << 10
-ROTATION_BYTES = 8 << 20  # A little less than the default, because the kubelet's file has longer prefixes.
+# This is a little less than the default, because the kubelet's file has longer prefixes.
+ROTATION_BYTES = 8 << 20
 ROTATION_SECONDS = 10
 SAMPLE_BYTES = 1 << 20  # The speed at which a pod starts to write is judged by this much.
 MAX_POLL_SECONDS = 30
-END_SECONDS = 10  # How long after a container's end its stream and its pod's status may take to show it.
+END_SECONDS = 10  # After a container's end, its stream and its pod's status may take this long to show it.
 MAX_TAIL_LINES = 100_000
 TRIES_BEFORE_NEXT_POD = 3
 
-PodsOf = Callable[[str], list[PodState]]  # Given a Job's UID.
+PodsOf = Callable[[str], list[PodState]]  # This takes a Job's UID.
 
 
 class KubernetesLogs:
@@ -49,14 +50,14 @@ class KubernetesLogs:
         return []
 
     def discard(self, attempt: AttemptId) -> None:
-        """A pod's log goes with the pod."""
+        """There is nothing to delete, because a pod's log goes with the pod."""
 
 
 class _Place(msgspec.Struct, array_like=True):
-    pod: str = ""  # The name of the pod that is being read.
+    pod: str = ""  # This is the name of the pod that is being read.
     stamp: str = ""
     offset: int = 0
-    done: list[str] = []  # Pods that have been read to their end, for as long as they exist.
+    done: list[str] = []  # These pods have been read to their end. Each is listed for as long as it exists.
     pods_done: int = 0
 
 
@@ -65,13 +66,16 @@ class _Evidence(msgspec.Struct):
 
     size: int = 0
     lines: int = 0
-    looked_at: float | None = None  # When the last read ended.
-    unwatched: tuple[float, float] | None = None  # From when to when it was not read, before its first line.
-    is_late: bool = False  # That time was unusually long.
-    unseen_seconds: float = 0  # Between the last look and a first line that we did not see arrive.
+    looked_at: float | None = None  # This is when the last read ended.
+    # The log was not read between these two times, before its first line.
+    unwatched: tuple[float, float] | None = None
+    is_late: bool = False  # The unwatched time was unusually long.
+    # This is the time between the last read and a first line that we did not see arrive.
+    unseen_seconds: float = 0
     first_line_at: float = 0
-    is_drained: bool = False  # A stream followed it until its container ended.
-    is_behind: bool = False  # The kubelet may have rotated its log twice since it wrote the last line read.
+    is_drained: bool = False  # A stream followed the log until its container ended.
+    # The kubelet may have rotated the log twice since it wrote the last line that we read.
+    is_behind: bool = False
     failures: int = 0
 
 
@@ -125,11 +129,11 @@ class JobReader:
     def interrupt(self) -> None:
         self._interrupted.set()
         if stream := self._stream:
-            with suppress(OSError, RuntimeError, ValueError):  # It has just ended by itself.
+            with suppress(OSError, RuntimeError, ValueError):  # The stream has just ended by itself.
                 stream.shutdown()
 
     def interrupt_if_stuck(self) -> None:
-        """The stream from a node that has died stays open and silent."""
+        """End a read whose pod is gone, since the stream from a dead node stays open and silent."""
         now, waiting_since = time.monotonic(), self._waiting_since
         if self._stream is None or waiting_since is None:
             return
@@ -140,7 +144,10 @@ class JobReader:
                 self.interrupt()
 
     def _pods(self, request: LogRequest) -> list[PodState]:
-        """The watch may lag or may not have started, so it is not trusted to say that nothing is left."""
+        """Return the Job's pods.
+
+        The watch may lag or may not have started, so it is not trusted to say that no pod is left.
+        """
         pods = self._logs.watched_pods(self._uid)
         if request.is_removed:
             return pods
@@ -217,7 +224,11 @@ class JobReader:
             self._waiting_since = None
 
     def _note_look(self, pod: PodState, now: float) -> None:
-        """Until a log has a first line to look for, only time can tell whether it may have been rotated."""
+        """Record a read.
+
+        Until a log has a first line to look for, only the time between reads tells whether it may have been
+        rotated.
+        """
         seen = self._seen
         if not (self._place.stamp or seen.is_drained or seen.is_late):
             seen.unwatched = seen.looked_at or pod.started_at or now, now

@@ -21,7 +21,7 @@ from nexus.templates.tiers import RESOURCES
 
 NODES, PODS = "nodes", "pods"
 HOLDING_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
-# For so long the last view stands in for one that cannot be refreshed, although Jobs can be.
+# For this long, the last view of the nodes stands in for one that cannot be refreshed while Jobs still can.
 STALE_SECONDS = 60
 
 _OF_TIERS = {name for names in RESOURCES.values() for name in names.values()}
@@ -32,7 +32,7 @@ class Tenant(Struct, frozen=True):
     node: str
     requests: Amounts
     padding: Amounts
-    job: str | None  # If it is one of this installation's.
+    job: str | None  # This is the pod's Job, if that belongs to this installation.
     limits: Amounts
     pins: Pins | None
 
@@ -74,7 +74,8 @@ class NodeWatch:
             partial(following, TOPOLOGIES_PATH, {}, read_report, self._on_report),
         ]
         self._nodes: dict[str, Node] = {}
-        self._tenants: dict[str, dict[str, Tenant]] = defaultdict(dict)  # By node, then by UID.
+        # The keys are nodes, and then the pods' UIDs.
+        self._tenants: dict[str, dict[str, Tenant]] = defaultdict(dict)
         self._reports: dict[str, CpuReport] = {}
         self._no_report = CpuReport("")
         self._listed: set[str] = set()
@@ -141,7 +142,10 @@ class NodeWatch:
         return with_pinning(node, report, (each.pins for each in tenants if each.pins))
 
     def _on_report(self, event: Listed[CpuReport] | Changed[CpuReport] | ClusterError) -> None:
-        """Most clusters have no such kind, and no other run depends on it."""
+        """Apply an event about CPU reports.
+
+        Most clusters have no such kind, and only pinned runs depend on it.
+        """
         match event:
             case ClusterError(status=404):
                 self._replace_reports([])
@@ -175,7 +179,10 @@ class NodeWatch:
                     del self._nodes[node.name]
 
     def _on_pod(self, event: Listed[Tenant] | Changed[Tenant] | ClusterError) -> None:
-        """A pod that ends leaves the selection, which the API server reports as a deletion."""
+        """Apply an event about pods.
+
+        A pod that ends leaves the selection, which the API server reports as a deletion.
+        """
         match event:
             case ClusterError():
                 self._failures[PODS] = event

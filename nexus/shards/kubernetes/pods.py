@@ -1,4 +1,4 @@
-"""What the status of a pod, or an event about one, says has gone wrong."""
+"""Reads what has gone wrong from the status of a pod, or from an event about one."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from nexus.templates.units import parse_quantity
 
 JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
 MAX_WORDS = 1000
-OVERDUE_SECONDS = 30  # After a deleted pod's grace period. It also covers a difference of clocks.
+# This is counted from the end of a deleted pod's grace period. It also covers a difference of clocks.
+OVERDUE_SECONDS = 30
 
 _WAITING = {
     "InvalidImageName": Reason.INVALID_IMAGE,
@@ -27,7 +28,8 @@ _WAITING = {
     "CreateContainerConfigError": Reason.CONTAINER_REFUSED,
     "CreateContainerError": Reason.CONTAINER_REFUSED,
 }
-# Images come after volumes, but a pod's status may not show that until a long pull has ended.
+# These are the events that resolve a warning. Images are pulled after volumes are mounted, but a pod's status
+# may not show that until a long pull has ended.
 _ANSWERS = {"FailedCreate": ("SuccessfulCreate",), "FailedMount": ("Pulling", "Pulled")}
 # Kubernetes tells these apart only in its messages.
 _MESSAGES = {
@@ -52,13 +54,15 @@ class PodState(Struct, frozen=True):
     created: str
     started: bool = False
     is_deleted: bool = False
-    is_killed: bool = False  # Deleted without a grace period.
-    exit_code: int | None = None  # Of the algorithm's container.
-    exited_by_itself: bool = False  # Otherwise the code may be its answer to the signal that stopped it.
-    has_failed: bool = False  # The pod as a whole, which a sidecar's exit code can bring about.
+    is_killed: bool = False  # The pod was deleted without a grace period.
+    exit_code: int | None = None  # This is the exit code of the algorithm's container.
+    # If this is false, the exit code may be the answer to the signal that stopped the pod.
+    exited_by_itself: bool = False
+    has_failed: bool = False  # The pod as a whole has failed, which a sidecar's exit code can bring about.
     node: str = ""
-    stop_by: float | None = None  # The end of its grace period, while it is deleted and has not stopped.
-    started_at: float | None = None  # Of the algorithm's container, in whole seconds.
+    # This is the end of the grace period, while the pod is deleted and has not stopped.
+    stop_by: float | None = None
+    started_at: float | None = None  # This is when the algorithm's container started, in whole seconds.
     ended_at: float | None = None
     has_live_sidecar: bool = False
     awaits_volumes: bool = False
@@ -67,7 +71,10 @@ class PodState(Struct, frozen=True):
 
 
 class WarningEvent(Struct, frozen=True):
-    """An event. Only events tell of a pod that could not be created, or of a volume that will not mount."""
+    """A warning event.
+
+    Only events tell of a pod that could not be created, or of a volume that will not mount.
+    """
 
     name: str
     subject_uid: str
@@ -140,7 +147,7 @@ def read_event(event: Object) -> WarningEvent:
 
 
 def current_warnings(events: Sequence[Object]) -> list[WarningEvent]:
-    """Of all the events about one object, the complaints that no later success has answered."""
+    """Of all the events about one object, return the warnings that no later success has resolved."""
     return [
         read_event(event)
         for event in events
@@ -149,12 +156,18 @@ def current_warnings(events: Sequence[Object]) -> list[WarningEvent]:
 
 
 def is_pulling(events: Sequence[Object]) -> bool:
-    """A pod's status goes on showing the last failure for as long as the next pull takes."""
+    """Return whether an image is being pulled.
+
+    A pod's status goes on showing the last failure for as long as the next pull takes.
+    """
     return _latest(events, "Pulling") > _latest(events, "Failed", "BackOff")
 
 
 def was_last_pod_stopped(events: Sequence[Object], job_name: str) -> bool:
-    """`events` are about the run's container. A pod is named for its Job, with one more part."""
+    """Return whether the Job's last pod was stopped.
+
+    `events` are about the run's container, and a pod's name is its Job's with one more part.
+    """
     of_job = [
         each for each in events if each["involvedObject"].get("name", "").rpartition("-")[0] == job_name
     ]
@@ -173,7 +186,10 @@ def reason_named_in(message: str) -> Reason | None:
 
 
 def _is_beyond_quota(message: str) -> bool:
-    """A quota of no pods closes the namespace to every run alike, and is no fault of this one."""
+    """Return whether the pod alone exceeds the quota.
+
+    A quota of no pods closes the namespace to every run alike, so it does not count.
+    """
     if not (excess := _EXCESS.search(message)):
         return False
     asked, limits = (dict(re.findall(r"([^,=]+)=([^,]+)", amounts)) for amounts in excess.groups())
@@ -188,7 +204,10 @@ def _is_true(conditions: dict[str, Object], name: str) -> bool:
 
 
 def _has_silent_node(conditions: dict[str, Object]) -> bool:
-    """The node controller marks such a node's pods as not ready. A kubelet that did so would say why."""
+    """Return whether the pod's node has stopped reporting.
+
+    The node controller marks such a node's pods as not ready, whereas a kubelet that did so would say why.
+    """
     ready = conditions.get("Ready", {})
     is_unexplained = ready.get("status") == "False" and ready.get("reason") in (None, "NodeNotReady")
     return is_unexplained and _is_true(conditions, "ContainersReady")
@@ -215,13 +234,14 @@ def _failure(pod: Object, conditions: dict[str, Object], ended: Object | None) -
     if disruption.get("status") == "True" or status.get("reason") == "Evicted":
         kind = Reason.EVICTION
         sentences.append(f"Pod {name} was evicted ({_words(status) or _words(disruption)}).")
-    elif status.get("phase") == "Failed" and status.get("reason"):  # Such as a node that turned it away.
+    elif status.get("phase") == "Failed" and status.get("reason"):
+        # For example, a node has rejected the pod.
         sentences.append(f"Pod {name} failed ({_words(status)}).")
     if ended:
         container = pod["metadata"]["labels"][RUN_ID]
         how = f"exited with code {ended['exitCode']} ({ended.get('reason', 'no reason given')})"
         sentences.append(f"Container {container} of pod {name} {how}.")
-        if ended.get("reason") == "OOMKilled":  # Exit code 137 alone is any SIGKILL.
+        if ended.get("reason") == "OOMKilled":  # Exit code 137 alone could be any SIGKILL.
             kind = Reason.OUT_OF_MEMORY
             sentences.append(_memory_limit(pod, container))
     # Our Jobs have the kubelet put the end of a failed container's log into that message.

@@ -119,15 +119,16 @@ class KubernetesShard:
 
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         options = {"propagationPolicy": propagation, "gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
-        # The pods go first: orphaned ones would run on, and collected ones would get a grace period, which
-        # a kubelet does not reliably cut short. Those of an ended Job can be left to the collector.
+        # The pods are deleted first. Orphaned pods would run on, and garbage-collected pods would get a grace
+        # period, which a kubelet does not reliably cut short. The pods of an ended Job can be left to the
+        # collector.
         is_collected = self._watch.has_ended(uid) and propagation is Propagation.BACKGROUND
         if not is_collected:
             self._kill_pods(uid)
         answer = self._call_if_present("DELETE", f"{self._jobs}/{name}", body=options)
         if is_collected and not answer:
             self._kill_pods(uid)
-        # A Job that comes back still has a finalizer, and its controller may be starting one more pod.
+        # If the answer is the Job, it still has a finalizer, and its controller may be starting one more pod.
         return not answer or not answer.get("metadata", {}).get("finalizers")
 
     def inventory(self) -> list[AnyJob]:
@@ -154,7 +155,7 @@ class KubernetesShard:
                 for job in update.jobs:
                     if job.result is None and job.condition:
                         self._stop_sidecars(job.uid)
-                # The garbage collector would give them a grace period, in which they run.
+                # The garbage collector would give these pods a grace period, in which they run.
                 for job_uid in self._watch.take_stragglers():
                     self._kill_pods(job_uid)
 
@@ -168,11 +169,14 @@ class KubernetesShard:
         self._cluster.close()
 
     def _with_last_pods(self, jobs: Sequence[JobState], examined: set[str]) -> list[JobState]:
-        """The watch of the pods, which know how a Job ended, may lag behind that of the Jobs."""
+        """Read the pods of failed or doubtful Jobs afresh.
+
+        The pods say how a Job ended, and their watch may lag behind that of the Jobs.
+        """
         failed = {job.uid for job in jobs if job.ended and job.result is not JobResult.SUCCEEDED} - examined
         wanted = failed | {job.uid for job in jobs if job.result in IN_DOUBT}
         pods: dict[str, list[PodState]] = {uid: [] for uid in wanted}
-        # For many, one list of all our pods is cheaper than a selector that names each Job.
+        # For many Jobs, one list of all our pods is cheaper than a selector that names each Job.
         selector = f"{JOB_UID_LABEL} in ({','.join(wanted)})" if len(wanted) <= MAX_SELECTED else self._ours
         for pod in self._list_if_allowed("pods", {"labelSelector": selector}, read_pod) if wanted else ():
             pods.get(pod.job_uid, []).append(pod)
@@ -183,7 +187,10 @@ class KubernetesShard:
         ]
 
     def _with_stop_events(self, job: JobState) -> JobState:
-        """A pod that was evicted while nobody watched is gone, but its events stay for an hour."""
+        """Settle an unknown result from events.
+
+        A pod that was evicted while nobody watched is gone, but its events stay for an hour.
+        """
         if job.result is not JobResult.UNKNOWN:
             return job
         of_container = {"fieldSelector": f"involvedObject.fieldPath=spec.containers{{{job.attempt.run_id}}}"}
@@ -196,12 +203,18 @@ class KubernetesShard:
         return structs.replace(job, result=None, ended=False)
 
     def _kill_pods(self, job_uid: str) -> None:
-        """Costly: the API server goes through all of the namespace's pods."""
+        """Delete a Job's pods at once.
+
+        This is costly, because the API server goes through all of the namespace's pods.
+        """
         pods = {"labelSelector": f"{JOB_UID_LABEL}={job_uid}"}
         self._call_if_present("DELETE", f"{self._core}/pods", pods, {"gracePeriodSeconds": 0})
 
     def _stop_sidecars(self, job_uid: str) -> None:
-        """A sidecar keeps a failed algorithm's pod running, so its Job would neither retry nor fail."""
+        """Delete pods in which only a sidecar lives on after the algorithm failed.
+
+        The Job would otherwise neither retry nor fail.
+        """
         for pod in self._watch.pods_of(job_uid):
             if pod.exit_code and pod.has_live_sidecar and not pod.is_deleted:
                 only = {"fieldSelector": f"metadata.name={pod.name}"}
@@ -231,14 +244,17 @@ class KubernetesShard:
             raise NameTaken(name)
         if is_outdated(found.state.assigned_at, job["metadata"]["labels"].get(ASSIGNED_AT)):
             raise OutdatedJob(found.state.uid)
-        # The watch may have shown it before its attempt was stored, and it may never change again.
+        # The watch may have shown the Job before its attempt was stored, and the Job may never change again.
         self._watch.show_again(found.state.uid)
         return found.state.uid
 
     def _call_if_present(
         self, method: str, path: str, query: Query | None = None, body: Object | None = None
     ) -> Object | None:
-        """None if there is no such object, or only one with another UID than the body asks for."""
+        """Make the call.
+
+        Return None if there is no such object, or only one with another UID than the body asks for.
+        """
         try:
             return self._cluster.call(method, path, query, body)
         except ClusterError as error:

@@ -1,4 +1,4 @@
-"""What the status of a Job, its pods and their events comes to."""
+"""Derives a Job's state from its status, its pods and their events."""
 
 from collections.abc import Callable, Collection, Iterable
 
@@ -13,7 +13,7 @@ _FAILURES = {"DeadlineExceeded": JobResult.OUT_OF_TIME, "BackoffLimitExceeded": 
 
 
 class JobRecord(Struct, frozen=True):
-    state: JobState  # As far as the Job itself tells.
+    state: JobState  # This is the state as far as the Job object itself tells.
     transient_codes: tuple[int, ...]
     has_active_pod: bool
     is_being_deleted: bool
@@ -29,7 +29,8 @@ def read_job(job: Object, installation: str) -> JobRecord | None:
         entry["type"]: entry for entry in status.get("conditions") or () if entry["status"] == "True"
     }
     result, message = None, None
-    # The second of each pair is set as soon as the matter is decided, the first once the pods have stopped.
+    # The second condition of each pair is set as soon as the result is decided, and the first once the pods
+    # have stopped.
     if "Complete" in conditions or "SuccessCriteriaMet" in conditions:
         result = JobResult.SUCCEEDED
     elif failure := conditions.get("Failed") or conditions.get("FailureTarget"):
@@ -66,7 +67,10 @@ def has_ended(job: Object) -> bool:
 
 
 def newest_of(pods: Iterable[PodState]) -> PodState | None:
-    """Times are in whole seconds, within which a replacement can follow a deleted pod."""
+    """Return the newest pod.
+
+    Creation times are in whole seconds, and a replacement can follow a deleted pod within one.
+    """
     return max(pods, key=lambda pod: (pod.created, not pod.is_deleted, pod.exit_code is None), default=None)
 
 
@@ -91,7 +95,10 @@ def state_of(
 
 
 def _doubtful_success(job: JobRecord, pod: PodState | None) -> JobState:
-    """Kubernetes completes a Job on exit code 0, even if that was the answer to an eviction's SIGTERM."""
+    """Judge a success that may be false.
+
+    Kubernetes completes a Job on exit code 0, even if that was the answer to an eviction's SIGTERM.
+    """
     if job.is_being_deleted or job.state.gone:
         return structs.replace(job.state, result=None, ended=False)
     is_interrupted = pod is not None and pod.exit_code == 0 and not pod.has_failed

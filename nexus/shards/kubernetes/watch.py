@@ -27,7 +27,10 @@ MAX_DEPARTED = 1000
 
 
 class JobWatch:
-    """Changes are merged by Job while the reader is busy, so a slow reader costs no memory."""
+    """Watches a cluster's Jobs.
+
+    Changes are merged by Job while the reader is busy, so a slow reader costs no memory.
+    """
 
     def __init__(self, cluster: Cluster, installation: str, jobs_path: str, core_path: str) -> None:
         self._stop = threading.Event()
@@ -40,7 +43,8 @@ class JobWatch:
             ),
             partial(self._follow, f"{core_path}/pods", ours, read_pod, self._on_pod),
         ]
-        # For each selector: by the UID of what is complained about, then by the event's name.
+        # Each selector has its warnings by the UID of the object that they concern, and then by the event's
+        # name.
         self._warnings: list[dict[str, dict[str, WarningEvent]]] = []
         for selector in WARNING_SELECTORS:
             self._warnings.append({})
@@ -51,13 +55,16 @@ class JobWatch:
                 )
             )
         self._jobs: dict[str, JobRecord] = {}
-        self._pods: dict[str, dict[str, PodState]] = defaultdict(dict)  # By the Job's UID, then their own.
+        # The keys are the Job's UID, and then the pod's UID.
+        self._pods: dict[str, dict[str, PodState]] = defaultdict(dict)
         self._job_of_pod: dict[str, str] = {}
-        self._stopping: dict[str, PodState] = {}  # Deleted pods that have yet to stop, by their UID.
+        # These deleted pods have yet to stop. The keys are their UIDs.
+        self._stopping: dict[str, PodState] = {}
         self._changed: set[str] = set()
-        self._departed: dict[str, set[str]] = {}  # Deleted Jobs, with the pods that had started by then.
+        # This has the deleted Jobs, with the pods that had started by then.
+        self._departed: dict[str, set[str]] = {}
         self._with_stragglers: set[str] = set()
-        self._health: WatchUpdate | None = None  # The last listing or outage.
+        self._health: WatchUpdate | None = None  # This is the last listing or outage.
         self._health_is_news = False
 
     def updates(self) -> Iterator[WatchUpdate]:
@@ -97,13 +104,16 @@ class JobWatch:
             self._changed.add(job_uid)
 
     def take_stragglers(self) -> set[str]:
-        """The UIDs of deleted Jobs that have a pod about to start: the controller acts on a stale cache."""
+        """Return the UIDs of deleted Jobs that have a pod about to start.
+
+        This happens when the Job controller acts on a stale cache.
+        """
         with self._news:
             taken, self._with_stragglers = self._with_stragglers, set()
         return taken
 
     def with_pods(self, job: JobState, pods: Iterable[PodState]) -> JobState:
-        """The Job's state, given pods that were read more recently than the watch has seen them."""
+        """Return the Job's state, given pods that were read more recently than the watch has seen them."""
         with self._news:
             if (record := self._jobs.get(job.uid)) is None:
                 return job
@@ -131,7 +141,10 @@ class JobWatch:
         return structs.replace(health, jobs=jobs)
 
     def _note_overdue_pods(self) -> None:
-        """A pod on a dead node is never reported to have stopped, so only the clock can tell."""
+        """Mark overdue pods as lost.
+
+        A pod on a dead node is never reported to have stopped, so only the clock can tell.
+        """
         for pod in [pod for pod in self._stopping.values() if is_overdue(pod, time.time())]:
             del self._stopping[pod.uid]
             self._remember(structs.replace(pod, condition=node_lost(pod.name, pod.node)))
@@ -153,7 +166,7 @@ class JobWatch:
 
     def _note_departure(self, job_uid: str) -> None:
         pods = self.pods_of(job_uid)
-        # These are left to the clean-up, which first stores their log.
+        # Pods that have started are left to the clean-up, which first stores their log.
         self._departed[job_uid] = {pod.uid for pod in pods if pod.started}
         if len(self._departed) > MAX_DEPARTED:
             del self._departed[next(iter(self._departed))]
@@ -166,7 +179,10 @@ class JobWatch:
             self._with_stragglers.add(pod.job_uid)
 
     def _on_pod(self, event: Listed[PodState] | Changed[PodState] | ClusterError) -> None:
-        """Pods and events only add detail, so a shard stays usable when they cannot be read."""
+        """Apply an event about pods.
+
+        Pods and events only add detail, so a shard stays usable when they cannot be read.
+        """
         match event:
             case ClusterError():
                 log.debug("pods_not_watched", reason=str(event))
@@ -180,7 +196,8 @@ class JobWatch:
             case Changed(pod, deleted=False):
                 self._remember(pod)
             case Changed(pod):
-                # At a deadline the pods go first, so the newest is remembered for as long as its Job is.
+                # At a deadline the pods are deleted first, so the newest is remembered for as long as its Job
+                # is.
                 self._remember(structs.replace(pod, is_deleted=True, is_killed=True, stop_by=None))
                 of_job = list(self._pods[pod.job_uid].values())
                 kept = newest_of(of_job) if pod.job_uid in self._jobs else None
@@ -234,7 +251,10 @@ class JobWatch:
 
 
 def _following(before: PodState | None, pod: PodState) -> PodState:
-    """A deleted pod no longer shows what it was waiting for, nor whether it had ended by then."""
+    """Carry facts over from the pod's last state.
+
+    A deleted pod no longer shows what it was waiting for, nor whether it had ended by then.
+    """
     if before is None:
         return pod
     if before.exited_by_itself:

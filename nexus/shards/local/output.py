@@ -1,4 +1,4 @@
-"""Reading the output that runners have spooled, and deleting it once it is stored."""
+"""Reads the output that shims have spooled, and deletes it once it is stored."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _PART_OF_WORD = re.compile(rb"[\w.\x80-\xbf-]{0,%d}" % MAX_TOKEN_BYTES)
 
 
 class _File(NamedTuple):
-    starts_at: int  # As offsets in the whole output.
+    starts_at: int  # Both ends are offsets in the whole output.
     ends_at: int
     header_bytes: int
     file: BinaryIO
@@ -76,17 +76,17 @@ class OutputReader:
         self.is_complete = is_last
 
     def interrupt(self) -> None:
-        """A file is never waited for."""
+        """There is nothing to interrupt, because reading a file never waits."""
 
     def interrupt_if_stuck(self) -> None:
-        """A file is never waited for."""
+        """There is nothing to interrupt, because reading a file never waits."""
 
     def _chunks(self, files: list[_File], last_bytes: int | None, is_last: bool) -> Iterator[Chunk]:
         end = files[-1].ends_at
         while self._position < end:
             start = _first_kept(files, max(self._position, end - (last_bytes or end)))
             if start > self._position and (cut := _PART_OF_WORD.match(_read(files, start, MAX_TOKEN_BYTES))):
-                start += cut.end()  # It may be the rest of a token or of a character.
+                start += cut.end()  # The skipped bytes may be the rest of a token or of a character.
             output = _read(files, start, READ_BYTES)
             if len(output) == READ_BYTES or (start + len(output) == end and not is_last):
                 output = output[: settled_length(output)]
@@ -100,7 +100,10 @@ class OutputReader:
 
 @contextmanager
 def _opened(first: Path) -> Iterator[list[_File]]:
-    """The files in order. The newest is opened first, so that a rotation meanwhile cannot hide one."""
+    """Open the files and yield them in order.
+
+    The newest is opened first, so that a rotation meanwhile cannot hide one.
+    """
     with ExitStack() as stack:
         files = []
         for path in later_files(first):
@@ -117,12 +120,12 @@ def _opened(first: Path) -> Iterator[list[_File]]:
 
 
 def _first_kept(files: list[_File], position: int) -> int:
-    """The first offset from `position` on whose byte is still in a file."""
+    """Return the first offset from `position` on whose byte is still in a file."""
     return next((max(each.starts_at, position) for each in files if each.ends_at > position), position)
 
 
 def _read(files: list[_File], start: int, size: int) -> bytes:
-    """Up to `size` bytes from that offset, as far as the files have them without a gap."""
+    """Read up to `size` bytes from that offset, as far as the files have them without a gap."""
     output = b""
     for each in files:
         if each.starts_at <= (position := start + len(output)) < each.ends_at:

@@ -1,4 +1,4 @@
-"""What a Job's manifest means for a local process."""
+"""Turns a Job's manifest into the spec of a local process."""
 
 import os
 import re
@@ -47,13 +47,16 @@ def process_spec_of(job: Manifest, folder: Path, namespace: str) -> dict[str, An
 
 
 def default_path() -> str:
-    """The server's own Python comes first, even if its environment was not activated."""
+    """Return a PATH with the server's own Python first, even if its environment was not activated."""
     own = str(Path(sys.executable).parent)
     return os.pathsep.join(dict.fromkeys([own, *os.get_exec_path()]))
 
 
 def _proxy_exceptions(variables: Mapping[str, str]) -> dict[str, str]:
-    """A template may name a proxy to reach the internet, and that proxy cannot reach the server."""
+    """Exempt loopback from any proxy.
+
+    A template may name a proxy to reach the internet, and that proxy cannot reach the server.
+    """
     if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in variables):
         return {}
     given = variables.get("no_proxy") or variables.get("NO_PROXY")
@@ -88,7 +91,7 @@ def _refuse_unless_optional(user: str, source: Manifest) -> None:
 
 
 def _expand(text: str, variables: Mapping[str, str]) -> str:
-    """As the kubelet does: `$(NAME)` if it is defined, and `$$` for a dollar sign."""
+    """Expand variables as the kubelet does: `$(NAME)` if it is defined, and `$$` for a dollar sign."""
     return _REFERENCE.sub(lambda match: "$" if match[1] is None else variables.get(match[1], match[0]), text)
 
 

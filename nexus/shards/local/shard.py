@@ -56,10 +56,10 @@ class _Status(msgspec.Struct):
     result: JobResult | None = msgspec.field(default=None, name="verdict")
     ended: bool = False
     message: str | None = None
-    exit_code: int | None = None  # Of the last try, unless another has begun.
+    exit_code: int | None = None  # This is the exit code of the last try, unless another has begun.
     is_transient: bool = False
     failures: int = 0
-    unwritten: str = ""  # The end of the output, if the disk was too full to take it.
+    unwritten: str = ""  # This is the end of the output, if the disk was too full to take it.
 
 
 class LocalShard:
@@ -152,7 +152,8 @@ class LocalShard:
         return True
 
     def watch(self) -> Iterator[WatchUpdate]:
-        # Open for writing too, so that it does not read as closed between one runner and the next.
+        # The pipe is opened for writing too, so that it does not read as closed between one shim and the
+        # next.
         with os.fdopen(os.open(self._notification_pipe, os.O_RDWR), "rb", buffering=0) as notification_pipe:
             news = select.poll()  # `select.select` refuses a file whose number is above 1,023.
             news.register(notification_pipe, select.POLLIN)
@@ -184,7 +185,7 @@ class LocalShard:
             self._end_fork_server()
 
     def _send(self, spec: dict[str, object]) -> None:
-        """Returns once the Job exists, or has failed to."""
+        """Send a process spec to the fork server, and return once the Job exists or has failed to."""
         with self._fork_server_lock:
             if self._closed:
                 raise ShardUnavailable("the server is stopping")
@@ -214,7 +215,8 @@ class LocalShard:
     def _end_fork_server(self) -> None:
         fork_server, self._fork_server = self._fork_server, None
         if fork_server:
-            with suppress(BrokenPipeError), fork_server:  # Leaving closes its input, which ends it.
+            # Leaving the block closes the fork server's input, which ends it.
+            with suppress(BrokenPipeError), fork_server:
                 pass
 
     def _status(self, name: str) -> _Status | None:
@@ -225,11 +227,14 @@ class LocalShard:
             NotADirectoryError,
             msgspec.DecodeError,
             UnicodeDecodeError,
-        ):  # A power cut can leave it empty.
+        ):  # A power cut can leave the file empty.
             return None
 
     def _state_if_readable(self, name: str) -> JobState | None:
-        """The supervisor asks again for a Job that a listing lacks, and then sets only that Job aside."""
+        """Return None for an unreadable Job.
+
+        The supervisor asks again for a Job that a listing lacks, and then sets only that Job aside.
+        """
         try:
             return self._state(name)
         except Exception as error:
@@ -241,7 +246,7 @@ class LocalShard:
     def _state(self, name: str) -> JobState | None:
         status, abandoned = self._status(name), False
         if status and not status.ended and not is_locked(self._jobs / name / shim.LOCK_FILE):
-            status = self._status(name)  # It may have ended between the two looks.
+            status = self._status(name)  # The Job may have ended between the two checks.
             abandoned = status is not None and not status.ended
         attempt = attempt_of(status.labels, self._installation) if status else None
         if status is None or attempt is None:

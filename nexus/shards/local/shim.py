@@ -1,11 +1,11 @@
-"""Plays the Job controller and the kubelet for local Jobs.
+"""Does the work of the Job controller and the kubelet for local Jobs.
 
-The server starts `main` once and writes one order per line to it. Each order is forked into a
-runner of its own, which owns that Job to its end and needs no server. This module, `spool` and
+The server starts `main` once, as a fork server, and writes one process spec per line to it. Each spec is
+forked into a shim of its own, which owns that Job to its end and needs no server. This module, `spool` and
 `tree` import only the standard library, so that a fork is cheap.
 
-A Job exists once its folder has a status file, and its runner lives while the folder's lock is
-held. The order, which has the credentials, never touches the disk.
+A Job exists once its folder has a status file, and its shim lives while the folder's lock is held. The
+process spec, which has the credentials, never touches the disk.
 """
 
 import fcntl
@@ -27,21 +27,21 @@ from nexus.shards.local.spool import Spool, later_files
 
 STATUS_FILE = "status.json"
 LOCK_FILE = "lock"
-SPARE_FILE = "spare"  # Holds space for the last status, in case the disk is full by then.
-FINISHED_FILE = "finished"  # The server makes it once the Job's run has finished.
+SPARE_FILE = "spare"  # This file holds space for the last status, in case the disk is full by then.
+FINISHED_FILE = "finished"  # The server makes this file once the Job's run has finished.
 
-GRACE_SECONDS = 30  # As a pod gets by default.
-# Kubernetes pauses 10 s, doubling up to 6 minutes, which is no way to debug on a laptop.
+GRACE_SECONDS = 30  # A pod gets the same by default.
+# Kubernetes pauses 10 s, doubling up to 6 minutes, which is too slow for debugging on a laptop.
 FIRST_PAUSE_SECONDS = 0.5
 MAX_PAUSE_SECONDS = 10
 COULD_NOT_START = 128
 KILL_SECONDS = 10  # A process of another user, or one that is stuck in the kernel, may outlast SIGKILL.
 CHECK_SECONDS = 10
-RETRY_SECONDS = 0.5  # After a write to a full disk.
+RETRY_SECONDS = 0.5  # A write to a full disk is tried again after this long.
 LAST_LINES_BYTES = 4096
 SPARE_BYTES = 32 << 10
 READ_BYTES = 1 << 20
-# Output that has outgrown its first file is read no faster, which slows the process that writes it.
+# Output that has outgrown its first file is read no faster than this, which slows the process that writes it.
 OVERFLOW_BYTES_PER_SECOND = 32 << 20
 
 
@@ -51,7 +51,7 @@ class Shim:
         self._home = Path(spec["home"])
         self._spool = spool
         self._output_lock = output_lock
-        self._output: int | None = None  # The pipe from the current process.
+        self._output: int | None = None  # This is the pipe from the current process.
         self._read_at = 0.0
         self._process: subprocess.Popen[bytes] | None = None
         self._known: set[int] = set()
@@ -66,12 +66,15 @@ class Shim:
         signal.signal(signal.SIGTERM, self._note_removal)
 
     def create(self) -> None:
-        """Raises if the disk has no room for the Job, which then does not exist."""
+        """Write the Job's first status. If the disk has no room, this raises and the Job does not exist."""
         (self._home / SPARE_FILE).write_bytes(b" " * SPARE_BYTES)
         self._write_status("draft", "w")
 
     def publish(self, **changes: Any) -> None:
-        """A status that cannot be written now is tried again while the runner waits."""
+        """Write the changed status.
+
+        A status that cannot be written now is tried again while the shim waits.
+        """
         self._status |= changes
         self._is_published = False
         with suppress(OSError):
@@ -120,8 +123,11 @@ class Shim:
         return None
 
     def _has_reported(self) -> bool:
-        """A busy server may not have marked the Job yet, so it is asked before each retry."""
-        import urllib.request  # It is slow to import, and most Jobs are never retried.
+        """Ask the server whether the algorithm has reported.
+
+        A busy server may not have marked the Job yet, so it is asked before each retry.
+        """
+        import urllib.request  # This module is slow to import, and most Jobs are never retried.
 
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with suppress(Exception), opener.open(self._spec["check_url"], timeout=CHECK_SECONDS) as answer:
@@ -129,7 +135,10 @@ class Shim:
         return (self._home / FINISHED_FILE).exists()
 
     def _run_once(self) -> int | None:
-        """The exit code as a container would have it, or None if the process had to be stopped."""
+        """Run the command once.
+
+        Return the exit code as a container would have it, or None if the process had to be stopped.
+        """
         if self._spool.is_in_line:
             self._spool.write(b"\n")
         self._output, sink = os.pipe()
@@ -153,7 +162,8 @@ class Shim:
         try:
             self.publish(group=process.pid, exit_code=None, is_transient=False)
             self._wait(self._deadline, lambda: process.returncode is not None)
-            # A machine that shuts down signals both of us, and the command may then exit with code 0.
+            # A machine that shuts down signals both the shim and the command, and the command may then exit
+            # with code 0.
             if process.returncode is not None and not self._removed:
                 return process.returncode if process.returncode >= 0 else 128 - process.returncode
             if not self._removed:
@@ -162,7 +172,7 @@ class Shim:
                 self._wait(time.monotonic() + GRACE_SECONDS, self._is_alone)
             return None
         finally:
-            self._kill_all()  # As in a container, all ends with the main process.
+            self._kill_all()  # As in a container, all processes end with the main one.
             self._close_output()
 
     def _members(self) -> set[int]:
@@ -174,7 +184,10 @@ class Shim:
         return not (has_children if tree.ADOPTS_ORPHANS else self._members())
 
     def _kill_all(self) -> None:
-        """This takes several rounds if a process forks between being listed and being killed."""
+        """Kill all of the Job's processes.
+
+        This takes several rounds if a process forks between being listed and being killed.
+        """
         give_up = time.monotonic() + KILL_SECONDS
         while not self._is_alone() and time.monotonic() < give_up:
             tree.send(self._members(), signal.SIGKILL)
@@ -267,15 +280,16 @@ def _become_shim(spec: dict[str, Any], created: int) -> None:
     with (home / LOCK_FILE).open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:  # An earlier order for the same Job got here first.
+        except BlockingIOError:  # An earlier shim for the same Job got here first.
             return
         if (home / STATUS_FILE).exists():
             return
-        for path in (*later_files(output), output):  # A removed Job of the same name may have left them.
+        # A removed Job of the same name may have left these files.
+        for path in (*later_files(output), output):
             path.unlink(missing_ok=True)
         spool = Spool(output, spec["first_file_bytes"], spec["later_file_bytes"])
         # This second lock says that more output may come. The command inherits it, which shows that the
-        # command lives on if its runner is killed.
+        # command lives on if its shim is killed.
         output_lock = os.open(output, os.O_RDONLY)
         fcntl.flock(output_lock, fcntl.LOCK_EX)
         shim = Shim(spec, spool, output_lock)
@@ -294,7 +308,7 @@ def _become_shim(spec: dict[str, Any], created: int) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Has the kernel reap the runners.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # This has the kernel reap the shims.
     for line in sys.stdin:
         if not line.endswith("\n"):  # The server died as it wrote.
             return
@@ -309,7 +323,7 @@ def main() -> None:
             finally:
                 os._exit(0)
         os.close(created)
-        os.read(answer, 1)  # Returns when the runner closes its end, or dies.
+        os.read(answer, 1)  # This returns when the shim closes its end, or dies.
         os.close(answer)
         with suppress(BrokenPipeError):
             os.write(1, b"\n")

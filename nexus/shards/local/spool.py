@@ -21,7 +21,10 @@ def later_files(first: Path) -> tuple[Path, Path]:
 
 
 class Spool:
-    """Writing never fails. What a full disk does not take waits in memory, where its end is kept."""
+    """Writes a Job's output, and never fails.
+
+    What a full disk does not take waits in memory, where its end is kept.
+    """
 
     def __init__(self, path: Path, first_bytes: int, later_bytes: int) -> None:
         self.unwritten = bytearray()
@@ -30,7 +33,7 @@ class Spool:
         self._path = path
         self._later_bytes = later_bytes
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._size, self._max_size = 0, first_bytes  # Of the current file.
+        self._size, self._max_size = 0, first_bytes  # Both sizes are those of the current file.
         self._written = 0
 
     def write(self, output: bytes = b"") -> None:
@@ -49,7 +52,10 @@ class Spool:
             self.unwritten = bytearray(DROPPED) + self.unwritten[-half:].split(b"\n", 1)[-1]
 
     def _is_full(self) -> bool:
-        """A file also counts as full at a quarter of the free space, so that it cannot fill a small disk."""
+        """Return whether the file is full.
+
+        It also counts as full at a quarter of the free space, so that it cannot fill a small disk.
+        """
         if self._size < MIN_FILE_BYTES or self._size >= self._max_size:
             return self._size >= self._max_size
         disk = os.fstatvfs(self._file)

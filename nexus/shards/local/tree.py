@@ -1,7 +1,7 @@
-"""Finding and signalling all the processes of a local Job.
+"""Finds and signals all the processes of a local Job.
 
-On Linux the runner adopts its orphaned descendants, so none can leave its tree. On other systems an orphan is
-found only if it is still in the runner's session, or was seen while its parent lived.
+On Linux the shim adopts its orphaned descendants, so none can leave its tree. On other systems an orphan is
+found only if it is still in the shim's session, or was seen while its parent lived.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ def adopt_orphans() -> None:
 
 
 def members(shim: int, known: Collection[int] = ()) -> set[int]:
-    """The live processes that are in the runner's session or in `known`, and all their descendants."""
+    """Return the live processes that are in the shim's session or in `known`, and all their descendants."""
     children: dict[int, list[int]] = {}
     unvisited = []
     for pid, parent in _processes_in_proc() if ADOPTS_ORPHANS else _processes_from_ps():
@@ -46,7 +46,7 @@ def send(pids: Collection[int], number: int) -> None:
 
 
 def _processes_in_proc() -> Iterator[tuple[int, int]]:
-    """Each process with its parent. A zombie counts, because its other threads may still run."""
+    """Yield each process with its parent. A zombie counts, because its other threads may still run."""
     for name in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208
         with suppress(OSError, IndexError):
             yield int(name), int(Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[1])

@@ -1,4 +1,7 @@
-"""Webhooks that are owed. A row is written with its run's end, and goes when it is delivered or given up."""
+"""The webhooks that are still to be sent.
+
+A row is written with its run's end, and deleted when it is delivered or given up.
+"""
 
 from collections.abc import Mapping
 
@@ -18,7 +21,7 @@ _NEXT_DUE = sa.select(deliveries.c.origin, sa.func.min(deliveries.c.due_at)).gro
 class Delivery(Struct, frozen=True):
     run_id: str
     origin: str
-    tries: int  # This one included.
+    tries: int  # The count includes this try.
 
 
 class Receipt(Struct, frozen=True):
@@ -33,12 +36,15 @@ def add(tx: Transaction, webhook_by_run: Mapping[str, str]) -> None:
 
 
 def next_due(tx: Transaction) -> dict[str, float]:
-    """By origin."""
+    """Return when the next webhook is due, for each origin."""
     return {row[0]: row[1] for row in tx.execute(_NEXT_DUE)}
 
 
 def claim(tx: Transaction, room_by_origin: Mapping[str, int], seconds: float) -> list[Delivery]:
-    """If no receipt follows, as after a crash, they are due again in `seconds`."""
+    """Claim the webhooks that are due.
+
+    If no receipt follows, as after a crash, they are due again in `seconds`.
+    """
     claimed = []
     for origin, room in room_by_origin.items():
         due = sa.select(deliveries.c.run_id).where(

@@ -1,4 +1,4 @@
-"""Who descends from whom, as a child or as a run that another one submitted."""
+"""Finds which runs descend from a run, either as its children or as runs that it submitted."""
 
 import sqlalchemy as sa
 
@@ -9,14 +9,17 @@ _kin = runs.alias("kin")
 
 
 def family_of(run_id: str) -> sa.Select[str]:
-    """The ids of the run and of its descendants."""
+    """Select the ids of the run and of its descendants."""
     family = sa.select(_kin.c.id).where(_kin.c.id == run_id).cte("family", recursive=True)
     is_child = (_kin.c.parent_id == family.c.id) | (_kin.c.spawned_by == family.c.id)
     return sa.select(family.union(sa.select(_kin.c.id).join(family, is_child)).c.id)
 
 
 def descends_from(tx: Transaction, run_id: str, ancestor_id: str) -> bool:
-    """Goes up, since a run has few ancestors and may have very many descendants."""
+    """Return whether the run descends from the ancestor.
+
+    The search goes up, since a run has few ancestors and may have very many descendants.
+    """
     links = sa.select(_kin.c.parent_id, _kin.c.spawned_by)
     line = links.where(_kin.c.id == run_id).cte("line", recursive=True)
     line = line.union(links.join(line, (_kin.c.id == line.c.parent_id) | (_kin.c.id == line.c.spawned_by)))

@@ -12,7 +12,8 @@ from nexus.store.schema import runs
 
 class Memo(Struct, frozen=True):
     key: str
-    since: float | None  # None if the run is to be made afresh, and only offers its result to later ones.
+    # This is None if the run is to be computed afresh, and only offers its result to later runs.
+    since: float | None
 
 
 class Earlier(Struct, frozen=True):
@@ -23,7 +24,7 @@ class Earlier(Struct, frozen=True):
 
 
 def recall(tx: Transaction, memo_by_run: Mapping[str, Memo]) -> dict[str, Earlier]:
-    """The latest reported result under each run's key, if that is recent enough."""
+    """Return the latest reported result under each run's key, if that result is recent enough."""
     asking = {
         run_id: (memo.key, memo.since) for run_id, memo in memo_by_run.items() if memo.since is not None
     }
@@ -34,13 +35,15 @@ def recall(tx: Transaction, memo_by_run: Mapping[str, Memo]) -> dict[str, Earlie
         .where(runs.c.finished_at >= min(since for _, since in asking.values()))
         .where(runs.c.has_stored_result | runs.c.result_uri.is_not(None))
         .order_by(runs.c.memo_key, runs.c.finished_at)
-        .with_for_update(read=True, key_share=True)  # So that it is not deleted before this run refers to it.
+        # The lock keeps the result from being deleted before this run refers to it.
+        .with_for_update(read=True, key_share=True)
     )
     latest = {
         key: Earlier(*fields)
         for chunk in in_chunks(list({key for key, _ in asking.values()}))
         for key, *fields, stage in tx.execute(query.where(runs.c.memo_key.in_(chunk)))
-        if stage == Stage.COMPLETED  # Not in SQL, where it could lead the planner to the index of stages.
+        # This test is not in SQL, where it could lead the planner to the index of stages.
+        if stage == Stage.COMPLETED
     }
     return {
         run_id: latest[key]

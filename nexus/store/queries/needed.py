@@ -10,12 +10,15 @@ from nexus.store.database import Transaction
 from nexus.store.schema import attempts, deliveries, dependencies, runs, shards
 
 _other = runs.alias("other")
-# The id of a run that is needed, the id of a run that needs it, and what the second is to the first.
+# Each link has the id of a run that is needed, the id of a run that needs it, and what the second is to the
+# first.
 _LINKS = (
-    (_other.c.parent_id, _other.c.id, "is its child"),  # A cancel from above reaches the child through it.
+    # A cancel of an ancestor reaches the child through its parent.
+    (_other.c.parent_id, _other.c.id, "is its child"),
     (_other.c.spawned_by, _other.c.id, "was submitted by it"),
     (_other.c.memo_of, _other.c.id, "reuses its result"),
-    (dependencies.c.upstream_id, dependencies.c.run_id, "comes after it"),  # A retry would need it too.
+    # A retry of the dependent run would need the upstream run too.
+    (dependencies.c.upstream_id, dependencies.c.run_id, "comes after it"),
 )
 # Without the record we could no longer prove that the Job is ours to delete.
 HAS_JOB = sa.exists().where(
@@ -28,12 +31,15 @@ IS_BUSY = HAS_JOB | _OWES_WEBHOOK
 
 
 def is_needed(counts: Callable[[sa.ColumnElement[str]], sa.ColumnElement[bool]]) -> sa.ColumnElement[bool]:
-    """Whether a row of `runs` is needed by another run. `counts` is given that other run's id."""
+    """Return a condition for whether a row of `runs` is needed by another run.
+
+    `counts` is given that other run's id.
+    """
     return sa.or_(*(sa.exists().where(needed == runs.c.id, counts(by)) for needed, by, _ in _LINKS))
 
 
 def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
-    """For those that must stay even if all the others are deleted together, the reason."""
+    """Return the reason for each of these runs that must stay even if all the others are deleted together."""
     found = {}
     own = sa.select(runs.c.id, runs.c.stage, runs.c.finished_at, HAS_JOB, _OWES_WEBHOOK)
     for run_id, stage, finished_at, has_job, owes_webhook in tx.execute(own.where(runs.c.id.in_(run_ids))):

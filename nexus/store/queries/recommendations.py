@@ -1,4 +1,4 @@
-"""How much memory has proved enough for a template's version, after less did not."""
+"""Stores how much memory has proved enough for a template's version, after less was not enough."""
 
 from collections.abc import Iterable
 

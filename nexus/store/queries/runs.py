@@ -24,7 +24,7 @@ _RUNS = sa.select(
     *_ATTEMPT,
 ).join_from(runs, attempts, CURRENT_ATTEMPT, isouter=True)
 IS_CURRENT_ROW = runs.c.sweep_row.is_not(None) & runs.c.retried_by.is_(None)
-_maker = runs.alias("maker")  # The run itself, or the one whose result it reuses.
+_maker = runs.alias("maker")  # This is the run itself, or the run whose result it reuses.
 _RESULTS = (
     sa.select(runs.c.id, *results.c["size", "body", "key", "content_type"])
     .join_from(runs, _maker, _maker.c.id == sa.func.coalesce(runs.c.memo_of, runs.c.id))
@@ -59,7 +59,7 @@ def oldest(tx: Transaction, matching: RunFilter, limit: int, seqs: range, reader
 
 
 def by_row(tx: Transaction, matching: RunFilter, limit: int, after_row: int, reader: Caller) -> list[Run]:
-    """The latest run of each row of the filter's sweep."""
+    """Return the latest run of each row of the filter's sweep."""
     query = _RUNS.where(IS_CURRENT_ROW, runs.c.sweep_row > after_row).order_by(runs.c.sweep_row)
     return _search(tx, query.limit(limit), matching, reader)
 
@@ -69,7 +69,7 @@ def next_seq(tx: Transaction) -> int:
 
 
 def visible_among(tx: Transaction, run_ids: Sequence[str], reader: Caller) -> dict[str, bool]:
-    """With whether each has finished."""
+    """Return those of the runs that the reader may read, each with whether it has finished."""
     query = sa.select(runs.c.id, runs.c.finished_at).where(is_visible_to(reader, is_narrowed=True))
     return {
         run_id: finished_at is not None
@@ -119,7 +119,10 @@ def retry_budget_of(retries: int | None, seconds: int | None) -> RetryBudget | N
 
 
 def is_visible_to(reader: Caller, *, is_narrowed: bool) -> sa.ColumnElement[bool]:
-    """`is_narrowed` if the query has a better index to go by."""
+    """Return a condition for the runs that the reader may read.
+
+    Pass `is_narrowed` if the query has a better index to go by.
+    """
     algorithm = unindexed(runs.c.algorithm) if is_narrowed else runs.c.algorithm
     if reader.attempt:
         return runs.c.id.in_(lineage.family_of(reader.attempt.run_id))
@@ -150,7 +153,8 @@ def _search(
     if matching.only_latest:
         query = query.where(runs.c.retried_by.is_(None))
     stages = {matching.stage} if matching.stage else set(matching.stages)
-    # One walk of an index for each value, where one query would sort all the runs that have any.
+    # Each value gets its own scan of an index, because a single query would sort all the runs that have any
+    # of the values.
     walks = [runs.c.stage == stage for stage in stages]
     if not walks and matching.algorithm is None and all(grant.algorithms for grant in reader.grants):
         names = {name for grant in reader.grants for name in grant.algorithms}

@@ -16,14 +16,17 @@ _ENDS = ("00000000-0000-0000-0000-000000000000", "ffffffff-ffff-ffff-ffff-ffffff
 
 
 def full_run_id(tx: Transaction, name: str, reader: Caller) -> str:
-    """A name that fits no run comes back as it is, so that it meets the usual refusal."""
+    """Complete a run's id.
+
+    A name that fits no run comes back as it is, so that it meets the usual refusal.
+    """
     if not is_short(name):
         return name
     return _completed(tx, "run", name, runs.c.id, is_visible_to(reader, is_narrowed=True))
 
 
 def full_sweep_id(tx: Transaction, name: str, reader: Caller) -> str:
-    """A caller may choose a sweep's id, so a short name may be a whole one."""
+    """Complete a sweep's id. A caller may choose a sweep's id, so a short name may be a whole id."""
     if not is_short(name) or is_visible(tx, name, reader):
         return name
     return _completed(tx, "sweep", name, sweeps.c.id, is_readable_by(reader))

@@ -16,7 +16,7 @@ _OBJECTS = (
 
 
 class Space(NamedTuple):
-    """In bytes."""
+    """The space that the stored runs take, in bytes."""
 
     database: int
     objects: int

@@ -1,4 +1,4 @@
-"""Sweeps: numbered rows, each of which is the latest of a line of runs."""
+"""Stores sweeps. A sweep has numbered rows, and each row is the latest of a run and its retries."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -17,7 +17,7 @@ from nexus.store.queries.runs import IS_CURRENT_ROW, is_visible_to
 from nexus.store.schema import runs, sweeps
 
 ENDING_CHARACTERS = 500
-TEMPLATE = "template"  # The name of the configuration's own entry among a sweep's versions.
+TEMPLATE = "template"  # This is the name of the configuration's own entry among a sweep's versions.
 
 _SWEEPS = sa.select(*(sweeps.c[name] for name in Sweep.__struct_fields__))
 
@@ -35,12 +35,13 @@ class SweepStart(Struct, frozen=True):
     key: str | None = None
     resume: Resume | None = Resume.ALWAYS  # None starts a new sweep, which takes the key over.
     request_digest: str | None = None
-    versions: Mapping[str, str | None] = {}  # Of the template and its sources, by name.
+    # These are the versions of the template and its sources, by name.
+    versions: Mapping[str, str | None] = {}
     is_by_run: bool = False
 
 
 class Progress(Struct, frozen=True):
-    """Of each row's latest run."""
+    """A sweep's progress, counted over each row's latest run."""
 
     stages: dict[Stage, int]
     reused: int
@@ -54,7 +55,10 @@ class Progress(Struct, frozen=True):
         return sum(count for stage, count in self.stages.items() if stage.is_final)
 
     def has_finished(self, sweep: Sweep) -> bool:
-        """Failed and cancelled rows count, or one bad row would keep a nightly sweep from running again."""
+        """Return whether every row has ended.
+
+        Failed and cancelled rows count, or one bad row would keep a nightly sweep from running again.
+        """
         return self.finished == self.submitted >= (sweep.rows or 1)
 
 
@@ -64,7 +68,7 @@ class FailedRow(Struct, frozen=True):
     stage: str
     kind: str | None
     cause: str | None
-    ending: str | None  # Of its details.
+    ending: str | None  # This is the end of the failure's details.
 
 
 def get(tx: Transaction, sweep_id: str) -> Sweep | None:
@@ -72,7 +76,7 @@ def get(tx: Transaction, sweep_id: str) -> Sweep | None:
 
 
 def latest_of(tx: Transaction, owner: str | None) -> Sweep | None:
-    """The sweep that this caller last started or resumed."""
+    """Return the sweep that this caller last started or resumed."""
     query = _SWEEPS.where(sweeps.c.owner == owner, sweeps.c.requested_at.is_not(None))
     return _first(tx, query.order_by(sweeps.c.requested_at.desc(), sweeps.c.seq.desc()).limit(1))
 
@@ -101,7 +105,10 @@ def start_or_resume(tx: Transaction, wanted: Sweep, start: SweepStart) -> Sweep:
 
 
 def recount_rows(tx: Transaction, sweep_ids: Collection[str]) -> None:
-    """For finished sweeps that have lost rows, which would otherwise seem not to have been submitted."""
+    """Recount finished sweeps that have lost rows.
+
+    The deleted rows would otherwise seem not to have been submitted.
+    """
     left = sa.select(sa.func.count()).where(runs.c.sweep_id == sweeps.c.id, IS_CURRENT_ROW).scalar_subquery()
     tx.execute(sweeps.update().where(sweeps.c.id.in_(sweep_ids)).values(rows=left, resume_key=None))
 
@@ -123,7 +130,10 @@ def is_visible(tx: Transaction, sweep_id: str, reader: Caller) -> bool:
 
 
 def throttled_among(tx: Transaction, sweep_ids: Collection[str], *, lock: bool = True) -> dict[str, int]:
-    """With their limits. The lock keeps a sweep from getting one while runs are let past it."""
+    """Return the sweeps that have a limit, with their limits.
+
+    The lock keeps a sweep from getting a limit while its runs are let into their queue.
+    """
     if not sweep_ids:
         return {}
     query = sa.select(sweeps.c.id, sweeps.c.max_parallel).where(sweeps.c.id.in_(sweep_ids))
@@ -135,7 +145,8 @@ def occupants(tx: Transaction, places: Sequence[tuple[str, int]]) -> dict[tuple[
     rows_by_sweep = defaultdict(list)
     for sweep_id, row in places:
         rows_by_sweep[sweep_id].append(row)
-    # Not `IS_CURRENT_ROW`: SQLite would take its `IS NOT NULL` for a range, and read the whole sweep.
+    # `IS_CURRENT_ROW` is not used, because SQLite would take its `IS NOT NULL` for a range, and read the
+    # whole sweep.
     query = sa.select(*runs.c["sweep_row", *Occupant.__struct_fields__]).where(runs.c.retried_by.is_(None))
     return {
         (sweep_id, row): Occupant(*fields)
@@ -164,7 +175,10 @@ def failed_rows(tx: Transaction, sweep_id: str, reader: Caller, limit: int) -> l
 
 
 def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
-    """Raises `Conflict` if the request may neither get the earlier sweep nor take its place."""
+    """Return whether the request gets the earlier sweep.
+
+    Raise `Conflict` if it may neither get that sweep nor take its place.
+    """
     if start.resume is None:
         return False
     query = sa.select(sweeps.c.request_digest, sweeps.c.versions).where(sweeps.c.id == earlier.id)
@@ -181,7 +195,7 @@ def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
         for name, version in msgspec.json.decode(stored or "{}").items()
         if version and start.versions.get(name) not in (None, version)
     ]
-    if changed and not done.submitted:  # It has nothing that would be worth keeping.
+    if changed and not done.submitted:  # The earlier sweep has nothing that would be worth keeping.
         return False
     if changed and start.resume is Resume.UNCHANGED:
         what = "its template" if TEMPLATE in changed else changed[0]

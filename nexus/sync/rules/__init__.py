@@ -1,1 +1,1 @@
-"""What to copy to a shard, and what to say of it. Pure: no database, network or clock."""
+"""The rules for what to copy to a shard, and what to report of it. They use no database, network or clock."""

@@ -29,17 +29,17 @@ _REASONS = {
 
 class ShardCopies(Struct, frozen=True):
     name: str
-    problem: str | None  # Why it cannot be reached.
-    sync_statuses: Mapping[str, SyncStatus] | None  # None if nothing is copied to it.
+    problem: str | None  # This says why the shard cannot be reached.
+    sync_statuses: Mapping[str, SyncStatus] | None  # This is None if nothing is copied to the shard.
     is_local: bool
-    refusal: str | None = None  # Why it creates no Jobs.
+    refusal: str | None = None  # This says why the shard creates no Jobs.
 
 
 class Subject(Struct, frozen=True):
     digested: ObjectDigest
     needs: Needs
-    shards: tuple[str, ...]  # Where it may run. Empty means anywhere.
-    fault: str | None  # Why no run of it is accepted.
+    shards: tuple[str, ...]  # Its runs may use these shards. Empty means any shard.
+    fault: str | None  # This says why none of its runs is accepted.
 
 
 class _Problem(Struct, frozen=True):
@@ -50,7 +50,7 @@ class _Problem(Struct, frozen=True):
 def status_of(
     subject: Subject, shards: Sequence[ShardCopies], originals: Mapping[str, ObjectDigest]
 ) -> Document:
-    """Without the times of its conditions."""
+    """Return the status of a template or a workgroup, without the times of its conditions."""
     kind, name = kind_and_name(subject.digested.item)
     title = f'{"Algorithm" if kind == TEMPLATE_KIND else "Workgroup"} "{name}"'
     items = {**subject.needs, subject.digested.item: True}
@@ -89,7 +89,7 @@ def status_of(
 
 
 def _up_to_date(sync_status: SyncStatus, original: ObjectDigest | None) -> SyncStatus:
-    """The shard's worker may not have seen the original's last change yet."""
+    """Treat a status as pending if the shard's worker has not seen the original's last change yet."""
     is_behind = sync_status.version != (original.version if original else None)
     return (
         PENDING

@@ -8,7 +8,10 @@ from nexus.templates.needs import item_of, kind_and_name, needs_of
 
 
 def belongs_on(shard: str, resource: ObjectDigest, originals: Mapping[str, ObjectDigest]) -> bool:
-    """The template or workgroup need not be valid. A template whose workgroup is missing goes nowhere."""
+    """Return whether the shard gets a copy of a template or workgroup, which need not be valid.
+
+    A template whose workgroup is missing goes nowhere.
+    """
     spec = (resource.resource or {}).get("spec") or {}
     if kind_and_name(resource.item)[0] == WORKGROUP_KIND:
         return shard in ([spec["cluster"]] if spec.get("cluster") else spec.get("clusters") or ())

@@ -13,7 +13,7 @@ from nexus.templates.reserved import ACCOUNT, listed_in
 OWNER_LABEL = f"{API_GROUP}/configuration-owner"
 CONTROLLER_LABELS = {f"{API_GROUP}/controller-app": "nexus-configuration-controller"}
 RESOURCE_KINDS = (TEMPLATE_KIND, WORKGROUP_KIND)
-# The fields that are copied. Runs wait for the first two kinds, so those go first.
+# These fields are copied. Runs wait for the first two kinds, so those go first.
 CONTENT = {
     SECRET: ("type", "data"),
     CONFIG_MAP: ("data", "binaryData"),
@@ -22,7 +22,7 @@ CONTENT = {
 }
 
 _ACCOUNT_TOKEN = "kubernetes.io/service-account-token"
-_CLUSTER_AUTHORITY = item_of(CONFIG_MAP, "kube-root-ca.crt")  # Each cluster makes its own.
+_CLUSTER_AUTHORITY = item_of(CONFIG_MAP, "kube-root-ca.crt")  # Each cluster makes its own copy of this.
 
 Document = dict[str, Any]
 
@@ -30,14 +30,14 @@ Document = dict[str, Any]
 class ObjectDigest(msgspec.Struct, frozen=True):
     item: str
     uid: str
-    version: str  # Changes with its content.
-    digest: bytes  # Of its content. A Secret's data is not kept.
-    owner: str | None  # The alias of whoever copied it here.
+    version: str  # The version changes with the content.
+    digest: bytes  # This is a digest of the content. A Secret's data is not kept.
+    owner: str | None  # This is the alias of whoever copied the object here.
     has_owner_references: bool = False
     is_bound_to_its_cluster: bool = False
-    resource: Document | None = None  # All of a template or a workgroup.
-    reserves: frozenset[str] = frozenset()  # What it lists as Nexus's own.
-    token_of: str | None = None  # The service account whose token it holds, as an item.
+    resource: Document | None = None  # A template or a workgroup is kept whole.
+    reserves: frozenset[str] = frozenset()  # The object lists these items as Nexus's own.
+    token_of: str | None = None  # This is the service account whose token the object holds, as an item.
 
 
 def digest_object(kind: str, document: Document) -> ObjectDigest:
@@ -45,7 +45,7 @@ def digest_object(kind: str, document: Document) -> ObjectDigest:
     metadata.pop("managedFields", None)
     content = msgspec.json.encode([document.get(field) or None for field in CONTENT[kind]], order="sorted")
     item = item_of(kind, metadata["name"])
-    is_resource = kind in RESOURCE_KINDS  # Writing its status changes its resourceVersion.
+    is_resource = kind in RESOURCE_KINDS  # Writing a resource's status changes its resourceVersion.
     account = (metadata.get("annotations") or {}).get("kubernetes.io/service-account.name")
     return ObjectDigest(
         item=item,
@@ -62,15 +62,20 @@ def digest_object(kind: str, document: Document) -> ObjectDigest:
 
 
 def reserved_among(digests: Mapping[str, ObjectDigest], known: Collection[str]) -> frozenset[str]:
-    """Nexus's own items: the `known`, those that a ConfigMap lists, and the tokens of such accounts."""
+    """Return Nexus's own items.
+
+    They are the `known` ones, those that a ConfigMap lists, and the tokens of such accounts.
+    """
     listed = frozenset(known).union(*(digested.reserves for digested in digests.values()))
     return listed | {item for item, digested in digests.items() if digested.token_of in listed}
 
 
 def copy_of(kind: str, original: Document, alias: str, replaces: Document | None = None) -> Document:
-    """The original's labels stay behind: a tool that tracks objects by label would take the copy for its own.
+    """Return the copy to write on a shard.
 
-    It has no owner references, so that deleting a template on the shard does not take it along.
+    The original's labels are left out, because a tool that tracks objects by label would take the copy for
+    its own. The copy has no owner references, so that deleting a template on the shard does not delete the
+    copy too.
     """
     kept = ("labels", "annotations", "finalizers", "resourceVersion", "uid")
     metadata = {

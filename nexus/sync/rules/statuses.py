@@ -1,4 +1,4 @@
-"""How one shard stands with one item, and what is to be done about it."""
+"""The sync status of one item on one shard, and the action that it calls for."""
 
 from collections.abc import Mapping
 from enum import Enum, StrEnum, auto
@@ -11,16 +11,16 @@ from nexus.templates.reserved import WHY_RESERVED
 
 
 class State(StrEnum):
-    """These names are stored."""
+    """The state of an item on a shard. These names are stored."""
 
-    CURRENT = "current"  # It has the original, or something equal to it.
-    OWN = "own"  # There is no original, and it has an object of its own by that name.
-    UNVERIFIED = "unverified"  # It had what it should, and now the original cannot be read.
-    PENDING = "pending"  # It is about to be copied.
-    ABSENT = "absent"  # Neither cluster has one.
-    CLASH = "clash"  # A stranger's object has its name.
+    CURRENT = "current"  # The shard has the original, or something equal to it.
+    OWN = "own"  # There is no original, and the shard has an object of its own by that name.
+    UNVERIFIED = "unverified"  # The shard had what it should, and now the original cannot be read.
+    PENDING = "pending"  # The item is about to be copied.
+    ABSENT = "absent"  # Neither cluster has the item.
+    CLASH = "clash"  # A stranger's object has the item's name.
     FAILING = "failing"
-    RESERVED = "reserved"  # It is Nexus's own, in either cluster.
+    RESERVED = "reserved"  # The item is Nexus's own, in either cluster.
 
 
 class Action(Enum):
@@ -31,9 +31,9 @@ class Action(Enum):
 
 class SyncStatus(Struct, frozen=True):
     state: State
-    version: str | None = None  # Of the original.
+    version: str | None = None  # This is the original's version.
     problem: str | None = None
-    since: float = 0  # Known once it is stored.
+    since: float = 0  # The time is known once the status is stored.
 
 
 PENDING = SyncStatus(State.PENDING)
@@ -48,7 +48,7 @@ class MissingDependency(Struct, frozen=True):
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether no copy is on its way, nor would be once a fault is mended."""
+        """Return whether no copy is on its way, nor would be once a fault is mended."""
         state = self.sync_status.state
         return state is State.RESERVED or (state is State.ABSENT and not self.sync_status.problem)
 
@@ -62,7 +62,10 @@ class MissingDependency(Struct, frozen=True):
 
 
 def judge(original: ObjectDigest | None, found: ObjectDigest | None, alias: str) -> SyncStatus | Action:
-    """For an item that is wanted. `found` is what the shard has by that name."""
+    """Return the status of a wanted item, or the action that it needs.
+
+    `found` is what the shard has by that name.
+    """
     version = original.version if original else None
     if original and found and original.uid == found.uid:  # The shard is the cluster of the originals.
         return SyncStatus(State.CURRENT, version)
@@ -87,9 +90,10 @@ def judge(original: ObjectDigest | None, found: ObjectDigest | None, alias: str)
 
 
 def judge_without_original(last: SyncStatus | Action | None, is_our_copy: bool, problem: str) -> SyncStatus:
-    """While the original cannot be read. `last` goes by how it was last seen, if it ever was.
+    """Return an item's status while its original cannot be read.
 
-    An outage must not release a run that was being held back.
+    `last` is the judgement from how the original was last seen, if it ever was. An outage must not let a run
+    start that was being held back.
     """
     match last:
         case SyncStatus(State.CURRENT | State.OWN):
@@ -102,13 +106,19 @@ def judge_without_original(last: SyncStatus | Action | None, is_our_copy: bool, 
 
 
 def judge_unwanted(original: ObjectDigest | None, found: ObjectDigest | None, alias: str) -> Action | None:
-    """An original is spared even if it bears our label, as one that was restored from a shard does."""
+    """Decide whether to delete an unwanted object.
+
+    An original is spared even if it bears our label, as one that was restored from a shard does.
+    """
     is_our_copy = found and found.owner == alias and not (original and original.uid == found.uid)
     return Action.DELETE if is_our_copy else None
 
 
 def first_missing(needs: Needs, sync_statuses: Mapping[str, SyncStatus]) -> MissingDependency | None:
-    """An item that is reserved or exists nowhere comes first, since that one can end the run."""
+    """Return the first item that the shard lacks.
+
+    An item that is reserved or exists nowhere comes first, since that one can end the run.
+    """
     missing_dependencies = []
     for item, is_required in needs.items():
         sync_status = sync_statuses.get(item, PENDING)

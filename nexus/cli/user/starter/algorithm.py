@@ -1,4 +1,7 @@
-"""What a monthly saving grows to. Replace `solve` with your own work, and the schema in template.yaml."""
+"""Computes what a monthly saving grows to.
+
+Replace `solve` with your own work, and the schema in template.yaml.
+"""
 
 import json
 import os
@@ -9,7 +12,7 @@ import urllib.error
 import urllib.request
 from typing import Any
 
-BAD_INPUT = 2  # The template lists it as fatal, so it is not retried.
+BAD_INPUT = 2  # The template lists this exit code as fatal, so it is not retried.
 PATHS = 200
 MAX_YEARS = 40
 
@@ -29,7 +32,10 @@ def solve(monthly: float, years: int, growth: float = 0.05, volatility: float = 
 
 
 def call(method: str, url: str, body: Any = None) -> Any:
-    """Waits out a restart of the server. With Nexus installed, `nexus.client.current_run` does all this."""
+    """Call the server, waiting out a restart.
+
+    With Nexus installed, `nexus.client.current_run` does all this.
+    """
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"}, method=method)
     give_up = time.monotonic() + 120

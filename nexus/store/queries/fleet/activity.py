@@ -11,7 +11,8 @@ from nexus.runs.stages import Stage
 from nexus.store.database import Transaction, unindexed
 from nexus.store.schema import activity, algorithm_activity, runs
 
-Figures = dict[tuple[int, str, str], Counter[str]]  # By step, queue and algorithm, then by column.
+# The keys are the step, queue and algorithm, and then the column.
+Figures = dict[tuple[int, str, str], Counter[str]]
 
 _ENDINGS = {Stage.COMPLETED: "completed", Stage.CANCELLED: "cancelled"}
 

@@ -18,8 +18,8 @@ _MAY_HAVE_JOB = attempts.c.state.in_(HOLDING_CAPACITY) & (
 
 
 class Bound(Struct, frozen=True):
-    identity: Identity | None = None  # None until its cluster has answered.
-    refused: Identity | None = None  # The other cluster to which its kubeconfig leads now.
+    identity: Identity | None = None  # This is None until the shard's cluster has answered.
+    refused: Identity | None = None  # This is the other cluster to which the shard's kubeconfig leads now.
     rebinds: int = 0  # When this grows, the shard's holder opens it again.
 
 
@@ -34,7 +34,7 @@ def of_shard(tx: Transaction, shard: str, *, lock: bool = False) -> Bound:
 
 
 def aliases(tx: Transaction) -> dict[str, list[str]]:
-    """For each shard, the others that are bound to the same cluster."""
+    """Return, for each shard, the other shards that are bound to the same cluster."""
     known = {name: bound.identity for name, bound in sorted(of_all(tx).items()) if bound.identity}
     return {
         name: [other for other, theirs in known.items() if other != name and identity.shares_uid_with(theirs)]
@@ -53,7 +53,7 @@ def has_live_runs(tx: Transaction, shard: str) -> bool:
 
 
 def some_jobs(tx: Transaction, shard: str, count: int) -> dict[str, str]:
-    """The UIDs of the shard's live Jobs, by name."""
+    """Return the UIDs of some of the shard's live Jobs, by name."""
     query = sa.select(runs.c.id, attempts.c.number, attempts.c.job_uid).join_from(attempts, runs)
     rows = tx.execute(
         query.where(attempts.c.shard == shard, attempts.c.state.in_(WITH_LIVE_JOB)).limit(count)
@@ -62,7 +62,10 @@ def some_jobs(tx: Transaction, shard: str, count: int) -> dict[str, str]:
 
 
 def store(tx: Transaction, shard: str, bound: Bound) -> None:
-    """A refusal changes whether the shard can be reached, unless it has another problem already."""
+    """Store a binding.
+
+    A refused cluster changes whether the shard can be reached, unless the shard has another problem already.
+    """
     was_refused = shards.c.refused_identity.is_not(None)
     is_news = shards.c.problem.is_(None) & (~was_refused if bound.refused else was_refused)
     row = {
@@ -75,7 +78,7 @@ def store(tx: Transaction, shard: str, bound: Bound) -> None:
 
 
 def rebind(tx: Transaction, shard: str) -> bool:
-    """To the cluster that was refused. False if none is."""
+    """Bind the shard to the cluster that was refused. Return False if none was."""
     bound = of_shard(tx, shard, lock=True)
     if bound.refused:
         store(tx, shard, Bound(bound.refused, None, bound.rebinds + 1))

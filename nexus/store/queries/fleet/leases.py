@@ -21,7 +21,7 @@ _FENCE = _IS_HELD.with_for_update(read=True, key_share=True)  # This holds off a
 
 class Lease(Struct, frozen=True):
     name: str
-    epoch: int  # Grows each time that the lease is taken.
+    epoch: int  # The epoch grows each time that the lease is taken.
 
 
 class LeaseLost(Exception):
@@ -34,8 +34,8 @@ def lease_name(shard: str | None) -> str:
 
 
 def take(tx: Transaction, name: str, holder: str, seconds: float) -> Lease | None:
-    """Succeeds if the lease is free, has expired, or is this holder's already."""
-    # Waits for the last holder's transactions, so that all they did is visible from here on.
+    """Take the lease if it is free, has expired, or is this holder's already."""
+    # This waits for the last holder's transactions, so that all they did is visible from here on.
     tx.execute(sa.select(leases.c.name).where(leases.c.name == name).with_for_update())
     expires_at = tx.now + seconds
     upsert = (
@@ -52,7 +52,10 @@ def take(tx: Transaction, name: str, holder: str, seconds: float) -> Lease | Non
 
 
 def renew(tx: Transaction, held: Collection[Lease], seconds: float) -> set[Lease]:
-    """Return those that were renewed. One that has lapsed is not, even if nobody else has taken it."""
+    """Return the leases that were renewed.
+
+    A lease that has lapsed is not renewed, even if nobody else has taken it.
+    """
     renewal = leases.update().where(_is_among(held), leases.c.expires_at > tx.now)
     renewal = renewal.values(expires_at=tx.now + seconds)
     return {Lease(*row) for row in tx.execute(renewal.returning(leases.c.name, leases.c.epoch))}

@@ -10,20 +10,21 @@ from nexus.store.schema import installation, leases, members
 
 
 class Role(StrEnum):
-    EMBEDDED = "embedded"  # Both of the others in one process, with no Redis.
+    EMBEDDED = "embedded"  # This is both of the other roles in one process, with no Redis.
     API = "api"
     WORKER = "worker"
 
 
 class Profile(msgspec.Struct, frozen=True):
     role: Role
-    key_ids: tuple[str, ...]  # The first is the one that it signs with.
+    key_ids: tuple[str, ...]  # The process signs with the first of these keys.
     namespace: str
     public_url: str | None = None
     local_shard: str | None = None
-    offers: tuple[str, ...] = ()  # The leases that it is able to hold.
-    mark: str | None = None  # The key of an object by which others can tell that they have the same store.
-    missing_marks: tuple[str, ...] = ()  # Those of others that are not in its own store.
+    offers: tuple[str, ...] = ()  # The process is able to hold these leases.
+    # This is the key of an object by which other processes can tell that they have the same store.
+    mark: str | None = None
+    missing_marks: tuple[str, ...] = ()  # These marks of other processes are not in this process's store.
     has_left: bool = False
     demands_tokens: bool = False
 
@@ -43,13 +44,13 @@ def living(tx: Transaction) -> list[Member]:
 
 
 def latest_public_url(tx: Transaction) -> str | None:
-    """That of the API process that was heard from last."""
+    """Return the public address of the API process that was heard from last."""
     newest = sorted(known(tx), key=lambda member: -member.expires_at)
     return next((member.profile.public_url for member in newest if member.profile.role is Role.API), None)
 
 
 def lock_roll(tx: Transaction) -> None:
-    """Processes join one at a time, so that of two that clash the second sees the first."""
+    """Make processes join one at a time, so that of two that clash the second sees the first."""
     tx.execute(sa.select(installation).with_for_update())
 
 
@@ -60,13 +61,16 @@ def enrol(tx: Transaction, name: str, profile: Profile, seconds: float) -> None:
 
 
 def renew(tx: Transaction, name: str, profile: Profile, seconds: float) -> bool:
-    """False if the member has lapsed, and must enrol again."""
+    """Renew a membership. Return False if the member has lapsed, and must enrol again."""
     renewal = members.update().where(members.c.name == name, members.c.expires_at > tx.now)
     return tx.execute(renewal.values(_row(tx, profile, seconds))).rowcount == 1
 
 
 def forget_all(tx: Transaction) -> None:
-    """With their leases. Those in a backup look alive for as long as they would have been."""
+    """Forget every member and expire its leases.
+
+    The members in a backup would otherwise look alive until their time ran out.
+    """
     tx.execute(members.delete())
     tx.execute(leases.update().values(expires_at=0))
 

@@ -22,7 +22,7 @@ _IN_USE = (
 
 
 def record(tx: Transaction, shard: str, changes: Mapping[str, SyncStatus | None]) -> None:
-    """None forgets an item."""
+    """Store the changed statuses. A status of None forgets the item."""
     for chunk in in_chunks(list(changes)):
         tx.execute(
             sync_statuses.delete().where(sync_statuses.c.shard == shard, sync_statuses.c.item.in_(chunk))
@@ -51,14 +51,14 @@ def of_all(tx: Transaction) -> ByShard:
 
 
 def counts(tx: Transaction) -> dict[tuple[str, str], int]:
-    """By shard and state."""
+    """Count the items by shard and state."""
     query = sa.select(sync_statuses.c.shard, sync_statuses.c.state, sa.func.count())
     rows = tx.execute(query.group_by(sync_statuses.c.shard, sync_statuses.c.state))
     return {(shard, state): count for shard, state, count in rows}
 
 
 def configurations_in_use(tx: Transaction, shard: str) -> list[str]:
-    """A live attempt may yet start another pod."""
+    """Return the configurations of the shard's live attempts, which may yet start another pod."""
     return list(tx.execute(_IN_USE, {"shard": shard}).scalars())
 
 

@@ -32,11 +32,11 @@ class Placed(Struct, frozen=True):
     shard: str
     state: AttemptState
     count: int
-    requests: Amounts  # Of all of them together.
+    requests: Amounts  # This is the sum over all of these attempts.
 
 
 def unplaced(tx: Transaction, reader: Caller = ANYONE) -> list[Unplaced]:
-    """The runs that wait in their queue, or are held out of it."""
+    """Count the runs that wait in their queue, or are gated."""
     kind = runs.c.queue, unindexed(runs.c.algorithm)
     query = sa.select(*kind, sa.func.count(), sa.func.min(runs.c.received_at)).group_by(*kind)
     query = query.where(is_visible_to(reader, is_narrowed=True))
@@ -48,7 +48,7 @@ def unplaced(tx: Transaction, reader: Caller = ANYONE) -> list[Unplaced]:
 
 
 def placed(tx: Transaction, reader: Caller = ANYONE) -> list[Placed]:
-    """The attempts that hold capacity."""
+    """Count the attempts that hold capacity."""
     kind = (attempts.c.queue, unindexed(runs.c.algorithm), *attempts.c["shard", "state", "requests"])
     query = sa.select(*kind, sa.func.count()).join_from(attempts, runs).group_by(*kind)
     query = query.where(attempts.c.state.in_(HOLDING_CAPACITY), is_visible_to(reader, is_narrowed=True))
@@ -59,7 +59,10 @@ def placed(tx: Transaction, reader: Caller = ANYONE) -> list[Placed]:
 
 
 def under_quota(tx: Transaction, reader: Caller = ANYONE) -> Iterator[Placed]:
-    """As `queues.loads` counts: a cancel gives back the quota that is held on a shard which is lost."""
+    """Yield the attempts that count against a quota, as `queues.loads` does.
+
+    A cancel gives back the quota that is held on a lost shard.
+    """
     reachable = {load.terms.name for load in shard_queries.loads(tx) if not load.problem}
     for each in placed(tx, reader):
         if each.state is not AttemptState.STOPPING or each.shard in reachable:
