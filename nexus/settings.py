@@ -47,27 +47,28 @@ class Settings(BaseSettings):
     auth: bool = Field(
         False, description="Demand a token. Implied by --oidc-issuer or a --host beyond loopback."
     )
-    no_auth: bool = Field(False, description="Listen beyond loopback although nobody is authenticated.")
+    no_auth: bool = Field(False, description="Allow listening beyond loopback without authentication.")
     oidc_issuer: str | None = Field(None, description="Accept the JWTs of this OpenID Connect provider.")
     oidc_audience: str | None = Field(
-        None, description="What a JWT's `aud` must include, or without one its `client_id`."
+        None, description="What a JWT's `aud` must include or, if it has no `aud`, its `client_id`."
     )
     oidc_name_claim: str = Field("sub", description="The claim that names the caller.")
     oidc_roles_claim: str = Field("roles", description="The claim that lists the caller's groups or roles.")
     oidc_roles: Annotated[dict[str, InstanceOf[Grant]], NoDecode] = Field(
-        default_factory=dict, description="Maps that claim's values to roles, in YAML or JSON."
+        default_factory=dict, description="Maps the roles claim's values to roles, in YAML or JSON."
     )
     oidc_required_claims: Annotated[dict[str, tuple[str, ...]], NoDecode] = Field(
         default_factory=dict, description="Claims that every JWT must have, each with one or more values."
     )
     oidc_private_issuer: bool = Field(
-        False, description="Only your own people can get a JWT from the issuer, so `*` may have a role."
+        False,
+        description="Only your own people can get a JWT from the issuer, so `*` may have a role.",
     )
     rate_limit: float | None = Field(
         None, ge=0.001, le=1e9, description="Submissions a second for each caller. Default: no limit."
     )
     rate_burst: Positive = Field(
-        100, description="Submissions that a caller may make at once, under that limit."
+        100, description="Submissions that a caller may make at once, under --rate-limit."
     )
     data: Path = Field(Path(".nexus"), description="Folder for SQLite, stored objects, keys and local runs.")
     database_url: str | None = Field(
@@ -85,7 +86,7 @@ class Settings(BaseSettings):
     signing_keys_secret: str | None = Field(
         None,
         pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$",
-        description="In a pod: NAMESPACE/NAME of a Secret to copy the keys from. An empty one is filled.",
+        description="In a pod, NAMESPACE/NAME of a Secret to copy the keys from. An empty one is filled.",
     )
     templates: DirectoryPath | None = Field(None, description="Folder of manifests, reloaded on change.")
     kubeconfig: FilePath | None = Field(
@@ -100,20 +101,22 @@ class Settings(BaseSettings):
         False, description="Copy no Secret, ConfigMap, template or workgroup to the shards."
     )
     sync_alias: LabelValue | None = Field(
-        None, description="Marks the copies on shards as ours. Default: the installation's id."
+        None, description="The name that marks copies on shards as ours. Default: the installation's id."
     )
-    max_pending: Positive = Field(100, description="Jobs per cluster that are created but not yet started.")
+    max_pending: Positive = Field(
+        100, description="The most Jobs per cluster that are created but not yet started."
+    )
     placement: FilePath | None = Field(
         None, description="File of scorers, plugins and autoscaled shards, reloaded on change."
     )
     reserve_after_seconds: Seconds = Field(
-        300, description="How long smaller runs may pass one that cannot start."
+        300, description="How long smaller runs may overtake a run that cannot start."
     )
     move_after_seconds: Seconds = Field(
         60, description="How long a Job may find no room before it moves to a shard that has some."
     )
     shard_calls_per_second: float = Field(500, ge=1, description="Limit on calls to each cluster.")
-    local_shard: ShardName | None = Field(None, description="Own a shard of local processes, by this name.")
+    local_shard: ShardName | None = Field(None, description="Run a shard of local processes, with this name.")
     local_slots: Positive = Field(
         default_factory=lambda: os.cpu_count() or 1,
         description="Processes at once on the local shard. Default: the number of CPUs.",
@@ -122,13 +125,15 @@ class Settings(BaseSettings):
     start_grace_seconds: Seconds = Field(
         120, description="How long a missing image, Secret or the like may keep a container from starting."
     )
-    report_grace_seconds: Seconds = Field(2, description="How long a Job's verdict waits for a late report.")
+    report_grace_seconds: Seconds = Field(
+        2, description="How long a Job's result is held back for a late report from the algorithm."
+    )
     retention_days: float | None = Field(
         None, gt=0, le=1e6, description="Delete runs this long after they have finished. Default: never."
     )
     webhook_prefixes: Annotated[tuple[str, ...], NoDecode] = Field(
         default_factory=tuple,
-        description="Addresses under which webhooks may go, with commas between. Default: none.",
+        description="Comma-separated address prefixes to which webhooks may go. Default: none.",
     )
     health_port: int | None = Field(
         None,
@@ -139,13 +144,17 @@ class Settings(BaseSettings):
     max_body_size: Size = Field(ByteSize(500 << 20), description="Largest submission or result.")
     max_log_size: Annotated[ByteSize, Field(ge=64 << 10)] = Field(
         ByteSize(DEFAULT_MAX_BYTES),
-        description="Output kept of each attempt. Of more, the start and the end stay.",
+        description="Output kept of each attempt. Of a longer log, the start and the end are kept.",
     )
     max_bytes_in_flight: Size = Field(
         ByteSize(1 << 30), description="Cap on the payloads that all requests hold in memory."
     )
-    max_buffered_runs: Positive = Field(10_000, description="Submissions that may await their commit.")
-    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="Least level logged.")
+    max_buffered_runs: Positive = Field(
+        10_000, description="The most submissions that may wait for their commit."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="Lowest level that is logged."
+    )
     log_format: Literal["text", "json"] = Field("text", description="How the log is written: text or json.")
 
     @field_validator("public_url")

@@ -12,13 +12,17 @@ from nexus.runs.ids import is_short
 from nexus.runs.stages import Stage
 from nexus.service.short_ids import with_full_ids
 
-Cursor = Annotated[str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `nextCursor`.")]
+Cursor = Annotated[
+    str | None, Query(pattern="^[0-9]{1,18}$", description="The `nextCursor` of the previous page.")
+]
 
 
 async def _filter(
     request: Request,
     algorithm: str | None = None,
-    stage: Annotated[list[Stage] | None, Query(description="May be repeated.")] = None,
+    stage: Annotated[
+        list[Stage] | None, Query(description="Only runs in this stage. May be repeated.")
+    ] = None,
     tag: str | None = None,
     parent: str | None = None,
     sweep: str | None = None,

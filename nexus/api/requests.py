@@ -25,10 +25,25 @@ RequiredName = Annotated[str, Meta(min_length=1, max_length=253)]
 Id = Annotated[str, Meta(pattern=r"^[0-9A-Za-z_-]{1,64}$(?!\n)")]
 Ids = Annotated[list[Id], Meta(max_length=MAX_RUNS)]
 Note = Annotated[str, Meta(max_length=4096)]
-Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher starts first.")]
-Parameters = Annotated[Raw, Meta(extra_json_schema={"type": "object"}, description="Stored byte for byte.")]
+Priority = Annotated[
+    int,
+    Meta(
+        ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Within a queue, runs of higher priority start first."
+    ),
+]
+Parameters = Annotated[
+    Raw,
+    Meta(
+        extra_json_schema={"type": "object"},
+        description="The run's parameters, which are stored byte for byte.",
+    ),
+]
 Overrides = Annotated[
-    Raw, Meta(extra_json_schema={"type": "object"}, description="Part of a template's spec.")
+    Raw,
+    Meta(
+        extra_json_schema={"type": "object"},
+        description="The parts of the template's spec to replace for this run.",
+    ),
 ]
 
 
@@ -82,15 +97,20 @@ class RunRequest(Body, forbid_unknown_fields=True):
     dry_run: bool = False
     queue: Name | None = None
     priority: Priority | None = None
-    after: Annotated[Ids, Meta(description="It starts when these runs have succeeded.")] | None = None
+    after: (
+        Annotated[Ids, Meta(description="The run starts when all of these runs have succeeded.")] | None
+    ) = None
     not_before: Annotated[datetime, Meta(tz=True)] | None = None
     not_before_varies: Annotated[
         bool, Meta(description="A repeat under the same key may have another `notBefore`.")
     ] = False
-    memoize: Annotated[bool, Meta(description="False runs it even if there is a result to reuse.")] = True
-    webhook: Annotated[str, Meta(max_length=MAX_ADDRESS, description="Is told of the run's end.")] | None = (
-        None
-    )
+    memoize: Annotated[
+        bool, Meta(description="If false, the run is computed even if there is a result to reuse.")
+    ] = True
+    webhook: (
+        Annotated[str, Meta(max_length=MAX_ADDRESS, description="An address that is told when the run ends.")]
+        | None
+    ) = None
 
     def as_submission(self) -> Submission:
         if overrides := _overrides(self.custom_configuration):
@@ -137,7 +157,9 @@ class PriorityChange(Body, forbid_unknown_fields=True):
 
 
 class CordonRequest(Body, forbid_unknown_fields=True):
-    reason: Annotated[str, Meta(max_length=200, description="Shown to those whose runs wait.")] | None = None
+    reason: (
+        Annotated[str, Meta(max_length=200, description="A reason, shown to callers whose runs wait.")] | None
+    ) = None
 
 
 class V1Report(Body):

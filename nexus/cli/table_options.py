@@ -23,17 +23,20 @@ class DateOrder(StrEnum):
     MONTH_FIRST = spellings.MONTH_FIRST
 
 
-Dates = Annotated[DateOrder | None, typer.Option(help="How it means 01/02/2027.", rich_help_panel=_PANEL)]
+Dates = Annotated[
+    DateOrder | None,
+    typer.Option(help="How the file means a date such as 01/02/2027.", rich_help_panel=_PANEL),
+]
 Encoding = Annotated[
-    str | None, typer.Option(help="Its encoding, such as windows-1252.", rich_help_panel=_PANEL)
+    str | None, typer.Option(help="The file's encoding, such as windows-1252.", rich_help_panel=_PANEL)
 ]
 SheetName = Annotated[str | None, typer.Option(help="The workbook's sheet to read.", rich_help_panel=_PANEL)]
-Decimal = Annotated[DecimalMark | None, typer.Option(help="Its decimal mark.", rich_help_panel=_PANEL)]
+Decimal = Annotated[DecimalMark | None, typer.Option(help="The file's decimal mark.", rich_help_panel=_PANEL)]
 Separator = Annotated[
-    str | None, typer.Option(help="Its separator, such as ';' or tab.", rich_help_panel=_PANEL)
+    str | None, typer.Option(help="The file's separator, such as ';' or tab.", rich_help_panel=_PANEL)
 ]
 HeaderLine = Annotated[
-    int | None, typer.Option(min=1, help="The line of its header.", rich_help_panel=_PANEL)
+    int | None, typer.Option(min=1, help="The line number of the file's header.", rich_help_panel=_PANEL)
 ]
 
 

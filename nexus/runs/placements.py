@@ -7,18 +7,24 @@ from msgspec import Meta, Struct
 
 class Refusal(Struct):
     reason: str
-    nodes: Annotated[int | None, Meta(description="Null if it concerns the shard as a whole.")]
+    nodes: Annotated[
+        int | None, Meta(description="How many nodes were refused. Null if the whole shard was.")
+    ]
 
 
 class FilterVerdict(Struct):
     name: str
-    refusals: Annotated[list[Refusal], Meta(description="Empty if it passed all that it was shown.")]
-    skipped: Annotated[bool, Meta(description="Whether it failed or was too slow.")]
+    refusals: Annotated[
+        list[Refusal], Meta(description="What the filter refused. Empty if it passed all that it was shown.")
+    ]
+    skipped: Annotated[
+        bool, Meta(description="Whether the plugin was skipped, because it failed or was too slow.")
+    ]
 
 
 class Score(Struct):
     name: str
-    score: Annotated[int, Meta(description="Of the best node, from 0 to 100.")]
+    score: Annotated[int, Meta(description="The score of the best node, from 0 to 100.")]
     weight: int
     skipped: bool
 
@@ -27,8 +33,10 @@ class ShardVerdict(Struct, rename="camel"):
     name: str
     chosen: bool
     fits: bool
-    nodes: Annotated[int, Meta(description="How many were looked at.")]
-    best_node: Annotated[str | None, Meta(description="The cluster's own scheduler may choose another.")]
+    nodes: Annotated[int, Meta(description="How many nodes were examined.")]
+    best_node: Annotated[
+        str | None, Meta(description="The best node. The cluster's own scheduler may choose another.")
+    ]
     filters: list[FilterVerdict]
     scores: list[Score]
     total: int | None

@@ -47,7 +47,9 @@ class Example(Struct):
 class FailureGroup(Struct):
     stage: str
     kind: str | None
-    cause: Annotated[str, Meta(description="True of each row. A number that differs among them is `…`.")]
+    cause: Annotated[
+        str, Meta(description="The cause that these rows share. A number that differs among them is `…`.")
+    ]
     count: int
     examples: list[Example]
 

@@ -209,7 +209,7 @@ class Sync:
     def _write(self, item: str, original: Object, present: Object | None) -> Object:
         (kind, _), alias = kind_and_name(item), self._source_cluster.alias
         if present and (present.get("immutable") or present.get("type") != original.get("type")):
-            # Kubernetes allows neither of those changes, so the copy is deleted and made again.
+            # Kubernetes changes neither an immutable object nor a type, so the copy is made anew.
             self._object_cache.delete(item, present)
         elif present:
             return self._object_cache.replace(item, copy_of(kind, original, alias, replaces=present))

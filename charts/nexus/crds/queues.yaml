@@ -43,5 +43,5 @@ spec:
                   description: The most that those runs may request together, by resource.
                   type: object
                   additionalProperties:
-                    x-kubernetes-preserve-unknown-fields: true  # Only so does it take both 0.5 and 500m.
+                    x-kubernetes-preserve-unknown-fields: true  # Only a field without a type takes both 0.5 and 500m.
                     pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'

@@ -1,11 +1,11 @@
-# The API's only role.
+# This is the API's only role.
 read-templates:
   - apiGroups: [science.sneaksanddata.com]
     resources: [nexusalgorithmtemplates, nexusalgorithmworkgroups]
     verbs: [list, watch]
   - {apiGroups: [nexus.runs], resources: [queues], verbs: [list, watch]}
 
-# For sync, in the cluster that holds the templates. It can change no original.
+# Sync needs this role in the cluster that holds the templates. It can change no original.
 read-originals:
   - apiGroups: [science.sneaksanddata.com]
     resources: [nexusalgorithmtemplates, nexusalgorithmworkgroups]
@@ -16,28 +16,28 @@ read-originals:
   - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 
-# In every shard.
+# Every shard needs this role.
 run-jobs:
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, deletecollection]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch]}
-  # They tell which cluster this is, and which objects are Nexus's own.
+  # ConfigMaps tell which cluster this is, and which objects are Nexus's own.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list]}
 
-# For sync, in every other shard.
+# Sync needs this role in every other shard.
 write-copies:
   - apiGroups: [science.sneaksanddata.com]
     resources: [nexusalgorithmtemplates, nexusalgorithmworkgroups]
     verbs: [get, list, watch, create, update, delete]
   - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch, create, update, delete]}
 
-# In every shard, and across the whole cluster: placement must see all that is on a node.
+# This role is cluster-wide in every shard, because placement must see all that is on a node.
 see-nodes:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
 
-# The agent's, across the whole cluster, beside its way to the kubelet.
+# The agent needs this cluster-wide role, beside its right to call the kubelet.
 agent:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}

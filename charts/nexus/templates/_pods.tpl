@@ -66,7 +66,7 @@ spec:
     - name: {{ $component }}
       {{- include "nexus.containerBasics" . | nindent 6 }}
       args: [{{ $isApi | ternary "serve" "worker" }}]
-      # As variables and not flags, so that `kubectl exec … nexus doctor` has them too.
+      # The settings are variables and not flags, so that `kubectl exec … nexus doctor` has them too.
       env:
         - {name: NEXUS_CONFIG, value: /etc/nexus/settings/nexus.yaml}
         {{- if $runsPipeline }}

@@ -23,7 +23,7 @@
 {{- toYaml (mergeOverwrite $settings .Values.settings) }}
 {{- end -}}
 
-{{/* Those that were given as values, and not in Secrets of the operator's. */}}
+{{/* These credentials were given as values, and not in the operator's own Secrets. */}}
 {{- define "nexus.credentials" -}}
 {{- $given := dict
   "NEXUS_DATABASE_URL" .Values.database.url "NEXUS_REDIS_URL" .Values.redis.url

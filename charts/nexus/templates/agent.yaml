@@ -52,7 +52,7 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson $agent.nodeSelector }}
       tolerations: {{ toJson $agent.tolerations }}
-      # Root owns the kubelet's state file and the cgroups' files. It needs no capability.
+      # Root owns the kubelet's state file and the cgroups' files. The agent needs no capability.
       securityContext: {runAsUser: 0, runAsGroup: 0, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: agent
@@ -79,9 +79,9 @@ spec:
           readinessProbe: {tcpSocket: {port: health}, periodSeconds: 5}
           resources: {{ toJson $agent.resources }}
           volumeMounts:
-            # The folder, since the kubelet replaces the file.
+            # The whole folder is mounted, since the kubelet replaces the file.
             - {name: kubelet, mountPath: /host/kubelet, {{ $readOnly }}}
-            # These hide the pods' volumes, with their Secrets, and the persistent ones that are staged.
+            # These mounts hide the pods' volumes, with their Secrets, and the staged persistent volumes.
             - {name: nothing, mountPath: /host/kubelet/pods, readOnly: true}
             - {name: nothing, mountPath: /host/kubelet/plugins, readOnly: true}
             - {name: cgroup, mountPath: /host/cgroup, {{ ternary "readOnly: false" $readOnly $agent.limitMidPods }}}

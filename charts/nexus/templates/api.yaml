@@ -13,7 +13,7 @@ spec:
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
   {{- else }}
   replicas: 1
-  strategy: {type: Recreate}  # It needs its database to itself.
+  strategy: {type: Recreate}  # A single pod needs its database to itself.
   {{- end }}
   selector:
     matchLabels:

@@ -1,4 +1,4 @@
-{{- /* Combinations that the schema cannot word well. It renders nothing. */ -}}
+{{- /* Refuses combinations of values that the schema cannot explain well. It renders nothing. */ -}}
 {{- if include "nexus.isScaled" . }}
 {{- if include "nexus.needsVolume" . }}
 {{- fail "With redis, several pods share the work: set database.url (or database.existingSecret) and objectStore.url too." }}

@@ -1,4 +1,4 @@
-{{- /* A single pod has none: it could only keep its node from being drained. */ -}}
+{{- /* A single pod has no budget, since one could only keep its node from being drained. */ -}}
 {{- if include "nexus.isScaled" . }}
 {{- range $component := list "api" "worker" }}
 ---

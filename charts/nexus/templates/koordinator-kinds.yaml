@@ -1,4 +1,4 @@
-{{- /* What Koordinator would have installed. They outlive the release, since others may have come to use them. */ -}}
+{{- /* Koordinator would have installed these objects. They outlive the release, since others may have come to use them. */ -}}
 {{- if .Values.agent.enabled }}
 {{- range $tier, $value := dict "prod" 9000 "mid" 7000 "batch" 5000 "free" 3000 }}
 {{- if and $.Values.agent.priorityClasses (include "nexus.isOursToInstall" (list $ "scheduling.k8s.io/v1" "PriorityClass" "" (print "koord-" $tier))) }}

@@ -9,7 +9,7 @@ metadata:
     app.kubernetes.io/component: metrics
 spec:
   clusterIP: None
-  publishNotReadyAddresses: true  # A pod that has lost its database has the most to tell.
+  publishNotReadyAddresses: true  # A pod that has lost its database must still be scraped.
   ports: [{name: health, port: 9090, targetPort: health}]
   selector: {{- include "nexus.selector" . | nindent 4 }}
 {{- $labels := merge (include "nexus.labels" . | fromYaml) .Values.monitoring.labels }}

@@ -1,4 +1,4 @@
-{{- /* Roles in the namespace of the runs. Only `see-nodes` is cluster-wide. */ -}}
+{{- /* These roles are in the namespace of the runs. Only `see-nodes` is cluster-wide. */ -}}
 {{- $name := include "nexus.name" . }}
 {{- $pipeline := include "nexus.pipelineAccount" . }}
 {{- $api := include "nexus.isControl" . | empty | ternary $pipeline (include "nexus.apiAccount" .) }}
@@ -31,7 +31,7 @@ metadata:
 {{- $runsNamespace := include "nexus.runsNamespace" . }}
 {{- if and .Values.runsAccount (hasKey $holders "run-jobs") (include "nexus.isOursToInstall" (list . "v1" "ServiceAccount" $runsNamespace "nexus")) }}
 ---
-# For the pods of templates that name it, as upstream's do. It has no role, and not our cloud identity.
+# This account is for templates that name it, as upstream's do. It has neither a role nor our cloud identity.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -7,7 +7,7 @@ metadata:
   labels: {{- include "nexus.labels" . | nindent 4 }}
 data:
   nexus.yaml: | {{- include "nexus.settings" . | nindent 4 }}
-  # Reloaded when it changes, so the pods' checksum leaves it out.
+  # This file is reloaded when it changes, so the pods' checksum leaves it out.
   placement.yaml: | {{- toYaml (.Values.placement | default dict) | nindent 4 }}
 {{- with include "nexus.credentials" . }}
 ---
@@ -27,7 +27,7 @@ metadata:
   name: {{ $keys }}
   labels: {{- include "nexus.labels" . | nindent 4 }}
   annotations: {helm.sh/resource-policy: keep}
-{{- /* The first pod fills it, so that every rendering is the same. If Helm wrote the key, it would delete one that is left out. */}}
+{{- /* The first pod fills this Secret, so that every rendering is the same. If Helm wrote the key, it would delete one that is left out. */}}
 {{- $live := lookup "v1" "Secret" .Release.Namespace $keys }}
 {{- if not (dig "metadata" "annotations" "nexus.runs/generated" "" $live) }}
 {{- with dig "data" "signing-keys" "" $live }}

@@ -19,7 +19,9 @@ router = APIRouter(tags=["status"], responses=PROBLEMS)
 class Activity(Struct, rename="camel"):
     start: str
     step_seconds: int
-    points: Annotated[list[Point], Meta(description="The most that waited and ran, and how many ended.")]
+    points: Annotated[
+        list[Point], Meta(description="For each step, the most runs that waited and ran, and how many ended.")
+    ]
 
 
 @router.get("/api/v1/activity", **documented(Activity))

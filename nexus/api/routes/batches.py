@@ -28,11 +28,16 @@ MAX_BODY_BYTES = 64 << 20  # One transaction stores the whole batch.
 
 class BatchRequest(Body, Generic[T], forbid_unknown_fields=True):
     runs: Annotated[list[T], Meta(min_length=1, max_length=MAX_RUNS)]
-    sweep: Annotated[Id, Meta(description="Makes them its rows. A row that it has keeps its run.")] | None = (
-        None
-    )
+    sweep: (
+        Annotated[
+            Id, Meta(description="The sweep that gets these runs as rows. An existing row keeps its run.")
+        ]
+        | None
+    ) = None
     first_row: Annotated[int, Meta(ge=1, le=MAX_ROWS)] = 1
-    check_only: Annotated[bool, Meta(description="Store nothing, and answer with no ids.")] = False
+    check_only: Annotated[
+        bool, Meta(description="Only check the runs: store nothing, and answer with no ids.")
+    ] = False
 
 
 class BatchAccepted(Struct):

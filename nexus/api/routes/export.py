@@ -20,7 +20,7 @@ router = APIRouter(tags=["export"], responses=PROBLEMS, dependencies=[counted_as
 @reads_everything
 def export_workload(
     request: Request,
-    since: Annotated[datetime | None, Query(description="Leave out runs from before.")] = None,
+    since: Annotated[datetime | None, Query(description="Leave out runs from before this time.")] = None,
 ) -> Response:
     """Returns a CSV row for each attempt, for `nexus simulate replay`.
 

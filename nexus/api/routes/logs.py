@@ -42,7 +42,9 @@ END_SECONDS = 5
 def get_logs(
     request: Request,
     run_id: RunId,
-    follow: Annotated[bool, Query(description="Stream events, each a JSON string, then `end`.")] = False,
+    follow: Annotated[
+        bool, Query(description="Stream the output as events, each a JSON string, and then `end`.")
+    ] = False,
     duration: Duration = MAX_SECONDS,
 ) -> Response:
     """Returns what the run has written so far, over all its attempts. A line `[nexus: …]` marks each gap.

@@ -23,21 +23,26 @@ class QueueSummary(Struct, rename="camel"):
     name: str
     state: Annotated[
         Literal["open", "paused", "retired"],
-        Meta(description="Retired: its manifest has gone, but not its runs."),
+        Meta(description="A queue is retired if its manifest has gone but it still has runs."),
     ]
     weight: float
     waiting: int
-    held: Annotated[int, Meta(description="Kept out of it by dependencies, a time or a sweep's limit.")]
+    held: Annotated[
+        int, Meta(description="Runs kept out of the queue by dependencies, a start time or a sweep's limit.")
+    ]
     waiting_since: str | None
     running: Annotated[int, Meta(description="Runs that have a shard, whether or not they have started.")]
     max_running: int | None
-    used: Annotated[dict[str, str], Meta(description="What those runs request.")]
+    used: Annotated[dict[str, str], Meta(description="The resources that the running runs request.")]
     quota: dict[str, str]
 
 
 class Queues(Struct):
     items: list[QueueSummary]
-    problems: Annotated[list[str], Meta(description="Of manifests. Their queues stay as they last were.")]
+    problems: Annotated[
+        list[str],
+        Meta(description="Faults in queues' manifests. Those queues keep their last good settings."),
+    ]
 
 
 @router.get(QUEUES_PATH, **documented(Queues))

@@ -51,10 +51,12 @@ class PlainSelection(Body, forbid_unknown_fields=True):
 
 
 class Handled(Struct, rename="camel"):
-    done: Annotated[dict[str, str], Meta(description="By run: its retry's id, or else its stage.")]
-    refused: Annotated[dict[str, str], Meta(description="By run: why.")]
+    done: Annotated[
+        dict[str, str], Meta(description="For each run that was handled, its retry's id, or else its stage.")
+    ]
+    refused: Annotated[dict[str, str], Meta(description="For each run that was refused, the reason.")]
     next_cursor: Annotated[
-        str | None, Meta(description="Send the request again with this, until it is null.")
+        str | None, Meta(description="Send the request again with this as `cursor`, until it is null.")
     ]
 
 

@@ -36,7 +36,7 @@ class CordonSummary(Struct):
 class TierSummary(Struct):
     tier: str
     resource: str
-    allocatable: Annotated[str, Meta(description="CPU is in cores, in every tier.")]
+    allocatable: Annotated[str, Meta(description="The allocatable amount. CPU is in cores, in every tier.")]
     requests: str
     limits: str
 
@@ -46,22 +46,27 @@ class ShardSummary(Struct, rename="camel"):
     kind: Literal["kubernetes", "local"]
     state: State
     since: str | None
-    problem: Annotated[str | None, Meta(description="Why it is `unreachable` or `refusing`.")]
-    needs_rebind: Annotated[bool, Meta(description="Whether its kubeconfig leads to another cluster now.")]
-    same_cluster_as: Annotated[list[str], Meta(description="Other shards that are this very cluster.")]
-    removal_problem: Annotated[str | None, Meta(description="Why it is not yet `removed`.")]
-    worker: Annotated[str | None, Meta(description="The process that holds its lease.")]
+    problem: Annotated[str | None, Meta(description="Why the shard is `unreachable` or `refusing`.")]
+    needs_rebind: Annotated[
+        bool, Meta(description="Whether the shard's kubeconfig now leads to another cluster.")
+    ]
+    same_cluster_as: Annotated[list[str], Meta(description="The other shards that lead to the same cluster.")]
+    removal_problem: Annotated[str | None, Meta(description="Why the shard is not yet `removed`.")]
+    worker: Annotated[str | None, Meta(description="The process that holds the shard's lease.")]
     starting: Annotated[int, Meta(description="Attempts whose container has yet to start.")]
     running: int
-    limit: Annotated[int, Meta(description="Its `--max-pending`, or its `--local-slots`.")]
+    limit: Annotated[int, Meta(description="The shard's `--max-pending`, or its `--local-slots`.")]
     cordon: CordonSummary | None
-    nodes: Annotated[int | None, Meta(description="Null if they cannot be seen.")]
-    list_error: Annotated[str | None, Meta(description="Why they cannot.")] = field(name="blindSpot")
+    nodes: Annotated[int | None, Meta(description="The number of nodes, or null if they cannot be listed.")]
+    list_error: Annotated[str | None, Meta(description="Why the nodes cannot be listed.")] = field(
+        name="blindSpot"
+    )
     allocatable: dict[str, str]
-    requested: Annotated[dict[str, str], Meta(description="By all pods, whoever made them.")]
+    requested: Annotated[dict[str, str], Meta(description="What all pods request, whoever made them.")]
     tiers: list[TierSummary]
     cpu_report_problems: Annotated[
-        dict[str, int], Meta(description="With the number of nodes that have each.")
+        dict[str, int],
+        Meta(description="Problems with the nodes' CPU reports, and how many nodes have each."),
     ]
 
 

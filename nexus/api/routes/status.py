@@ -28,7 +28,7 @@ router = APIRouter(tags=["status"], responses=PROBLEMS)
 
 class Health(Struct, rename="camel", omit_defaults=True):
     status: str
-    set_aside: Annotated[dict[str, int], Meta(description="How many bad rows each loop passes over.")] = {}
+    set_aside: Annotated[dict[str, int], Meta(description="How many bad rows each controller skips.")] = {}
     unusable_shards: Annotated[
         dict[str, int], Meta(description="How many shards are `unreachable`, and how many `refusing`.")
     ] = {}
@@ -45,7 +45,9 @@ class Templates(Struct):
 
 
 class Identity(Struct):
-    name: Annotated[str | None, Meta(description="Null if this server authenticates nobody.")]
+    name: Annotated[
+        str | None, Meta(description="The caller's name, or null if this server authenticates nobody.")
+    ]
     grants: Grants
 
 

@@ -28,23 +28,34 @@ MAX_ROWS = 2**31 - 1
 
 class SweepRequest(Body, forbid_unknown_fields=True):
     algorithm: RequiredName
-    id: Annotated[Id, Meta(description="Choose a random one, and the request is safe to repeat.")] | None = (
-        None
-    )
-    name: Name | None = None
-    rows: Annotated[int, Meta(ge=0, le=MAX_ROWS, description="How many there will be.")] | None = None
-    max_parallel: Annotated[int, Meta(ge=1, le=MAX_ROWS)] | None = None
-    resume_key: (
-        Annotated[RequiredName, Meta(description="Gives your last sweep with this key, if any.")] | None
-    ) = None
-    resume: Annotated[Resume, Meta(description="When the key gives that sweep, and not a new one.")] = (
-        Resume.ALWAYS
-    )
-    request_digest: (
-        Annotated[RequiredName, Meta(description="Your digest of its rows. The key is refused with another.")]
+    id: (
+        Annotated[Id, Meta(description="The sweep's id. With a random one, the request is safe to repeat.")]
         | None
     ) = None
-    new: Annotated[bool, Meta(description="Start afresh even so, and take the key over.")] = False
+    name: Name | None = None
+    rows: Annotated[int, Meta(ge=0, le=MAX_ROWS, description="How many rows the sweep will have.")] | None = (
+        None
+    )
+    max_parallel: Annotated[int, Meta(ge=1, le=MAX_ROWS)] | None = None
+    resume_key: (
+        Annotated[
+            RequiredName, Meta(description="Resume your last sweep that has this key, if there is one.")
+        ]
+        | None
+    ) = None
+    resume: Annotated[
+        Resume, Meta(description="When the key resumes that sweep, instead of starting a new one.")
+    ] = Resume.ALWAYS
+    request_digest: (
+        Annotated[
+            RequiredName,
+            Meta(description="Your digest of the rows. Using the key with another digest is refused."),
+        ]
+        | None
+    ) = None
+    new: Annotated[
+        bool, Meta(description="Start a new sweep even if the key has one, and take the key over.")
+    ] = False
 
 
 class SweepSummary(Struct, rename="camel"):
@@ -54,11 +65,15 @@ class SweepSummary(Struct, rename="camel"):
     owner: str | None
     created_at: str
     max_parallel: int | None
-    rows: Annotated[int, Meta(description="As announced, or as submitted if that is more.")]
+    rows: Annotated[
+        int, Meta(description="The announced number of rows, or the number submitted if that is more.")
+    ]
     submitted: int
     finished: int
     reused: Annotated[int, Meta(description="How many rows reuse an earlier run's result.")]
-    stages: Annotated[dict[Stage, int], Meta(description="Of each row's latest run.")]
+    stages: Annotated[
+        dict[Stage, int], Meta(description="How many rows are in each stage, by each row's latest run.")
+    ]
 
 
 class SweepPage(Struct, rename="camel"):
@@ -112,7 +127,7 @@ async def get_sweep(
     sweep: str,
     wait: Wait = 0,
     finished: Annotated[
-        int | None, Query(description="With `wait`: wait while this many have finished.")
+        int | None, Query(description="With `wait`, keep waiting while this many rows have finished.")
     ] = None,
 ) -> Response:
     """Returns a sweep's progress. `last` names the sweep that you last started or resumed.

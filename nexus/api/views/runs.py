@@ -22,7 +22,9 @@ class Accepted(Struct):
 class Failure(Struct):
     cause: str
     details: str | None
-    kind: Annotated[str | None, Meta(description="Null if the algorithm reported it, and for a cancel.")]
+    kind: Annotated[
+        str | None, Meta(description="The kind of failure. Null for a reported error, and for a cancel.")
+    ]
 
 
 class HistoryEntry(Struct):
@@ -45,21 +47,30 @@ class RunSummary(Struct, rename="camel"):
     dry_run: bool
     parent: str | None
     spawned_by: str | None
-    submitted_by: Annotated[str | None, Meta(description="Null if nobody was authenticated.")]
+    submitted_by: Annotated[
+        str | None, Meta(description="Who submitted the run, or null if nobody was authenticated.")
+    ]
     received_at: str
     started_at: str | None
     finished_at: str | None
     error: Failure | None
-    error_gist: Annotated[str | None, Meta(description="For an exit code, the last line of the output.")]
+    error_gist: Annotated[
+        str | None, Meta(description="The error on one line. For an exit code, the last line of the output.")
+    ]
     result_stored: Annotated[bool, Meta(description="Whether the server holds the result itself.")]
     result_uri: str | None
     sweep: str | None
-    row: Annotated[int | None, Meta(description="In its sweep, from 1.")]
+    row: Annotated[int | None, Meta(description="The run's row in its sweep, counted from 1.")]
     retry_of: str | None
     retried_by: str | None
     not_before: str | None
-    memo_of: Annotated[str | None, Meta(description="The run whose result it reuses.")]
-    held: Annotated[bool, Meta(description="Since a restore, until an operator releases or cancels it.")]
+    memo_of: Annotated[str | None, Meta(description="The earlier run whose result this run reuses.")]
+    held: Annotated[
+        bool,
+        Meta(
+            description="Whether the run is held since a restore, until an operator releases or cancels it."
+        ),
+    ]
 
 
 class AttemptSummary(Struct, rename="camel"):
@@ -74,12 +85,14 @@ class AttemptSummary(Struct, rename="camel"):
 
 
 class RunDetail(RunSummary):
-    parameters: Annotated[Raw, Meta(description="Null if they are large; `payloadUri` always has them.")]
+    parameters: Annotated[
+        Raw, Meta(description="The parameters, or null if they are large. `payloadUri` always has them.")
+    ]
     payload_uri: str
     history: list[HistoryEntry]
     attempts: list[AttemptSummary]
     after: list[str]
-    may_change: Annotated[bool, Meta(description="Whether the caller may cancel or retry it.")]
+    may_change: Annotated[bool, Meta(description="Whether the caller may cancel or retry the run.")]
 
 
 class RunPage(Struct, rename="camel"):

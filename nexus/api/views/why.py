@@ -14,15 +14,25 @@ from nexus.service.explain import Answer
 class Why(Struct, rename="camel"):
     id: str
     stage: Stage
-    answer: Annotated[str, Meta(description="All of it, in plain words.")]
+    answer: Annotated[str, Meta(description="The whole explanation, in plain words.")]
     queue: str
-    position: Annotated[int | None, Meta(description="In its queue, from 1, while it waits there.")]
-    likely_start_in_seconds: Annotated[int | None, Meta(description="Null if there is no basis for it.")]
-    obstacles: Annotated[dict[str, str | None], Meta(description="By shard. Null for one that has room.")]
-    placement: Annotated[
-        list[ShardVerdict], Meta(description="The chosen shard and four runners-up, at that time.")
+    position: Annotated[
+        int | None, Meta(description="The waiting run's position in its queue, counted from 1.")
     ]
-    other_shards: Annotated[dict[str, int], Meta(description="How many more were not chosen, by reason.")]
+    likely_start_in_seconds: Annotated[
+        int | None, Meta(description="The estimated wait, or null if there is no basis for one.")
+    ]
+    obstacles: Annotated[
+        dict[str, str | None],
+        Meta(description="What keeps the run off each shard. Null for a shard that has room."),
+    ]
+    placement: Annotated[
+        list[ShardVerdict],
+        Meta(description="The chosen shard and four runners-up, as they were when the run was placed."),
+    ]
+    other_shards: Annotated[
+        dict[str, int], Meta(description="How many other shards were not chosen, by reason.")
+    ]
 
 
 def why_of(run: Run, answer: Answer) -> Why:

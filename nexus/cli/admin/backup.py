@@ -43,13 +43,15 @@ def backup(
 def restore(
     settings: Settings,
     *,
-    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="Made by `nexus backup`.")] = None,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[FOLDER]", help="A folder that `nexus backup` made.")
+    ] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Discard the runs that the database holds.")
     ] = False,
     in_place: Annotated[
         bool,
-        typer.Option("--in-place", help="The database has been put back by other means: only hold its runs."),
+        typer.Option("--in-place", help="Only hold the runs of a database that was restored by other means."),
     ] = False,
 ) -> None:
     """Put a backup back, and hold its unfinished runs until they are released. Stop Nexus first."""

@@ -19,7 +19,7 @@ POLL_SECONDS = 1
 REMOVAL_SECONDS = 30  # The command gives up when a removal has made no progress for this long.
 
 Name = Annotated[str, typer.Argument(metavar="SHARD", help="A shard's name.")]
-Reason = Annotated[str | None, typer.Option(help="Shown to those whose runs wait.")]
+Reason = Annotated[str | None, typer.Option(help="A reason, shown to callers whose runs wait.")]
 
 
 class _Cordon(msgspec.Struct):

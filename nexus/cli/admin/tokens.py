@@ -33,13 +33,17 @@ _WHERE = ["data", "database_url"]
 def create(
     settings: Settings,
     *,
-    name: Annotated[str, typer.Argument(help="Whose it is. Runs and their histories show this.")],
-    role: Annotated[Role, typer.Option(case_sensitive=False, help="What it may do.")] = Role.SUBMITTER,
+    name: Annotated[str, typer.Argument(help="The token's owner. Runs and their histories show this name.")],
+    role: Annotated[Role, typer.Option(case_sensitive=False, help="What the token may do.")] = Role.SUBMITTER,
     algorithm: Annotated[
-        list[str] | None, typer.Option(help="Only for this algorithm. Repeat it for more.")
+        list[str] | None, typer.Option(help="Limit the token to this algorithm. May be repeated.")
     ] = None,
-    queue: Annotated[list[str] | None, typer.Option(help="Only for this queue. Repeat it for more.")] = None,
-    days: Annotated[float | None, typer.Option(help="How long it lasts. Default: until revoked.")] = None,
+    queue: Annotated[
+        list[str] | None, typer.Option(help="Limit the token to this queue. May be repeated.")
+    ] = None,
+    days: Annotated[
+        float | None, typer.Option(help="How many days the token lasts. Default: until it is revoked.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a token and print it. It cannot be shown again."""

@@ -73,7 +73,7 @@ def place(
     request: Annotated[Path, typer.Argument(help="A pipego request as JSON; - reads standard input.")],
     config_file: Config,
     explain: Annotated[
-        bool, typer.Option("--explain", help="Show each node's verdict on standard error.")
+        bool, typer.Option("--explain", help="Show how each node was filtered and scored, on standard error.")
     ] = False,
 ) -> None:
     """Answer one pipego request, as {"name": …, "error": …}. It exits 0 with an `error` too."""

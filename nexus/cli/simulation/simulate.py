@@ -50,7 +50,7 @@ Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same res
 @simulate.command()
 def replay(
     workload: Annotated[
-        Path | None, typer.Argument(help="A CSV file of runs. Without it, a made-up day on a made-up fleet.")
+        Path | None, typer.Argument(help="A CSV file of runs. Default: a made-up day on a made-up fleet.")
     ] = None,
     fleet_file: Annotated[
         Path | None, typer.Option("--fleet", help="A YAML file of shards and queues.")
@@ -58,7 +58,9 @@ def replay(
     policies: Policies = None,
     extender: Annotated[
         bool,
-        typer.Option("--extender", help="The policy chooses nodes too, as through `nexus placement serve`."),
+        typer.Option(
+            "--extender", help="Let the policy choose nodes too, as through `nexus placement serve`."
+        ),
     ] = False,
     explain: Annotated[str | None, typer.Option(metavar="RUN", help="Show how this run was decided.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with plots to this file.")] = None,

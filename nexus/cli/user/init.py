@@ -23,7 +23,9 @@ Then, in a second terminal:
 
 
 @commands.command()
-def init(name: Annotated[str, typer.Argument(help="Of the algorithm, and of its new folder.")]) -> None:
+def init(
+    name: Annotated[str, typer.Argument(help="The name of the algorithm, and of its new folder.")],
+) -> None:
     """Write a small working algorithm, with its template, a Dockerfile and scenarios to sweep."""
     if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
         raise InvalidRequest(

@@ -127,7 +127,7 @@ def list_runs(
 def logs(
     run_id: RunId,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Print its output as it comes, until it ends.")
+        bool, typer.Option("--follow", "-f", help="Print the run's output as it comes, until the run ends.")
     ] = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -149,7 +149,9 @@ def logs(
 @commands.command(context_settings={"ignore_unknown_options": True})
 def priority(
     run_id: RunId,
-    value: Annotated[int, typer.Argument(metavar="PRIORITY", help="Higher starts first, within its queue.")],
+    value: Annotated[
+        int, typer.Argument(metavar="PRIORITY", help="The new priority. Within a queue, higher starts first.")
+    ],
     url: Url = DEFAULT_URL,
     token: Token = None,
     as_json: AsJson = False,

@@ -35,7 +35,7 @@ def cancel(
     parent: Parent = None,
     stage: Stages = None,
     held: Held = False,
-    reason: Annotated[str | None, typer.Option(help="Kept with the run.")] = None,
+    reason: Annotated[str | None, typer.Option(help="A reason, which is kept with the run.")] = None,
     policy: Annotated[
         Propagation, typer.Option(case_sensitive=False, help="Orphan leaves the run's children running.")
     ] = Propagation.BACKGROUND,
@@ -107,7 +107,9 @@ def release(
     queue: Queue = None,
     parent: Parent = None,
     stage: Stages = None,
-    held: Annotated[bool, typer.Option("--held", help="All runs that are held.")] = False,
+    held: Annotated[
+        bool, typer.Option("--held", help="Select all runs that are held since a restore.")
+    ] = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
     as_json: AsJson = False,

@@ -47,20 +47,23 @@ def submit(
             "--param",
             "-p",
             metavar="KEY=VALUE",
-            help="A parameter. Without a schema: JSON if it is JSON, else text.",
+            help="A parameter. Without a schema, valid JSON is read as JSON, and all else as text.",
         ),
     ] = None,
     file: Annotated[
         Path | None, typer.Option(help="A JSON object of parameters; - reads standard input.")
     ] = None,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Print the result; the exit code tells the outcome.")
+        bool, typer.Option("--wait", help="Wait, and print the result. The exit code tells the outcome.")
     ] = False,
     tag: Annotated[str | None, typer.Option(help="A label to find the run by.")] = None,
     queue: Annotated[
-        str | None, typer.Option(help="Default: the template's, the parent's, or else `default`.")
+        str | None,
+        typer.Option(help="The run's queue. Default: the template's, the parent's, or else `default`."),
     ] = None,
-    priority: Annotated[int | None, typer.Option(help="Higher starts first, within its queue.")] = None,
+    priority: Annotated[
+        int | None, typer.Option(help="The run's priority. Within a queue, higher starts first.")
+    ] = None,
     parent: Annotated[str | None, typer.Option(help="The id of the run that this one belongs to.")] = None,
     after: Annotated[
         list[str] | None,
@@ -73,7 +76,9 @@ def submit(
     no_memoize: Annotated[
         bool, typer.Option("--no-memoize", help="Run even if there is a result to reuse.")
     ] = False,
-    webhook: Annotated[str | None, typer.Option(metavar="URL", help="Is told of the run's end.")] = None,
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="An address that is told when the run ends.")
+    ] = None,
     dry_run: Annotated[
         bool,
         typer.Option(

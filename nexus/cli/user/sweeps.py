@@ -30,7 +30,7 @@ class _Page(msgspec.Struct):
 @commands.command()
 def sweeps(
     sweep_id: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="Show this one, or `last`, with its failures.")
+        str | None, typer.Argument(metavar="[ID]", help="Show this sweep, or `last`, with its failures.")
     ] = None,
     limit: Annotated[int, typer.Option(min=1, max=100, help="The most sweeps to list.")] = 20,
     url: Url = DEFAULT_URL,
@@ -64,14 +64,14 @@ def sweeps(
 def results(
     sweep_id: Annotated[str | None, typer.Argument(metavar="[SWEEP]", help="The same as --sweep.")] = None,
     sweep: Annotated[
-        str | None, typer.Option(help="Its rows, in order. `last` is your latest sweep.")
+        str | None, typer.Option(help="Print this sweep's rows, in order. `last` is your latest sweep.")
     ] = None,
-    tag: Annotated[str | None, typer.Option(help="The runs with this tag, oldest first.")] = None,
+    tag: Annotated[str | None, typer.Option(help="Print the runs with this tag, oldest first.")] = None,
     output_format: Annotated[
         Format, typer.Option("--format", case_sensitive=False, help="JSON Lines (jsonl), csv or xlsx.")
     ] = Format.JSONL,
     wait: Annotated[
-        bool, typer.Option("--wait", help="First wait for the sweep; exit 1 unless all completed.")
+        bool, typer.Option("--wait", help="Wait for the sweep first. Exit with 1 unless every row completed.")
     ] = False,
     url: Url = DEFAULT_URL,
     token: Token = None,

@@ -1,11 +1,11 @@
-// Calls on /api/v1. The token goes in a header and never in a cookie, so no other site can act with it.
+// Calls /api/v1. The token goes in a header and never in a cookie, so no other site can act with it.
 
 const TOKEN = "nexus.token";
 
 export class ApiError extends Error {
   constructor(message, status) {
     super(message);
-    this.status = status; // 0 if there was no answer.
+    this.status = status; // The status is 0 if there was no answer.
   }
 }
 
@@ -51,7 +51,7 @@ export async function postAll(action, selection, fields = {}) {
   return total;
 }
 
-/** Saved as plain bytes, whatever it claims to be: a blob that was HTML would run as a page of ours. */
+/** Saves a download as plain bytes, whatever its type, because a blob that was HTML would run as a page of ours. */
 export async function download(path, name) {
   const bytes = new Blob([await (await send(path)).blob()], { type: "application/octet-stream" });
   const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(bytes), download: name });
@@ -59,7 +59,7 @@ export async function download(path, name) {
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
-/** Each event's data until `end`, through any break. `EventSource` cannot send a token. */
+/** Reads each event's data until `end`, reconnecting after any break. `EventSource` cannot send a token. */
 export async function* events(path, signal) {
   for (let lastId = ""; !signal.aborted; await sleep(1000, signal)) {
     try {

@@ -1,4 +1,4 @@
-// From the address to a page, and signing in.
+// Chooses the page for an address, and signs the user in.
 
 import { ApiError, get, token } from "./api.js";
 import { h } from "./dom.js";
@@ -11,7 +11,7 @@ import { runList } from "./runs.js";
 import { sweepList, sweepPage } from "./sweeps.js";
 import { templateList, templatePage } from "./templates.js";
 
-// By section: its list, and the page of one item.
+// Each section has a page for its list, and a page for one item.
 const PAGES = new Map([
   ["", [overview]],
   ["runs", [runList, runPage]],

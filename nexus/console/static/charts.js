@@ -1,4 +1,4 @@
-// Stacked columns over time. The labels are HTML, so they keep their size however wide the chart is.
+// Draws stacked columns over time. The labels are HTML, so they keep their size however wide the chart is.
 
 import { h } from "./dom.js";
 import { count, empty } from "./parts.js";

@@ -1,8 +1,8 @@
-// Building and updating the page. A string only ever becomes a text node or an attribute's value.
+// Builds and updates the page. A string only ever becomes a text node or an attribute's value.
 
 const SVG_TAGS = new Set(["svg", "g", "rect", "line", "path"]);
 
-/** `h("a.quiet", {href}, "text")`. The attributes are optional, and children that are false or null are left out. */
+/** Builds an element, as in `h("a.quiet", {href}, "text")`. Attributes are optional; false or null children are left out. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG_TAGS.has(tag)
@@ -37,7 +37,7 @@ function patchChildren(parent, model) {
 
 function patchElement(old, fresh) {
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    if (name === "open") continue; // The reader's choice.
+    if (name === "open") continue; // The reader decides what is open.
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
     else if (old.getAttribute(name) !== fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
   }

@@ -1,4 +1,4 @@
-// Fields for a template's parameters. They give JSON as text, so that numbers keep their digits.
+// Builds the fields for a template's parameters. They give JSON as text, so that numbers keep their digits.
 
 import { h } from "./dom.js";
 import { jsonNumber } from "./numbers.js";
@@ -26,7 +26,7 @@ function resolved(property, root) {
   return { ...(own.$ref?.startsWith("#") && target(decodeURIComponent(own.$ref.slice(1)), root)), ...own };
 }
 
-/** `name` is a JSON Pointer or an anchor. */
+/** Resolves a reference. `name` is a JSON Pointer or an anchor. */
 function target(name, root) {
   if (!name.startsWith("/")) return anchored(name, root);
   return name.split("/").slice(1).reduce((part, step) => part?.[step.replaceAll("~1", "/").replaceAll("~0", "~")], root);

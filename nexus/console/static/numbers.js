@@ -1,4 +1,4 @@
-// Reading a number as a person typed it. The forms are those of a CSV cell (`nexus/tables/cells.py`).
+// Reads a number as a person typed it. The forms are those of a CSV cell (`nexus/tables/cells.py`).
 
 const MAX_DIGITS = 400;
 const PATTERNS = [".,", ",."].map(
@@ -6,12 +6,12 @@ const PATTERNS = [".,", ",."].map(
     new RegExp(String.raw`^([-+]?)(?=[${mark}]?\d)(\d*|[1-9]\d{0,2}(?:[${other} '\u00a0\u202f\u2019]\d{3})+)(?:[${mark}](\d*))?([eE][-+]?\d{1,3})?$`),
 );
 
-/** The text as a JSON number with the same digits. Throws if it is no number, or could be two. */
+/** Returns the text as a JSON number with the same digits. Throws if it is not a number, or is ambiguous. */
 export function jsonNumber(typed, isWhole) {
   const text = typed.trim().replace("\u2212", "-");
   const [byPoint, byComma] = PATTERNS.map((pattern) => text.length <= MAX_DIGITS && pattern.exec(text));
   const found = [...new Set([byPoint, byComma].filter(Boolean).map(reading))];
-  // 3.142 is what it is in JSON. In a field for whole numbers, though, 1.000 may well be a thousand.
+  // 3.142 is read as in JSON. In a field for whole numbers, though, 1.000 may well be a thousand.
   if (found.length > 1 && (isWhole || text.includes(","))) throw new Error(`${text} may be ${found.join(" or ")}. Type it without a mark between thousands${isWhole ? " or decimals" : ", and with a decimal point"}.`);
   const number = found.length && (isWhole ? wholeNumber(found[0]) : found[0]);
   if (!number) throw new Error(`"${text.slice(0, 50)}" is not a ${isWhole ? "whole " : ""}number.`);
@@ -22,7 +22,7 @@ function reading([, sign, whole, fraction, exponent = ""]) {
   return `${sign === "-" ? sign : ""}${BigInt(whole.replace(/\D/g, ""))}${fraction ? `.${fraction}` : ""}${exponent}`;
 }
 
-/** Without its fraction and exponent, or null if it is not whole. A double would round a long one. */
+/** Returns the number without a fraction or an exponent, or null if it is not whole. A double would round a long one. */
 function wholeNumber(number) {
   const [, whole, fraction = "", exponent = "0"] = /^(-?\d+)(?:\.(\d+))?(?:e(.+))?$/i.exec(number);
   const [digits, shift] = [BigInt(whole + fraction), Number(exponent) - fraction.length];
@@ -31,7 +31,7 @@ function wholeNumber(number) {
   return digits % scale ? null : String(digits / scale);
 }
 
-/** As `JSON.parse`, but an integer too long for a double keeps its digits through `JSON.stringify`. */
+/** Parses as `JSON.parse` does, but an integer too long for a double keeps its digits through `JSON.stringify`. */
 export function parseExactly(json) {
   const isRounded = (value) => Number.isInteger(value) && !Number.isSafeInteger(value);
   return JSON.parse(json, (_, value, context) => (isRounded(value) && context?.source ? JSON.rawJSON(context.source) : value));

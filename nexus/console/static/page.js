@@ -26,7 +26,7 @@ export class Page {
     return this.#grantsAs("operator").some((grant) => !grant.algorithms && !grant.queues);
   }
 
-  /** An element that holds what `draw` returns, drawn again for as long as the page is open. */
+  /** Returns an element that holds what `draw` returns, and is redrawn for as long as the page is open. */
   async live(draw, isPaused = () => false) {
     const element = h("div.stack", await draw());
     const refresh = async () => patch(element, await draw());
@@ -35,7 +35,7 @@ export class Page {
     return element;
   }
 
-  /** A button that asks first if there is a `question`, and then says how it went. */
+  /** Returns a button that first asks its `question`, if it has one, and then reports how the action went. */
   action(label, act, { question, field, kind = "" } = {}) {
     const onclick = async ({ currentTarget: button }) => {
       if (button.isBusy) return;
@@ -91,7 +91,7 @@ export function notify(message, kind = "good") {
   document.getElementById("notice").replaceChildren(...(message ? [h(`p.notice.${kind}`, h("span", message), dismiss)] : []));
 }
 
-/** Resolves to what was typed in the field, or to null for no. */
+/** Resolves to what was typed in the field, or to null if the user declines. */
 function ask(question, confirmation, field) {
   const input = h("input", { maxlength: 200 });
   const dialog = h("dialog", { "aria-label": question });

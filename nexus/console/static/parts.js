@@ -30,7 +30,7 @@ export function runsAddress(filters) {
   return `#/runs?${new URLSearchParams(pairs)}`;
 }
 
-/** `columns` maps each heading to the function that fills its cell. On a narrow screen rows become cards. */
+/** Builds a table. `columns` maps each heading to the function that fills its cell. On a narrow screen rows become cards. */
 export function table(label, items, columns) {
   const entries = Object.entries(columns);
   const row = (item) => h("tr", entries.map(([name, cell]) => h("td", { "data-label": name }, cell(item))));
@@ -78,7 +78,7 @@ export function bar(parts, total, label) {
   return h("svg.bar", { viewBox: "0 0 100 1", preserveAspectRatio: "none", role: "img", "aria-label": label }, pieces);
 }
 
-/** Indented without being parsed into numbers, which would round them. Other text is returned as it is. */
+/** Indents JSON without parsing its numbers, which would round them. Other text is returned as it is. */
 export function pretty(text, pick = (value) => value) {
   const keepDigits = (_, value, context) => (typeof value === "number" && context ? JSON.rawJSON(context.source) : value);
   try {

@@ -8,7 +8,7 @@ const MAX_RELATIVES = 25;
 const MAX_GENERATIONS = 8;
 
 export async function runPage(page, id) {
-  const known = {}; // What never changes once it is there.
+  const known = {}; // This caches what never changes once it exists.
   const summary = await page.live(() => draw(page, id, known), () => known.isSettled);
   const log = block("", "Log");
   const status = h("p.muted", "Waiting for output.");
@@ -142,7 +142,7 @@ function placement(why) {
 async function ancestorsOf(run, signal) {
   const line = [];
   for (let id = run.parent ?? run.spawnedBy; id && line.length < MAX_GENERATIONS; ) {
-    const elder = await get(`runs/${id}`, signal).catch(() => null); // It may have expired, or be someone else's.
+    const elder = await get(`runs/${id}`, signal).catch(() => null); // The run may have expired, or be someone else's.
     if (!elder) break;
     line.push(elder);
     id = elder.parent ?? elder.spawnedBy;
@@ -168,7 +168,7 @@ async function followLog(page, id, log, status) {
     for await (const piece of events(`runs/${id}/logs?follow=true`, page.signal)) {
       const isAtEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
       const next = shown(piece);
-      if (next.startsWith(text.data)) text.appendData(next.slice(text.length)); // This keeps a selection.
+      if (next.startsWith(text.data)) text.appendData(next.slice(text.length)); // Appending keeps the user's selection.
       else text.data = next;
       [log.hidden, status.textContent] = [false, "Live."];
       if (isAtEnd) log.scrollTop = log.scrollHeight;

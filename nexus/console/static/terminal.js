@@ -1,4 +1,4 @@
-// Output as a terminal would leave it. The rules are those of `nexus logs`, in runs/terminal.py.
+// Renders output as a terminal would leave it. The rules are those of `nexus logs`, in runs/terminal.py.
 
 const MAX_CHARACTERS = 500_000;
 const MAX_COLUMN = 1000;
@@ -6,7 +6,7 @@ const COLOURS = /\x1b\[[0-9;:]*m/g;
 const CODE = /\x1b\[([0-?]{0,64})[ -/]?([@-~])|\x1b[\]PX^_][^\x07\x1b\n]{0,4096}(?:\x07|\x1b\\)|\x1b[ -/]{0,4}[0-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]/g;
 const UNFINISHED_CODE = /\x1b(?:\[[0-?]{0,64}[ -/]?|[\]PX^_][^\x07\x1b\n]{0,4096}\x1b?|[ -/]{0,4})$/;
 
-/** Gives a function that takes the next piece of output, and returns the end of the text so far. */
+/** Returns a function that takes the next piece of output, and returns the end of the text so far. */
 export function screen() {
   const lines = [""];
   let [row, column, unfinished] = [0, 0, ""];
