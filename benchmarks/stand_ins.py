@@ -23,7 +23,7 @@ def stand_in_shards(plane: Any, folder: Path, count: int) -> Iterator[list[Path]
     tls, paths = ssl.create_default_context(cafile=plane.authority), []
     with start_blocking_portal() as loop:
         for name in names:
-            relay = loop.call(asyncio.start_server, partial(_relay, plane.port, tls, name), "127.0.0.1", 0)
+            relay = loop.call(asyncio.start_server, partial(_proxy, plane.port, tls, name), "127.0.0.1", 0)
             port = relay.sockets[0].getsockname()[1]
             paths.append(path := plane.write_kubeconfig(folder / f"{name}.kubeconfig"))
             document = json.loads(path.read_text())
@@ -32,7 +32,7 @@ def stand_in_shards(plane: Any, folder: Path, count: int) -> Iterator[list[Path]
         yield paths
 
 
-async def _relay(
+async def _proxy(
     port: int, tls: ssl.SSLContext, name: str, asked: asyncio.StreamReader, answer: asyncio.StreamWriter
 ) -> None:
     answered, ask = await asyncio.open_connection("127.0.0.1", port, ssl=tls)

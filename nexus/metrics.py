@@ -73,7 +73,7 @@ FINISHED = Counter(
     "Runs ended, without dry ones. The cause is the error's kind, or reported, cancelled or none.",
     ["stage", "cause"],
 )
-FAILED_STEPS = Counter("nexus_duty_failures", "Steps of a background duty that failed.", ["duty"])
+FAILED_STEPS = Counter("nexus_duty_failures", "Steps of a controller that failed.", ["duty"])
 SKIPPED_PLUGINS = Counter(
     "nexus_plugin_skips",
     "Calls of a placement plugin that were slow, raised or invalid.",

@@ -66,7 +66,7 @@ def run_agent(options: Options) -> None:
             if view.sign_of_koordinator() or not limiter.may_have_work:
                 view.news.wait(STEP_SECONDS)
 
-    controllers = _Duties(view, stop)
+    controllers = _Controllers(view, stop)
     controllers.start("cpu_report", reporter.step, rest)
     advertising = controllers.start("mid_capacity", advertiser.step, rest, advertiser.withdraw)
     if options.limits_mid_pods:
@@ -84,7 +84,7 @@ def run_agent(options: Options) -> None:
         advertiser.withdraw()
 
 
-class _Duties:
+class _Controllers:
     def __init__(self, view: View, stop: threading.Event) -> None:
         self.problems: dict[str, str | None] = {}
         self._view, self._stop = view, stop

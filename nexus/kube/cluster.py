@@ -165,7 +165,7 @@ class Cluster:
 
     def _await_turn(self) -> None:
         if not self._pace.await_turn(PATIENCE_SECONDS):
-            raise ClusterError(self._pace.reason_code, retry_after=PATIENCE_SECONDS)
+            raise ClusterError(self._pace.reason, retry_after=PATIENCE_SECONDS)
 
     @contextmanager
     def _exchange(

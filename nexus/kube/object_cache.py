@@ -58,7 +58,7 @@ class ObjectCache:
                 self._listeners.add(listener)
             while self._unwatched:
                 threading.Thread(
-                    target=self._follow, args=[self._unwatched.pop()], name="shelf", daemon=True
+                    target=self._follow, args=[self._unwatched.pop()], name="object cache", daemon=True
                 ).start()
             if self._view.revision != self._revision:
                 digests = {item: each for kind in self._digests.values() for item, each in kind.items()}

@@ -16,7 +16,7 @@ class Pace:
         self._next_call_at = 0.0
         self._resume_at = 0.0
         self._pause = 0.0
-        self.reason_code = ""  # This says why calls are paused.
+        self.reason = ""  # This says why calls are paused.
 
     def await_turn(self, patience: float) -> bool:
         """Wait until a call may be made.
@@ -34,14 +34,14 @@ class Pace:
         # A pause may have begun while we slept.
         return time.monotonic() >= self._resume_at or self.await_turn(patience - max(0, turn - now))
 
-    def back_off(self, reason_code: str, retry_after: float) -> None:
+    def back_off(self, reason: str, retry_after: float) -> None:
         with self._lock:
             now = time.monotonic()
             if now >= self._resume_at:  # Calls that were under way together count as one failure.
                 self._pause = min(self._pause * 2 or FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
                 self._resume_at = now + self._pause
             self._resume_at = max(self._resume_at, now + retry_after)
-            self.reason_code = reason_code
+            self.reason = reason
 
     def note_answer(self) -> None:
         self._pause = 0

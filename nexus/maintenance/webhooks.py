@@ -68,12 +68,12 @@ class WebhookSender:
         try:
             run = self._context.database.read(runs.get, delivery.run_id)
             status = self._post(http, run) if run else GONE
-            trouble = None if 200 <= status < 300 else f"it answered {status}"
+            reason = None if 200 <= status < 300 else f"it answered {status}"
         except (NexusError, CallFailed) as error:
-            trouble = str(error).rstrip(".")
+            reason = str(error).rstrip(".")
         except Exception as error:  # The error's text may repeat the address, so it is left out.
-            trouble = f"it could not be sent ({type(error).__name__})"
-        self._receipts.put(_receipt(delivery, trouble, is_refused=status == GONE))
+            reason = f"it could not be sent ({type(error).__name__})"
+        self._receipts.put(_receipt(delivery, reason, is_refused=status == GONE))
         self._context.notifier.notify(Controller.WEBHOOKS)
 
     def _post(self, http: HttpClient, run: Run) -> int:
@@ -98,14 +98,14 @@ class WebhookSender:
         return http.call("POST", address, max_bytes=0, content=body, headers=headers).status
 
 
-def _receipt(delivery: Delivery, trouble: str | None, *, is_refused: bool) -> Receipt:
+def _receipt(delivery: Delivery, reason: str | None, *, is_refused: bool) -> Receipt:
     subject = f"Its webhook at {delivery.origin}"
-    if trouble is None:
+    if reason is None:
         return Receipt(delivery, None, f"{subject} was delivered.")
     log.warning(
-        "webhook_failed", run=delivery.run_id, origin=delivery.origin, tries=delivery.tries, reason=trouble
+        "webhook_failed", run=delivery.run_id, origin=delivery.origin, tries=delivery.tries, reason=reason
     )
     if is_refused or delivery.tries > len(RETRY_SECONDS):
-        return Receipt(delivery, None, f"{subject} was given up at try {delivery.tries}: {trouble}.")
-    message = f"{subject} failed, and will be retried for a day: {trouble}." if delivery.tries == 1 else None
+        return Receipt(delivery, None, f"{subject} was given up at try {delivery.tries}: {reason}.")
+    message = f"{subject} failed, and will be retried for a day: {reason}." if delivery.tries == 1 else None
     return Receipt(delivery, RETRY_SECONDS[delivery.tries - 1], message)

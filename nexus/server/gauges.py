@@ -63,23 +63,25 @@ class ProcessGauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         health = self._health()
         yield _gauge("nexus_info", "Always 1.", ["role", "version"], {(self._role, __version__): 1})
-        yield _gauge("nexus_duties_stalled", "Duties stuck for 2 minutes.", [], {(): len(health.stalled)})
+        yield _gauge(
+            "nexus_duties_stalled", "Controllers stuck for 2 minutes.", [], {(): len(health.stalled)}
+        )
         yield _gauge(
             "nexus_duties_failing",
-            "Duties whose steps have all failed for 15 s.",
+            "Controllers whose steps have all failed for 15 s.",
             [],
             {(): len(health.failing)},
         )
         yield _gauge(
             "nexus_rows_set_aside",
-            "Runs, Jobs and other rows that a duty cannot handle, and passes over.",
+            "Runs, Jobs and other rows that a controller cannot handle, and skips.",
             [],
             {(): sum(health.set_aside.values())},
         )
         if health.hears_notifications is not None:
             yield _gauge(
                 "nexus_redis_up",
-                "On a worker, whether nudges arrive through Redis.",
+                "On a worker, whether notifications arrive through Redis.",
                 [],
                 {(): health.hears_notifications},
             )

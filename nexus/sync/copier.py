@@ -129,10 +129,10 @@ class Sync:
     def _mend(self, source: View, target: View, wanted: set[str]) -> dict[str, SyncStatus]:
         found, chores = {}, []
         for item in wanted:
-            verdict = self._judge_by_mirrors(item, source, target)
-            if isinstance(verdict, Action):
+            judged = self._judge_by_caches(item, source, target)
+            if isinstance(judged, Action):
                 chores.append(item)
-            found[item] = PENDING if isinstance(verdict, Action) else verdict
+            found[item] = PENDING if isinstance(judged, Action) else judged
         chores.sort(key=lambda item: list(CONTENT).index(kind_and_name(item)[0]))
         if not source.outages:  # During an outage of the source we cannot tell what is unwanted.
             chores += self._unwanted(source, target, wanted)
@@ -140,7 +140,7 @@ class Sync:
         done = self._act_on_all(chores, wanted, source)
         return found | {item: sync_status for item, sync_status in done.items() if item in wanted}
 
-    def _judge_by_mirrors(self, item: str, source: View, target: View) -> SyncStatus | Action:
+    def _judge_by_caches(self, item: str, source: View, target: View) -> SyncStatus | Action:
         kind, _ = kind_and_name(item)
         if NOT_YET_LISTED in (source.outages.get(kind), target.outages.get(kind)):
             return PENDING

@@ -34,7 +34,7 @@ class StatusWriter:
         self._last_seen: object = None
         self._entries: dict[str, Entry] = {}  # The keys are versions.
         self._doubted_since: dict[str, float] = {}
-        self._trouble: str | None = None
+        self._last_failure: str | None = None
 
     def step(self) -> Pause:
         database, source = self._context.database, self._object_cache.view()
@@ -61,7 +61,7 @@ class StatusWriter:
             )
             for shard in shards
         ]
-        began, reason_code = time.monotonic(), None
+        began, failure = time.monotonic(), None
         doubts: dict[str, float] = {}
         for subject in self._subjects(source):
             digested = subject.digested
@@ -76,17 +76,17 @@ class StatusWriter:
             try:
                 self._write(digested, status)
             except ClusterError as error:
-                reason_code = reason_code if error.status == 404 else str(error)
+                failure = failure if error.status == 404 else str(error)
                 if error.status not in (404, 422):  # The remaining writes would fail in the same way.
                     break
-        if reason_code and reason_code != self._trouble:
-            log.warning("status_not_written", reason=reason_code)
-        self._trouble, self._doubted_since, self._last_seen = (
-            reason_code,
+        if failure and failure != self._last_failure:
+            log.warning("status_not_written", reason=failure)
+        self._last_failure, self._doubted_since, self._last_seen = (
+            failure,
             doubts,
-            None if reason_code else seen,
+            None if failure else seen,
         )
-        return RETRY_SECONDS if reason_code else None
+        return RETRY_SECONDS if failure else None
 
     def _subjects(self, source: View) -> list[Subject]:
         resources = [

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from nexus.kube import informer as mirroring
+from nexus.kube import informer
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.kube.informer import Changed, Listed, list_and_watch
 from tests.support.manifests import API_VERSION, workgroup
@@ -14,7 +14,7 @@ PATH = f"/apis/{API_VERSION}/namespaces/nexus/nexusalgorithmworkgroups"
 
 
 class Watched:
-    """Five workgroups of a real cluster, mirrored through a proxy."""
+    """Five workgroups of a real cluster, watched through a proxy."""
 
     def __init__(self, control_plane, folder):
         self.control_plane = control_plane
@@ -39,8 +39,8 @@ class Watched:
 
 @pytest.fixture
 def watched(control_plane, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirroring, "PAGE_SIZE", 2)
-    monkeypatch.setattr(mirroring, "WATCH_SECONDS", 1)
+    monkeypatch.setattr(informer, "PAGE_SIZE", 2)
+    monkeypatch.setattr(informer, "WATCH_SECONDS", 1)
     with closing(Watched(control_plane, tmp_path)) as watched:
         assert next(watched.events) == Listed(list("abcde"))
         yield watched
@@ -54,7 +54,7 @@ def test_changes_follow_the_list(watched):
 
 
 def test_the_list_is_repeated_even_when_nothing_goes_wrong(watched, monkeypatch):
-    monkeypatch.setattr(mirroring, "RELIST_SECONDS", 2)
+    monkeypatch.setattr(informer, "RELIST_SECONDS", 2)
 
     assert next(watched.events) == Listed(list("abcde"))
 
@@ -70,11 +70,11 @@ def test_a_silent_connection_is_given_up_and_what_was_missed_is_listed(watched):
 
 
 def test_a_version_that_is_too_old_leads_to_a_new_list(watched, monkeypatch):
-    watch = mirroring._watch
+    watch = informer._watch
     with pytest.raises(ClusterError) as too_old:
         list(watch(watched.cluster, PATH, {}, "1"))
     assert too_old.value.status == 410
 
-    monkeypatch.setattr(mirroring, "_watch", lambda *arguments: watch(*arguments[:-1], "1"))
+    monkeypatch.setattr(informer, "_watch", lambda *arguments: watch(*arguments[:-1], "1"))
 
     assert next(watched.events) == Listed(list("abcde"))

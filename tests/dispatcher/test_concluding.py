@@ -1,4 +1,4 @@
-"""A Job's verdict waits for a report that may be on its way."""
+"""A Job's result waits for a report that may be on its way."""
 
 import dataclasses
 import io
@@ -45,7 +45,7 @@ def show(pipeline, run_id, **state):
 @pytest.mark.parametrize(
     ("algorithm", "error", "stage"), [("fail", "", "COMPLETED"), ("pass", "boom", "FAILED")]
 )
-def test_a_report_that_follows_the_verdict_beats_it(pipeline, algorithm, error, stage):
+def test_a_report_that_follows_the_job_result_overrides_it(pipeline, algorithm, error, stage):
     run_id = judged_run(pipeline, algorithm)
     conclude_after(pipeline, GRACE / 2)
     loads = pipeline.database.read(shard_queries.loads)
@@ -60,7 +60,7 @@ def test_a_report_that_follows_the_verdict_beats_it(pipeline, algorithm, error, 
     assert (run.stage, run.failure_cause or "", run.failure_kind) == (stage, error, None)
 
 
-def test_without_a_report_the_verdict_stands_and_only_then_does_the_job_go(pipeline):
+def test_without_a_report_the_job_result_stands_and_only_then_does_the_job_go(pipeline):
     run_id = judged_run(pipeline, "fail")
     pipeline.clock.now += GRACE
     pipeline.clean_up()
@@ -75,7 +75,7 @@ def test_without_a_report_the_verdict_stands_and_only_then_does_the_job_go(pipel
         receive_result(pipeline.context, AttemptId(run_id, 1), io.BytesIO(b"late"), 4, "text/plain")
 
 
-def test_a_job_that_is_deleted_after_its_verdict_keeps_it(pipeline):
+def test_a_job_that_is_deleted_after_its_result_keeps_it(pipeline):
     run_id = pipeline.start()
     job = show(pipeline, run_id, result=JobResult.OUT_OF_TIME)
 

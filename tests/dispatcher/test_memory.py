@@ -24,7 +24,7 @@ def kill(pipeline, run_id, kind=Reason.OUT_OF_MEMORY, result=JobResult.FATAL_EXI
     job = structs.replace(
         job, result=result, ended=True, failures=1, condition=Condition(kind, "killed", "", 137)
     )
-    for _ in range(2):  # A repeated sighting must change nothing.
+    for _ in range(2):  # A repeated watch update must change nothing.
         pipeline.supervisor.observe(WatchUpdate([job]))
     pipeline.clean_up()
 

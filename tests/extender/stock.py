@@ -83,7 +83,7 @@ def write_stock(folder):
 def serving(folder, document, *flags, stop=signal.SIGTERM):
     """Yields its ports by kind, and its log's path."""
     (path := folder / "config.yml").write_text(yaml.safe_dump(document))
-    (log := folder / "advisor.log").write_text("")
+    (log := folder / "extender.log").write_text("")
     command = ["nexus", "placement", "serve", "-c", str(path), *map(str, flags)]
     process = Forked(command, stdout=log, stderr=log, env=clean_environment())
     try:

@@ -20,7 +20,7 @@ def ended(pipeline, hooks):
 
 
 def try_once(pipeline):
-    """With a new courier each time, as after a restart."""
+    """Each call uses a new webhook sender, as after a restart."""
     sender, notifications = WebhookSender(pipeline.context), len(pipeline.notifier.notifications)
     sender.step()
     eventually(lambda: len(pipeline.notifier.notifications) > notifications)

@@ -11,7 +11,7 @@ from nexus.placement.engine import Engine
 from nexus.plugins.loading import BadPolicy, load_policy
 from nexus.plugins.policy_file import PolicyFile
 from tests.plugins import samples
-from tests.support.situations import GPU, demand, node
+from tests.support.snapshots import GPU, demand, node
 
 NODES = [node("roomy", cpus=64), node("tight", cpus=2), node("full", cpus=2, others=2)]
 

@@ -12,7 +12,7 @@ from nexus.admission.queues import QueueLoad
 from nexus.admission.snapshot import Reservations
 from nexus.placement.defaults import REQUIRED_FILTERS
 from nexus.placement.plugins import Enabled, Policy
-from tests.support.situations import (
+from tests.support.snapshots import (
     PATIENCE,
     amounts,
     decide,

@@ -1,6 +1,6 @@
 """Orders of events that the test cluster, which can pull no image, cannot be made to give."""
 
-from nexus.shards.kubernetes.pods import is_pulling, standing_complaints
+from nexus.shards.kubernetes.pods import current_warnings, is_pulling
 
 
 def events(*reasons):
@@ -21,9 +21,9 @@ def test_a_pull_that_began_after_the_last_failure_is_given_its_time():
     assert not is_pulling(events("Pulling", "Failed", "BackOff"))
 
 
-def test_a_complaint_stands_until_something_that_needed_it_mended_has_happened():
+def test_a_warning_stands_until_something_that_needed_it_mended_has_happened():
     def standing(*reasons):
-        return [complaint.name for complaint in standing_complaints(events(*reasons))]
+        return [warning.name for warning in current_warnings(events(*reasons))]
 
     assert standing("FailedMount", "Pulling") == standing("FailedCreate", "SuccessfulCreate") == []
     assert standing("SuccessfulCreate", "FailedCreate") == ["FailedCreate"]

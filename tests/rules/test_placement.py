@@ -11,7 +11,7 @@ from nexus.placement.plugins import Enabled, Policy
 from nexus.placement.score_cache import normalised
 from nexus.placement.scorers import Balanced, LeastAllocated, MostAllocated, ShardPreference
 from tests.plugins.samples import AboveAverage
-from tests.support.situations import GPU, demand, node
+from tests.support.snapshots import GPU, demand, node
 
 SHARD = ShardFacts("s")
 

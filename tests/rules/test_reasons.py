@@ -8,7 +8,7 @@ from nexus.admission.queues import QueueLoad
 from nexus.admission.reasons import wait_of
 from nexus.admission.snapshot import Reservations
 from nexus.placement import Taint
-from tests.support.situations import amounts, demand, lane, node, shard, snapshot
+from tests.support.snapshots import amounts, demand, lane, node, shard, snapshot
 
 
 def test_one_reason_covers_the_quota_and_each_shard():

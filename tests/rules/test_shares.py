@@ -7,7 +7,7 @@ import pytest
 from nexus.admission.lanes import Waiting
 from nexus.admission.queues import QueueLoad
 from nexus.admission.shares import Deficits
-from tests.support.situations import (
+from tests.support.snapshots import (
     NOW,
     decide,
     demand,

@@ -42,10 +42,10 @@ ORIGINAL = held("original")
     ],
 )
 def test_an_outage_makes_nothing_usable_that_was_known_not_to_be(found, seeing, blind, blind_from_the_start):
-    verdict, is_ours = judge(ORIGINAL, found, "us"), bool(found and found.owner == "us")
+    judged, is_ours = judge(ORIGINAL, found, "us"), bool(found and found.owner == "us")
 
-    assert getattr(verdict, "state", verdict) == seeing
-    assert [judge_without_original(last, is_ours, "down").state for last in (verdict, None)] == [
+    assert getattr(judged, "state", judged) == seeing
+    assert [judge_without_original(last, is_ours, "down").state for last in (judged, None)] == [
         blind,
         blind_from_the_start,
     ]

@@ -20,7 +20,7 @@ from nexus.templates.overrides import apply_overrides, parse_overrides
 from nexus.templates.tiers import EXCLUSIVE_CPUS, tier_of_pod
 from tests.agent.machine import PAIRED
 from tests.support.manifests import asking, template
-from tests.support.situations import decide, lane, local, node, shard, snapshot, waiting
+from tests.support.snapshots import decide, lane, local, node, shard, snapshot, waiting
 
 MID_CPU, MID_MEMORY = "kubernetes.io/mid-cpu", "kubernetes.io/mid-memory"
 WHOLE_CORES = {"full-pcpus-only": "true"}
@@ -207,9 +207,11 @@ def test_pinned_runs_go_only_where_there_are_cpus_and_the_rest_are_told_why():
     ]
     given, asked = snapshot(shard("s"), shard("unseen"), nodes={"s": nodes}), demand(exclusiveCpus=3)
 
-    seats = [set(each.constraints.nodes) for each in decide({lane(): waiting(*range(5), asks=asked)}, given)]
+    allowed_nodes = [
+        set(each.constraints.nodes) for each in decide({lane(): waiting(*range(5), asks=asked)}, given)
+    ]
 
-    assert seats == [{"a", "b"}, {"b"}, {"b"}]
+    assert allowed_nodes == [{"a", "b"}, {"b"}, {"b"}]
     assert wait_of(4, lane(), asked, given).shards == {
         "s": "shard s: 0 of 4 nodes fit (2 without 3 free exclusive CPUs, "
         "1: pins only whole cores of 2 CPUs, 1: not reported to have the static CPU policy)",

@@ -133,9 +133,9 @@ def test_no_submission_makes_the_server_fail(server, fields, overrides):
         ({"Host": "rebound.example.test"}, 403),
         ({"Host": "127.0.0.1.example.test"}, 403),
         ({"Host": "[bad"}, 403),
-        ({"SyncSource": "https://example.test"}, 403),
-        ({"SyncSource": "http://localhost:1"}, 403),
-        ({"SyncSource": "null"}, 403),
+        ({"Origin": "https://example.test"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "null"}, 403),
     ],
 )
 def test_on_loopback_a_foreign_host_or_origin_is_refused(server, headers, status):
@@ -149,8 +149,8 @@ def test_the_public_urls_host_is_ours(start_server):
 
     for headers in (
         {"Host": "nexus.example.test"},
-        {"SyncSource": "https://nexus.example.test"},
-        {"SyncSource": server.url},
+        {"Origin": "https://nexus.example.test"},
+        {"Origin": server.url},
     ):
         assert server.http.get("/readyz", headers=headers).status_code == 200
     assert server.get(server.submit("silent"))["payloadUri"].startswith(

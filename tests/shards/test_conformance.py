@@ -9,7 +9,7 @@ from tests.support.manifests import STOPS_WHEN_ASKED
 from tests.support.processes import eventually
 
 
-def test_exit_codes_decide_the_verdict(either):
+def test_exit_codes_decide_the_job_result(either):
     cases = {
         either.launch("exit 0"): JobResult.SUCCEEDED,
         either.launch("exit 3", fatal=[3], transient=[3], retries=5): JobResult.FATAL_EXIT,

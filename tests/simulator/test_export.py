@@ -46,7 +46,7 @@ def test_a_replay_of_what_really_ran_starts_the_runs_in_the_same_order(database_
         "simulate",
         "replay",
         "day.csv",
-        "--fleet=shard_queries.yaml",
+        "--fleet=fleet.yaml",
         "--policy=default",
         "--json",
         cwd=tmp_path,

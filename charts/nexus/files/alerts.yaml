@@ -24,13 +24,13 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A background duty of {{ $labels.instance }} is stuck. Restart that process.
+          summary: A controller of {{ $labels.instance }} is stuck. Restart that process.
       - alert: NexusDutyFailing
         expr: nexus_duties_failing > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: A background duty of {{ $labels.instance }} keeps failing. Its /healthz and its log say which.
+          summary: A controller of {{ $labels.instance }} keeps failing. Its /healthz and its log say which.
       - alert: NexusRowsSetAside
         expr: nexus_rows_set_aside > 0
         for: 5m

@@ -62,7 +62,7 @@ function actions(page, run) {
 
 function failure(error, gist) {
   const [cause, details] = [error.cause, error.details].map((text) => text && screen()(text));
-  return h("section.card.trouble", h("h2", gist), gist !== cause && h("p.muted", cause), details && block(details, "Details"));
+  return h("section.card.failure", h("h2", gist), gist !== cause && h("p.muted", cause), details && block(details, "Details"));
 }
 
 function particulars(run) {
@@ -142,10 +142,10 @@ function placement(why) {
 async function ancestorsOf(run, signal) {
   const line = [];
   for (let id = run.parent ?? run.spawnedBy; id && line.length < MAX_GENERATIONS; ) {
-    const elder = await get(`runs/${id}`, signal).catch(() => null); // The run may have expired, or be someone else's.
-    if (!elder) break;
-    line.push(elder);
-    id = elder.parent ?? elder.spawnedBy;
+    const ancestor = await get(`runs/${id}`, signal).catch(() => null); // The run may have expired, or be someone else's.
+    if (!ancestor) break;
+    line.push(ancestor);
+    id = ancestor.parent ?? ancestor.spawnedBy;
   }
   return line;
 }
@@ -156,7 +156,7 @@ function tree(run, ancestors, children) {
     h("li", h("div", each === run ? h("strong", `${run.algorithm} (this run)`) : runLink(each.id, each.algorithm), " ", stageBadge(each.stage)), below && h("ul", below));
   const rest = children.nextCursor && h("li", h("a", { href: runsAddress({ parent: run.id }) }, "All of its children"));
   const own = node(run, children.items.length > 0 && [children.items.toReversed().map((each) => node(each)), rest]);
-  return card("Tree", h("ul.tree", ancestors.reduce((below, elder) => node(elder, below), own)));
+  return card("Tree", h("ul.tree", ancestors.reduce((below, ancestor) => node(ancestor, below), own)));
 }
 
 async function followLog(page, id, log, status) {

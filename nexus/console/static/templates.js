@@ -43,7 +43,7 @@ export async function templatePage(page, name) {
 function submitForm(algorithm, spec) {
   const parameters = parameterFields(spec.dispatch?.parameterSchema);
   const [tag, queue] = [h("input"), h("input", { placeholder: spec.dispatch?.queue ?? "default" })];
-  const complaint = h("div", { role: "alert" });
+  const errors = h("div", { role: "alert" });
   // A second click, or another try after a lost answer, is the same run until something is edited.
   let key;
   const onsubmit = async (event) => {
@@ -54,7 +54,7 @@ function submitForm(algorithm, spec) {
       const { id } = await post("runs", `{"parameters":${parameters.json()},${rest.slice(1)}`, { "Idempotency-Key": key });
       location.hash = `#/runs/${id}`;
     } catch (error) {
-      complaint.replaceChildren(...problems([error.message]));
+      errors.replaceChildren(...problems([error.message]));
     }
   };
   return h(
@@ -62,7 +62,7 @@ function submitForm(algorithm, spec) {
     { onsubmit, oninput: () => (key = undefined) },
     parameters.elements,
     h("div.filters", h("label", "Tag", tag), h("label", "Queue", queue)),
-    complaint,
+    errors,
     h("div", h("button.primary", "Submit")),
   );
 }

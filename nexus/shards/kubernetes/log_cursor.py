@@ -31,7 +31,7 @@ class Cursor:
         self._unread = b""
 
     @property
-    def complaint(self) -> str:
+    def kubelet_error(self) -> str:
         """Return the kubelet's error, if any.
 
         The kubelet reports one with status 200, as a last line that has no timestamp.
@@ -55,7 +55,7 @@ class Cursor:
 
     def finish(self) -> bytes:
         """Return a last line that has no line break, once the container has ended."""
-        return b"" if self._is_seeking or self.complaint else self._take(len(self._unread))
+        return b"" if self._is_seeking or self.kubelet_error else self._take(len(self._unread))
 
     def _seek(self) -> None:
         """Skip the lines before our place. A newer line in place of ours means that the file was rotated."""

@@ -191,14 +191,14 @@ class JobReader:
             if not self._interrupted.is_set():
                 raise
         finally:
-            if self._stream and not cursor.complaint:
+            if self._stream and not cursor.kubelet_error:
                 seen.looked_at = time.time()
             self._stream = None
         if self._interrupted.is_set():
             return cursor
         # The runtime may remove a killed container before the stream has noticed its end.
-        if (complaint := cursor.complaint) and not (follow and "NotFound" in complaint):
-            raise ClusterError(complaint, 404 if complaint.startswith("unable to retrieve") else 500)
+        if (kubelet_error := cursor.kubelet_error) and not (follow and "NotFound" in kubelet_error):
+            raise ClusterError(kubelet_error, 404 if kubelet_error.startswith("unable to retrieve") else 500)
         if not is_checked:
             yield from self._check_beginning(pod, request, cursor)
         seen.looked_at, seen.failures = time.time(), 0

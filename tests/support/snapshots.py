@@ -1,4 +1,4 @@
-"""Situations for the pure rules, written briefly."""
+"""Snapshots for the pure rules, written briefly."""
 
 from collections import Counter
 
