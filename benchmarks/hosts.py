@@ -36,7 +36,7 @@ class Installation:
     workers: Sequence[Any]
     token: str
     database: Database
-    backing: Sequence[int]  # The process ids of PostgreSQL and Redis.
+    backing: Sequence[int]  # These are the process ids of PostgreSQL and Redis.
 
     @property
     def server(self) -> Any:

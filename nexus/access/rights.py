@@ -57,7 +57,7 @@ class Caller(msgspec.Struct, frozen=True):
     An attempt has the name and grants of its run's submitter, and uses them only to submit.
     """
 
-    name: str | None  # None if nobody was authenticated.
+    name: str | None  # The name is None if nobody was authenticated.
     grants: Grants
     attempt: AttemptId | None = None
 

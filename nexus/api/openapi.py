@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from nexus.api.responses import Problem
 
-# The named schemas that the routes refer to.
+# These are the named schemas that the routes refer to.
 COMPONENTS: dict[str, Any] = {}
 
 

@@ -138,7 +138,7 @@ def _records(frame: Any) -> list[dict[object, object]]:
 
 
 def _is_numbering(index: Any) -> bool:
-    """Whether a pandas index only counts the rows from 0."""
+    """Return whether a pandas index only counts the rows from 0."""
     return index.name is None and index.dtype.kind == "i" and list(index) == list(range(len(index)))
 
 

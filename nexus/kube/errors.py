@@ -9,7 +9,7 @@ class ClusterError(Exception):
 
     def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(without_credentials(message))
-        self.status = status  # None if there was no answer.
+        self.status = status  # The status is None if there was no answer.
         self.retry_after = retry_after
 
 

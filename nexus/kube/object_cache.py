@@ -41,7 +41,7 @@ class ObjectCache:
 
     def __init__(self, cluster: Cluster, namespace: str) -> None:
         self.namespace = namespace
-        self._listeners: WeakSet[threading.Event] = WeakSet()  # Each is set on any change.
+        self._listeners: WeakSet[threading.Event] = WeakSet()  # Each listener is set on any change.
         self._cluster = cluster
         self._lock = threading.Lock()
         self._stop = threading.Event()

@@ -28,7 +28,7 @@ class Outcome(Struct, frozen=True):
     cause: str | None = None
     details: str | None = None
     result_uri: str | None = None
-    kind: Reason | None = None  # None for an end that the algorithm or a caller chose.
+    kind: Reason | None = None  # The kind is None for an end that the algorithm or a caller chose.
     v1_cause: str | None = None  # The v1 protocol shows this, if it differs from the cause.
 
 

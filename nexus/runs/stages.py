@@ -31,10 +31,10 @@ class AttemptState(StrEnum):
     """An attempt's states, in order. An attempt may skip states, and never returns to one."""
 
     ASSIGNED = "ASSIGNED"  # The attempt has a shard, but no Job is recorded.
-    PENDING = "PENDING"  # Its Job exists.
+    PENDING = "PENDING"  # The attempt's Job exists.
     STARTED = "STARTED"  # A container has started.
-    STOPPING = "STOPPING"  # It was cancelled or given up on, and its Job has yet to be deleted.
-    ENDED = "ENDED"  # Its Job has ended, and is kept a while for inspection.
+    STOPPING = "STOPPING"  # The attempt was cancelled or given up on, and its Job has yet to be deleted.
+    ENDED = "ENDED"  # The attempt's Job has ended, and is kept a while for inspection.
     WITHDRAWN = "WITHDRAWN"  # Its run has moved on without it, and its Job, if any, has yet to be deleted.
     REMOVED = "REMOVED"
 

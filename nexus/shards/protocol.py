@@ -36,7 +36,7 @@ class OutdatedJob(Exception):
 
 
 class ShardUnavailable(Exception):
-    """The call may work later, and may have taken effect."""
+    """The shard is unavailable. The call may work later, and may have taken effect."""
 
 
 class WatchUpdate(Struct, frozen=True):
@@ -87,7 +87,7 @@ class Shard(Protocol):
         """Return why the shard would create no Job at all just now, although it answers."""
 
     def find(self, attempt: AttemptId) -> JobState | None:
-        """Ask the shard itself, not a cache."""
+        """Return an attempt's Job, asking the shard itself and not a cache."""
 
     def mark_finished(self, attempt: AttemptId, uid: str) -> bool:
         """Record on the Job that its run has finished, so that a failure of its process is not retried.

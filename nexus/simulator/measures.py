@@ -39,7 +39,7 @@ class Fidelity(Struct):
 
 
 class Measures(Struct):
-    wait: Spread | None  # None if no run started.
+    wait: Spread | None  # This is None if no run started.
     wait_by_queue: dict[str, Spread]
     never_started: dict[str, int]  # The keys are the reasons.
     makespan: float

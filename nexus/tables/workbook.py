@@ -85,7 +85,7 @@ def _read_sheets(file: IO[bytes], title: str, wanted: str | None) -> Iterator[Wo
             raise InvalidRequest(
                 f"{title} is larger than {MAX_UNPACKED_BYTES >> 20} MiB unpacked. Save the sheet as CSV."
             )
-        if damaged := archive.testzip():  # This also finds a part that is larger than it claims.
+        if damaged := archive.testzip():  # This check also finds a part that is larger than it claims.
             raise BadZipFile(f"{damaged} is damaged")
         # calamine reads all sheets of an .ods file as it opens it.
         of_ods = markup.of_ods(archive) if "content.xml" in archive.namelist() else {}
