@@ -13,7 +13,7 @@ from nexus.placement.constraints import NodeAffinity, Preferred, Requirement, Te
 from nexus.placement.defaults import DEFAULT_POLICY, REQUIRED_FILTERS
 from nexus.placement.plugins import Enabled, Policy
 from nexus.templates.tiers import EXCLUSIVE_CPUS
-from tests.support.situations import GPU, demand, node
+from tests.support.snapshots import GPU, demand, node
 
 RECLAIMED = min(RECLAIMED_RESOURCES)
 TAINTS = [Taint("team", "NoSchedule"), Taint("spot", "PreferNoSchedule"), Taint("old", "PreferNoSchedule")]
