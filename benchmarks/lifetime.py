@@ -69,7 +69,8 @@ def whole_life(host: Host, turns: int) -> None:
                 )
             else:
                 print(f"    baseline  {spread(theirs, 1)}\n    ours      {spread(ours, 1)}")
-                print(f"    ratio     {ratios(ours, theirs)}; target: at most {0.45 if host.postgresql else 0.3}")
+                target = 0.45 if host.postgresql else 0.3
+                print(f"    ratio     {ratios(ours, theirs)}; target: at most {target}")
     show_memory(*megabytes)
 
 
