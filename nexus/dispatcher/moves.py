@@ -112,7 +112,7 @@ def _is_better_off_queued(attempt: Placed, lane: Lane, demand: Demand, assigner:
 
 
 def _suspects(tx: Transaction) -> tuple[dict[str, ShardLoad], list[Placed], dict[int, set[str]]]:
-    loads = {load.terms.name: load for load in shard_queries.loads(tx)}
+    loads = {load.terms.name: load for load in shard_queries.idle_loads(tx)}
     lost = [name for name, load in loads.items() if load.problem]
     draining = [name for name, load in loads.items() if load.cordon and load.cordon.is_draining]
     suspects = moves.in_difficulty(tx, lost, draining)

@@ -35,7 +35,7 @@ def end_overdue(context: Context, explainer: Explainer) -> bool:
 
 def _end_overdue(context: Context, explainer: Explainer, run_ids: Sequence[str]) -> None:
     unstarted = [run for run in context.database.read(runs.get_many, run_ids).values() if _is_unstarted(run)]
-    lost = {load.terms.name for load in context.database.read(shard_queries.loads) if load.problem}
+    lost = {load.terms.name for load in context.database.read(shard_queries.idle_loads) if load.problem}
     later = context.database.clock() + RECHECK_SECONDS
     # On a shard that does not answer, it may well have started.
     postponed = {

@@ -245,7 +245,7 @@ deliveries = Table(
     Index("ix_deliveries_due", "origin", "due_at"),
 )
 
-# Only the previous release, which may run on during an upgrade, uses these two tables.
+# Only release 0.1 uses these two tables.
 relays = Table(
     "relays",
     metadata,
