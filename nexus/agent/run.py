@@ -116,7 +116,7 @@ class _Controllers:
         self.problems[name] = problem = (str(failure) or type(failure).__name__) if failure else None
         if problem and problem != before:
             is_bug = not isinstance(failure, ClusterError | OSError | ValueError)
-            log.warning("duty_failed", controller=name, reason=problem, exc_info=is_bug and failure)
+            log.warning("duty_failed", duty=name, reason=problem, exc_info=is_bug and failure)
         elif before and not problem:
             log.info("duty_recovered", controller=name)
 
