@@ -118,7 +118,7 @@ class _Controllers:
             is_bug = not isinstance(failure, ClusterError | OSError | ValueError)
             log.warning("duty_failed", duty=name, reason=problem, exc_info=is_bug and failure)
         elif before and not problem:
-            log.info("duty_recovered", controller=name)
+            log.info("duty_recovered", duty=name)
 
 
 def _serve_metrics(gauges: AgentGauges, host: str, port: int) -> None:

@@ -36,7 +36,7 @@ def clean_up(context: Context, shard: Shard, calls: Executor, logs: LogCollector
     def settle(which: list[AttemptId]) -> None:
         removed = [attempt for attempt in which if waits[attempt] is None]
         retry_in = {attempt: wait for attempt in which if (wait := waits[attempt])}
-        context.write_together([attempt.run_id for attempt in which], mark_removed, removed, retry_in)
+        context.write_together(mark_removed, removed, retry_in)
 
     context.quarantine.handle("removals", attempts, lambda attempt: attempt.job_name, settle)
     if any(removal.needs_log and waits[removal.attempt] is None for removal in due):

@@ -27,10 +27,7 @@ def commit(context: Context, shard: Shard, results: Mapping[AttemptId, Launched]
     unwanted: dict[AttemptId, str] = {}
 
     def record(some: list[AttemptId]) -> None:
-        run_ids = [attempt.run_id for attempt in some]
-        unwanted.update(
-            context.write_together(run_ids, _record, shard, {each: results[each] for each in some})
-        )
+        unwanted.update(context.write_together(_record, shard, {each: results[each] for each in some}))
 
     context.quarantine.handle("commit", list(results), lambda attempt: attempt.job_name, record)
     if failed := [attempt for attempt, result in results.items() if not isinstance(result, str)]:

@@ -142,8 +142,7 @@ class LogCollector:
         return size >= BYTES_PER_TRANSACTION // 4
 
     def _add(self, additions: Sequence[Addition]) -> None:
-        run_ids = [each.attempt.run_id for each in additions]
-        self._context.write_together(run_ids, store_logs, additions, self._context.log_limit)
+        self._context.write_together(store_logs, additions, self._context.log_limit)
 
     def _start_reads(self) -> Pause:
         now, unfinished = (

@@ -33,8 +33,6 @@ def mark_finished_jobs(context: Context, shard: Shard, calls: Executor) -> None:
     done = [attempt for attempt, answer in answers.items() if answer]
     refused = [attempt for attempt, answer in answers.items() if answer is False]
     if done or refused:
-        context.write_together(
-            [each.run_id for each in (*done, *refused)], observe.settle_marks, done, refused
-        )
+        context.write_together(observe.settle_marks, done, refused)
     if len(done) + len(refused) >= batch:
         context.notifier.notify(Controller.CLEAN_UP, name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from nexus.controllers.restarts import plan_restarts
+from nexus.controllers.requeues import plan_requeues
 from nexus.metrics import Step
 from nexus.runs.events import EventKind
 from nexus.runs.job_results import judged, patience
@@ -45,7 +45,7 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Co
     ]
     observe.mark_started(tx, started, recorded)
     findings.has_starts = bool(started)
-    requeues, others = plan_restarts(tx, context, live, recorded)
+    requeues, others = plan_requeues(tx, context, live, recorded)
     restarting = {each.attempt for each in requeues}
     last_lines = {
         job.attempt: job.condition.last_lines

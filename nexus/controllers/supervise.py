@@ -116,8 +116,8 @@ class Supervisor:
         return strays
 
     def _apply_batch(self, jobs: Sequence[JobState]) -> list[JobState]:
-        context, run_ids = self._context, [job.attempt.run_id for job in jobs]
-        findings = context.write_together(run_ids, reconcile, self._name, jobs, context)
+        context = self._context
+        findings = context.write_together(reconcile, self._name, jobs, context)
         # A cluster's limit is on Jobs that have yet to start, so a start makes room there.
         if findings.has_starts and not self._shard.terms.is_local:
             context.notifier.notify(Controller.SCHEDULE)

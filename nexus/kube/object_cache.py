@@ -130,13 +130,13 @@ class ObjectCache:
                     lacks_crd = event.status == 404 and kind in RESOURCE_KINDS
                     self._outages[kind] = no_crd(kind) if lacks_crd else str(event)
                 case Listed(digests):
-                    self._digests[kind] = {digested.item: digested for digested in digests}
+                    self._digests[kind] = {digest.item: digest for digest in digests}
                     self._outages.pop(kind, None)
                     self._never_listed -= {kind}
-                case Changed(digested, deleted=True):
-                    self._digests[kind].pop(digested.item, None)
-                case Changed(digested):
-                    self._digests[kind][digested.item] = digested
+                case Changed(digest, deleted=True):
+                    self._digests[kind].pop(digest.item, None)
+                case Changed(digest):
+                    self._digests[kind][digest.item] = digest
             self._note_change()
 
     def _note_change(self) -> None:

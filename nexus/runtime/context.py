@@ -1,7 +1,7 @@
 """What every controller and request is given, and how they notify each other that there is work."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
@@ -30,9 +30,9 @@ T = TypeVar("T")
 Pause = float | None
 AT_ONCE = 0.0
 
-# Its items are queries that are set-based already, each with the runs that it changes.
-_QUERY: Operation[tuple[Collection[str], Callable[[Transaction], Any]], Any] = Operation(
-    lambda tx, items: [query(tx) for _, query in items], lambda item: item[0]
+# Its items are whole queries, each of which is set-based already.
+_QUERY: Operation[Callable[[Transaction], Any], Any] = Operation(
+    lambda tx, queries: [each(tx) for each in queries]
 )
 
 
@@ -141,14 +141,10 @@ class Context:
         return self.database.write(announced)
 
     def write_together(
-        self,
-        run_ids: Collection[str],
-        query: Callable[Concatenate[Transaction, P], T],
-        *args: P.args,
-        **kwargs: P.kwargs,
+        self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Like `write`, but in a commit that is shared with other writes. The query changes these runs."""
-        answer: T = self.writer.write(_QUERY, (run_ids, lambda tx: query(self._fenced(tx), *args, **kwargs)))
+        """Like `write`, but in a commit that is shared with the process's other writes."""
+        answer: T = self.writer.write(_QUERY, lambda tx: query(self._fenced(tx), *args, **kwargs))
         return answer
 
     def is_readable(self, configuration_id: str, queue: str) -> bool:

@@ -79,7 +79,10 @@ class Transaction:
 
     def note_commit(self) -> None:
         for follow_up in self.after_commit:
-            follow_up()
+            try:
+                follow_up()
+            except Exception:  # The write is stored, so its caller must not be told that it failed.
+                log.exception("follow_up_failed")
 
     def upsert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
         return postgresql.insert(table) if self.is_postgresql else sqlite.insert(table)

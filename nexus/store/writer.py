@@ -6,25 +6,26 @@ to the next caller in line. So a lone write never waits for a batch to fill.
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import sqlalchemy as sa
 
 from nexus.errors import Unavailable
-from nexus.store.database import Database, Transaction, in_chunks
+from nexus.store.database import Database, Transaction
 from nexus.store.effects import Effects
-from nexus.store.schema import runs
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
-_LOCK_UNLESS_LOCKED = (
-    sa.select(runs.c.id)
-    .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
-    .with_for_update(key_share=True, skip_locked=True)
-)
+# A process that has stalled can hold a row's lock for seconds, and a shared commit must not wait for that.
+_WAIT_BRIEFLY = sa.text("SET LOCAL lock_timeout = '100ms'")
+_LOCK_NOT_AVAILABLE = "55P03"
+
+
+class RowLocked(Exception):
+    """The write needs a row that another process has locked. `Writer.write_alone` waits for such a lock."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,6 @@ class Operation(Generic[Item, Answer]):
     """A transition as the writer sees it. `apply` gets the items of all callers, and answers each."""
 
     apply: Callable[[Transaction, Sequence[Item]], Sequence[Answer]]
-    runs_changed_by: Callable[[Item], Collection[str]] = lambda _: ()
     # If no item of a batch needs a transaction, each statement commits by itself, which is faster.
     needs_transaction: Callable[[Item], bool] = lambda _: True
 
@@ -42,7 +42,6 @@ class _Write:
     operation: Operation[Any, Any]
     item: Any
     answer: Any
-    is_postponed: bool = False
 
 
 @dataclass(eq=False)
@@ -61,8 +60,15 @@ class Writer:
 
     def write(self, operation: Operation[Item, Answer], item: Item) -> Answer:
         (answer,) = self.write_each(operation, [item])
+        if isinstance(answer, RowLocked):
+            return self.write_alone(operation, item)
         if isinstance(answer, Exception):
             raise answer
+        return answer
+
+    def write_alone(self, operation: Operation[Item, Answer], item: Item) -> Answer:
+        write = _Write(operation, item, None)
+        answer: Answer = self._database.write(self._apply, [write])[write]
         return answer
 
     def write_each(
@@ -78,14 +84,12 @@ class Writer:
             caller.wake_up.wait()
         if not caller.is_served:
             self._serve_line()
-        if postponed := [write for write in caller.writes if write.is_postponed]:
-            self._commit(postponed, may_wait=True)
         return [write.answer for write in caller.writes]
 
     def _serve_line(self) -> None:
         served, outage = list(self._line), None
         try:
-            outage = self._commit([write for caller in served for write in caller.writes], may_wait=False)
+            outage = self._commit([write for caller in served for write in caller.writes])
         finally:
             with self._lock:
                 if outage:  # Those who came meanwhile would only wait out the same outage again.
@@ -98,47 +102,40 @@ class Writer:
                 for caller in (*served, *self._line[:1]):
                     caller.wake_up.set()
 
-    def _commit(self, writes: Sequence[_Write], *, may_wait: bool) -> Unavailable | None:
-        """One bad row fails its whole transaction, so the batch is then halved until that row is alone."""
-        needs_transaction = any(write.operation.needs_transaction(write.item) for write in writes)
-        commit = self._database.write if needs_transaction else self._database.write_each
+    def _commit(self, writes: Sequence[_Write]) -> Unavailable | None:
+        """One bad or locked row fails its whole transaction, so the batch is halved until it is alone."""
         try:
-            answers = commit(self._apply, writes, may_wait)
+            if any(write.operation.needs_transaction(write.item) for write in writes):
+                answers = self._database.write(self._apply_unless_locked, writes)
+            else:
+                answers = self._database.write_each(self._apply, writes)
         except Exception as error:
             if (middle := len(writes) // 2) and not isinstance(error, Unavailable):
-                outage = self._commit(writes[:middle], may_wait=may_wait)
-                return self._commit(writes[middle:], may_wait=may_wait) or outage
+                outage = self._commit(writes[:middle])
+                return self._commit(writes[middle:]) or outage
             for write in writes:
                 write.answer = error
             return error if isinstance(error, Unavailable) else None
-        for write in writes:
-            write.is_postponed = write not in answers
-            write.answer = answers.get(write, write.answer)
+        for write, answer in answers.items():
+            write.answer = answer
         return None
 
-    def _apply(self, tx: Transaction, writes: Sequence[_Write], may_wait: bool) -> dict[_Write, Any]:
+    def _apply_unless_locked(self, tx: Transaction, writes: Sequence[_Write]) -> dict[_Write, Any]:
+        if tx.is_postgresql:
+            tx.execute(_WAIT_BRIEFLY)
+        try:
+            return self._apply(tx, writes)
+        except sa.exc.OperationalError as error:
+            if getattr(error.orig, "sqlstate", None) == _LOCK_NOT_AVAILABLE:
+                raise RowLocked from None
+            raise
+
+    def _apply(self, tx: Transaction, writes: Sequence[_Write]) -> dict[_Write, Any]:
         tx.after_commit.append(lambda: self._announce(tx.effects))
-        runs_of = {write: write.operation.runs_changed_by(write.item) for write in writes}
-        answers = _apply_together(tx, [write for write in writes if not runs_of[write]])
-        changes = [write for write in writes if runs_of[write]]
-        if changes and tx.is_postgresql and not may_wait:
-            # A process that has stalled can hold a run's lock for seconds. The write that needs this run is
-            # left to its own caller, so that the others in the batch do not wait for it.
-            wanted = list({run_id for write in changes for run_id in runs_of[write]})
-            locked = {
-                row.id
-                for chunk in in_chunks(wanted)
-                for row in tx.execute(_LOCK_UNLESS_LOCKED, {"ids": chunk})
-            }
-            changes = [write for write in changes if locked.issuperset(runs_of[write])]
-        return answers | _apply_together(tx, changes)
-
-
-def _apply_together(tx: Transaction, writes: Sequence[_Write]) -> dict[_Write, Any]:
-    by_operation: dict[Operation[Any, Any], list[_Write]] = defaultdict(list)
-    for write in writes:
-        by_operation[write.operation].append(write)
-    answers: dict[_Write, Any] = {}
-    for operation, alike in by_operation.items():
-        answers.update(zip(alike, operation.apply(tx, [write.item for write in alike]), strict=True))
-    return answers
+        by_operation: dict[Operation[Any, Any], list[_Write]] = defaultdict(list)
+        for write in writes:
+            by_operation[write.operation].append(write)
+        answers: dict[_Write, Any] = {}
+        for operation, alike in by_operation.items():
+            answers.update(zip(alike, operation.apply(tx, [write.item for write in alike]), strict=True))
+        return answers

@@ -111,9 +111,9 @@ class Sync:
     def _unwanted(self, source: View, target: View, wanted: Collection[str]) -> list[str]:
         return [
             item
-            for item, digested in target.digests.items()
+            for item, digest in target.digests.items()
             if item not in wanted
-            and judge_unwanted(source.digests.get(item), digested, self._source_cluster.alias)
+            and judge_unwanted(source.digests.get(item), digest, self._source_cluster.alias)
         ]
 
     def _why_not_empty(self, source: View, target: View, kept: Collection[str]) -> str | None:

@@ -64,17 +64,17 @@ class StatusWriter:
         began, failure = time.monotonic(), None
         doubts: dict[str, float] = {}
         for subject in self._subjects(source):
-            digested = subject.digested
+            digest = subject.digest
             if time.monotonic() > began + WRITING_SECONDS:
                 self._doubted_since |= doubts
                 return AT_ONCE
             status = status_of(subject, copies, source.digests)
-            since = self._doubted_since.get(digested.item, began)
-            if _turns_false(digested, status) and began < since + DOUBT_SECONDS:
-                doubts[digested.item] = since
+            since = self._doubted_since.get(digest.item, began)
+            if _turns_false(digest, status) and began < since + DOUBT_SECONDS:
+                doubts[digest.item] = since
                 continue
             try:
-                self._write(digested, status)
+                self._write(digest, status)
             except ClusterError as error:
                 failure = failure if error.status == 404 else str(error)
                 if error.status not in (404, 422):  # The remaining writes would fail in the same way.
@@ -89,17 +89,15 @@ class StatusWriter:
         return RETRY_SECONDS if failure else None
 
     def _subjects(self, source: View) -> list[Subject]:
-        resources = [
-            (digested, digested.resource) for digested in source.digests.values() if digested.resource
-        ]
+        resources = [(digest, digest.resource) for digest in source.digests.values() if digest.resource]
         self._entries = {
-            digested.version: self._entries.get(digested.version) or read_manifest(resource, "", "ignore")
-            for digested, resource in resources
+            digest.version: self._entries.get(digest.version) or read_manifest(resource, "", "ignore")
+            for digest, resource in resources
         }
         snapshot, subjects = Snapshot(self._entries.values()), []
-        for digested, resource in resources:
-            kind, name = kind_and_name(digested.item)
-            fault = "; ".join(map(str, self._entries[digested.version].problems)) or None
+        for digest, resource in resources:
+            kind, name = kind_and_name(digest.item)
+            fault = "; ".join(map(str, self._entries[digest.version].problems)) or None
             shards: tuple[str, ...] = ()
             try:
                 if not fault:
@@ -109,11 +107,11 @@ class StatusWriter:
                     ).shards
             except InvalidRequest as refusal:
                 fault = str(refusal)
-            subjects.append(Subject(digested, needs_of(resource.get("spec") or {}), shards, fault))
+            subjects.append(Subject(digest, needs_of(resource.get("spec") or {}), shards, fault))
         return subjects
 
-    def _write(self, digested: ObjectDigest, status: Object) -> None:
-        resource, before = digested.resource or {}, _conditions_of(digested)
+    def _write(self, digest: ObjectDigest, status: Object) -> None:
+        resource, before = digest.resource or {}, _conditions_of(digest)
         now = datetime.fromtimestamp(self._context.database.clock(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         for condition in status["conditions"]:
             earlier = before.get(condition["type"], {})
@@ -122,21 +120,21 @@ class StatusWriter:
             condition["observedGeneration"] = resource["metadata"]["generation"]
         if all((resource.get("status") or {}).get(field) == value for field, value in status.items()):
             return
-        self._object_cache.set_status(digested.item, status)
+        self._object_cache.set_status(digest.item, status)
         synced = status["conditions"][-1]
         if synced["reason"] not in ("Syncing", before.get("Synced", {}).get("reason")):
             with suppress(ClusterError):  # A lost event does no harm, because the condition says the same.
                 self._object_cache.add_event(_event(resource, synced, now))
 
 
-def _conditions_of(digested: ObjectDigest) -> dict[str, Object]:
-    status = (digested.resource or {}).get("status") or {}
+def _conditions_of(digest: ObjectDigest) -> dict[str, Object]:
+    status = (digest.resource or {}).get("status") or {}
     return {condition.get("type"): condition for condition in status.get("conditions") or ()}
 
 
-def _turns_false(digested: ObjectDigest, status: Object) -> bool:
+def _turns_false(digest: ObjectDigest, status: Object) -> bool:
     """Return whether a condition turns from true to false although the resource itself has not changed."""
-    before, generation = _conditions_of(digested), (digested.resource or {})["metadata"]["generation"]
+    before, generation = _conditions_of(digest), (digest.resource or {})["metadata"]["generation"]
     return any(
         condition["status"] == "False"
         and (earlier := before.get(condition["type"], {})).get("status") == "True"

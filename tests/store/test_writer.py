@@ -1,5 +1,6 @@
 """The writer commits the writes of a process together, and keeps each caller from harming the others."""
 
+import asyncio
 import io
 import re
 import threading
@@ -14,7 +15,7 @@ import nexus
 from nexus.errors import Forbidden, Unavailable
 from nexus.runs.records import AttemptId
 from nexus.service.reports import receive_result, serve_payload
-from nexus.store.queries import attempts, runs
+from nexus.store.queries import runs
 from nexus.store.queries.fleet import leases
 from nexus.store.writer import Operation
 from tests.controllers.test_bad_rows import spoil
@@ -123,19 +124,35 @@ def test_those_who_wait_behind_an_outage_are_told_at_once(pipeline):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
-def test_a_run_that_another_process_has_locked_delays_no_other_write(pipeline):
-    locked, free = pipeline.start(), pipeline.start()
+@pytest.mark.parametrize("needed_as", ["the run", "its dependent", "parent_id", "after"])
+def test_a_run_that_another_process_has_locked_delays_no_other_write(pipeline, needed_as):
+    first, free = pipeline.start(), pipeline.start()
+    locked = pipeline.submit(after=(first,)) if needed_as == "its dependent" else first
+    link = {"parent_id": {"parent_id": first}, "after": {"after": (first,)}}.get(needed_as)
 
-    def while_locked(tx):
-        attempts.lock(tx, [locked])
-        waiting = pool.submit(report, pipeline, locked)
-        eventually(lambda: tx.execute(sa.text("SELECT count(*) FROM pg_locks WHERE NOT granted")).scalar())
-        assert (report(pipeline, free), pipeline.stages(pipeline.submit())) == (True, ["BUFFERED"])
-        assert not waiting.done()
-        return waiting
+    async def while_locked(other):
+        other.execute(sa.text("SELECT 1 FROM runs WHERE id = :id FOR NO KEY UPDATE"), {"id": locked})
+        waiting = asyncio.ensure_future(
+            pipeline.submitting(**link) if link else asyncio.to_thread(report, pipeline, first)
+        )
+        is_awaited = sa.text("SELECT count(*) FROM pg_locks WHERE NOT granted")
+        await asyncio.to_thread(eventually, lambda: other.execute(is_awaited).scalar())
 
-    with ThreadPoolExecutor() as pool:
-        assert pipeline.database.write(while_locked).result()
+        assert await asyncio.to_thread(report, pipeline, free)
+        assert pipeline.stages(await pipeline.submitting()) == ["BUFFERED"]
+        assert (waiting.done(), other.execute(sa.text("SELECT 1")).scalar()) == (False, 1)
+        other.commit()
+        return await waiting
+
+    with pipeline.database.writer.connect() as other:
+        assert asyncio.run(while_locked(other))
+
+
+def test_a_notification_that_fails_does_not_fail_the_write(pipeline, monkeypatch):
+    run_id = pipeline.start()
+    monkeypatch.setattr(pipeline.notifier, "runs_finished", lambda _: 1 / 0)
+
+    assert report(pipeline, run_id)
 
 
 @pytest.mark.parametrize("algorithm", ["sleep", "pass"], ids=["it reports", "it only exits"])

@@ -36,7 +36,7 @@ def without_first_final_stage_wins(patch):
 
 
 def without_the_lease_fence(patch):
-    patch.setattr(leases, "require", lambda *_: None)
+    patch.setattr(leases, "require", lambda *_, **__: None)
 
 
 def without_refusing_ended_attempts(patch):

@@ -9,6 +9,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -18,10 +19,12 @@ from nexus import metrics
 from nexus.errors import Unavailable
 from nexus.runtime.context import Context, Controller
 from nexus.store.transitions.accept import Acceptor, NewRun, as_refusal
+from nexus.store.writer import RowLocked
 
 log = structlog.get_logger()
 
 MAX_BATCH = 256
+MAX_WAITING_FOR_LOCKS = 2  # Each takes a connection to the database.
 # Large batches mean a flood, and a scheduling round after each would find the same full shards.
 NOTIFY_GAP_SECONDS_PER_RUN = 0.003
 
@@ -42,6 +45,8 @@ class Buffer:
         self._queue: SimpleQueue[_Entry | None] = SimpleQueue()
         self._is_notification_due = False
         self._notified_at = 0.0
+        self._accept = Acceptor().operation
+        self._lock_waiters = ThreadPoolExecutor(MAX_WAITING_FOR_LOCKS, "buffer")
         self._thread = threading.Thread(target=self._write, name="buffer", daemon=True)
         self._thread.start()
 
@@ -57,18 +62,35 @@ class Buffer:
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join()
+        self._lock_waiters.shutdown()
 
     def _write(self) -> None:
-        accept = Acceptor().operation
         while first := self._queue.get():
             entries = [first, *self._take(MAX_BATCH - 1)]
-            answers = self._context.writer.write_each(accept, [run for run, _ in entries])
-            note_accepted(self._context, [run for run, _ in entries], answers)
+            answers = self._context.writer.write_each(self._accept, [run for run, _ in entries])
             if isinstance(outage := answers[-1], Unavailable):
                 behind = self._take(self._capacity)  # They would each wait out the same outage in turn.
                 entries, answers = entries + behind, [*answers, *[outage] * len(behind)]
-            with suppress(RuntimeError):  # The loop has closed, and nobody is left to answer.
-                first[1].get_loop().call_soon_threadsafe(self._answer, entries, answers)
+            settled = []
+            for entry, answer in zip(entries, answers, strict=True):
+                if isinstance(answer, RowLocked):  # Its parent or an upstream run is locked.
+                    self._lock_waiters.submit(self._write_alone, entry)
+                else:
+                    settled.append((entry, answer))
+            if settled:
+                self._hand_back([entry for entry, _ in settled], [answer for _, answer in settled])
+
+    def _write_alone(self, entry: _Entry) -> None:
+        try:
+            answer: str | Exception = self._context.writer.write_alone(self._accept, entry[0])
+        except Exception as error:
+            answer = error
+        self._hand_back([entry], [answer])
+
+    def _hand_back(self, entries: list[_Entry], answers: Sequence[str | Exception]) -> None:
+        note_accepted(self._context, [run for run, _ in entries], answers)
+        with suppress(RuntimeError):  # The loop has closed, and nobody is left to answer.
+            entries[0][1].get_loop().call_soon_threadsafe(self._answer, entries, answers)
 
     def _take(self, limit: int) -> list[_Entry]:
         entries = [self._queue.get() for _ in range(min(limit, self._queue.qsize()))]

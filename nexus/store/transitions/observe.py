@@ -80,7 +80,10 @@ def postpone_launches(tx: Transaction, failures: Mapping[AttemptId, tuple[str, f
 
 
 def take_over_launches(tx: Transaction, shard: str) -> None:
-    """Count the launches that a shard's last holder left open as failed. Its creates may have got through."""
+    """Count the launches that a shard's last holder left open as failed.
+
+    Nobody knows which of them it had begun, so any of them may have a Job in the shard's cluster.
+    """
     left_open = attempts.update().where(attempts.c.state == AttemptState.ASSIGNED, attempts.c.shard == shard)
     tx.execute(left_open.values(failed_launches=attempts.c.failed_launches + 1, due_at=tx.now))
 
@@ -100,7 +103,7 @@ def note_signs_of_life(tx: Transaction, asking: Sequence[AttemptId]) -> list[boo
     return [attempt in live for attempt in asking]
 
 
-SIGN_OF_LIFE: Operation[AttemptId, bool] = Operation(note_signs_of_life, lambda attempt: [attempt.run_id])
+SIGN_OF_LIFE: Operation[AttemptId, bool] = Operation(note_signs_of_life)
 
 
 def set_failures(tx: Transaction, counts: Mapping[AttemptId, int]) -> None:

@@ -76,4 +76,4 @@ def report(tx: Transaction, reports: Sequence[Report]) -> list[Receipt]:
     return list(map(receipt, reports))
 
 
-REPORT: Operation[Report, Receipt] = Operation(report, lambda each: [each.run_id])
+REPORT: Operation[Report, Receipt] = Operation(report)

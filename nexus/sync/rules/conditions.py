@@ -36,7 +36,7 @@ class ShardCopies(Struct, frozen=True):
 
 
 class Subject(Struct, frozen=True):
-    digested: ObjectDigest
+    digest: ObjectDigest
     needs: Needs
     shards: tuple[str, ...]  # Its runs may use these shards. Empty means any shard.
     fault: str | None  # This says why none of its runs is accepted.
@@ -51,10 +51,10 @@ def status_of(
     subject: Subject, shards: Sequence[ShardCopies], originals: Mapping[str, ObjectDigest]
 ) -> Document:
     """Return the status of a template or a workgroup, without the times of its conditions."""
-    kind, name = kind_and_name(subject.digested.item)
+    kind, name = kind_and_name(subject.digest.item)
     title = f'{"Algorithm" if kind == TEMPLATE_KIND else "Workgroup"} "{name}"'
-    items = {**subject.needs, subject.digested.item: True}
-    shards = [shard for shard in shards if belongs_on(shard.name, subject.digested, originals)]
+    items = {**subject.needs, subject.digest.item: True}
+    shards = [shard for shard in shards if belongs_on(shard.name, subject.digest, originals)]
     synced = {
         shard.name: {
             item: _up_to_date(shard.sync_statuses.get(item, PENDING), originals.get(item)) for item in items

@@ -23,7 +23,7 @@ def belongs_on(shard: str, resource: ObjectDigest, originals: Mapping[str, Objec
 
 def wanted_on(shards: Collection[str], originals: Mapping[str, ObjectDigest]) -> set[str]:
     items = set()
-    for item, digested in originals.items():
-        if digested.resource and any(belongs_on(shard, digested, originals) for shard in shards):
-            items |= {item, *needs_of(digested.resource.get("spec") or {})}
+    for item, digest in originals.items():
+        if digest.resource and any(belongs_on(shard, digest, originals) for shard in shards):
+            items |= {item, *needs_of(digest.resource.get("spec") or {})}
     return items

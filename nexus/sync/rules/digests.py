@@ -66,8 +66,8 @@ def reserved_among(digests: Mapping[str, ObjectDigest], known: Collection[str]) 
 
     They are the `known` ones, those that a ConfigMap lists, and the tokens of such accounts.
     """
-    listed = frozenset(known).union(*(digested.reserves for digested in digests.values()))
-    return listed | {item for item, digested in digests.items() if digested.token_of in listed}
+    listed = frozenset(known).union(*(digest.reserves for digest in digests.values()))
+    return listed | {item for item, digest in digests.items() if digest.token_of in listed}
 
 
 def copy_of(kind: str, original: Document, alias: str, replaces: Document | None = None) -> Document:

@@ -18,7 +18,7 @@ from nexus.templates.configuration import Configuration
 from nexus.templates.job import full_retry_budget
 
 
-def plan_restarts(
+def plan_requeues(
     tx: Transaction, context: Context, jobs: Sequence[JobState], recorded: Mapping[AttemptId, Recorded]
 ) -> tuple[list[Requeue], list[JobState]]:
     """Return the attempts to requeue, and the other Jobs as they are to be judged."""
