@@ -115,7 +115,7 @@ def test_a_shard_says_that_it_refuses_jobs_before_any_run_meets_it(start, contro
 
     assert "it refuses Jobs: the namespace's quota is full" in server.cli("shards").stdout
     assert server.http.get("/readyz").json() == {"status": "ok", "unusableShards": {"refusing": 1}}
-    assert 'nexus_shard_refusing{shard="west"} 1.0' in server.http.get("/metrics").text
+    eventually(lambda: 'nexus_shard_refusing{shard="west"} 1.0' in server.http.get("/metrics").text)
     where = "--templates", tmp_path / "templates", "--shards", tmp_path / "shards"
     assert "It refuses Jobs: jobs.batch" in nexus("doctor", *where, cwd=tmp_path).stdout
     control_plane.kubectl("delete", "quota", "whole")
