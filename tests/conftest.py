@@ -1,4 +1,5 @@
 import os
+import shutil
 from collections import defaultdict
 from contextlib import closing
 
@@ -93,12 +94,33 @@ def cluster():
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def migrated_sqlite(tmp_path_factory):
+    path = tmp_path_factory.mktemp("migrated") / "nexus.db"
+    with closing(Database(f"sqlite:///{path}")) as database:
+        upgrade(database)
+    return path
+
+
+@pytest.fixture(scope="session")
+def migrated_postgresql(postgresql):
+    postgresql.execute("CREATE DATABASE migrated")
+    with closing(Database(postgresql.url("migrated"))) as database:
+        upgrade(database)
+    return "migrated"
+
+
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def database_url(request, tmp_path):
+    """The database is empty. But if the test also takes `database`, it is a copy of one that is migrated."""
+    is_migrated = "database" in request.fixturenames
     if request.param == "sqlite":
+        if is_migrated:
+            shutil.copy(request.getfixturevalue("migrated_sqlite"), tmp_path)
         yield f"sqlite:///{tmp_path}/nexus.db"
     else:
-        with request.getfixturevalue("postgresql").database() as url:
+        template = request.getfixturevalue("migrated_postgresql") if is_migrated else "template1"
+        with request.getfixturevalue("postgresql").database(template) as url:
             yield url
 
 

@@ -2,7 +2,11 @@
 
 import gc
 import importlib
+from functools import cache
 
+from fastapi.routing import iter_route_contexts
+
+from nexus.api import app
 from nexus.cli import main
 
 LATE_IMPORTS = """
@@ -12,4 +16,7 @@ LATE_IMPORTS = """
 
 for name in (*LATE_IMPORTS.split(), *(f"nexus.cli.{module}" for module in main._MODULES.values())):
     importlib.import_module(name)
+# The routes hold no state, and analysing their parameters is a third of a server's start.
+app.create_routes = cache(app.create_routes)
+list(iter_route_contexts(app.create_routes().routes))
 gc.freeze()

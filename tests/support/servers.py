@@ -66,9 +66,9 @@ class PostgreSQL:
             connection.execute(statement)
 
     @contextmanager
-    def database(self):
+    def database(self, template="template1"):
         name = f"test_{uuid.uuid4().hex}"
-        self.execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         try:
             yield self.url(name)
         finally:
