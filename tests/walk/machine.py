@@ -275,7 +275,12 @@ class Machine:
         assert self.broken is None, self.broken
         with self.remembering_failure():
             self._check_limits()
-            return self._check_runs()
+            listed = self._check_runs()
+            for worker in self.workers:
+                assert not worker.context.quarantine.sizes(), (
+                    "a controller raised an error, and set a row aside"
+                )
+            return listed
 
     def _interrupt(self):
         if self.happens(0.01):

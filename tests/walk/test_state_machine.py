@@ -89,6 +89,8 @@ PLANTS = {
     without_gates: "was held got a shard",
     without_owing_webhooks: "the webhooks are not",
 }
+# Few walks meet these bugs, so a seed that is known to is tried first.
+LUCKY_SEEDS = {without_asking_the_template: 27}
 
 
 @pytest.mark.slow
@@ -97,4 +99,4 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
 
     with pytest.raises(AssertionError, match=PLANTS[plant]):
-        list(map(walk_afresh, SEEDS))
+        list(map(walk_afresh, sorted(SEEDS, key=lambda seed: seed != LUCKY_SEEDS.get(plant))))

@@ -51,7 +51,8 @@ class Worker:
             result = query(tx, *arguments, **options)
             if self.machine.rows(tx) != before:
                 is_holder = leases.holders(tx).get(self._acting_for) == self.name
-                assert is_holder, "a worker changed state without its lease"
+                with self.machine.remembering_failure():
+                    assert is_holder, "a worker changed state without its lease"
             return result
 
         def write():
