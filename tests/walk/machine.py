@@ -234,7 +234,7 @@ class Machine:
 
     def settle(self):
         """Once faults stop, every run ends, and nothing is left."""
-        self.has_faults, self.lost = False, set()
+        self.has_faults, self.lost, was_owed = False, set(), None
         self.receiver.statuses.clear()
         for name in self.pipeline.shards:
             self.pipeline.database.write(shard_queries.set_cordon, name, None)
@@ -255,7 +255,10 @@ class Machine:
             if not jobs and not is_open:
                 if not (owed := self.pipeline.database.read(deliveries.next_due)):
                     return self._check_webhooks()
-                self.pipeline.clock.now = max(self.pipeline.clock.now, *owed.values())
+                # A jump makes the leases lapse, so a sender first gets a turn to store its last answer.
+                if owed == was_owed:
+                    self.pipeline.clock.now = max(self.pipeline.clock.now, *owed.values())
+                was_owed = owed
         raise AssertionError(f"runs or Jobs are stuck: {is_open}, {jobs}")
 
     def as_reported(self, job):
