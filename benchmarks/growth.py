@@ -21,7 +21,8 @@ IDLE_SECONDS = 30  # Each watch is opened afresh once in this time.
 SETTLING_SECONDS = 6  # The workers need this long to divide the leases.
 CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
 COLUMNS = (
-    "shards  workers  idle: workers  database and Redis  CPU-ms a launch  largest MB  threads  connections"
+    "shards  workers  idle: workers  database and Redis  idle MB"
+    "  CPU-ms a launch  largest MB  threads  connections"
 )
 
 
@@ -46,10 +47,12 @@ def measure(host: Host, kubeconfigs: Sequence[Path], workers: int, turns: int) -
         before = used()
         time.sleep(IDLE_SECONDS)
         ours, backing = ((end - start) / IDLE_SECONDS for start, end in zip(before, used(), strict=True))
+        idle_megabytes = max(psutil.Process(pid).memory_info().rss for pid in pids) / 1e6
         _, *costs = [launch_cost(installation) for _ in range(turns + 1)]
         threads = max(psutil.Process(pid).num_threads() for pid in pids)
         print(
-            f"{len(kubeconfigs):6} {workers:8} {ours:14.1%} {backing:19.1%} {median(costs):16.2f}",
+            f"{len(kubeconfigs):6} {workers:8} {ours:14.1%} {backing:19.1%} {idle_megabytes:8.0f}",
+            f"{median(costs):16.2f}",
             f"{max(installation.peak_megabytes()):11.0f} {threads:8} {installation.value(CONNECTIONS):12}",
             flush=True,
         )
