@@ -17,7 +17,7 @@ serve: $(VENV)/.run
 ## so four run at once. The short chaos trial takes all the CPU there is, and so comes last and alone.
 test: lint
 	$(BIN)/pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m tests.chaos --runs 300)
+	$(if $(ARGS),,$(BIN)/python -m tests.chaos --runs 300 --pooled 4000)
 
 ## The inner loop: the linters, and the tests that need nothing installed or started.
 check: lint
@@ -38,7 +38,7 @@ format: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.references
 
-## 10,000 runs through two servers, three workers and two clusters, while all of them are being broken.
+## 10,000 Jobs and 200,000 runs on runners, through two servers, three workers and two clusters, while all of them are being broken.
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
 
@@ -48,7 +48,7 @@ walk: $(VENV)/.dev
 
 ## All benchmarks, or those in ONLY, with any flags in ARGS.
 bench: $(VENV)/.dev
-	for name in $(or $(ONLY),pipeline growth rounds reads placement sweeps replay agent soak); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
+	for name in $(or $(ONLY),pipeline runners growth rounds reads placement sweeps replay agent soak); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 ## Move the pinned versions up to the newest.
 pins: $(VENV)/.dev

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,9 @@ class NoSignals:
         pass
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
+        pass
+
+    def wake_runners(self, ids: Collection[str]) -> None:
         pass
 
 

@@ -112,8 +112,7 @@ class Credentials:
         They have no expiry time, and the server honours them for as long as the attempt is live.
         """
         key_id = self._keys.current_id
-        signature = self._keys.sign(_attempt_message("token", attempt))
-        token = f"{TOKEN_PREFIX}{key_id}.{attempt.run_id}.{attempt.number}.{signature}"
+        token = self.token_for(attempt)
         # The payload's address shows in command lines, so it has a proof of its own that cannot write.
         proof = self._keys.sign(_attempt_message("payload", attempt))
         query = f"attempt={attempt.number}&tid={key_id}&sig={proof}"
@@ -126,6 +125,10 @@ class Credentials:
             token=token,
             after_url=f"{url}/attempts/{token}/after" if has_dependencies else None,
         )
+
+    def token_for(self, attempt: AttemptId) -> str:
+        signature = self._keys.sign(_attempt_message("token", attempt))
+        return f"{TOKEN_PREFIX}{self._keys.current_id}.{attempt.run_id}.{attempt.number}.{signature}"
 
     def access_for_display(self, algorithm: str, run_id: str) -> Access:
         return Access(server_url=self._url, payload_url=self._url + payload_path(algorithm, run_id))

@@ -9,7 +9,7 @@ import pytest
 
 from tests.extender.stock import write_stock
 from tests.support.nexus import Server, clean_environment
-from tests.support.programs import run
+from tests.support.programs import find_or_install, run
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +74,19 @@ def test_the_shell_example_counts_words(server):
         server.result(server.submit("word-frequency", {"text": 'To be,\nor "not" to $(be) to'}))
         == b"to 3\nbe 2\nnot 1\nor 1\n"
     )
+
+
+def test_the_shell_runner_serves_run_after_run(tmp_path):
+    jq = find_or_install("jq", "jq")
+    environment = {"PATH": f"{clean_environment()['PATH']}:{jq.parent}"}
+    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    with Server(tmp_path, "--templates", examples, "--local-slots", 1, environment=environment) as server:
+        numbers = (360, 97, 600851475143, "seven")
+        *good, bad = (server.submit("prime-factors", {"number": number}) for number in numbers)
+
+        assert list(map(server.result, good)) == [b"[2,2,2,3,3,5]", b"[97]", b"[71,839,1471,6857]"]
+        assert server.finished(bad)["error"]["cause"] == "Give a whole number from 2 to 10^12."
+        assert len({server.get(each)["attempts"][0]["runner"] for each in (*good, bad)}) == 1
 
 
 def test_the_demo_prints_routes():

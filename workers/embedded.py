@@ -1,6 +1,6 @@
 """The embedded host: inside `nexus serve`, a notification wakes the controller's loop directly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from nexus.runtime.context import Controller
 from nexus.workers.control_loop import REST_SECONDS
@@ -8,9 +8,9 @@ from nexus.workers.lease_manager import LeaseManager
 
 
 class EmbeddedHost:
-    def __init__(self, on_finished: Callable[[Sequence[str]], None]) -> None:
+    def __init__(self, wake_waiters: Callable[[Collection[str]], None]) -> None:
         self.lease_manager: LeaseManager | None = None
-        self._on_finished = on_finished
+        self._wake_waiters = wake_waiters
 
     def rest_seconds(self) -> float:
         return REST_SECONDS
@@ -20,4 +20,7 @@ class EmbeddedHost:
             loop.wake()
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
-        self._on_finished(run_ids)
+        self._wake_waiters(run_ids)
+
+    def wake_runners(self, ids: Collection[str]) -> None:
+        self._wake_waiters(ids)

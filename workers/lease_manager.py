@@ -22,6 +22,7 @@ from nexus.workers.sharing import share_out
 log = structlog.get_logger()
 
 HANDOVER_SECONDS = 3
+TAKING_SECONDS = 3
 
 
 class LeaseManager:
@@ -75,8 +76,10 @@ class LeaseManager:
                 if group.lease not in renewed or lease not in ours or group.source != sources[lease]
             ]
         )
+        # Opening hundreds of shards takes longer than a lease lasts, so the rest wait for the next beat.
+        stop_at = time.monotonic() + TAKING_SECONDS
         for lease in sorted(ours - self._groups.keys()):
-            if holders.get(lease, name) == name:
+            if holders.get(lease, name) == name and time.monotonic() < stop_at:
                 self._take(lease, sources[lease])
         if lease_name(None) in self._groups:
             offered = {lease.removeprefix(SHARD_LEASE_PREFIX) for each in offers.values() for lease in each}

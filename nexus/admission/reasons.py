@@ -1,14 +1,15 @@
 """Why an unfinished run is where it is, in plain words."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from nexus.admission.assigner import Assigner
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.lanes import Lane
-from nexus.admission.queues import beyond_quota
+from nexus.admission.pools import Runner, RunnerState
+from nexus.admission.queues import QueueLoad, beyond_quota
 from nexus.admission.snapshot import FleetSnapshot
 from nexus.placement import Demand
 from nexus.placement.amounts import PODS, in_words
@@ -113,6 +114,26 @@ def _wait_as(run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, 
     return Wait(of_queue, obstacles, otherwise, queue_will_pass and bool(homes) and not is_deadlock)
 
 
+def wait_in_pool(
+    runners: Sequence[Runner], limit: int, queue: QueueLoad | None, of_next: str | None, failure: str | None
+) -> Wait:
+    """What a pool's run waits for. `of_next` is the reason of the runner that is nearest to starting."""
+    if queue and queue.is_paused:
+        return Wait("is paused", {}, None, False)
+    at_work = sum(runner.state in (RunnerState.BUSY, RunnerState.IDLE) for runner in runners)
+    clauses = [f"its pool has {at_work:,} runner{'s' * (at_work > 1)} at work"] if at_work else []
+    if at_work >= limit:
+        clauses[0] += ", which is its max"
+    elif of_next:
+        which = "another" if at_work else "its pool's first runner"
+        clauses.append(f"{which} is on its way ({of_next.removeprefix('Waiting: ').rstrip('.')})")
+    elif not at_work:
+        clauses.append("its pool is about to start a runner")
+    if failure:
+        clauses.append(f"the last runner ended before it took a run ({failure.rstrip('.')})")
+    return Wait(None, {}, "; ".join(clauses), bool(at_work))
+
+
 def reason_on_shard(
     attempt: Attempt, depth: int, spec: TemplateSpec, load: ShardLoad | None, *, tells_counts: bool = True
 ) -> str:
@@ -128,6 +149,9 @@ def reason_on_shard(
         return f"Waiting for news: shard {attempt.shard} {load.closure()}." + grace * (
             dispatch.on_lost_shard == "relaunch"
         )
+    if attempt.runner_id:
+        activity = "Running on" if attempt.started_at else "It is next in line on"
+        return f"{activity} runner {attempt.runner_id}, on shard {attempt.shard}."
     if attempt.reason_code == Reason.NODE_LOST:
         relaunch = f"It returns to its queue after {dispatch.lost_shard_grace_seconds} s of that."
         wait = "It runs again if that Node is deleted, and ends if it is cancelled."

@@ -17,6 +17,7 @@ from nexus.api.routes import (
     logs,
     queues,
     results,
+    runners,
     runs,
     selections,
     shards,
@@ -51,8 +52,9 @@ def create_routes() -> FastAPI:
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, Exception), error_response),
     )
     of_runs = (runs, batches, selections, logs, events, sweeps, results, scheduler, receiver, data)
-    for module in (*of_runs, queues, shards, export, activity, status, console):
+    for module in (*of_runs, queues, runners, shards, export, activity, status, console):
         app.include_router(module.router)
+    app.include_router(runners.work_router)
 
     @app.get("/openapi.json", include_in_schema=False)
     @open_to_all
@@ -63,4 +65,9 @@ def create_routes() -> FastAPI:
 
 
 def create_app(services: Services, guard: Authenticator | OwnAddresses | None) -> Gate:
-    return Gate(create_routes(), services, guard, hot=(scheduler.create_run, runs.submit_run))
+    return Gate(
+        create_routes(),
+        services,
+        guard,
+        hot=(scheduler.create_run, runs.submit_run, runners.exchange, selections.await_outcomes),
+    )

@@ -43,7 +43,8 @@ _V1_UNDER_TOKEN = re.compile(rf"/attempts/({re.escape(TOKEN_PREFIX)}[\w.-]+)/+(a
 class Gate:
     """Applies the checks that hold for all routes, then serves `hot` endpoints itself and the rest by `app`.
 
-    The framework's middleware and routing would cost as much as all else in accepting a run.
+    The framework's middleware and routing would cost as much as all else in accepting a run, or in
+    executing a short one.
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from nexus.api.slots import LongCall, Slots
 from nexus.catalog.cache import Catalog
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
+from nexus.service.exchange import Exchanges
 from nexus.service.explain import Explainer
 from nexus.service.feed import Feed
 from nexus.service.runs import find_run, run_to_change, run_to_read
@@ -45,6 +46,7 @@ class Services:
     explainer: Explainer
     bodies: Bodies
     waiters: Waiters
+    exchanges: Exchanges
     feed: Feed
     health: Callable[[], LoopHealth]
     slots: Slots
@@ -76,17 +78,25 @@ def counted_as(kind: LongCall) -> Any:
     return Depends(hold_slot)
 
 
-async def await_end(request: Request, finished: asyncio.Event, seconds: float) -> None:
-    """Wait until the event is set, the time is up, or the caller has hung up."""
+async def await_end(request: Request, finished: asyncio.Event, seconds: float) -> bool:
+    """Like `await_event`, for a caller whose open waits are counted."""
+    with services_of(request).slots.hold(LongCall.WAIT, caller_of(request).name):
+        return await await_event(request, finished, seconds)
+
+
+async def await_event(request: Request, event: asyncio.Event, seconds: float) -> bool:
+    """Wait for the event. Return False if the time is up first, or the caller has hung up."""
 
     async def notice_hang_up() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        finished.set()
+        event.set()
 
-    with services_of(request).slots.hold(LongCall.WAIT, caller_of(request).name), suppress(TimeoutError):
-        watcher = asyncio.create_task(notice_hang_up())
-        try:
-            await asyncio.wait_for(finished.wait(), seconds)
-        finally:
-            watcher.cancel()
+    watcher = asyncio.create_task(notice_hang_up())
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await event.wait()
+        return event.is_set() and not watcher.done()
+    finally:
+        watcher.cancel()

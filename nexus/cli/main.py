@@ -36,6 +36,7 @@ _MODULES = {
     "results": "user.sweeps",
     "get": "user.runs",
     "why": "user.why",
+    "runners": "user.runners",
     "list": "user.runs",
     "logs": "user.runs",
     "priority": "user.runs",

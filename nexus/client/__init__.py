@@ -3,7 +3,7 @@
 from nexus.client.algorithm import CurrentRun, current_run
 from nexus.client.asynchronous import AsyncClient, AsyncRun, AsyncSweep
 from nexus.client.errors import Refused, RunFailed
-from nexus.client.models import Failure, RunInfo, RunOptions
+from nexus.client.models import Failure, PoolInfo, RunInfo, RunnerInfo, RunOptions
 from nexus.client.synchronous import Client, Run, Sweep
 from nexus.errors import NexusError, Unavailable
 
@@ -15,11 +15,13 @@ __all__ = [
     "CurrentRun",
     "Failure",
     "NexusError",
+    "PoolInfo",
     "Refused",
     "Run",
     "RunFailed",
     "RunInfo",
     "RunOptions",
+    "RunnerInfo",
     "Sweep",
     "Unavailable",
     "current_run",

@@ -10,6 +10,7 @@ from nexus.client import plans
 from nexus.client.transport import Call, Transport
 from nexus.client.values import plain
 from nexus.errors import NexusError
+from nexus.runner.results import BYTES_TYPE
 
 
 class CurrentRun:
@@ -41,7 +42,7 @@ class CurrentRun:
         Bytes are stored as they are, and anything else as JSON.
         """
         if isinstance(result, bytes | bytearray | memoryview):
-            body, content_type = bytes(result), plans.BYTES_TYPE
+            body, content_type = bytes(result), BYTES_TYPE
         else:
             body, content_type = plans.encode(plain(result, "result")), "application/json"
         _send(Call("PUT", os.environ["NEXUS_RESULT_URL"], body=body, headers={"Content-Type": content_type}))

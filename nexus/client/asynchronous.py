@@ -1,33 +1,26 @@
 """The client for asyncio. `synchronous` says what each method does."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Self, Unpack
 
-from nexus.client import plans
-from nexus.client.models import RunInfo, RunOptions
+from nexus.client import plans, waiting
+from nexus.client.models import PoolInfo, RunInfo, RunOptions
 from nexus.client.transport import PATIENCE_SECONDS, AsyncTransport
 
 
-class AsyncRun:
+class AsyncRun(waiting.RunHandle):
     def __init__(self, transport: AsyncTransport, run_id: str) -> None:
-        self.id = run_id
+        super().__init__(run_id)
         self._transport = transport
-        self._ended: RunInfo | None = None
-
-    def __repr__(self) -> str:
-        return f"<AsyncRun {self.id}>"
 
     async def info(self) -> RunInfo:
         return await self._transport.run(plans.info(self.id))
 
     async def wait(self, timeout: float | None = None) -> RunInfo:
-        self._ended = self._ended or await self._transport.run(
-            plans.wait(self.id, plans.deadline_in(timeout))
-        )
-        return self._ended
+        return await self._transport.run(self._wait(timeout))
 
     async def result(self, timeout: float | None = None) -> Any:
-        return await self._transport.run(plans.result(await self.wait(timeout)))
+        return await self._transport.run(self._result(timeout))
 
     async def cancel(self, reason: str | None = None) -> RunInfo:
         return await self._transport.run(plans.cancel(self.id, reason))
@@ -47,29 +40,16 @@ class AsyncRun:
         return self._transport.events(plans.logs_call(self.id))
 
 
-class AsyncSweep:
-    def __init__(self, transport: AsyncTransport, sweep_id: str, run_ids: Sequence[str]) -> None:
-        self.id = sweep_id
-        self.runs = [AsyncRun(transport, run_id) for run_id in run_ids]
+class AsyncSweep(waiting.SweepHandle[AsyncRun]):
+    def __init__(self, transport: AsyncTransport, sweep_id: str, run_ids: plans.RunIds) -> None:
+        super().__init__(sweep_id, run_ids)
         self._transport = transport
 
-    def __repr__(self) -> str:
-        return f"<AsyncSweep {self.id} of {len(self.runs)} runs>"
-
-    def __iter__(self) -> Iterator[AsyncRun]:
-        return iter(self.runs)
-
-    def __len__(self) -> int:
-        return len(self.runs)
-
-    def __getitem__(self, index: int) -> AsyncRun:
-        return self.runs[index]
+    def _handle(self, run_id: str) -> AsyncRun:
+        return AsyncRun(self._transport, run_id)
 
     async def results(self, timeout: float | None = None) -> list[Any]:
-        by_id = {
-            run.id: await run.result() async for run in _as_completed(self._transport, self.runs, timeout)
-        }
-        return [by_id[run.id] for run in self.runs]
+        return await self._transport.run(self._results(timeout))
 
     async def cancel(self, reason: str | None = None) -> None:
         await self._transport.run(plans.handle_sweep("cancel", self.id, reason=reason))
@@ -79,12 +59,7 @@ class AsyncSweep:
         await self._transport.run(plans.handle_whole("delete", {"sweep": self.id}))
 
     async def retry(self) -> list[AsyncRun]:
-        fresh, latest = await self._transport.run(plans.retry_sweep(self.id))
-        known = {run.id: run for run in self.runs} | {
-            run_id: AsyncRun(self._transport, run_id) for run_id in fresh
-        }
-        self.runs = [known.get(run_id) or AsyncRun(self._transport, run_id) for run_id in latest]
-        return [known[run_id] for run_id in fresh]
+        return await self._transport.run(self._retry())
 
 
 class AsyncClient:
@@ -128,16 +103,13 @@ class AsyncClient:
     def run(self, run_id: str) -> AsyncRun:
         return AsyncRun(self._transport, run_id)
 
-    def as_completed(self, runs: Iterable[AsyncRun], timeout: float | None = None) -> AsyncIterator[AsyncRun]:
-        return _as_completed(self._transport, runs, timeout)
+    async def as_completed(
+        self, runs: Iterable[AsyncRun], timeout: float | None = None
+    ) -> AsyncIterator[AsyncRun]:
+        watch = waiting.watch_of(runs, timeout)
+        while watch:
+            for run in await self._transport.run(waiting.next_ended(watch)):
+                yield run
 
-
-async def _as_completed(
-    transport: AsyncTransport, runs: Iterable[AsyncRun], timeout: float | None
-) -> AsyncIterator[AsyncRun]:
-    pending, deadline = {run.id: run for run in runs}, plans.deadline_in(timeout)
-    while pending:
-        for ended in await transport.run(plans.next_finished(pending, deadline)):
-            run = pending.pop(plans.name_among(pending, ended.id))
-            run._ended = ended
-            yield run
+    async def pools(self) -> list[PoolInfo]:
+        return await self._transport.run(plans.pools())

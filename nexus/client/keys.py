@@ -12,6 +12,7 @@ import tempfile
 import threading
 import uuid
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import msgspec
 _lock = threading.Lock()
 _times_asked: Counter[bytes] = Counter()
 _bytes_counted: Counter[Path] = Counter()
+_counted_for: list[tuple[str | None, ...]] = []
 
 
 def is_in_run() -> bool:
@@ -31,17 +33,33 @@ def key_for(digest: str) -> str:
     if not is_in_run():
         return str(uuid.uuid4())
     with _lock:
+        _forget_earlier_runs()
         _times_asked.update(_new_requests(digest.encode()))
         return f"{os.environ['NEXUS_RUN_ID']}/{digest}/{_times_asked[digest.encode()]}"
 
 
-def digest_of(fields: dict[str, Any], *rows: bytes) -> str:
+def digest_of(fields: dict[str, Any], rows: Iterable[bytes] = ()) -> str:
     """Return a digest of the request.
 
     The start time is left out, because it is usually computed from the clock.
     """
     lasting = {name: value for name, value in fields.items() if name not in ("notBefore", "notBeforeVaries")}
-    return hashlib.blake2b(b"\n".join([msgspec.json.encode(lasting), *rows]), digest_size=16).hexdigest()
+    digest = hashlib.blake2b(msgspec.json.encode(lasting), digest_size=16)
+    for row in rows:
+        digest.update(b"\n" + row)
+    return digest.hexdigest()
+
+
+def _forget_earlier_runs() -> None:
+    """A runner's process executes one attempt after another, and each counts its requests from zero."""
+    attempt = os.environ.get("NEXUS_RUN_ID"), os.environ.get("NEXUS_ATTEMPT")
+    if _counted_for != [attempt]:
+        for path in _bytes_counted:
+            with suppress(OSError):
+                path.unlink()
+        _times_asked.clear()
+        _bytes_counted.clear()
+        _counted_for[:] = [attempt]
 
 
 def _new_requests(digest: bytes) -> list[bytes]:

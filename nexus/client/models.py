@@ -64,6 +64,42 @@ class RunInfo(msgspec.Struct, frozen=True, rename="camel"):
     history: list[HistoryEntry] = []
 
 
+class Outcome(msgspec.Struct, frozen=True, rename="camel", gc=False):
+    """How a run has ended, with its result if that is small."""
+
+    id: str
+    stage: Stage
+    result_stored: bool = False
+    result: str | None = None
+    content_type: str = "application/json"
+    result_uri: str | None = None
+
+
+class RunnerInfo(msgspec.Struct, frozen=True, rename="camel"):
+    id: str
+    state: str
+    shard: str | None
+    holding: int
+    runs_done: int
+    created_at: str
+    reason: str | None
+
+
+class PoolInfo(msgspec.Struct, frozen=True, rename="camel"):
+    """A pool of warm runners, as it stood when it was read."""
+
+    id: str
+    algorithm: str
+    queue: str
+    submitted_by: str | None
+    depth: int
+    min: int
+    max: int
+    waiting: int
+    problem: str | None
+    runners: list[RunnerInfo]
+
+
 class RunPage(msgspec.Struct, rename="camel"):
     items: list[RunInfo]
     next_cursor: str | None

@@ -1,28 +1,27 @@
 """The sequence of calls that each of the client's methods makes to the server."""
 
-import json
 import math
 import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from itertools import islice
+from tempfile import SpooledTemporaryFile
 from typing import Any, TypeVar
 
 import httpx2
 import msgspec
 from msgspec import Raw
 
-from nexus.client.errors import Refused, RunFailed
+from nexus.client.errors import Refused
 from nexus.client.keys import digest_of, is_in_run, key_for
-from nexus.client.models import Handled, RunInfo, RunOptions, RunPage, SweepInfo
+from nexus.client.models import Handled, PoolInfo, RunInfo, RunOptions, RunPage, SweepInfo
 from nexus.client.transport import Call, Plan
 from nexus.client.values import plain, rows_of
 from nexus.errors import NexusError
-from nexus.runs.results import json_of, text_of
-from nexus.runs.stages import Stage
+from nexus.runner import results
+from nexus.runs.ids import FULL_LENGTH
 
 T = TypeVar("T")
 
@@ -31,10 +30,29 @@ SWEEPS = "/api/v1/sweeps"
 MAX_RUNS = 10_000
 BATCH_BYTES = 16 << 20
 WAIT_SECONDS = 50  # This stays within a proxy's usual timeout of a minute.
-GATHER_SECONDS = 0.2  # Asking about many runs is costly, so the client lets several finish between calls.
-GATHER_FROM = 100
-# Bytes with this type come back as bytes, even if they could be read as text.
-BYTES_TYPE = "application/octet-stream; type=bytes"
+SPOOL_BYTES = 8 << 20  # The rows of a larger `map` wait in a temporary file until they are sent.
+
+
+class RunIds(Sequence[str]):
+    """A sweep's ids, at 36 bytes each. As strings in a list they would take nearly three times that."""
+
+    def __init__(self, ids: Iterable[str] = ()) -> None:
+        self._packed = bytearray()
+        self.extend(ids)
+
+    def extend(self, ids: Iterable[str]) -> None:
+        self._packed += "".join(ids).encode()
+
+    def __len__(self) -> int:
+        return len(self._packed) // FULL_LENGTH
+
+    def __getitem__(self, index: Any) -> Any:
+        start = range(0, len(self._packed), FULL_LENGTH)[index]
+        return self._packed[start : start + FULL_LENGTH].decode()
+
+    def __iter__(self) -> Iterator[str]:
+        packed = self._packed
+        return (packed[start : start + FULL_LENGTH].decode() for start in range(0, len(packed), FULL_LENGTH))
 
 
 def path_of(collection: str, name: str) -> str:
@@ -59,15 +77,7 @@ def read(response: httpx2.Response, kind: type[T]) -> T:
 
 
 def value_of(response: httpx2.Response) -> Any:
-    """Decode a result: JSON as its value, other text as a string, and anything else as bytes."""
-    content_type = response.headers.get("content-type", "")
-    if content_type == BYTES_TYPE or (text := text_of(response.content, content_type)) is None:
-        return response.content
-    document = json_of(text, content_type)
-    try:
-        return text if document is None else json.loads(document)
-    except ValueError:
-        return text
+    return results.value_of(response.content, response.headers.get("content-type", ""))
 
 
 def request_fields(algorithm: str, options: RunOptions) -> dict[str, Any]:
@@ -101,26 +111,31 @@ def submit_many(
     name: str | None,
     max_parallel: int | None,
     key: str | None,
-) -> Plan[tuple[str, list[str]]]:
+) -> Plan[tuple[str, RunIds]]:
     """Submit a sweep.
 
     The key gives the same sweep even when that has finished, since a retried parent asks for it again then.
     """
-    fields, rows, faults = request_fields(algorithm, options), [], {}
-    for index, row in enumerate(rows_of(inputs)):
-        try:
-            rows.append(encode(plain(row, "parameters")))
-        except Refused as refusal:
-            faults[index] = str(refusal)
-    _refuse_for(faults)
-    yield from check_rows(fields, rows)
-    digest = digest_of(fields, *rows)
-    wanted = {"name": name, "rows": len(rows), "maxParallel": max_parallel, "requestDigest": digest}
-    sweep = yield from start_sweep(
-        algorithm, str(uuid.uuid4()), resumeKey=key or key_for(digest), **plain(wanted, "options")
-    )
-    ids: list[str] = []
-    yield from add_rows(sweep.id, fields, rows, ids.extend)
+    fields, count, faults, ids = request_fields(algorithm, options), 0, dict[int, str](), RunIds()
+    with SpooledTemporaryFile(SPOOL_BYTES) as spool:
+        for count, row in enumerate(rows_of(inputs), start=1):
+            try:
+                spool.write(encode(plain(row, "parameters")).replace(b"\n", b" ") + b"\n")
+            except Refused as refusal:
+                faults[count - 1] = str(refusal)
+        _refuse_for(faults)
+
+        def rows() -> Iterator[bytes]:
+            spool.seek(0)
+            return (line[:-1] for line in spool)
+
+        yield from check_rows(fields, rows())
+        digest = digest_of(fields, rows())
+        wanted = {"name": name, "rows": count, "maxParallel": max_parallel, "requestDigest": digest}
+        sweep = yield from start_sweep(
+            algorithm, str(uuid.uuid4()), resumeKey=key or key_for(digest), **plain(wanted, "options")
+        )
+        yield from add_rows(sweep.id, fields, rows(), ids.extend)
     return sweep.id, ids
 
 
@@ -174,35 +189,14 @@ def info(run_id: str, wait: float = 0) -> Plan[RunInfo]:
 
 
 def wait(run_id: str, deadline: float) -> Plan[RunInfo]:
-    while not (found := (yield from info(run_id, _seconds_until(deadline)))).finished:
+    while not (found := (yield from info(run_id, seconds_until(deadline)))).finished:
         if time.monotonic() >= deadline:
             raise TimeoutError(f"Run {run_id} has not finished, and goes on. {found.reason}")
     return found
 
 
-def result(ended: RunInfo) -> Plan[Any]:
-    if ended.stage is not Stage.COMPLETED:
-        raise RunFailed(ended)
-    if not ended.result_stored:
-        return ended.result_uri
-    return value_of((yield Call("GET", f"{RUNS}/{ended.id}/result")))
-
-
-def next_finished(run_ids: Iterable[str], deadline: float) -> Plan[list[RunInfo]]:
-    asked = list(islice(run_ids, MAX_RUNS))
-    if len(asked) >= GATHER_FROM:
-        yield GATHER_SECONDS
-    while True:
-        call = Call("POST", f"{RUNS}/finished", {"wait": _seconds_until(deadline)}, encode({"ids": asked}))
-        if found := read((yield call), list[RunInfo]):
-            return found
-        if time.monotonic() >= deadline:
-            raise TimeoutError("Some of the runs have not finished, and go on.")
-
-
-def name_among(names: Collection[str], run_id: str) -> str:
-    """Return the name that the caller used for the run, which may be only the start of its id."""
-    return run_id if run_id in names else next(filter(run_id.startswith, names))
+def pools() -> Plan[list[PoolInfo]]:
+    return read((yield Call("GET", "/api/v1/runners")), dict[str, list[PoolInfo]])["items"]
 
 
 def cancel(run_id: str, reason: str | None) -> Plan[RunInfo]:
@@ -263,7 +257,7 @@ def deadline_in(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
-def _seconds_until(deadline: float) -> float:
+def seconds_until(deadline: float) -> float:
     return round(max(0, min(WAIT_SECONDS, deadline - time.monotonic())), 3)
 
 
@@ -271,8 +265,9 @@ def _batches(fields: dict[str, Any], rows: Iterable[bytes]) -> Iterator[tuple[in
     """Split the rows into batches, and yield each with the index of its first row."""
     start, size, runs = 0, 0, list[Raw]()
     most = min(MAX_RUNS, 10 * MAX_RUNS // max(1, len(fields.get("after") or ())))
+    before_row = encode(fields)[:-1] + b',"parameters":'
     for row in rows:
-        run = Raw(encode(fields | {"parameters": Raw(row)}))
+        run = Raw(before_row + row + b"}")
         if runs and (len(runs) == most or size + len(run) > BATCH_BYTES):
             yield start, runs
             start, size, runs = start + len(runs), 0, []

@@ -1,29 +1,24 @@
 """The blocking client. `asynchronous` has the same methods."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
-from nexus.client import plans
-from nexus.client.models import RunInfo, RunOptions
+from nexus.client import plans, waiting
+from nexus.client.models import PoolInfo, RunInfo, RunOptions
 from nexus.client.transport import PATIENCE_SECONDS, Transport
 
 
-class Run:
+class Run(waiting.RunHandle):
     def __init__(self, transport: Transport, run_id: str) -> None:
-        self.id = run_id
+        super().__init__(run_id)
         self._transport = transport
-        self._ended: RunInfo | None = None
-
-    def __repr__(self) -> str:
-        return f"<Run {self.id}>"
 
     def info(self) -> RunInfo:
         return self._transport.run(plans.info(self.id))
 
     def wait(self, timeout: float | None = None) -> RunInfo:
         """Wait until the run has ended, in any stage. A `TimeoutError` leaves the run going."""
-        self._ended = self._ended or self._transport.run(plans.wait(self.id, plans.deadline_in(timeout)))
-        return self._ended
+        return self._transport.run(self._wait(timeout))
 
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the result, and raise `RunFailed` unless the run completes.
@@ -31,7 +26,7 @@ class Run:
         JSON is returned as its value, and anything else as text or bytes. If the algorithm reported an
         address, that address is returned.
         """
-        return self._transport.run(plans.result(self.wait(timeout)))
+        return self._transport.run(self._result(timeout))
 
     def cancel(self, reason: str | None = None) -> RunInfo:
         return self._transport.run(plans.cancel(self.id, reason))
@@ -55,33 +50,22 @@ class Run:
         return self._transport.events(plans.logs_call(self.id))
 
 
-class Sweep:
+class Sweep(waiting.SweepHandle[Run]):
     """The runs of one `map`, in the order of their inputs."""
 
-    def __init__(self, transport: Transport, sweep_id: str, run_ids: Sequence[str]) -> None:
-        self.id = sweep_id
-        self.runs = [Run(transport, run_id) for run_id in run_ids]
+    def __init__(self, transport: Transport, sweep_id: str, run_ids: plans.RunIds) -> None:
+        super().__init__(sweep_id, run_ids)
         self._transport = transport
 
-    def __repr__(self) -> str:
-        return f"<Sweep {self.id} of {len(self.runs)} runs>"
-
-    def __iter__(self) -> Iterator[Run]:
-        return iter(self.runs)
-
-    def __len__(self) -> int:
-        return len(self.runs)
-
-    def __getitem__(self, index: int) -> Run:
-        return self.runs[index]
+    def _handle(self, run_id: str) -> Run:
+        return Run(self._transport, run_id)
 
     def results(self, timeout: float | None = None) -> list[Any]:
         """Wait for every run's result.
 
         Raise `RunFailed` as soon as any run fails, and leave the others going.
         """
-        by_id = {run.id: run.result() for run in _as_completed(self._transport, self.runs, timeout)}
-        return [by_id[run.id] for run in self.runs]
+        return self._transport.run(self._results(timeout))
 
     def cancel(self, reason: str | None = None) -> None:
         self._transport.run(plans.handle_sweep("cancel", self.id, reason=reason))
@@ -92,12 +76,7 @@ class Sweep:
 
     def retry(self) -> list[Run]:
         """Retry the runs that failed or were cancelled. The new runs take their places in the sweep."""
-        fresh, latest = self._transport.run(plans.retry_sweep(self.id))
-        known = {run.id: run for run in self.runs} | {
-            run_id: Run(self._transport, run_id) for run_id in fresh
-        }
-        self.runs = [known.get(run_id) or Run(self._transport, run_id) for run_id in latest]
-        return [known[run_id] for run_id in fresh]
+        return self._transport.run(self._retry())
 
 
 class Client:
@@ -149,13 +128,10 @@ class Client:
 
     def as_completed(self, runs: Iterable[Run], timeout: float | None = None) -> Iterator[Run]:
         """Yield each run once, when it has ended in any stage."""
-        return _as_completed(self._transport, runs, timeout)
+        watch = waiting.watch_of(runs, timeout)
+        while watch:
+            yield from self._transport.run(waiting.next_ended(watch))
 
-
-def _as_completed(transport: Transport, runs: Iterable[Run], timeout: float | None) -> Iterator[Run]:
-    pending, deadline = {run.id: run for run in runs}, plans.deadline_in(timeout)
-    while pending:
-        for ended in transport.run(plans.next_finished(pending, deadline)):
-            run = pending.pop(plans.name_among(pending, ended.id))
-            run._ended = ended
-            yield run
+    def pools(self) -> list[PoolInfo]:
+        """Return the pools of warm runners whose runs you may read."""
+        return self._transport.run(plans.pools())

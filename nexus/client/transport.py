@@ -54,6 +54,8 @@ class _Base:
         url = url or os.environ.get("NEXUS_URL") or DEFAULT_URL
         self.url = url if "://" in url else f"http://{url}"
         self.patience = patience
+        # On a runner, a client that was made on import must act for whichever run is being executed.
+        self._follows_run = token is None and "NEXUS_FUNCTION" in os.environ
         token = (os.environ.get("NEXUS_TOKEN", "") if token is None else token).strip()
         if not (token.isascii() and token.isprintable()):
             raise NexusError(
@@ -73,6 +75,15 @@ class _Base:
             "mounts": direct,
             "limits": httpx2.Limits(max_connections=None),  # Each wait holds a connection.
         }
+
+    def _request(self, http: httpx2.Client | httpx2.AsyncClient, call: Call) -> httpx2.Request:
+        query = {name: value for name, value in call.query.items() if value is not None}
+        headers = {"Content-Type": "application/json"} if call.body else {}
+        if self._follows_run and (token := os.environ.get("NEXUS_TOKEN")):
+            headers["Authorization"] = f"Bearer {token}"
+        return http.build_request(
+            call.method, call.path, params=query or None, content=call.body, headers=headers | call.headers
+        )
 
     def _policy(self, patience: float | None) -> dict[str, Any]:
         give_up = tenacity.stop_before_delay(self.patience if patience is None else patience)
@@ -133,7 +144,7 @@ class Transport(_Base):
     def send(self, call: Call, patience: float | None = None, *, stream: bool = False) -> httpx2.Response:
         def once() -> httpx2.Response:
             with self._in_our_words():
-                response = self._http.send(_request(self._http, call), stream=stream)
+                response = self._http.send(self._request(self._http, call), stream=stream)
                 if not response.is_success:
                     response.read()
                     raise self._refusal(response)
@@ -186,7 +197,7 @@ class AsyncTransport(_Base):
     async def send(self, call: Call, *, stream: bool = False) -> httpx2.Response:
         async def once() -> httpx2.Response:
             with self._in_our_words():
-                response = await self._http.send(_request(self._http, call), stream=stream)
+                response = await self._http.send(self._request(self._http, call), stream=stream)
                 if not response.is_success:
                     await response.aread()
                     raise self._refusal(response)
@@ -208,14 +219,6 @@ class AsyncTransport(_Base):
 
     async def close(self) -> None:
         await self._http.aclose()
-
-
-def _request(http: httpx2.Client | httpx2.AsyncClient, call: Call) -> httpx2.Request:
-    query = {name: value for name, value in call.query.items() if value is not None}
-    headers = {"Content-Type": "application/json"} if call.body else {}
-    return http.build_request(
-        call.method, call.path, params=query or None, content=call.body, headers=headers | call.headers
-    )
 
 
 def _event_source(response: httpx2.Response) -> httpx2.EventSource:

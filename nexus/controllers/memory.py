@@ -3,12 +3,10 @@
 import math
 
 from nexus.admission.lanes import Lane
-from nexus.admission.queues import never_within_quota
 from nexus.runs.jobs import KILLED, JobResult, JobState, Reason
 from nexus.runs.records import RetryBudget, Run
+from nexus.service.growth import more_memory
 from nexus.store.database import Transaction
-from nexus.store.queries.fleet import queues
-from nexus.store.queries.recommendations import MemoryRecommendation
 from nexus.store.transitions.requeue import Requeue
 from nexus.templates import memory
 from nexus.templates.configuration import Configuration
@@ -31,20 +29,13 @@ def plan_after_kill(tx: Transaction, run: Run, configuration: Configuration, job
     spec, number = configuration.spec, job.attempt.number
     had = run.retry_budget or full_retry_budget(spec)
     seconds = had.seconds and math.ceil(had.seconds - (now - (launched_at or now)))
-    if not (size := memory.next_size(spec)) or (seconds is not None and seconds <= 0):
+    if not memory.next_size(spec) or (seconds is not None and seconds <= 0):
         return None
     if job.condition and job.condition.kind is Reason.OUT_OF_MEMORY:
-        before, configuration = memory.limit_of(spec), memory.resized(configuration, size)
-        limits = queues.loads(tx, [])[run.queue].limits
-        if never_within_quota(run.queue, limits, configuration):
+        if not (growth := more_memory(tx, run.queue, configuration)):
             return None
-        news = f"ran out of memory at {memory.in_units(before)}. The next gets {memory.in_units(size)}."
+        configuration, news, recommendation = growth.configuration, growth.news, growth.recommendation
         failures = max(0, job.failures - 1)  # The kill itself costs no retry.
-        recommendation = (
-            MemoryRecommendation(run.algorithm, spec.container.reference, size)
-            if memory.takes_recommendations(configuration)
-            else None
-        )
     elif KILLED in spec.error_handling_behaviour.fatal_exit_codes:
         return None
     else:

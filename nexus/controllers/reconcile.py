@@ -73,8 +73,13 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Co
 
 def _record_results(tx: Transaction, jobs: Sequence[JobState], recorded: _Records, periods: Periods) -> None:
     """A Job's result waits for a report that may be on its way. One that need not wait ends its run now."""
+
+    def due_at(job: JobState) -> float:
+        # A runner reports nothing of its own, and the runs that it held are waiting for its outcome.
+        return tx.now + patience(job, 0 if recorded[job.attempt].is_runner else periods.report_grace)
+
     results = [
-        _pending(job, recorded[job.attempt], tx.now + patience(job, periods.report_grace))
+        _pending(job, recorded[job.attempt], due_at(job))
         for job in jobs
         if not (recorded[job.attempt].run_is_final and (job.ended or job.gone))
     ]

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from msgspec import structs
-
 from nexus.admission.lanes import parse_lane
 from nexus.admission.memory import with_recommended_memory
 from nexus.runtime.context import Context
@@ -44,9 +42,7 @@ class Recommender:
             if is_same_version and (
                 new := with_recommended_memory(configuration, recommendation.memory, loads[lane.queue].limits)
             ):
-                known[configuration_id, key] = Resize(
-                    new[0], structs.replace(lane, shape=new[0].shape).key, new[1]
-                )
+                known[configuration_id, key] = Resize(new[0], lane.resized(new[0]).key, new[1])
         if changes := [
             (run, change) for run in waiting if (change := known.get((run.configuration_id, run.lane)))
         ]:

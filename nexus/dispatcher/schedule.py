@@ -13,8 +13,10 @@ from nexus.admission.assigner import Assignment
 from nexus.admission.decide import Round
 from nexus.admission.lanes import Lane
 from nexus.admission.shares import Deficits
+from nexus.admission.snapshot import FleetSnapshot
 from nexus.dispatcher.lane_reader import LaneReader
 from nexus.dispatcher.moves import Relocator
+from nexus.dispatcher.pools import PoolManager
 from nexus.dispatcher.timeouts import end_missing_dependencies, end_overdue
 from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.runtime.snapshots import SnapshotReader
@@ -40,6 +42,7 @@ class Scheduler:
         self._explainer = Explainer(context, self._snapshots)
         self._relocator = Relocator(context)
         self._reader = LaneReader(context)
+        self._pools = PoolManager(context, self._snapshots)
         self._deficits = Deficits()
         self._chores_due_at = -math.inf
         self._has_more_overdue = False
@@ -52,22 +55,27 @@ class Scheduler:
         if until_chores <= 0:
             self._relocator.look()
             self._chores_due_at = context.database.clock() + CHORE_SECONDS
-        lanes = context.database.read(waiting.lanes)
+        all_lanes = context.database.read(waiting.lanes)
+        lanes = [lane for lane in all_lanes if not lane.pool]
         self._reader.forget_all_but(lanes)
         has_round = bool(lanes or self._relocator.lanes)
-        if (has_round and self._decide(lanes)) or self._has_more_overdue:
+        snapshot = self._snapshots.snapshot({*lanes, *self._relocator.lanes}) if has_round else None
+        has_more = snapshot is not None and self._decide(lanes, snapshot)
+        # The pools come second, so that the room which a runner has given up goes to the run that it was for.
+        for_pools = self._pools.step(all_lanes, snapshot)
+        if has_more or self._has_more_overdue:
             return AT_ONCE
         # The notification that caused this step may concern a chore that was not yet due, or capacity that
         # a reused snapshot does not show as free. No second notification will come for either.
         pauses = [min(until_chores, CHORE_SECONDS)] if until_chores > 0 else []
+        pauses += [] if for_pools is None else [for_pools]
         if has_round and (expires_at := self._snapshots.reused_until):
             pauses.append(max(AT_ONCE, expires_at - context.database.clock()))
         return min(pauses, default=None)
 
-    def _decide(self, lanes: Sequence[Lane]) -> bool:
+    def _decide(self, lanes: Sequence[Lane], snapshot: FleetSnapshot) -> bool:
         """Run one round. Return True if there is more to do at once."""
         context = self._context
-        snapshot = self._snapshots.snapshot({*lanes, *self._relocator.lanes})
         # A lane's needs are unknown if it was empty a moment ago. A run that entered since has notified us.
         lanes = [lane for lane in lanes if not lane.needs or lane.needs in context.known_needs]
         this_round = Round(snapshot, self._deficits, context.periods.reserve_after, self._reader.look_further)

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
+FULL_LENGTH = 36
+
 _BLOCK = 256
 _SHORT = re.compile(r"[0-9a-f]{6}[0-9a-f-]{0,29}")
 _VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))

@@ -59,6 +59,10 @@ class Reason(StrEnum):
     JOB_DELETED = "job-deleted"
     POD_DELETED = "pod-deleted"
 
+    # These concern a run on a runner.
+    IMPORT_ERROR = "import-error"
+    RUNNER_LOST = "runner-lost"
+
     # These concern the run as a whole.
     MAX_WAIT = "max-wait"
     DEPENDENCY = "dependency"

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from nexus.runs.stages import LIVE, AttemptState, Stage
+from nexus.runs.stages import UNDER_WAY, AttemptState, Stage
 
 MAX_DEPENDENCIES = 100_000  # One commit may store at most this many entries of `after`.
 
@@ -62,6 +62,7 @@ class Attempt(Struct, frozen=True):
     reason_code: str | None  # This is the kind of problem that the note describes.
     constraints: PlacementConstraints = PlacementConstraints()
     assigned_at: float | None = None
+    runner_id: str | None = None  # This is set if the attempt is on a runner, and has no Job.
 
 
 class Run(Struct, frozen=True):
@@ -107,12 +108,15 @@ class Run(Struct, frozen=True):
     has_dependencies: bool | None
     memo_of: str | None
     webhook: str | None
+    runner_of: str | None  # This is set if the run is itself a runner, to the id of its pool.
     retry_budget: RetryBudget | None
     attempt: Attempt | None  # This is the latest attempt.
 
     def is_live(self, attempt: AttemptId) -> bool:
         """Return whether that attempt may still read the payload and submit runs."""
-        return self.attempt is not None and self.attempt.id == attempt and self.attempt.state in LIVE
+        if self.attempt is None or self.attempt.id != attempt or self.stage is Stage.CANCELLED:
+            return False
+        return self.attempt.state in UNDER_WAY
 
 
 class Sweep(Struct, frozen=True):

@@ -36,12 +36,14 @@ class AttemptState(StrEnum):
     STOPPING = "STOPPING"  # The attempt was cancelled or given up on, and its Job has yet to be deleted.
     ENDED = "ENDED"  # The attempt's Job has ended, and is kept a while for inspection.
     WITHDRAWN = "WITHDRAWN"  # Its run has moved on without it, and its Job, if any, has yet to be deleted.
+    LEASED = "LEASED"  # A runner holds the attempt. It has no Job, and goes from here straight to REMOVED.
     REMOVED = "REMOVED"
 
 
 NOT_STARTED = (AttemptState.ASSIGNED, AttemptState.PENDING)
 WITH_LIVE_JOB = (AttemptState.PENDING, AttemptState.STARTED)
 LIVE = (*NOT_STARTED, AttemptState.STARTED)
+UNDER_WAY = (*LIVE, AttemptState.LEASED)  # Either as a Job or on a runner.
 HOLDING_CAPACITY = (*LIVE, AttemptState.STOPPING)
 AWAITING_REMOVAL = (AttemptState.STOPPING, AttemptState.ENDED, AttemptState.WITHDRAWN)
 

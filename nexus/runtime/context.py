@@ -1,7 +1,7 @@
 """What every controller and request is given, and how they notify each other that there is work."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
@@ -65,6 +65,9 @@ class Notifier(Protocol):
     def notify(self, controller: Controller, shard: str | None = None) -> None: ...
 
     def runs_finished(self, run_ids: Sequence[str]) -> None: ...
+
+    def wake_runners(self, ids: Collection[str]) -> None:
+        """Answer the open exchanges of these runners, and of one idle runner in each of these pools."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,8 @@ class Context:
     def _announce(self, effects: Effects) -> None:
         if effects.finished_runs:
             self.notifier.runs_finished(effects.finished_runs)
+        if effects.runners_to_wake:
+            self.notifier.wake_runners(effects.runners_to_wake)
         for controller, is_due in (
             (Controller.SCHEDULE, effects.may_admit_more),
             (Controller.GATES, effects.may_open_gates),

@@ -11,10 +11,12 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from nexus import __version__
+from nexus.admission.pools import RunnerState
 from nexus.errors import Unavailable
 from nexus.placement.amounts import CPU, PODS
 from nexus.placement.tiers import tier_uses
 from nexus.runs.stages import HOLDING_CAPACITY
+from nexus.service import pools
 from nexus.store.database import Database, Transaction
 from nexus.store.queries import space, waiting
 from nexus.store.queries.fleet import members, nodes, queues, sync_statuses
@@ -89,6 +91,7 @@ class ProcessGauges(Collector):
 
 def _installation_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
     yield from _queue_gauges(tx)
+    yield from _pool_gauges(tx)
     yield from _fleet_gauges(tx)
     yield from _node_gauges(tx)
     yield _gauge(
@@ -138,6 +141,27 @@ def _queue_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
             for resource, amount in of_queue.items()
         }
         yield _gauge(gauge, meaning, ["queue", "resource"], values)
+
+
+def _pool_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
+    """The pools of one algorithm and queue are added up, since a pool's id changes with every edit."""
+    runners, waiting_runs, failing = (
+        Counter[tuple[str, ...]](),
+        Counter[tuple[str, ...]](),
+        Counter[tuple[str, ...]](),
+    )
+    for status in pools.statuses(tx):
+        key = status.pool.algorithm, status.pool.lane.queue
+        waiting_runs[key] += status.waiting
+        failing[key] += bool(status.problem)
+        for state in RunnerState:
+            runners[*key, state] += sum(runner.state is state for runner in status.runners)
+    labels = ["algorithm", "queue"]
+    yield _gauge("nexus_pool_runners", "Runners, by their state.", [*labels, "state"], runners)
+    yield _gauge("nexus_pool_waiting", "Runs that wait for a runner.", labels, waiting_runs)
+    yield _gauge(
+        "nexus_pools_failing", "Pools whose last runner ended before it took a run.", labels, failing
+    )
 
 
 def _fleet_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:

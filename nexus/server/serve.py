@@ -33,6 +33,7 @@ from nexus.runtime.context import Context
 from nexus.runtime.snapshots import SnapshotReader
 from nexus.server.assembly import Process, listen, listening_url
 from nexus.server.connections import Connection, drop_stalled, max_connections
+from nexus.service.exchange import Exchanges
 from nexus.service.explain import Explainer
 from nexus.service.feed import Feed
 from nexus.service.submit.buffer import Buffer
@@ -91,6 +92,7 @@ def serve(settings: Settings) -> None:
             Explainer(context, SnapshotReader(context)),
             bodies,
             waiters,
+            Exchanges(context, catalog),
             Feed(process.database),
             process.health,
             Slots(Connection.limit),
@@ -122,7 +124,7 @@ def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, publ
         log.warning("no_shards", effect="runs will wait", fix=fix)
     if settings.has_clusters and not settings.public_url:
         log.warning("pods_may_not_reach_the_server", public_url=public_url, fix="set --public-url")
-    host = EmbeddedHost(on_finished=waiters.runs_finished)
+    host = EmbeddedHost(waiters.wake)
     context = process.context(host, lambda: public_url)
     host.lease_manager = LeaseManager(context, process.join(context, public_url), discovery.sources, host)
     process.run_lease_manager(host.lease_manager)
@@ -136,7 +138,7 @@ def _start_beside_workers(settings: Settings, process: Process, waiters: Waiters
     if settings.has_clusters or settings.local_shard:
         log.info("shards_left_to_workers", reason="with --redis-url only `nexus worker` launches runs")
     notifier = RedisNotifier(settings.redis_url, process.database, process.installation)
-    process.enter_context(closing(notifier)).listen(waiters.runs_finished)
+    process.enter_context(closing(notifier)).listen(waiters.wake)
     context = process.context(notifier, lambda: public_url)
     process.keep_beating(process.join(context, public_url).renew)
     return context

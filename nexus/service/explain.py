@@ -9,16 +9,18 @@ from nexus.access.rights import ANYONE, Caller
 from nexus.admission.assigner import Explanation
 from nexus.admission.estimates import ordinal, roughly, seconds_to_start
 from nexus.admission.lanes import Lane, parse_lane
-from nexus.admission.reasons import Wait, reason_on_shard, wait_of
+from nexus.admission.pools import RunnerState
+from nexus.admission.reasons import Wait, reason_on_shard, wait_in_pool, wait_of
 from nexus.admission.snapshot import FleetSnapshot
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
 from nexus.runtime.snapshots import SnapshotReader
 from nexus.store.database import Transaction
-from nexus.store.queries import waiting
+from nexus.store.queries import pools, waiting
+from nexus.store.queries.fleet import queues
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.queries.work import gates
+from nexus.store.queries.work import gates, job_results
 
 UNREADABLE = (
     "Its stored configuration cannot be read, and the server's log says why. "
@@ -65,7 +67,8 @@ class Explainer:
         place = ordinal(position) if is_counted else f"Behind more than {waiting.MAX_POSITION:,} runs"
         place += "" if sees_queue else " among the runs that you may read"
         clauses = [
-            f"{place} in queue {run.queue}" + (f", which {wait.queue}" if wait.queue else ""),
+            f"{place} in {'its pool, in ' * bool(parse_lane(run.lane).pool)}queue {run.queue}"
+            + (f", which {wait.queue}" if wait.queue else ""),
             *wait.clauses(),
         ]
         if seconds is not None:
@@ -81,9 +84,12 @@ class Explainer:
 
     def _waits(self, runs: Sequence[Run], reader: Caller) -> dict[str, Wait]:
         lanes = {run.id: parse_lane(run.lane) for run in runs if run.lane}
-        if not lanes:
-            return {}
-        by_run, known = {}, dict[tuple[Lane, str, int], Wait]()
+        pooled = {lanes[run.id]: run for run in runs if run.id in lanes and lanes[run.id].pool}
+        of_pools = {lane: self._wait_in_pool(lane, run, reader) for lane, run in pooled.items()}
+        by_run = {run_id: of_pools[lane] for run_id, lane in lanes.items() if lane in of_pools}
+        if not (lanes := {run_id: lane for run_id, lane in lanes.items() if lane not in of_pools}):
+            return by_run
+        known = dict[tuple[Lane, str, int], Wait]()
         with self._lock:
             snapshot = self._snapshots.snapshot(set(lanes.values()))
             if reader.reads_all_runs and snapshot is not self._with_lingering:
@@ -100,6 +106,24 @@ class Explainer:
                         )
                     by_run[run.id] = known[kind]
         return by_run
+
+    def _wait_in_pool(self, lane: Lane, run: Run, reader: Caller) -> Wait:
+        read, pool_id = self._context.database.read, str(lane.pool)
+        runners, pool = read(pools.runners_of, [pool_id]), read(pools.get, [pool_id]).get(pool_id)
+        coming = [
+            each.run
+            for state in (RunnerState.STARTING, RunnerState.WAITING)
+            for each in runners
+            if each.state is state
+        ]
+        limits = self._context.configuration(run.configuration_id).spec.dispatch.pool
+        return wait_in_pool(
+            runners,
+            limits.max if limits else 0,
+            read(queues.idle_loads).get(run.queue),
+            next(iter(self.reasons(coming[:1], reader)), None),
+            job_results.decode(pool.failure).cause if pool and pool.failure else None,
+        )
 
     def _on_shards(self, runs: Sequence[Run], reader: Caller) -> dict[str, str]:
         context = self._context

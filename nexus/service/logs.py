@@ -3,7 +3,7 @@
 from nexus.errors import NotFound
 from nexus.runs.logs import notice
 from nexus.runs.records import AttemptId
-from nexus.runs.stages import LIVE
+from nexus.runs.stages import UNDER_WAY
 from nexus.runtime.context import Context
 from nexus.store.queries import logs, runs
 from nexus.store.queries.logs import Piece
@@ -49,11 +49,11 @@ class Follower:
                 self.is_done = self.has_finished
                 return []
             pieces = self._database.read(logs.pieces_after, attempt, offset)
-            self.is_up_to_date = progress.state in LIVE and len(pieces) < logs.PIECES_PER_READ
+            self.is_up_to_date = progress.state in UNDER_WAY and len(pieces) < logs.PIECES_PER_READ
             if pieces:
                 self._waiting_since = None
                 return [self._advance(piece) for piece in pieces]
-            if progress.state in LIVE:
+            if progress.state in UNDER_WAY:
                 return []
             if progress.needs_log:
                 self._waiting_since = self._waiting_since or self._database.clock()

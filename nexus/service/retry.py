@@ -44,6 +44,8 @@ def retry(
     for run_id, run in zip(run_ids(), map(by_id.__getitem__, in_order.static_order()), strict=False):
         try:
             require_managing(database, caller, run)
+            if run.runner_of:
+                raise Conflict(f"{run.id} is a runner. Its pool starts another when it needs one.")
             if run.retried_by:
                 answers[run.id] = run.retried_by
                 continue

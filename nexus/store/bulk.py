@@ -1,4 +1,4 @@
-"""Inserting many rows with one statement: the hot path of accepting runs.
+"""Writing many rows with one statement: the hot path of accepting runs, and of runners' reports.
 
 SQLAlchemy would compile a multi-row statement anew each time, and the drivers' `executemany`
 hands the interpreter's lock back and forth for every row.
@@ -39,6 +39,26 @@ def insert_new(
         statement = f"INSERT INTO {table.name} ({','.join(columns)}) {source} ON CONFLICT DO NOTHING"
         inserted += tx.connection.exec_driver_sql(statement, parameters, {"preserve_rowcount": True}).rowcount
     return inserted
+
+
+def update_each(
+    tx: Transaction, table: sa.Table, names: Sequence[str], rows: Sequence[tuple[Any, ...]]
+) -> None:
+    """Give each row its own values. `names` starts with the columns of the primary key."""
+    keys = [column.name for column in table.primary_key]
+    for start in range(0, len(rows), MAX_ROWS):
+        some = rows[start : start + MAX_ROWS]
+        columns = dict(zip((table.c[name].name for name in names), zip(*some, strict=True), strict=True))
+        source, parameters = (
+            _as_json(tx, table, columns) if tx.is_postgresql else _as_values(columns, len(some))
+        )
+        changes = ",".join(f"{name} = changed.{name}" for name in columns if name not in keys)
+        is_same = " AND ".join(f"{table.name}.{name} = changed.{name}" for name in keys)
+        tx.connection.exec_driver_sql(
+            f"WITH changed ({','.join(columns)}) AS ({source}) "
+            f"UPDATE {table.name} SET {changes} FROM changed WHERE {is_same}",
+            parameters,
+        )
 
 
 def _as_values(columns: Columns, count: int) -> tuple[str, tuple[Any, ...]]:

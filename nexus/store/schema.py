@@ -81,8 +81,9 @@ def _index_where_set(name: str, first: str, *rest: str, unique: bool = False) ->
     return _index_where(name, f"{first} IS NOT NULL", first, *rest, unique=unique)
 
 
-# A query has to repeat this, word for word, to be served by the index on queues.
+# A query has to repeat one of these, word for word, to be served by the index that has it as its condition.
 IS_IN_NAMED_QUEUE = "queue <> 'default'"
+IS_LEASED = "state = 'LEASED'"
 
 
 installation = Table(
@@ -167,6 +168,9 @@ runs = Table(
     Column("webhook", Text),
     Column("restored_at", Double),  # Set from a restore until an operator releases it, or it ends.
     Column("v1_cause", ForeignText),  # Upstream's fixed text, where the cause is the algorithm's own error.
+    Column("runner_of", Text),  # Set if the row is a runner, to its pool's id. Lists and counts leave it out.
+    # Null until a runner dies while holding the run. Then, how many died while holding no other.
+    Column("runner_deaths", Integer),
     CheckConstraint(
         "(finished_at IS NULL) = (stage IN ('NEW', 'BUFFERED', 'RUNNING'))", name="ck_runs_finished"
     ),
@@ -337,12 +341,54 @@ attempts = Table(
     Column("seat", StoredConstraints, key="constraints"),
     Column("trouble_since", Double, key="condition_since"),
     Column("reported_at", Double),  # Set from its run's report until its Job has been marked as finished.
+    # Set if it is on a runner. It then has no Job, and a `due_at` means that the runner is to stop it.
+    Column("runner_id", Text),
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     _index_where("ix_attempts_log", "needs_log", "shard"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
     Index("ix_attempts_queue", "queue", "assigned_at"),
     _index_where("ix_attempts_verdict", "verdict_due_at IS NOT NULL", "result_due_at"),
     _index_where("ix_attempts_reported", "reported_at IS NOT NULL", "shard", "reported_at"),
+    _index_where("ix_attempts_runner", IS_LEASED, "runner_id"),
+)
+
+# A pool has a row while it has waiting runs or runners, or is to keep runners warm.
+pools = Table(
+    "pools",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("lane", Text, nullable=False),
+    Column("algorithm", Text, nullable=False),
+    Column("configuration_id", Text, nullable=False),
+    Column("submitted_by", Text),
+    Column("delegated_grants", Text),
+    Column("sources_key", Text),  # The end of its runs' memo keys.
+    Column("created_at", Double, nullable=False),
+    Column("keeps_warm", Boolean, nullable=False, server_default=false()),  # Whether `min` applies to it.
+    # How often in a row its runners have ended before they took a run, and when and how the last did.
+    Column("failures", Integer, nullable=False, server_default="0"),
+    Column("failed_at", Double),
+    Column("failure", Text),
+)
+
+# A runner is a row of `runs`. It has a row here too, until it has ended and its leases have been settled.
+runners = Table(
+    "runners",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("pool_id", Text, nullable=False),
+    # These three are of its latest exchange.
+    Column("attempt", Integer),
+    Column("sequence", BigInteger),
+    Column("heard_at", Double),
+    Column("holding", Integer, nullable=False, server_default="0"),
+    Column("runs_done", BigInteger, nullable=False, server_default="0"),
+    Column("first_run_at", Double),
+    Column("idle_since", Double),  # Set while it asks for runs and there are none.
+    Column("dismissal", Text),  # Why it is to exit after its current run.
+    Column("dismissed_at", Double),
+    Column("versions", Text),  # JSON: the versions of the Secrets and ConfigMaps with which it started.
+    Index("ix_runners_pool", "pool_id"),
 )
 
 log_pieces = Table(

@@ -38,7 +38,19 @@ def template_faults(spec: TemplateSpec) -> Iterator[Fault]:
                 f"must be one of {', '.join(_MOUNT_PROPAGATIONS)}",
             )
     yield from _dispatch_faults(spec)
+    yield from _runner_faults(spec)
     yield from tier_faults(spec)
+
+
+def _runner_faults(spec: TemplateSpec) -> Iterator[Fault]:
+    pool, function = spec.dispatch.pool, spec.dispatch.function
+    if pool and pool.min > pool.max:
+        yield "dispatch.runners.min", f"{pool.min} is above the max of {pool.max}"
+    if function and ".py:" in function:
+        yield "dispatch.function", f"names a module and not a file: write {function.replace('.py:', ':')}"
+    if function and (spec.args or any(word.endswith(".py") for word in spec.command_words)):
+        field = "args" if spec.args else "command"
+        yield field, "with `dispatch.function`, the command is only the interpreter, such as python3"
 
 
 def _dispatch_faults(spec: TemplateSpec) -> Iterator[Fault]:

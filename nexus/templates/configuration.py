@@ -15,6 +15,7 @@ from nexus.templates.tiers import requests_in_effect
 from nexus.templates.units import parse_quantity
 
 SIZES_PER_DOUBLING = 8
+RUNNER_SHAPE_PREFIX = "runner-"
 
 
 class Configuration(Model):
@@ -23,6 +24,7 @@ class Configuration(Model):
     overrides: dict[str, Any] | None = None
     workgroup: WorkgroupSpec | None = None
     folder: str | None = None  # This is the folder of the template's file, where a local process starts.
+    is_runner: bool = False  # This is the configuration of a pool's runners, and not of its runs.
 
     @classmethod
     def from_document(cls, document: str) -> Self:
@@ -35,6 +37,11 @@ class Configuration(Model):
     @cached_property
     def id(self) -> str:
         return hashlib.blake2b(self.document.encode(), digest_size=16).hexdigest()
+
+    @cached_property
+    def is_pooled(self) -> bool:
+        """Return whether a runner executes the run, which therefore gets no Job of its own."""
+        return self.spec.dispatch.pool is not None and not self.is_runner
 
     @cached_property
     def shards(self) -> tuple[str, ...]:
@@ -76,7 +83,8 @@ class Configuration(Model):
             *["fallback"] * self.spec.dispatch.fallback,
             *sorted(self.spec.runtime_environment.claims),
         ]
-        return hashlib.blake2b(msgspec.json.encode(demand, order="sorted"), digest_size=6).hexdigest()
+        digest = hashlib.blake2b(msgspec.json.encode(demand, order="sorted"), digest_size=6).hexdigest()
+        return RUNNER_SHAPE_PREFIX * self.is_runner + digest
 
 
 def rough_size(amount: int) -> int:

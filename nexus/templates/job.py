@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from nexus.runs.jobs import KILLED
 from nexus.runs.records import AttemptId, Parent, PlacementConstraints, RetryBudget
+from nexus.templates import runners
 from nexus.templates.configuration import Configuration
 from nexus.templates.labels import ASSIGNED_AT, job_labels, time_label
 from nexus.templates.memory import next_size
@@ -58,6 +59,8 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
     labels |= _filled(**{QOS_LABEL: qos, ASSIGNED_AT: time_label(placement.assigned_at)})
     metadata = _filled(labels=labels, annotations=environment.annotations)
     owner, retry_budget = placement.owner, placement.retry_budget
+    if configuration.is_runner:  # The template's deadline is for each run, and a runner has none.
+        retry_budget = RetryBudget(0, None)
     owners = owner and [{"apiVersion": "batch/v1", "kind": "Job", "name": owner.name, "uid": owner.uid}]
     return {
         "apiVersion": "batch/v1",
@@ -66,7 +69,7 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
         "spec": _filled(
             backoffLimit=retry_budget.retries if retry_budget else environment.maximum_retries,
             activeDeadlineSeconds=retry_budget.seconds if retry_budget else environment.deadline_seconds,
-            podFailurePolicy={"rules": list(_failure_rules(configuration.spec, placement.attempt.run_id))},
+            podFailurePolicy={"rules": list(_failure_rules(configuration, placement.attempt.run_id))},
             template={"metadata": metadata, "spec": _pod(configuration, placement, access)},
         ),
     }
@@ -87,7 +90,9 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         image=spec.container.reference,
         imagePullPolicy="IfNotPresent",
         command=spec.command_words,
-        args=[_fill_placeholder(argument, run_id, access.payload_url) for argument in spec.args],
+        args=[
+            _fill_placeholder(argument, run_id, access.payload_url) for argument in runners.arguments_of(spec)
+        ],
         env=_environment(spec, _variables(configuration, placement, access)),
         envFrom=spec.runtime_environment.mapped_environment_variables,
         resources=_filled(**resources_of(spec, has_fallen_back=constraints.has_fallen_back)),
@@ -180,7 +185,10 @@ def _variables(configuration: Configuration, placement: Placement, access: Acces
         NEXUS__RECEIVER_URL=access.receiver_url,
         NEXUS__SCHEDULER_URL=access.receiver_url,
     )
-    return [{"name": name, "value": value} for name, value in variables.items()]
+    if configuration.is_runner:
+        work_url = access.receiver_url and f"{access.receiver_url}/work"
+        variables |= _filled(NEXUS_WORK_URL=work_url, **runners.variables_of(configuration.spec))
+    return [{"name": name, "value": str(value)} for name, value in variables.items()]
 
 
 def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
@@ -200,12 +208,14 @@ def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
         )
 
 
-def _failure_rules(spec: TemplateSpec, container: str) -> Iterator[Manifest]:
-    behaviour = spec.error_handling_behaviour
+def _failure_rules(configuration: Configuration, container: str) -> Iterator[Manifest]:
+    spec, behaviour = configuration.spec, configuration.spec.error_handling_behaviour
     # Kubernetes would retry a pod that ran out of memory at the same size. Its rules can match only the exit
     # code.
     left_to_us = [KILLED] if next_size(spec) else []
-    yield {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    # A runner's leases belong to one process, so no second pod may take its place.
+    on_eviction = "FailJob" if configuration.is_runner else "Ignore"
+    yield {"action": on_eviction, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     for action, codes in (
         ("FailJob", [*behaviour.fatal_exit_codes, *left_to_us]),
         ("Ignore", behaviour.transient_exit_codes),

@@ -21,6 +21,7 @@ from nexus.templates.fields import (
     Seconds,
     ShardName,
     VersionTag,
+    matching,
 )
 
 API_GROUP = "science.sneaksanddata.com"
@@ -32,7 +33,11 @@ QUEUE_KIND = "Queue"
 API_VERSIONS = {TEMPLATE_KIND: API_VERSION, WORKGROUP_KIND: API_VERSION, QUEUE_KIND: f"{QUEUE_API_GROUP}/v1"}
 
 DEFAULT_QUEUE = "default"
+MAX_RUNNERS = 10_000
 
+FunctionName = Annotated[
+    str, matching(r"(?a)\w+(?:\.\w+)*:\w+(?:\.\w+)*", "a module and a function, such as algorithm:solve")
+]
 ExitCodes = Annotated[list[Count], Field(max_length=255)]
 
 
@@ -107,6 +112,16 @@ class MemoryGrowth(Model):
     factor: Annotated[float, Field(ge=1.1, le=16)] = 2
 
 
+class Runners(Model):
+    min: Annotated[int, Field(ge=0, le=MAX_RUNNERS)] = 0
+    max: Annotated[int, Field(ge=1, le=MAX_RUNNERS)] = 8
+    idle_seconds: Count = 60
+    max_runs: Annotated[Count, Field(ge=1)] | None = None
+
+
+_DEFAULT_RUNNERS = Runners()
+
+
 class Dispatch(Model):
     """This project's additions to a template."""
 
@@ -124,6 +139,13 @@ class Dispatch(Model):
     tier: Literal["prod", "mid", "batch", "free"] | None = None
     qos: Literal["LSE", "LSR", "LS", "BE"] | None = None
     fallback: bool = False
+    function: FunctionName | None = None
+    runners: Runners | None = None
+
+    @property
+    def pool(self) -> Runners | None:
+        """Return the settings of the template's pools, or None if each run is a Job."""
+        return self.runners or (_DEFAULT_RUNNERS if self.function else None)
 
 
 class TemplateSpec(Model):

@@ -14,7 +14,8 @@ from tests.chaos.trial import hold_trial
 parser = argparse.ArgumentParser(
     description="Put runs through a fleet while every part of it is being broken."
 )
-parser.add_argument("--runs", type=int, default=10_000)
+parser.add_argument("--runs", type=int, default=10_000, help="So many runs get a Job each.")
+parser.add_argument("--pooled", type=int, default=200_000, help="So many more go through runners.")
 parser.add_argument(
     "--seed", type=int, default=1, help="Chooses the runs and the faults, but not their timing."
 )
@@ -24,9 +25,9 @@ folder, began = Path(tempfile.mkdtemp(prefix="nexus-chaos-")), time.monotonic()
 say = partial(print, file=sys.stdout, flush=True)
 say(f"The processes' logs are in {folder}, and are kept if a check fails.")
 with (folder / "harness.log").open("w") as log, contextlib.redirect_stdout(log):
-    faults, violations = hold_trial(folder, options.runs, options.seed, say)
+    faults, violations = hold_trial(folder, options.runs, options.pooled, options.seed, say)
 
-say(f"\n{options.runs:,} runs in {time.monotonic() - began:.0f} s")
+say(f"\n{options.runs:,} runs as Jobs and {options.pooled:,} on runners, in {time.monotonic() - began:.0f} s")
 for name, count in sorted(faults.items()):
     say(f"{count:6}  times: {name}")
 for name, found in violations.items():

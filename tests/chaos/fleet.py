@@ -8,6 +8,7 @@ import httpx2
 import psycopg
 
 from nexus.workers.membership import LEASE_SECONDS
+from tests.chaos import pooled
 from tests.support import servers
 from tests.support.cluster.control_plane import kubernetes
 from tests.support.cluster.stand_in import stand_in_node
@@ -43,6 +44,8 @@ class Fleet(ExitStack):
     def start(self, folder):
         self.served = folder / "served"
         self.served.touch()
+        self.killed_runners = set()
+        pooled.prepare(folder)
         environment = {"environmentVariables": [{"name": "JOB_UID", "valueFrom": JOB_UID}]}
         write_manifests(
             folder / "templates",
@@ -61,6 +64,7 @@ class Fleet(ExitStack):
                 )
                 for name, end in ENDINGS.items()
             ),
+            pooled.TEMPLATE,
             queue("counted", weight=2, maxRunning=MAX_RUNNING["counted"]),
             queue("metered", quota={"cpu": MAX_RUNNING["metered"]}),
         )
@@ -93,12 +97,15 @@ class Fleet(ExitStack):
                 "lose a shard until a run is relaunched": self._lose,
             },
             {"drain a shard": self._drain, "evict a pod": self._evict},
+            {"kill a runner": pooled.kill_runner(self.served.parent, self.killed_runners)},
         ]
 
-    def post(self, random, path, body=b"", headers=None):
+    def post(self, random, path, body=b"", headers=None, timeout=1):
         def answer():
             with suppress(httpx2.TransportError):
-                reply = random.choice(self.servers).http.post(path, content=body, headers=headers, timeout=1)
+                reply = random.choice(self.servers).http.post(
+                    path, content=body, headers=headers, timeout=timeout
+                )
                 assert reply.status_code in (200, 202, 503), reply.text
                 return reply.is_success and reply.json()
 

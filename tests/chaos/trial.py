@@ -9,6 +9,7 @@ from contextlib import suppress
 from random import Random
 
 from tests.chaos.fleet import MAX_RUNNING, RELAUNCHED, Fleet
+from tests.chaos.pooled import PooledRuns
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
 
@@ -42,8 +43,9 @@ RECORD_CHANGES = """
 
 
 class Trial:
-    def __init__(self, fleet, runs, seed, say):
+    def __init__(self, fleet, runs, pooled_runs, seed, say):
         self.fleet = fleet
+        self.pooled = PooledRuns(fleet, pooled_runs, seed)
         self.say = say
         self.seed = seed
         # The first lingers to the end, so that a lost shard always has something to relaunch.
@@ -57,7 +59,7 @@ class Trial:
     def run(self):
         """Faults go on until each kind has struck, and the last run has been accepted."""
         self.fleet.installation.query(RECORD_CHANGES)
-        with ThreadPoolExecutor(SUBMITTERS + len(self._rounds_done) + 1) as pool:
+        with ThreadPoolExecutor(SUBMITTERS + len(self._rounds_done) + 2) as pool:
             background = [
                 pool.submit(
                     self._break_things, Random(f"{self.seed} {index}"), faults, self._rounds_done[index]
@@ -66,7 +68,11 @@ class Trial:
             ]
             background.append(pool.submit(self._tell_progress))
             try:
+                pooled = pool.submit(
+                    self.pooled.submit, self._calm, lambda: all(each.is_set() for each in self._rounds_done)
+                )
                 list(pool.map(self._submit_share, range(SUBMITTERS)))
+                pooled.result()
             finally:
                 self._calm.set()
             for each in background:
@@ -78,7 +84,7 @@ class Trial:
 
     def violations(self):
         fleet, server = self.fleet, self.fleet.servers[0]
-        stored = {run["id"]: run for run in server.runs()}
+        stored = {run["id"]: run for name in SHARES for run in server.runs(algorithm=name)}
         jobs_served, times_served = defaultdict(set), Counter()
         for line in fleet.served.read_text().splitlines():
             run_id, attempt, job_uid = line.split()
@@ -88,7 +94,7 @@ class Trial:
         ran = {run_id for run_id, _ in jobs_served}
         peaks = dict(fleet.installation.query("SELECT queue, max(live) FROM levels GROUP BY queue"))
         audit = nexus("audit", "--database-url", fleet.postgresql.url(), "--shards", server.folder / "shards")
-        return {
+        return self.pooled.violations() | {
             "accepted runs that were lost": sorted(algorithms.keys() - stored.keys()),
             "stored runs that nobody was given": sorted(stored.keys() - algorithms.keys()),
             "runs that no shard ran": [
@@ -167,7 +173,9 @@ class Trial:
     def _tell_progress(self):
         while not self._calm.wait(30):
             self.say(
-                f"{len(self.accepted)} accepted, {self._count_served()} run, {self.faults.total()} faults"
+                f"{len(self.accepted)} accepted, {self._count_served()} run; "
+                f"for pools {len(self.pooled.accepted)} accepted, about {self.pooled.executions} run; "
+                f"{self.faults.total()} faults"
             )
 
     def _has_room(self):
@@ -192,11 +200,12 @@ def _parameters(number):
     return json.dumps({"number": number}).encode()
 
 
-def hold_trial(folder, runs, seed, say=print):
+def hold_trial(folder, runs, pooled_runs, seed, say=print):
     """Return the faults that struck, and what went wrong under each heading."""
     with Fleet() as fleet:
         fleet.start(folder)
-        trial = Trial(fleet, runs, seed, say)
+        trial = Trial(fleet, runs, pooled_runs, seed, say)
         trial.run()
         assert len(trial.accepted) == runs
+        assert len(trial.pooled.accepted) >= pooled_runs
         return trial.faults, trial.violations()

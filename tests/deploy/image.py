@@ -6,19 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+from tests.support.cluster.python_image import add_c_library
 from tests.support.programs import cached, install_conda, run
 
 ROOT = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv"]
-C_LIBRARIES = (
-    "libc.so.6",
-    "libm.so.6",
-    "libdl.so.2",
-    "libpthread.so.0",
-    "librt.so.1",
-    "libutil.so.1",
-    "libresolv.so.2",
-)
 
 
 def final_stage():
@@ -54,11 +46,7 @@ def load_nexus_image(node, name, folder):
         run(*UV, "pip", "uninstall", *into[:2], "nexus-runs")
         for unused in ("include", "share", "conda-meta"):
             shutil.rmtree(prefix / unused)
-        loader = re.findall(r"/\S*ld-linux\S+", run("ldd", "/bin/sh"))[0]
-        libraries = Path(re.findall(r"(/\S*)/libc\.so", run("ldd", "/bin/sh"))[0])
-        for path in (Path(loader), *(libraries / name for name in C_LIBRARIES)):
-            (root / path.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, root / path.relative_to("/"))
+        add_c_library(root)
 
     base = cached("image", extras + constraints.read_text() + (ROOT / "pyproject.toml").read_text(), install)
     (top := folder / "top").mkdir()

@@ -33,6 +33,15 @@ def template(
     return _manifest("NexusAlgorithmTemplate", name, defaults | spec)
 
 
+def function(name, target=None, *, runners=None, dispatch=None, retries=None, **spec):
+    """A template whose runs call `target`, which is by default its namesake in the module `work`."""
+    target = target or f"work:{name.replace('-', '_')}"
+    dispatch = {"function": target, **({"runners": runners} if runners else {}), **(dispatch or {})}
+    return template(
+        name, **{"command": "python3", "args": [], "dispatch": dispatch, "retries": retries} | spec
+    )
+
+
 def workgroup(name, cluster=None, **spec):
     return _manifest("NexusAlgorithmWorkgroup", name, ({"cluster": cluster} if cluster else {}) | spec)
 

@@ -21,6 +21,7 @@ from nexus.dispatcher.schedule import Scheduler
 from nexus.runs.records import AttemptId
 from nexus.runtime.context import AT_ONCE, Context, Periods
 from nexus.runtime.snapshots import SnapshotReader
+from nexus.service.exchange import Exchanges
 from nexus.service.explain import Explainer
 from nexus.service.logs import Follower
 from nexus.service.submit.buffer import Buffer
@@ -55,13 +56,16 @@ class Clock:
 
 class RecordedNotifier:
     def __init__(self):
-        self.notifications, self.finished = [], []
+        self.notifications, self.finished, self.woken = [], [], []
 
     def notify(self, controller, shard=None):
         self.notifications.append((controller, shard))
 
     def runs_finished(self, run_ids):
         self.finished += run_ids
+
+    def wake_runners(self, ids):
+        self.woken += ids
 
 
 class Pipeline:
@@ -84,6 +88,7 @@ class Pipeline:
         self.define()
         self.buffer = Buffer(self.context, capacity=1000)
         self.intake = Intake(self.context, self.catalog, self.queues, self.buffer)
+        self.exchanges = Exchanges(self.context, self.catalog)
         self._calls = ThreadPoolExecutor(4)
         self.shards, self._supervisors, self.collectors = {}, {}, {}
         self.shard = self.add_shard("local", slots)

@@ -53,11 +53,14 @@ OUT_OF_MEMORY = "condition", Condition(Reason.OUT_OF_MEMORY, "killed", "", KILLE
 
 
 class Machine:
+    manifests = MANIFESTS
+    algorithms = ("stays", "stays", "relaunches", "relaunches", "grows")
+
     def __init__(self, pipeline, receiver, seed):
         self.pipeline, self.receiver = pipeline, receiver
         pipeline.context.webhook_prefixes = (receiver.prefix,)
         pipeline.context.periods = PERIODS
-        pipeline.define(*MANIFESTS)
+        pipeline.define(*self.manifests)
         pipeline.add_shard(
             "spare", SLOTS
         ).starts_at_once = False  # As on a cluster, where a pod may not start.
@@ -92,12 +95,15 @@ class Machine:
         self._interrupt()
         return result
 
-    def step(self):
-        weights = {
+    def weights(self):
+        return {
             self.work: 10, self.submit: 3.5, self.cancel: 0.7, self.fetch: 1, self.report: 2, self.exit: 2,
             self.delete_job: 0.3, self.pass_time: 2, self.lose_or_regain: 2, self.drain_or_uncordon: 1,
             self.evict: 0.6, self.run_out_of_memory: 1, self.retry: 0.6, self.break_or_mend_receiver: 0.5,
         }  # fmt: skip
+
+    def step(self):
+        weights = self.weights()
         with self.remembering_failure():
             self.random.choices(list(weights), list(weights.values()))[0]()
         self.check()
@@ -126,7 +132,7 @@ class Machine:
             "not_before": now + self.random.choice([2, 30]) if chance() < 0.15 else None,
             "webhook": f"{self.receiver.prefix}/a" if chance() < 0.3 else None,
         }
-        algorithm = self.random.choice(["stays", "stays", "relaunches", "relaunches", "grows"])
+        algorithm = self.random.choice(self.algorithms)
         with suppress(InvalidRequest):
             self.accepted.append(asyncio.run(self.pipeline.submitting(algorithm, **request)))
             self.after[self.accepted[-1]] = request["after"] or ()
@@ -249,7 +255,7 @@ class Machine:
                 run = self.pipeline.run(job.attempt.run_id)
                 # The Job of an attempt that was withdrawn is for the workers to stop.
                 if not job.ended and run.is_live(job.attempt) and job.attempt not in self.blocked:
-                    self._end_process(job.attempt, 0)
+                    self._let_finish(job.attempt)
             is_open = [run.id for run in self.check() if not run.stage.is_final]
             is_open += [row for row in self._attempts() if row.state != AttemptState.REMOVED]
             if not jobs and not is_open:
@@ -260,6 +266,9 @@ class Machine:
                     self.pipeline.clock.now = max(self.pipeline.clock.now, *owed.values())
                 was_owed = owed
         raise AssertionError(f"runs or Jobs are stuck: {is_open}, {jobs}")
+
+    def _let_finish(self, attempt):
+        self._end_process(attempt, 0)
 
     def as_reported(self, job):
         if job and job.attempt in self.blocked and not job.ended:

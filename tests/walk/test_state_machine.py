@@ -3,15 +3,18 @@ import sqlalchemy as sa
 from msgspec import structs
 
 from nexus.admission.moves import MoveReason
+from nexus.admission.pools import Runner
 from nexus.admission.queues import QueueLoad
 from nexus.controllers import reconcile
 from nexus.dispatcher import moves
 from nexus.runs.jobs import JobResult
 from nexus.runtime import snapshots
+from nexus.service import exchange
 from nexus.store import schema
 from nexus.store.queries import attempts, deliveries
 from nexus.store.queries.fleet import leases
-from nexus.store.transitions import accept, finish, observe, report
+from nexus.store.transitions import accept, finish, lease, observe, report
+from tests.walk.pool_machine import PoolMachine
 from tests.walk.walk import walk, walk_afresh
 
 SEEDS = range(30)
@@ -20,6 +23,10 @@ SEEDS = range(30)
 @pytest.mark.parametrize("seed", SEEDS[:2])
 def test_the_invariants_hold_after_every_step(database, tmp_path, seed):
     assert +walk(database, tmp_path, seed), "the walk did too little to show anything"
+
+
+def test_the_invariants_hold_with_pools(database, tmp_path):
+    assert walk(database, tmp_path, 1, kind=PoolMachine)["leases"], "the walk did too little to show anything"
 
 
 def test_the_invariants_hold_when_every_snapshot_is_reused_for_a_second(monkeypatch):
@@ -100,3 +107,34 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
 
     with pytest.raises(AssertionError, match=PLANTS[plant]):
         list(map(walk_afresh, sorted(SEEDS, key=lambda seed: seed != LUCKY_SEEDS.get(plant))))
+
+
+def without_refusing_late_requests(patch):
+    lock = exchange.pools.lock_caller
+    patch.setattr(
+        exchange.pools, "lock_caller", lambda *given: (c := lock(*given)) and structs.replace(c, sequence=0)
+    )
+
+
+def without_waiting_for_a_runners_end(patch):
+    patch.setattr(Runner, "is_over", property(lambda self: self.holding or self.run.stage.is_final))
+
+
+def without_giving_back(patch):
+    patch.setattr(lease, "give_back", lambda *_, **__: None)
+
+
+POOL_PLANTS = {
+    without_refusing_late_requests: "lost a run that it was executing|two runners execute one run",
+    without_waiting_for_a_runners_end: "two runners execute one run",
+    without_giving_back: "runner that is forgotten|stuck",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plant", POOL_PLANTS)
+def test_a_planted_bug_in_pools_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+
+    with pytest.raises(AssertionError, match=POOL_PLANTS[plant]):
+        [walk_afresh(seed, kind=PoolMachine) for seed in SEEDS]

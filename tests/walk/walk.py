@@ -1,4 +1,4 @@
-"""`make walk`: the random walk, for many more seeds than the tests take."""
+"""`make walk`: the random walk, for many more seeds than the tests take. Odd seeds have pools."""
 
 import argparse
 import sys
@@ -17,25 +17,26 @@ from tests.support import servers
 from tests.support.pipeline import Clock, Pipeline
 from tests.support.receiver import receiver
 from tests.walk.machine import SLOTS, Machine
+from tests.walk.pool_machine import PoolMachine
 
 STEPS = 120
 
 
-def walk(database, folder, seed, steps=STEPS):
+def walk(database, folder, seed, steps=STEPS, kind=Machine):
     """Return how often each kind of thing happened."""
     with closing(Pipeline(database, folder, SLOTS)) as pipeline, receiver() as hooks:
-        machine = Machine(pipeline, hooks, seed)
+        machine = kind(pipeline, hooks, seed)
         machine.walk(steps)
         return machine.seen
 
 
-def walk_afresh(seed, steps=STEPS, url=None):
+def walk_afresh(seed, steps=STEPS, url=None, kind=Machine):
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(Database(url or f"sqlite:///{folder}/nexus.db", Clock())) as database,
     ):
         upgrade(database)
-        return walk(database, Path(folder), seed, steps)
+        return walk(database, Path(folder), seed, steps, kind)
 
 
 def _try_seed(steps, is_on_postgresql, seed):
@@ -43,7 +44,8 @@ def _try_seed(steps, is_on_postgresql, seed):
     try:
         with ExitStack() as stack:
             server = stack.enter_context(servers.postgresql()) if is_on_postgresql else None
-            return walk_afresh(seed, steps, server and stack.enter_context(server.database()))
+            url = server and stack.enter_context(server.database())
+            return walk_afresh(seed, steps, url, PoolMachine if seed % 2 else Machine)
     except Exception:
         print(f"Seed {seed} failed:\n{traceback.format_exc(-3)}", flush=True)
         return Counter(failures=1)

@@ -123,9 +123,9 @@ class FaultyShard:
             return WatchUpdate(problem="no answer")
         with closing(self._real.watch()) as watch:
             jobs = map(self._machine.as_reported, next(watch).jobs)
-        order = self._machine.accepted.index
+        run = self._machine.pipeline.run
         return WatchUpdate(
-            sorted(jobs, key=lambda job: (order(job.attempt.run_id), job.attempt.number)), is_listing=True
+            sorted(jobs, key=lambda job: (run(job.attempt.run_id).seq, job.attempt.number)), is_listing=True
         )
 
     def create(self, job, folder):

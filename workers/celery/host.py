@@ -6,7 +6,7 @@ controller of this process wakes its loop directly.
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import structlog
 from celery.worker import state
@@ -55,6 +55,9 @@ class CeleryHost:
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
         self._notifier.runs_finished(run_ids)
+
+    def wake_runners(self, ids: Collection[str]) -> None:
+        self._notifier.wake_runners(ids)
 
     def start(self) -> None:
         app = self._notifier.app

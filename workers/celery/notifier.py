@@ -1,8 +1,9 @@
-"""Notifications between processes: Celery messages for controllers, and a Redis channel for finished runs."""
+"""Notifications between processes: Celery messages for controllers, and a Redis channel for open requests."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -81,7 +82,8 @@ class RedisNotifier:
         self._failed_at: float | None = None
         self._subscription: redis.client.PubSub | None = None
         self._heard_at = 0.0
-        self._on_finished: Callable[[Sequence[str]], None] = lambda _: None
+        self._sender_id = uuid.uuid4().hex
+        self._wake_waiters: Callable[[Collection[str]], None] = lambda _: None
         self._receiver = ControlLoop("receive signals", self._receive)
         self._sender = ControlLoop("send signals", self._send).start()
 
@@ -91,9 +93,12 @@ class RedisNotifier:
         self._sender.wake()
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
-        self._on_finished(run_ids)  # Our own callers need not wait for Redis.
+        self.wake_runners(run_ids)  # Both kinds of id wake whoever waits for them.
+
+    def wake_runners(self, ids: Collection[str]) -> None:
+        self._wake_waiters(ids)  # Our own callers need not wait for Redis.
         with self._lock:
-            self._finished += run_ids
+            self._finished += ids
         self._sender.wake()
 
     def ping(self, worker: str) -> None:
@@ -108,8 +113,8 @@ class RedisNotifier:
         except _OUTAGES as error:
             self._note_outage(error)
 
-    def listen(self, on_finished: Callable[[Sequence[str]], None]) -> None:
-        self._on_finished = on_finished
+    def listen(self, wake_waiters: Callable[[Collection[str]], None]) -> None:
+        self._wake_waiters = wake_waiters
         self._receiver.start()
 
     def close(self) -> None:
@@ -129,7 +134,7 @@ class RedisNotifier:
             return
         try:
             if finished:
-                self._redis.publish(self._channel, " ".join(finished))
+                self._redis.publish(self._channel, " ".join((self._sender_id, *finished)))
             for controller, shard in notifications:
                 holder = self._holder_of(shard)
                 # One queued message serves all notifications. The key expires, in case that message is lost.
@@ -158,7 +163,9 @@ class RedisNotifier:
             if message := self._subscription.get_message(timeout=SOCKET_SECONDS):
                 self._heard_at = time.monotonic()
                 if message["type"] == "message":
-                    self._on_finished(message["data"].decode().split())
+                    sender_id, *ids = message["data"].decode().split()
+                    if sender_id != self._sender_id:
+                        self._wake_waiters(ids)
             elif time.monotonic() - self._heard_at > 3 * SOCKET_SECONDS:
                 raise redis.TimeoutError("the subscription has fallen silent")
             else:

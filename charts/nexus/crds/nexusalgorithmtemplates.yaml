@@ -267,6 +267,34 @@ spec:
                     fallback:
                       description: Use ordinary resources when its tier has no room.
                       type: boolean
+                    function:
+                      description: A Python function, as MODULE:NAME, that warm runners call with each run's parameters. The command is then only the interpreter.
+                      type: string
+                      pattern: '^\w+(\.\w+)*:\w+(\.\w+)*$'
+                    runners:
+                      description: Runs are executed by a pool of long-lived Jobs. Without a function, the command speaks the runner protocol itself.
+                      type: object
+                      properties:
+                        min:
+                          description: So many runners stay when there is nothing to do. By default 0.
+                          type: integer
+                          minimum: 0
+                          maximum: 10000
+                        max:
+                          description: The most runners in one pool. By default 8.
+                          type: integer
+                          minimum: 1
+                          maximum: 10000
+                        idleSeconds:
+                          description: A runner exits when it has had nothing to do for so long. By default 60.
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
+                        maxRuns:
+                          description: A process is replaced when it has executed so many runs. By default it never is.
+                          type: integer
+                          minimum: 1
+                          maximum: 2147483647
             status:
               type: object
               properties:

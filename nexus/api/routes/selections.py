@@ -11,7 +11,7 @@ from nexus.api.auth.policy import caller_of, changes_runs, deletes_runs, reads_r
 from nexus.api.openapi import PROBLEMS, documented
 from nexus.api.requests import Body, CancelRequest, Id, Ids, Name, Tag
 from nexus.api.responses import json_response
-from nexus.api.routes.runs import RUNS_PATH, Wait
+from nexus.api.routes.runs import MAX_WAIT_SECONDS, RUNS_PATH, Wait
 from nexus.api.services import await_end, services_of
 from nexus.api.short_ids import RunId
 from nexus.api.submitting import admit, charge_for
@@ -19,13 +19,17 @@ from nexus.api.views.runs import Accepted, RunSummary, summaries_of
 from nexus.errors import InvalidRequest, NexusError
 from nexus.runs import outcomes
 from nexus.runs.filters import RunFilter
+from nexus.runs.ids import FULL_LENGTH
 from nexus.runs.stages import Stage
 from nexus.service import selections
+from nexus.service.outcomes import RunOutcome, outcomes_among
 from nexus.service.retry import retry
 from nexus.service.runs import finished_among
 from nexus.service.short_ids import full_run_ids
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
+
+MANY = 100
 
 
 class Selection(Body, forbid_unknown_fields=True):
@@ -62,6 +66,10 @@ class Handled(Struct, rename="camel"):
 
 class Awaited(Body, forbid_unknown_fields=True):
     ids: Ids
+
+
+class AwaitedOutcomes(Awaited):
+    wait: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS, description="The most seconds to wait.")] = 0
 
 
 @router.post(f"{RUNS_PATH}/cancel", **documented(Handled, body=CancelSelection))
@@ -143,6 +151,31 @@ async def await_any(request: Request, wait: Wait = 0) -> Response:
         if not (found := await asyncio.to_thread(_finished, request, ids)) and wait and ids:
             await await_end(request, any_finished, wait)
             found = await asyncio.to_thread(_finished, request, ids) if any_finished.is_set() else []
+    return json_response(found)
+
+
+@router.post(f"{RUNS_PATH}/outcomes", **documented(list[RunOutcome], body=AwaitedOutcomes))
+@reads_runs
+async def await_outcomes(request: Request) -> Response:
+    """Returns the stage and the result of those of the given runs that have finished, up to 4 MiB of results.
+
+    With `wait`, the answer comes as soon as one of them has finished.
+    """
+    services, caller = services_of(request), caller_of(request)
+    body = await services.bodies.decode(request, AwaitedOutcomes)
+    ids = body.ids
+    if min(map(len, ids), default=FULL_LENGTH) < FULL_LENGTH:
+        ids = await asyncio.to_thread(full_run_ids, services.context, caller, ids)
+
+    async def read() -> list[RunOutcome]:
+        return await asyncio.to_thread(outcomes_among, services.context, caller, ids)
+
+    # Setting up a wait for many runs costs as much as reading them, and usually some have finished.
+    if (found := await read() if len(ids) > MANY or not body.wait else []) or not (body.wait and ids):
+        return json_response(found)
+    with services.waiters.expecting(*ids) as any_finished:
+        if not (found := await read()) and await await_end(request, any_finished, body.wait):
+            found = await read()
     return json_response(found)
 
 

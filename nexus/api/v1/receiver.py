@@ -8,6 +8,7 @@ import asyncio
 import re
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
@@ -17,7 +18,7 @@ from nexus.api.auth.policy import caller_of, reads_runs, reports, signed_address
 from nexus.api.bodies import Upload
 from nexus.api.openapi import TEXT_ERRORS, documented
 from nexus.api.requests import V1Report
-from nexus.api.responses import json_response
+from nexus.api.responses import blob_response, json_response
 from nexus.api.services import services_of
 from nexus.api.v1.scheduler import RUN
 from nexus.api.v1.views import V1Check
@@ -25,7 +26,7 @@ from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.runs import outcomes
 from nexus.service.links import result_link
 from nexus.service.permissions import require_reporting
-from nexus.service.reports import receive_outcome, receive_result, serve_upstreams
+from nexus.service.reports import receive_outcome, receive_result, serve_payload, serve_upstreams
 
 router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
 
@@ -100,6 +101,15 @@ async def store_result(request: Request, token: str) -> Response:
     except OSError as error:
         raise Unavailable(f"The result cannot be spooled: {error.strerror}.") from None
     return json_response(ResultReceipt(stored))
+
+
+@router.get("/attempts/{token}/payload", **documented(dict[str, Any]))
+@signed_address
+def download_own_payload(request: Request, token: str) -> Response:
+    """The run's parameters. A runner fetches large ones here."""
+    services = services_of(request)
+    context, attempt = services.context, services.context.credentials.attempt_of_token(token)
+    return blob_response(serve_payload(context, services.find_run(attempt.run_id), attempt), context.objects)
 
 
 @router.get("/attempts/{token}/after", **documented(list[Upstream]))

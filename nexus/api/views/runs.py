@@ -76,7 +76,8 @@ class RunSummary(Struct, rename="camel"):
 class AttemptSummary(Struct, rename="camel"):
     number: int
     shard: str
-    job: str
+    job: Annotated[str, Meta(description="The name of its Job or, on a runner, of the runner's.")]
+    runner: str | None
     state: AttemptState
     note: str | None
     launched_at: str | None
@@ -124,7 +125,13 @@ def _attempt(attempt: Attempt) -> AttemptSummary:
         timestamp(at) if at else None for at in (attempt.launched_at, attempt.started_at, attempt.ended_at)
     )
     return AttemptSummary(
-        attempt.id.number, attempt.shard, attempt.id.job_name, attempt.state, attempt.note, *times
+        attempt.id.number,
+        attempt.shard,
+        attempt.runner_id or attempt.id.job_name,
+        attempt.runner_id,
+        attempt.state,
+        attempt.note,
+        *times,
     )
 
 

@@ -7,6 +7,7 @@ import { overview } from "./overview.js";
 import { Page, notify } from "./page.js";
 import { problems } from "./parts.js";
 import { runPage } from "./run.js";
+import { runnerList } from "./runners.js";
 import { runList } from "./runs.js";
 import { sweepList, sweepPage } from "./sweeps.js";
 import { templateList, templatePage } from "./templates.js";
@@ -16,6 +17,7 @@ const PAGES = new Map([
   ["", [overview]],
   ["runs", [runList, runPage]],
   ["sweeps", [sweepList, sweepPage]],
+  ["runners", [runnerList]],
   ["queues", [queueList]],
   ["shards", [shardList]],
   ["templates", [templateList, templatePage]],

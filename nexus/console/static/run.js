@@ -117,7 +117,7 @@ function attempts(run) {
   if (!run.attempts.length) return h("p.muted", run.finished ? "It had none." : "It has no shard yet.");
   return table("Attempts", run.attempts, {
     "No.": (each) => each.number,
-    Shard: (each) => each.shard,
+    Shard: (each) => [each.shard, each.runner && h("small", "runner ", runLink(each.runner))],
     State: (each) => [each.state.toLowerCase(), each.note && h("small", each.note)],
     Started: (each) => moment(each.startedAt),
     Time: (each) => each.startedAt && between(each.startedAt, each.endedAt),

@@ -16,6 +16,7 @@ from queue import SimpleQueue
 import structlog
 
 from nexus import metrics
+from nexus.admission.lanes import parse_lane
 from nexus.errors import Unavailable
 from nexus.runtime.context import Context, Controller
 from nexus.store.transitions.accept import Acceptor, NewRun, as_refusal
@@ -27,6 +28,7 @@ MAX_BATCH = 256
 MAX_WAITING_FOR_LOCKS = 2  # Each takes a connection to the database.
 # Large batches mean a flood, and a scheduling round after each would find the same full shards.
 NOTIFY_GAP_SECONDS_PER_RUN = 0.003
+POOL_NOTIFY_SECONDS = 0.05
 
 _Entry = tuple[NewRun, asyncio.Future[str]]
 
@@ -110,7 +112,10 @@ class Buffer:
         if not self._is_notification_due:
             self._is_notification_due = True
             gap = NOTIFY_GAP_SECONDS_PER_RUN * min(len(entries), MAX_BATCH)
-            asyncio.get_running_loop().call_at(self._notified_at + gap, self._notify)
+            loop = asyncio.get_running_loop()
+            # A pool's idle runners have been woken, and a round just now would only compete with them.
+            delay = POOL_NOTIFY_SECONDS * all(run.configuration.is_pooled for run, _ in entries)
+            loop.call_at(max(self._notified_at + gap, loop.time() + delay), self._notify)
 
     def _notify(self) -> None:
         self._is_notification_due, self._notified_at = False, asyncio.get_running_loop().time()
@@ -119,6 +124,8 @@ class Buffer:
 
 def note_accepted(context: Context, offered: Sequence[NewRun], answers: Sequence[object]) -> None:
     stored = [run for run, answer in zip(offered, answers, strict=True) if answer == run.id]
+    if pooled := {run.lane for run in stored if run.configuration.is_pooled}:
+        context.notifier.wake_runners([str(parse_lane(lane).pool) for lane in pooled])
     now = context.database.clock()
     metrics.note_durations(metrics.Step.BUFFER, [now - run.received_at for run in stored])
     for queue, count in Counter(run.queue for run in stored).items():

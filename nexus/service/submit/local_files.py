@@ -48,6 +48,8 @@ def file_versions(configuration: Configuration) -> dict[str, str | None]:
     entered = dict.fromkeys(folder / target for word, target in pairwise(words) if word == "cd")
     bases = [folder, *islice(entered, MAX_WORKING_FOLDERS)]
     modules = [name for word, name in pairwise(words) if word == "-m"]
+    if function := configuration.spec.dispatch.function:
+        modules.append(function.partition(":")[0])
     named = [base / word for base in bases for word in dict.fromkeys(words) if base / word not in bases]
     named += (path for base in bases for name in modules for path in _module_files(base, f"{name}.__main__"))
     # Python looks for modules beside the script, or with `-m` in the working folder.

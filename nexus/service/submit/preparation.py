@@ -7,7 +7,7 @@ import msgspec
 
 from nexus.access.rights import Caller, Role, delegated_grants_of
 from nexus.access.webhooks import prefix_of
-from nexus.admission.lanes import Lane
+from nexus.admission.lanes import Lane, owner_of
 from nexus.admission.memory import with_recommended_memory
 from nexus.admission.queues import escapes_quota, never_within_quota
 from nexus.catalog.snapshot import Snapshot
@@ -136,12 +136,15 @@ class Preparer:
             memo, remark = self._memo(submission, configuration, queue, now)
         if dispatch.memory_growth and (sized := self._sized(configuration, queue)):
             configuration, remark = sized[0], " ".join(filter(None, (remark, sized[1])))
+        grants, owner = delegated_grants_of(caller.grants), ""
+        if configuration.is_pooled:
+            owner = owner_of(caller.name, grants, memo.key.partition(" ")[2] if memo else "")
         return NewRun(
             id=run_id,
             configuration=configuration,
             content_hash=content_hash(parameters),
             queue=queue,
-            lane=Lane.of(queue, configuration, depth).key,
+            lane=Lane.of(queue, configuration, depth, owner).key,
             received_at=now,
             received_by_host=_HOST,
             priority=priority,
@@ -154,7 +157,7 @@ class Preparer:
             api_version=submission.api_version,
             payload_valid_for=submission.payload_valid_for,
             submitted_by=caller.name,
-            delegated_grants=delegated_grants_of(caller.grants),
+            delegated_grants=grants,
             after=submission.after or (),
             not_before=submission.not_before if (submission.not_before or 0) > now else None,
             memo=memo,

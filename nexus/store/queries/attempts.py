@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.runs.records import AttemptId
-from nexus.runs.stages import LIVE, WITH_LIVE_JOB, AttemptState
+from nexus.runs.stages import UNDER_WAY, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import attempts, runs
 
@@ -29,10 +29,13 @@ class Recorded(Struct, frozen=True):
     is_restored: bool  # Whether its run is held since a restore of the database.
     has_run_before: bool  # Whether an earlier attempt started.
     run_is_final: bool
+    is_runner: bool
 
     @property
     def may_report(self) -> bool:
-        return self.state in LIVE or (self.state is AttemptState.ENDED and self.result_due_at is not None)
+        return self.state in UNDER_WAY or (
+            self.state is AttemptState.ENDED and self.result_due_at is not None
+        )
 
 
 # Matches the attempt that `key_of` names.
@@ -50,11 +53,12 @@ _RECORDED = (
     sa.select(
         runs.c.id,
         attempts.c.number,
-        *(attempts.c[name] for name in Recorded.__struct_fields__[:-4]),
+        *(attempts.c[name] for name in Recorded.__struct_fields__[:-5]),
         runs.c.configuration_id,
         runs.c.restored_at.is_not(None),
         runs.c.retries_left.is_not(None),
         runs.c.finished_at.is_not(None),
+        runs.c.runner_of.is_not(None),
     )
     .join_from(runs, attempts)
     .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))

@@ -81,7 +81,7 @@ def after(tx: Transaction, cursor: Cursor, limit: int) -> tuple[list[Event], Cur
         query = _EVENTS.where(sa.tuple_(*position) > cursor, position[0] < _OLDEST_OPEN).order_by(*position)
     else:  # One writer at a time, so ids are in commit order.
         query = _EVENTS.where(history.c.id > cursor[1]).order_by(history.c.id)
-    events = list(map(_event, tx.execute(query.limit(limit))))
+    events = list(map(_event, tx.execute(query.where(runs.c.runner_of.is_(None)).limit(limit))))
     return events, events[-1].cursor if events else cursor
 
 

@@ -38,6 +38,7 @@ _ENDS = (
         )
     )
 )
+_LAST_PIECES = _ENDS.add_columns(*log_pieces.c["starts_at", "body"])
 _TRIM = log_pieces.delete().where(
     _OF_ATTEMPT,
     log_pieces.c.starts_at.between(sa.bindparam("head") - MAX_PIECE_BYTES, sa.bindparam("tail_at") - 1),
@@ -110,6 +111,15 @@ def ends(tx: Transaction, which: Sequence[AttemptId]) -> dict[AttemptId, End]:
         AttemptId(run_id, number): End(length, bookmark)
         for chunk in in_chunks([attempt.run_id for attempt in which])
         for run_id, number, length, bookmark in tx.execute(_ENDS, {"ids": chunk})
+    }
+
+
+def last_pieces(tx: Transaction, run_ids: Sequence[str]) -> dict[AttemptId, tuple[Piece, str | None]]:
+    """Return the last piece of each of these runs' attempts, with its bookmark."""
+    return {
+        AttemptId(run_id, number): (Piece(starts_at, ends_at, body), bookmark)
+        for chunk in in_chunks(run_ids)
+        for run_id, number, ends_at, bookmark, starts_at, body in tx.execute(_LAST_PIECES, {"ids": chunk})
     }
 
 

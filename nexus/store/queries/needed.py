@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from nexus.runs.stages import AttemptState
 from nexus.store.database import Transaction
-from nexus.store.schema import attempts, deliveries, dependencies, runs, shards
+from nexus.store.schema import attempts, deliveries, dependencies, runners, runs, shards
 
 _other = runs.alias("other")
 # Each link has the id of a run that is needed, the id of a run that needs it, and what the second is to the
@@ -25,7 +25,7 @@ HAS_JOB = sa.exists().where(
     attempts.c.run_seq == runs.c.seq,
     attempts.c.state != AttemptState.REMOVED,
     attempts.c.shard.in_(sa.select(shards.c.name)),
-)
+) | sa.exists().where(runners.c.id == runs.c.id)
 _OWES_WEBHOOK = sa.exists().where(deliveries.c.run_id == runs.c.id)
 IS_BUSY = HAS_JOB | _OWES_WEBHOOK
 

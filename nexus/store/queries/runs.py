@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec import Struct
 
 from nexus.access.rights import ANYONE, Caller
 from nexus.runs.filters import RunFilter
@@ -23,6 +24,7 @@ _RUNS = sa.select(
     *runs.c["stage", "rank", "parent_algorithm", "parent_id", "retries_left", "seconds_left"],
     *_ATTEMPT,
 ).join_from(runs, attempts, CURRENT_ATTEMPT, isouter=True)
+IS_NO_RUNNER = runs.c.runner_of.is_(None)
 IS_CURRENT_ROW = runs.c.sweep_row.is_not(None) & runs.c.retried_by.is_(None)
 _maker = runs.alias("maker")  # This is the run itself, or the run whose result it reuses.
 _RESULTS = (
@@ -34,7 +36,23 @@ _RESULTS = (
 _PAYLOADS = sa.select(*runs.c["id", "payload_size", "payload_body", "payload_key"]).where(
     runs.c.id.in_(sa.bindparam("ids", expanding=True))
 )
+_OUTCOMES = sa.select(*runs.c["id", "stage", "result_uri"], results.c.run_seq, results.c.size).select_from(
+    runs.outerjoin(_maker, _maker.c.id == runs.c.memo_of).outerjoin(
+        results, results.c.run_seq == sa.func.coalesce(_maker.c.seq, runs.c.seq)
+    )
+)
+_BODIES = sa.select(*results.c["run_seq", "content_type", "body"]).where(
+    results.c.run_seq.in_(sa.bindparam("seqs", expanding=True))
+)
 _BY_IDS = _RUNS.where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
+
+
+class StoredOutcome(Struct, frozen=True, gc=False):
+    id: str
+    stage: str
+    result_uri: str | None
+    result_seq: int | None  # Under this its result is stored, if the server holds one.
+    result_size: int | None
 
 
 def get(tx: Transaction, run_id: str) -> Run | None:
@@ -83,6 +101,23 @@ def finished_among(tx: Transaction, run_ids: Sequence[str]) -> list[str]:
     return [
         row.id for chunk in in_chunks(run_ids) for row in tx.execute(finished.where(runs.c.id.in_(chunk)))
     ]
+
+
+def outcomes_of(tx: Transaction, run_ids: Sequence[str], reader: Caller) -> list[StoredOutcome]:
+    """Return how those of the runs stand that the reader may read."""
+    is_listed = runs.c.id.in_(sa.bindparam("ids", expanding=True))
+    query = _OUTCOMES.where(is_listed, is_visible_to(reader, is_narrowed=True))
+    return [
+        StoredOutcome(*row) for chunk in in_chunks(run_ids) for row in tx.execute(query, {"ids": chunk}).all()
+    ]
+
+
+def result_bodies(tx: Transaction, seqs: Sequence[int]) -> dict[int, tuple[str, bytes | None]]:
+    return {
+        seq: (content_type, body)
+        for chunk in in_chunks(seqs)
+        for seq, content_type, body in tx.execute(_BODIES, {"seqs": chunk}).all()
+    }
 
 
 def configuration_document(tx: Transaction, configuration_id: str) -> str:
@@ -141,7 +176,7 @@ def _search(
 ) -> list[Run]:
     narrowing = (matching.tag, matching.parent_id, matching.sweep_id, reader.attempt)
     is_narrowed = any(each is not None for each in narrowing)
-    query = query.where(is_visible_to(reader, is_narrowed=is_narrowed))
+    query = query.where(is_visible_to(reader, is_narrowed=is_narrowed), IS_NO_RUNNER)
     for name in ("tag", "parent_id", "sweep_id", "algorithm", "queue"):
         if (wanted := getattr(matching, name)) is not None:
             is_broad = is_narrowed and name in ("algorithm", "queue")

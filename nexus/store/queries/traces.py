@@ -23,7 +23,7 @@ _RECORDS = (
         sa.func.coalesce(runs.c.parent_id, runs.c.spawned_by).label("parent"),
     )
     .join_from(attempts, runs)
-    .where(attempts.c.assigned_at.is_not(None))
+    .where(attempts.c.assigned_at.is_not(None), attempts.c.runner_id.is_(None))
     .order_by(attempts.c.run_seq, attempts.c.number)
 )
 

@@ -13,7 +13,7 @@ from nexus.admission.lanes import Lane, Waiting, parse_lane
 from nexus.runs.records import AttemptId, Run
 from nexus.store.database import Transaction
 from nexus.store.queries.attempts import IS_ATTEMPT, key_of
-from nexus.store.queries.runs import is_visible_to
+from nexus.store.queries.runs import IS_NO_RUNNER, is_visible_to
 from nexus.store.queries.work.moves import PARENT_SHARD
 from nexus.store.schema import attempts, runs
 
@@ -88,12 +88,15 @@ def next_page(tx: Transaction, lane: Lane, count: int, after: Waiting) -> list[E
 
 
 def position(tx: Transaction, run: Run, reader: Caller | None = None) -> int:
-    """Return the run's place in its queue, from 1 to about `MAX_POSITION`, among runs the reader may see."""
+    """Return the run's place in its queue, from 1 to about `MAX_POSITION`, among runs the reader may see.
+
+    A pool's runs wait only for each other.
+    """
     counted = _AHEAD.where(is_visible_to(reader, is_narrowed=True)) if reader else _AHEAD
     query = sa.select(sa.func.count()).select_from(counted.subquery())
-    ahead = 0
+    ahead, pool = 0, parse_lane(run.lane).pool if run.lane else None
     for lane in lanes(tx):
-        if lane.queue == run.queue:
+        if (lane.queue, lane.pool) == (run.queue, pool) and (run.runner_of or not lane.is_of_runners):
             # Among runs of one priority the deeper go first.
             seq = run.seq if lane.depth == run.depth else sys.maxsize * (lane.depth > run.depth)
             place = {"key": lane.key, "rank": -run.priority, "seq": seq, "count": MAX_POSITION - ahead}
@@ -139,7 +142,8 @@ def backlogs(tx: Transaction) -> dict[str, Backlog]:
         .subquery()
     )
     query = sa.select(runs.c.queue, sa.func.sum(by_lane.c.length), sa.func.min(runs.c.received_at))
-    query = query.join_from(by_lane, runs, runs.c.seq == by_lane.c.oldest).group_by(runs.c.queue)
+    query = query.join_from(by_lane, runs, runs.c.seq == by_lane.c.oldest).where(IS_NO_RUNNER)
+    query = query.group_by(runs.c.queue)
     return {queue: Backlog(int(length), since) for queue, length, since in tx.execute(query)}
 
 

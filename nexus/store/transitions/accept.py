@@ -33,7 +33,7 @@ _COLUMNS = (
     "payload_size", "payload_key", "payload_body", "submitted_by", "delegated_grants", "start_by",
     "max_wait_seconds", "sweep_id", "sweep_row", "retry_of", "gated_lane", "review_at", "not_before",
     "has_dependencies", "awaits_slot_of", "memo_key", "memo_of", "has_stored_result", "result_uri",
-    "webhook",
+    "webhook", "runner_of",
 )  # fmt: skip
 
 
@@ -70,6 +70,7 @@ class NewRun(Struct, frozen=True):
     memo: memos.Memo | None = None
     webhook: str | None = None
     remark: str | None = None  # A second line for its history.
+    runner_of: str | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -267,4 +268,5 @@ def _row(run: NewRun, earlier: memos.Earlier | None, is_throttled: bool) -> tupl
         True if run.after else None, run.sweep_id if is_held and not needs_review else None,
         run.memo.key if run.memo and not is_done else None, earlier and earlier.id,
         earlier is not None and earlier.has_stored_result, earlier and earlier.result_uri, run.webhook,
+        run.runner_of,
     )  # fmt: skip

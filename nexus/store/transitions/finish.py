@@ -21,6 +21,7 @@ _FINISH = (
     runs.update()
     .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)), runs.c.finished_at.is_(None))
     .returning(*runs.c["id", "seq", "has_dependents", "has_slot_of", "webhook", "memory_recommendation"])
+    .returning(runs.c.runner_of)
 )
 _CHANGE = runs.update().where(runs.c.id == sa.bindparam("of_run"))
 _LOCK = (
@@ -32,14 +33,23 @@ _LOCK = (
 
 
 def finish(
-    tx: Transaction, outcome_by_run: Mapping[str, Outcome], propagation: Propagation = Propagation.BACKGROUND
+    tx: Transaction,
+    outcome_by_run: Mapping[str, Outcome],
+    propagation: Propagation = Propagation.BACKGROUND,
+    *,
+    runner_id: str | None = None,
 ) -> dict[str, int]:
-    """Return the `seq` of each of these runs that had not finished before."""
+    """Return the `seq` of each of these runs that had not finished before.
+
+    `runner_id` names the runner whose report this is.
+    """
     groups: dict[tuple[Stage, str | None], dict[str, Outcome]] = defaultdict(dict)
     for run_id, outcome in outcome_by_run.items():
         groups[outcome.stage, outcome.kind][run_id] = outcome
     # All get their own outcome before any cascade, which may reach another run of this batch.
-    finished = [(stage, _finish_alike(tx, alike, propagation)) for (stage, _), alike in groups.items()]
+    finished = [
+        (stage, _finish_alike(tx, alike, propagation, runner_id)) for (stage, _), alike in groups.items()
+    ]
     for stage, seqs in finished:
         if stage is not Stage.COMPLETED and propagation is not Propagation.ORPHAN:
             for run_id in _close_to_children(tx, list(seqs)):
@@ -70,7 +80,10 @@ def finish_overdue(
 
 
 def _finish_alike(
-    tx: Transaction, outcome_by_run: Mapping[str, Outcome], propagation: Propagation
+    tx: Transaction,
+    outcome_by_run: Mapping[str, Outcome],
+    propagation: Propagation,
+    runner_id: str | None = None,
 ) -> dict[str, int]:
     """Finish runs whose outcomes have the same stage and kind. Their texts may differ."""
     if not (run_ids := list(outcome_by_run)):
@@ -93,7 +106,7 @@ def _finish_alike(
         tx, EventKind.FINISHED, [run_id for run_id in finished if run_id not in others], outcome.summary
     )
     history.append_each(tx, EventKind.FINISHED, {run_id: each.summary for run_id, each in others.items()})
-    telemetry.finished(tx, finished, outcome)
+    telemetry.finished(tx, [row.id for row in rows if not row.runner_of], outcome, runner_id)
     tx.effects.finished_runs += finished
     # Only a cancel stops the Job, because after a report the algorithm may still be cleaning up.
     # A cancel also stops the Job of a run that had finished before, whose process may be hanging.

@@ -15,7 +15,7 @@ from nexus.runs.jobs import Reason
 from nexus.runs.logs import LogLimit
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId
-from nexus.runs.stages import LIVE, AttemptState, Stage
+from nexus.runs.stages import LIVE, UNDER_WAY, AttemptState, Stage
 from nexus.store.database import Transaction, unindexed
 from nexus.store.queries import history, logs
 from nexus.store.queries.attempts import IS_ATTEMPT, Recorded, is_in, key_of, lock
@@ -98,7 +98,7 @@ def mark_started(
 def note_signs_of_life(tx: Transaction, asking: Sequence[AttemptId]) -> list[bool]:
     """Lock attempts that ask for their payload, note that they are running, and return which are live."""
     recorded = lock(tx, {attempt.run_id for attempt in asking})
-    live = {attempt for attempt in asking if attempt in recorded and recorded[attempt].state in LIVE}
+    live = {attempt for attempt in asking if attempt in recorded and recorded[attempt].state in UNDER_WAY}
     _change(tx, _SIGN_OF_LIFE, live, now=tx.now, needs_log=True, note=None, reason_code=None)
     return [attempt in live for attempt in asking]
 

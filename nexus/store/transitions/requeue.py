@@ -24,6 +24,8 @@ _WITHDRAW = (
     .values(state=AttemptState.WITHDRAWN, result=None, result_due_at=None)
 )
 _LANE, _IS_RESTORED = sa.bindparam("to_lane", type_=sa.Text), runs.c.restored_at.is_not(None)
+# A run that waits for an operator after a restore goes behind its gate instead.
+IN_LANE = {"lane": sa.case((~_IS_RESTORED, _LANE)), "gated_lane": sa.case((_IS_RESTORED, _LANE))}
 
 
 def _given_or_kept(name: str) -> sa.ColumnElement[object]:
@@ -33,8 +35,7 @@ def _given_or_kept(name: str) -> sa.ColumnElement[object]:
 _BACK_IN_LINE = (
     runs.update()
     .where(runs.c.id == sa.bindparam("of_run"))
-    # A run that waits for an operator after a restore goes behind its gate instead.
-    .values(lane=sa.case((~_IS_RESTORED, _LANE)), gated_lane=sa.case((_IS_RESTORED, _LANE)))
+    .values(IN_LANE)
     .values(
         {
             name: _given_or_kept(name)
@@ -71,6 +72,12 @@ def requeue(tx: Transaction, requeues: Sequence[Requeue]) -> None:
         return
     times = dict.fromkeys(("due_at", "kept_until", "ended_at"), tx.now)
     tx.execute(_WITHDRAW, [key_of(each.attempt) | times for each in requeues])
+    put_back(tx, requeues)
+    tx.effects.shards_to_clean_up.update(each.shard for each in requeues)
+
+
+def put_back(tx: Transaction, requeues: Sequence[Requeue]) -> None:
+    """Return runs to their queues, once their attempts have been withdrawn or have ended."""
     keep_configurations(tx, [each.configuration for each in requeues if each.configuration])
     rows = [
         {
@@ -86,7 +93,6 @@ def requeue(tx: Transaction, requeues: Sequence[Requeue]) -> None:
     ]
     tx.execute(_BACK_IN_LINE, rows)
     history.append_each(tx, EventKind.REQUEUED, {each.attempt.run_id: each.message for each in requeues})
-    tx.effects.shards_to_clean_up.update(each.shard for each in requeues)
     tx.effects.may_admit_more = True
 
 

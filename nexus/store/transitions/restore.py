@@ -14,13 +14,18 @@ from nexus.store.database import Transaction, in_chunks, unindexed
 from nexus.store.queries import history
 from nexus.store.queries import runs as run_queries
 from nexus.store.schema import runs
+from nexus.store.transitions import pools
 from nexus.store.transitions.requeue import Requeue, requeue
 
 _IS_HELD = runs.c.restored_at.is_not(None)
 
 
 def hold_unfinished(tx: Transaction, lane_of: Callable[[Run], str]) -> None:
-    """No Job is created for these runs until they are released. One that has a Job may still report."""
+    """No Job is created for these runs until they are released. One that has a Job may still report.
+
+    Runners are stopped, since nobody knows what they have taken since. Their pools start new ones.
+    """
+    pools.stop_all(tx, "the database was restored")
     query = sa.select(runs.c.id).where(runs.c.stage.in_(UNFINISHED), ~_IS_HELD)
     for run_ids in in_chunks(tx.execute(query).scalars().all()):
         these = runs.update().where(runs.c.id.in_(run_ids))

@@ -31,11 +31,14 @@ def launched(tx: Transaction, recorded: Mapping[AttemptId, Recorded]) -> None:
     tx.after_commit.append(tell)
 
 
-def finished(tx: Transaction, run_ids: Sequence[str], outcome: Outcome) -> None:
+def finished(tx: Transaction, run_ids: Sequence[str], outcome: Outcome, runner_id: str | None) -> None:
     stage, cause = outcome.stage.value, str(outcome.kind or _PLAIN_CAUSES.get(outcome.stage, "reported"))
 
     def tell() -> None:
         metrics.FINISHED.labels(stage, cause).inc(len(run_ids))
+        if runner_id and len(run_ids) > 1:  # A line for each would cost more than a short run does.
+            log.info("runs_finished", count=len(run_ids), runner=runner_id, stage=stage, cause=cause)
+            return
         for run_id in run_ids:
             log.info("run_finished", run=run_id, stage=stage, cause=cause)
 

@@ -4,18 +4,15 @@ metadata:
   name: "__NAME__"
 spec:
   # For a cluster, build the Dockerfile and name its image here.
-  # A local shard runs the command in this folder.
+  # A local shard imports the function from this folder.
   container: {registry: registry.example.com, image: "__NAME__", versionTag: "1"}
-  command: python3 algorithm.py
+  command: python3
   computeResources:
     limits: {cpu: "1", memory: 256Mi}
   runtimeEnvironment:
     deadlineSeconds: 600
-    maximumRetries: 1
-  errorHandlingBehaviour:
-    fatalExitCodes: [2]
   dispatch:
-    requireResult: true
+    function: algorithm:solve
     parameterSchema:
       type: object
       required: [monthly, years]

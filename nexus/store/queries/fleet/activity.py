@@ -29,7 +29,7 @@ def endings_between(tx: Transaction, start: int, end: int) -> Figures:
     query = sa.select(*kind, sa.func.count()).group_by(*kind)
     figures: Figures = defaultdict(Counter)
     for number, queue, algorithm, stage, count in tx.execute(
-        query.where(runs.c.finished_at >= start, runs.c.finished_at < end)
+        query.where(runs.c.finished_at >= start, runs.c.finished_at < end, runs.c.runner_of.is_(None))
     ):
         figures[number * STEP_SECONDS, queue, algorithm][_ENDINGS.get(stage, "failed")] += count
     return figures

@@ -14,15 +14,26 @@ from nexus.placement.amounts import PODS, Amounts
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState
 from nexus.store.database import Transaction
-from nexus.store.schema import attempts, queues, reservations, runs
+from nexus.store.schema import IS_LEASED, attempts, queues, reservations, runs
 from nexus.templates.models import DEFAULT_QUEUE, QueueSpec
 
-_child = runs.alias("child")
-_has_unfinished_children = sa.or_(
-    *(
-        sa.exists().where(link == runs.c.id, _child.c.finished_at.is_(None))
-        for link in (_child.c.parent_id, _child.c.spawned_by)
-    )
+_child, _held, _lease = runs.alias("child"), runs.alias("held"), attempts.alias("lease")
+
+
+def _has_unfinished_child(run_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+    links = (_child.c.parent_id, _child.c.spawned_by)
+    return sa.or_(*(sa.exists().where(link == run_id, _child.c.finished_at.is_(None)) for link in links))
+
+
+# A runner lends its room while the run that it executes has unfinished children.
+_has_unfinished_children = sa.case(
+    (runs.c.runner_of.is_(None), _has_unfinished_child(runs.c.id)),
+    else_=sa.exists().where(
+        sa.text(f"lease.{IS_LEASED}"),
+        _lease.c.runner_id == runs.c.id,
+        _held.c.seq == _lease.c.run_seq,
+        _has_unfinished_child(_held.c.id),
+    ),
 )
 _HOLDERS = (
     sa.select(*attempts.c["shard", "queue", "requests", "reason_code"], runs.c.depth)

@@ -14,7 +14,7 @@ from nexus.placement.amounts import PODS, Amounts
 from nexus.runs.stages import HOLDING_CAPACITY, AttemptState
 from nexus.store.database import Transaction, unindexed
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.queries.runs import is_visible_to
+from nexus.store.queries.runs import IS_NO_RUNNER, is_visible_to
 from nexus.store.schema import attempts, runs
 
 
@@ -39,7 +39,7 @@ def unplaced(tx: Transaction, reader: Caller = ANYONE) -> list[Unplaced]:
     """Count the runs that wait in their queue, or are gated."""
     kind = runs.c.queue, unindexed(runs.c.algorithm)
     query = sa.select(*kind, sa.func.count(), sa.func.min(runs.c.received_at)).group_by(*kind)
-    query = query.where(is_visible_to(reader, is_narrowed=True))
+    query = query.where(is_visible_to(reader, is_narrowed=True), IS_NO_RUNNER)
     return [
         Unplaced(queue, algorithm, is_held, count, since)
         for is_held, lane in ((False, runs.c.lane), (True, runs.c.gated_lane))

@@ -33,7 +33,7 @@ def earliest(tx: Transaction, limit: int) -> dict[str, float]:
 
 def due(tx: Transaction, run_ids: Sequence[str]) -> dict[AttemptId, Outcome]:
     rows = tx.execute(_DUE, {"ids": run_ids, "now": tx.now})
-    return {AttemptId(run_id, number): _decode(result) for run_id, number, result in rows}
+    return {AttemptId(run_id, number): decode(result) for run_id, number, result in rows}
 
 
 def encode(outcome: Outcome) -> str:
@@ -41,7 +41,7 @@ def encode(outcome: Outcome) -> str:
     return msgspec.json.encode({name: value and storable(value) for name, value in fields}).decode()
 
 
-def _decode(document: str | None) -> Outcome:
+def decode(document: str | None) -> Outcome:
     try:
         return msgspec.json.decode(document or "", type=Outcome)
     except msgspec.DecodeError:

@@ -1,0 +1,92 @@
+"""HTTP calls from a runner to the server."""
+
+from __future__ import annotations
+
+import base64
+import http.client
+import socket
+import time
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+TIMEOUT_SECONDS = 20  # This is on top of the time for which a request asks the server to wait.
+PATIENCE_SECONDS = 3600
+RETRY_SECONDS = 0.5
+
+_PASSING = (408, 429)
+
+
+class Refused(Exception):
+    """The server has turned the request down, and repeating it will not help."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"The server answered {status}: {message}")
+        self.status = status
+
+
+class Connection:
+    """A connection that is kept open between calls, which `urllib` does not offer."""
+
+    def __init__(self, url: str) -> None:
+        target = urlsplit(url)
+        kind = http.client.HTTPSConnection if target.scheme == "https" else http.client.HTTPConnection
+        self._path = target._replace(scheme="", netloc="").geturl()
+        self._headers: dict[str, str] = {}
+        address = "" if proxy_bypass(target.netloc) else getproxies().get(target.scheme, "")
+        proxy = urlsplit(address if "://" in address else f"//{address}")
+        self._http = kind(proxy.netloc.rpartition("@")[2] or target.netloc)
+        if proxy.username:
+            login = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
+            self._headers["Proxy-Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        if address and target.scheme == "https":
+            self._http.set_tunnel(target.netloc, headers=self._headers)
+            self._headers = {}
+        elif address:
+            self._path = url
+
+    def call(
+        self, method: str, body: bytes | None = None, content_type: str = "application/json", wait: float = 0
+    ) -> tuple[bytes, str]:
+        """Return the reply's body and type. An `OSError` means that the call may work later."""
+        self._http.timeout = TIMEOUT_SECONDS + wait
+        if self._http.sock:
+            self._http.sock.settimeout(self._http.timeout)
+        try:
+            self._http.request(method, self._path, body, {**self._headers, "Content-Type": content_type})
+            response = self._http.getresponse()
+            content = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            self._http.close()
+            raise OSError(str(error) or type(error).__name__) from None
+        if response.status >= 500 or response.status in _PASSING:
+            raise OSError(f"the server answered {response.status}")
+        if response.status >= 300:
+            raise Refused(response.status, content[:1000].decode(errors="replace"))
+        return content, response.headers.get("content-type", "")
+
+    def interrupt(self) -> None:
+        """End the call that another thread is making."""
+        if sock := self._http.sock:
+            with suppress(OSError):
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._http.close()
+
+
+def call_patiently(
+    method: str, url: str, body: bytes | None = None, content_type: str = "application/json"
+) -> tuple[bytes, str]:
+    """Make one call, and repeat it through an outage of the server."""
+    connection, give_up_at = Connection(url), time.monotonic() + PATIENCE_SECONDS
+    try:
+        while True:
+            try:
+                return connection.call(method, body, content_type)
+            except OSError:
+                if time.monotonic() > give_up_at:
+                    raise
+                time.sleep(RETRY_SECONDS)
+    finally:
+        connection.close()

@@ -1,0 +1,79 @@
+"""One run while the child executes it, and how many runs are worth fetching ahead."""
+
+from __future__ import annotations
+
+import codecs
+import math
+import time
+from typing import Any
+
+from .exchange import Exchanger
+
+MAX_WORD_BYTES = 16 << 10
+BATCH_SECONDS = 0.4  # A runner fetches ahead about this much work.
+MAX_AHEAD = 1000
+MIN_SLOW_SECONDS = 0.1
+
+
+class Execution:
+    def __init__(self, run: dict[str, Any], exchanger: Exchanger) -> None:
+        self.run = run
+        self.began_at = time.monotonic()
+        self.deadline = self.began_at + (run.get("deadlineSeconds") or math.inf)
+        self.is_overdue = False
+        self._exchanger = exchanger
+        self._unsent = b""
+        self._offset = 0
+
+    def write(self, output: bytes) -> None:
+        """Pass output on, up to its last space or line break. The server blanks tokens, if they are whole."""
+        self._unsent += output
+        end = max(map(self._unsent.rfind, b" \n\r")) + 1
+        self._send(end if len(self._unsent) - end < MAX_WORD_BYTES else len(self._unsent), is_last=False)
+
+    def close(self) -> None:
+        if self._unsent:
+            self._send(len(self._unsent), is_last=True)
+
+    def _send(self, end: int, *, is_last: bool) -> None:
+        text, used = codecs.utf_8_decode(self._unsent[:end], "replace", is_last)
+        if text:
+            piece = {
+                "id": self.run["id"],
+                "attempt": self.run["attempt"],
+                "offset": self._offset,
+                "text": text,
+            }
+            self._exchanger.add_log(piece, used + 100)
+            self._offset, self._unsent = self._offset + len(text), self._unsent[used:]
+
+
+class Pace:
+    """How long recent runs have taken.
+
+    The next runs may be far slower. So the number to fetch ahead starts from nothing after a pause or a slow
+    run, and grows only with the number of fast runs since.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._streak = 0
+
+    @property
+    def ahead(self) -> int:
+        return int(min(MAX_AHEAD, 3 * self._streak, BATCH_SECONDS / (self._seconds or 1)))
+
+    @property
+    def slow_seconds(self) -> float:
+        """A run that takes longer than this is holding up those that were fetched behind it."""
+        return min(max(MIN_SLOW_SECONDS, 5 * self._seconds), BATCH_SECONDS)
+
+    def note(self, seconds: float) -> None:
+        if seconds > self.slow_seconds:
+            self._streak = 0
+        else:
+            self._streak += 1
+        self._seconds += (min(seconds, BATCH_SECONDS) - self._seconds) / min(max(self._streak, 1), 50)
+
+    def forget(self) -> None:
+        self._streak = 0

@@ -1,0 +1,126 @@
+"""The supervisor's handle on its child process."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from . import bundle, messages
+
+READ_BYTES = 64 << 10
+MAX_READS = 32  # Together these take all that a pipe can hold, and end even if something keeps writing.
+EXIT_SECONDS = 1
+
+_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+
+
+class Child:
+    """It leads a process group, so that whatever the function starts is stopped with it."""
+
+    def __init__(self) -> None:
+        self.began_at = time.time()
+        self.is_ready = False
+        self.runs_done = 0
+        self.exit_code: int | None = None  # It is negative after a signal.
+        self._oom_kills = _count_oom_kills()
+        self._unread = b""
+        (its_orders, self._orders), (self.answers, its_answers) = os.pipe(), os.pipe()
+        self.output, its_output = os.pipe()
+        for pipe in (its_orders, its_answers):
+            os.set_inheritable(pipe, True)
+        for pipe in (self.answers, self.output):
+            os.set_blocking(pipe, False)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        self._id = os.posix_spawn(
+            sys.executable,
+            [sys.executable, *flags, "-c", bundle.BOOTSTRAP, "child", str(its_orders), str(its_answers)],
+            os.environ,
+            file_actions=[(os.POSIX_SPAWN_DUP2, its_output, 1), (os.POSIX_SPAWN_DUP2, its_output, 2)],
+            setpgroup=0,
+        )
+        # The other ends of the two pipes that we read stay open, or a closed one would always seem readable.
+        self._pipes = [self.answers, self.output, its_answers, its_output]
+        os.close(its_orders)
+
+    def send(self, run: dict[str, Any]) -> None:
+        message = messages.encode(run)
+        with suppress(BrokenPipeError):  # It has just died, which `reap` will show.
+            while message:
+                message = message[os.write(self._orders, message) :]
+
+    def read_answer(self) -> tuple[str, Any] | None:
+        self._unread += _read(self.answers)
+        end = messages.HEADER_BYTES + messages.length_of(self._unread)
+        if len(self._unread) < end:
+            return None
+        body, self._unread = self._unread[messages.HEADER_BYTES : end], self._unread[end:]
+        answer: tuple[str, Any] = messages.decode(body)
+        return answer
+
+    def read_output(self) -> bytes:
+        return _read(self.output)
+
+    def reap(self) -> None:
+        """Collect every process that has ended. In a container, orphans are handed to the supervisor."""
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._id:
+                    self.exit_code = os.waitstatus_to_exitcode(ended[1])
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._id, number)
+
+    def end(self, *, gently: bool) -> bytes:
+        """End the child and its group, and return their last output. `gently` lets exit handlers run."""
+        os.close(self._orders)
+        give_up_at = time.monotonic() + EXIT_SECONDS * gently
+        while self.exit_code is None and time.monotonic() < give_up_at:
+            time.sleep(0.002)
+            self.reap()
+        self.signal(signal.SIGKILL)
+        give_up_at = time.monotonic() + EXIT_SECONDS
+        while self.exit_code is None and time.monotonic() < give_up_at:
+            time.sleep(0.002)
+            self.reap()
+        output = self.read_output()
+        for pipe in self._pipes:
+            os.close(pipe)
+        return output
+
+    def cause_of_death(self) -> dict[str, Any]:
+        """Return the `error` of a report, with the exit code as a container would have it."""
+        code = self.exit_code or 0
+        if code >= 0:
+            return {"cause": f"Its process exited with code {code}.", "exitCode": code}
+        if code == -signal.SIGKILL and _count_oom_kills() > self._oom_kills:
+            return {"cause": "It ran out of memory.", "exitCode": 128 - code, "kind": "out-of-memory"}
+        name = signal.strsignal(-code)
+        return {"cause": f"Its process was killed by signal {-code} ({name}).", "exitCode": 128 - code}
+
+
+def _read(pipe: int) -> bytes:
+    parts = []
+    try:
+        for _ in range(MAX_READS):
+            parts.append(os.read(pipe, READ_BYTES))
+            if len(parts[-1]) < READ_BYTES:
+                break
+    except BlockingIOError:
+        pass
+    return b"".join(parts)
+
+
+def _count_oom_kills() -> int:
+    """Read how many processes the kernel has killed in this container, under either version of cgroups."""
+    for path in _OOM_COUNTERS:
+        with suppress(OSError), open(path) as counters:
+            if found := re.search(r"^oom_kill (\d+)", counters.read(), re.MULTILINE):
+                return int(found[1])
+    return 0

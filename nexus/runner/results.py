@@ -1,0 +1,87 @@
+"""Turns a function's value into the bytes of a result, and any result's bytes back into a value."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+from typing import Any
+
+JSON_TYPE = "application/json"
+# Bytes with this type come back as bytes, even if they could be read as text.
+BYTES_TYPE = "application/octet-stream; type=bytes"
+
+_CHARSET = re.compile(r'charset="?(utf-?\d+[bel-]*|(?:iso-8859-|windows-|cp|latin-?)\d+)', re.IGNORECASE)
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_JSON_LINES = re.compile(r"[^;]*(jsonl|ndjson|json-lines)", re.IGNORECASE)
+# This decoder only checks, and keeps no values.
+_CHECKER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)
+
+
+def as_json(value: object) -> str:
+    """Raise `TypeError` or `ValueError` for a value that would lose its meaning in JSON."""
+    return _ENCODER.encode(value)
+
+
+def value_of(body: bytes, content_type: str) -> Any:
+    """Decode a result: JSON as its value, other text as a string, and anything else as bytes."""
+    if content_type == BYTES_TYPE or (text := text_of(body, content_type)) is None:
+        return body
+    document = json_of(text, content_type)
+    try:
+        return text if document is None else json.loads(document)
+    except ValueError:
+        return text
+
+
+def text_of(body: bytes, content_type: str) -> str | None:
+    """Decode the body, or return None if it is not text. A byte order mark overrides the declared charset."""
+    declared = match[1] if (match := _CHARSET.search(content_type)) else "utf-8"
+    try:
+        return body.decode(json.detect_encoding(body) if body.startswith(_MARKS) else declared)
+    except (UnicodeError, LookupError):
+        return None
+
+
+def json_of(text: str, content_type: str) -> str | None:
+    """Return the text as one document of Python's JSON, in which JSON Lines are a list.
+
+    Return None if it is plain text.
+    """
+    if content_type.startswith("text/") and "json" not in content_type.partition(";")[0]:
+        return None
+    is_declared = bool(_JSON_LINES.match(content_type))
+    if not is_declared and _is_json(text):
+        return text
+    lines = list(filter(None, map(str.strip, text.split("\n"))))
+    is_lines = is_declared or (lines and all(line.startswith("{") for line in lines))
+    return f"[{','.join(lines)}]" if is_lines and all(map(_is_json, lines)) else None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        _CHECKER.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _in_json_types(value: Any) -> object:
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    # For NumPy's times `tolist` may give integers, and for its records it drops the fields' names.
+    if package == "numpy" and getattr(getattr(value, "dtype", None), "kind", "V") in "biufU":
+        return value.tolist()
+    if hasattr(kind, "__dataclass_fields__"):
+        import dataclasses
+
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"it holds a {kind.__name__}, which JSON does not have")
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_in_json_types)

@@ -1,0 +1,127 @@
+"""Lease: hand a pool's runs to a runner, and end those attempts when the runner reports or loses them.
+
+The caller has locked the runner, and with `lock_leases` or `lock_candidates` the runs. An attempt on a
+runner holds no capacity, since the runner's own attempt does. It lasts until the runner says that it no
+longer holds it, or has ended. No lease expires by time, so an outage of the servers executes nothing twice.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from nexus.admission.pools import Pool
+from nexus.metrics import Step
+from nexus.runs.events import EventKind
+from nexus.runs.outcomes import Outcome
+from nexus.runs.pooled_outcomes import pause_after
+from nexus.runs.stages import AttemptState, Stage
+from nexus.store.bulk import insert_new, update_each
+from nexus.store.database import Transaction, in_chunks
+from nexus.store.queries import history
+from nexus.store.queries.attempts import IS_ATTEMPT, key_of
+from nexus.store.queries.pools import Lease
+from nexus.store.schema import attempts, results, runs
+from nexus.store.transitions import telemetry
+from nexus.store.transitions.finish import finish
+from nexus.store.transitions.requeue import IN_LANE, Requeue, put_back
+
+_THESE = runs.update().where(runs.c.seq.in_(sa.bindparam("seqs", expanding=True)))
+_LEAVE_LANE = _THESE.values(lane=None, attempt=sa.func.coalesce(runs.c.attempt, 0) + 1).returning(
+    *runs.c["seq", "id", "attempt", "received_at", "payload_body", "seconds_left", "has_dependencies"],
+    *runs.c["parent_id", "parent_algorithm"],
+)
+_GIVE_BACK = _THESE.values(IN_LANE)
+_SUSPECT = _GIVE_BACK.values(
+    runner_deaths=sa.func.coalesce(runs.c.runner_deaths, 0) + sa.bindparam("deaths", type_=sa.Integer)
+)
+_PAUSE = (
+    runs.update()
+    .where(runs.c.id == sa.bindparam("of_run"))
+    .values(gated_lane=sa.func.coalesce(runs.c.lane, runs.c.gated_lane), lane=None, has_slot_of=None)
+)
+_START = attempts.update().where(IS_ATTEMPT)
+_OPENED = ("run_seq", "number", "shard", "shape", "state", "queue", "runner_id", "assigned_at", "started_at")
+_CLOSED = ("run_seq", "number", "state", "started_at", "ended_at", "due_at")
+_RESULT = ("run_seq", "content_type", "size", "body")
+
+
+def lease(
+    tx: Transaction, seqs: Sequence[int], pool: Pool, runner_id: str, shard: str, *, starts_now: bool
+) -> list[sa.Row[*tuple[Any, ...]]]:
+    """Open an attempt for each run, and return what the runner needs of them, in the order given."""
+    values = {"seqs": seqs, "modified_at": tx.now} | ({"stage": Stage.RUNNING} if starts_now else {})
+    by_seq = {row[0]: row for row in tx.execute(_LEAVE_LANE, values).all()}
+    rows = [by_seq[seq] for seq in seqs]
+    shared = (
+        shard,
+        "",
+        AttemptState.LEASED.value,
+        pool.lane.queue,
+        runner_id,
+        tx.now,
+        tx.now if starts_now else None,
+    )
+    insert_new(tx, attempts, _OPENED, [(row[0], row[2], *shared) for row in rows])
+    message = f"Runner {runner_id} on shard {shard} took it."
+    history.append(tx, EventKind.ASSIGNED, [row[1] for row in rows], message)
+    telemetry.passed(tx, Step.QUEUE, [row[3] for row in rows if row[2] == 1])
+    return rows
+
+
+def mark_started(tx: Transaction, held: Lease) -> None:
+    """Most short runs are reported before they are known to have started, and so skip this step."""
+    tx.execute(_START, key_of(held.attempt) | {"started_at": tx.now})
+    tx.execute(_THESE, {"seqs": [held.run_seq], "stage": Stage.RUNNING, "modified_at": tx.now})
+    history.append(tx, EventKind.STARTED, [held.run_id], "The algorithm started.")
+
+
+def withdraw_memos(tx: Transaction, seqs: Sequence[int]) -> None:
+    tx.execute(_THESE, {"seqs": seqs, "memo_key": None})
+
+
+def close(tx: Transaction, started_at: Sequence[tuple[Lease, float | None]]) -> None:
+    """End these attempts, each with the time at which it started, if it did."""
+    removed = AttemptState.REMOVED.value
+    rows = [(held.run_seq, held.number, removed, at, tx.now, None) for held, at in started_at]
+    update_each(tx, attempts, _CLOSED, rows)
+    telemetry.passed(tx, Step.RUN, [at for _, at in started_at])
+
+
+def conclude(
+    tx: Transaction, runner_id: str, outcomes: Mapping[str, Outcome], stored: Mapping[str, tuple[str, bytes]]
+) -> None:
+    """Finish runs whose attempts have been closed. `stored` has the type and the body of their results."""
+    seqs = finish(tx, outcomes, runner_id=runner_id)
+    rows = [
+        (seqs[run_id], kind, len(body), body) for run_id, (kind, body) in stored.items() if run_id in seqs
+    ]
+    insert_new(tx, results, _RESULT, rows)
+
+
+def retry(tx: Transaction, requeues: Sequence[Requeue]) -> None:
+    """Put runs that failed back, behind a gate that opens after a pause. Their attempts have been closed."""
+    if requeues:
+        put_back(tx, requeues)
+        pauses = [
+            {"of_run": each.attempt.run_id, "review_at": tx.now + pause_after(each.attempt.number)}
+            for each in requeues
+        ]
+        tx.execute(_PAUSE, pauses)
+        tx.effects.may_open_gates = True
+
+
+def give_back(
+    tx: Transaction, leases: Sequence[Lease], pool: Pool, message: str, *, deaths: int | None = None
+) -> None:
+    """End attempts that have no report, and return the unfinished runs to their places in the lane.
+
+    With `deaths`, the runner has died. The runs are from then on leased alone, to find the one at fault.
+    """
+    close(tx, [(held, held.started_at) for held in leases])
+    for chunk in in_chunks([held for held in leases if held.finished_at is None]):
+        values = {"seqs": [held.run_seq for held in chunk], "to_lane": pool.lane.key, "modified_at": tx.now}
+        tx.execute(*((_GIVE_BACK, values) if deaths is None else (_SUSPECT, values | {"deaths": deaths})))
+        history.append(tx, EventKind.REQUEUED, [held.run_id for held in chunk], message)
+        tx.effects.runners_to_wake.add(pool.id)
+        tx.effects.may_admit_more = True
