@@ -145,7 +145,7 @@ def on_node(turns: int) -> None:
 
 
 def many(name: str, count: int) -> None:
-    """The queue is paused until all are submitted, so that the first tenth does not share its time with that."""
+    """The queue is paused until all are submitted, which would otherwise slow the first tenth."""
     with Host(name) as host, with_runners(host) as (installation, client):
         installation.post("queues/default/pause")
         began = time.time()
@@ -172,9 +172,7 @@ def many(name: str, count: int) -> None:
         spans = (resumed, ends[0]), (ends[1], ends[2])
         first, last = (tenth / (end - start) for start, end in spans)
         sizes = [max(size for at, size in samples if start <= at <= end + 0.5) for start, end in spans]
-        print(
-            f"{name}: {count:,} runs in {seconds:.0f} s, of which {resumed - began:.0f} s to submit; {wrong} wrong"
-        )
+        print(f"{name}: {count:,} runs in {seconds:.0f} s, {resumed - began:.0f} s to submit; {wrong} wrong")
         print(
             f"  The first tenth {first:,.0f} a second, the last {last:,.0f}: {last / first:.2f}; target: 0.8"
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 WORKERS = 2
+WARMING_SECONDS = 2
 ROUND_TRIPS = 200
 SPINS, SPIN_SECONDS = 400, 0.02
 MIXED, SLOW_EVERY = 1000, 125
@@ -36,7 +37,9 @@ def measure(
     """Each figure is timed from the first submission until the caller holds every result."""
 
     def seconds(name: str, arguments: Sequence[float]) -> float:
-        map_all("nap", [0.3] * WORKERS) if name == "nap" else map_all(name, [0.02] * 40)  # Warms the workers.
+        warm_until = time.perf_counter() + WARMING_SECONDS
+        while time.perf_counter() < warm_until:
+            map_all(name, [0.02] * 100 if name != "trivial" else range(count // 5))
         began = time.perf_counter()
         results = map_all(name, arguments)
         elapsed = time.perf_counter() - began
@@ -54,7 +57,7 @@ def measure(
         return statistics.median(times) * 1000
 
     mixed = [2 if number % SLOW_EVERY == SLOW_EVERY // 2 else 0.001 for number in range(MIXED)]
-    figures = {
+    figures: dict[str, Callable[[], float]] = {
         "trivial": lambda: count / seconds("trivial", range(count)),
         "round-trip": round_trip,
         "cpu-bound": lambda: SPINS * SPIN_SECONDS / WORKERS / seconds("spin", [SPIN_SECONDS] * SPINS),

@@ -59,12 +59,13 @@ def test_the_tutorial_prints_what_it_shows(name, tmp_path):
         assert re.search(".*".join(map(re.escape, shown.split("…"))), output), (shown, output)
 
 
-def test_the_first_algorithm_works_as_written(tmp_path):
-    page = (ROOT / "docs/how-to/write-an-algorithm.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize(("name", "file"), [("write-an-algorithm", "echo.sh"), ("run-functions", "area.py")])
+def test_the_first_algorithm_works_as_written(tmp_path, name, file):
+    page = (ROOT / f"docs/how-to/{name}.md").read_text(encoding="utf-8")
     script, manifest, session = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
     command, output = session.splitlines()
-    (tmp_path / "echo.sh").write_text(script)
-    (tmp_path / "echo.yaml").write_text(manifest)
+    (tmp_path / file).write_text(script)
+    (tmp_path / "template.yaml").write_text(manifest)
 
     with Server(tmp_path, "--templates", tmp_path) as server:
         assert server.cli(*command.split()[2:]).stdout == output

@@ -72,7 +72,7 @@ class PooledRuns:
         self._executed = fleet.served.with_name("executed")
 
     def submit(self, calm, has_struck):
-        """The last run is held back until every kind of fault has struck, and a trickle keeps runners alive."""
+        """The last batch waits until every kind of fault has struck. A trickle keeps runners alive."""
         batch = min(BATCH, max(1, self.count // 100))
         for start in range(0, self.count, batch):
             eventually(lambda: calm.is_set() or len(self.accepted) - self.executions < BACKLOG, 900)

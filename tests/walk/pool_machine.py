@@ -39,19 +39,25 @@ class PoolMachine(Machine):
         pooled("pooled", OBEY, runners=LIMITS, retries=RETRIES),
         pooled("pooled-relaunches", OBEY, runners=LIMITS, dispatch=RELAUNCH),
     )
-    algorithms = ("pooled",) * 6 + ("pooled-relaunches", "stays")
+    algorithms = ("pooled",) * 12 + ("pooled-relaunches",) * 2 + ("stays",)
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.processes = {}  # By the runner's attempt.
         self.errors = Counter()  # By run.
 
+    def walk(self, steps):
+        super().walk(2 * steps)  # It takes many steps just to start a runner.
+
     def weights(self):
         weights = super().weights()
         rarer = {
             step: weights[step] / 4 for step in (self.exit, self.report, self.lose_or_regain, self.pass_time)
         }
-        return weights | rarer | {self.submit: 5, self.exchange: 9, self.deliver_late: 1}
+        return weights | rarer | {self.submit: 4, self.exchange: 12, self.deliver_late: 2}
+
+    def _some(self, candidates, is_fit=bool):
+        return super()._some([each for each in candidates if is_fit(each)])
 
     def exchange(self):
         if attempt := self._some(self._live_runners()):
@@ -68,6 +74,12 @@ class PoolMachine(Machine):
             with suppress(Conflict, Forbidden):
                 self.pipeline.exchanges.exchange(attempt, self.processes[attempt].undelivered.pop())
             self.seen["late requests"] += 1
+
+    def _end_process(self, attempt, code):
+        self.seen["runners that died with runs"] += bool(
+            attempt in self.processes and self.processes[attempt].held
+        )
+        super()._end_process(attempt, code)
 
     def _execute(self, process, run_id, *, fails):
         attempt = AttemptId(run_id, process.held.pop(run_id))
@@ -107,7 +119,7 @@ class PoolMachine(Machine):
             each for each in self._live_runners() if run_id in self.processes.get(each, Process()).held
         ]
         assert not holders or run.algorithm == "pooled-relaunches", "two runners execute one run"
-        self.seen["leases"] += 1
+        self.seen["leases"] += self.has_faults
 
     def _let_finish(self, attempt):
         if not self.pipeline.run(attempt.run_id).runner_of:
