@@ -22,7 +22,7 @@ from nexus.store.queries.fleet import queues
 from nexus.store.queries.memos import Memo
 from nexus.store.queries.work import job_results
 from nexus.store.transitions import pools as transitions
-from nexus.store.transitions.accept import NewRun, keep_configurations
+from nexus.store.transitions.accept import NewRun
 from nexus.store.transitions.finish import finish
 from nexus.templates.models import Runners
 from nexus.templates.runners import runner_configuration
@@ -195,15 +195,15 @@ class PoolManager:
         if change < 0:
             context.write(transitions.dismiss, {runner.id: "it is not needed" for runner in queued[change:]})
         elif change > 0:
-            context.write(self._add_runners, state, min(change, MAX_NEW_RUNNERS))
+            self._add_runners(state, min(change, MAX_NEW_RUNNERS))
         elif lagging := [each.id for each in queued if each.run.priority != state.backlog.priority]:
             context.write(transitions.reprioritise, lagging, state.backlog.priority)
         return change > 0
 
-    def _add_runners(self, tx: Transaction, state: _State, count: int) -> None:
+    def _add_runners(self, state: _State, count: int) -> None:
+        """The ids are chosen before the transaction, which is repeated if the reply to its commit is lost."""
         pool, of_runs = state.pool, self._context.configuration(state.pool.configuration_id)
         configuration, lane = runner_configuration(of_runs), pool.lane
-        keep_configurations(tx, [of_runs])
         new = [
             NewRun(
                 id=next(self._ids),
@@ -212,7 +212,7 @@ class PoolManager:
                 content_hash="",
                 queue=lane.queue,
                 lane=Lane.of(lane.queue, configuration, lane.depth).key,
-                received_at=tx.now,
+                received_at=self._context.database.clock(),
                 received_by_host="",
                 priority=state.backlog.priority,
                 depth=lane.depth,
@@ -225,7 +225,7 @@ class PoolManager:
             )
             for _ in range(count)
         ]
-        transitions.add_runners(tx, new)
+        self._context.write(transitions.add_runners, new, of_runs)
 
 
 def _states(

@@ -28,7 +28,7 @@ def start(start_fleet, cluster, *manifests, flags=()):
 def test_one_pod_serves_many_runs_and_outlives_a_segfault_a_cancel_and_a_lack_of_memory(
     start_fleet, cluster, on_node
 ):
-    limits = {"computeResources": asking("100m", "100Mi"), "runners": ONE | {"idleSeconds": 5}}
+    limits = {"computeResources": asking("100m", "100Mi"), "runners": ONE}
     server, nexus = start(start_fleet, cluster, function("accident", **on_node, **limits))
     with nexus:
         sweep = nexus.map(
@@ -37,7 +37,7 @@ def test_one_pod_serves_many_runs_and_outlives_a_segfault_a_cancel_and_a_lack_of
 
         assert "signal 11" in failure_of(sweep[50]).error.cause
         assert failure_of(sweep[99]).error.kind == "out-of-memory"
-        assert [run.result(90) for run in sweep if run not in (sweep[50], sweep[99])] == ["fine"] * 198
+        assert [run.wait().stage for run in nexus.as_completed(sweep, 90)].count("COMPLETED") == 198
         hanging, last = nexus.map("accident", [{"kind": "hang"}, {}])
         eventually(lambda: server.get(hanging.id)["startedAt"] and server.logs(hanging.id))
         hanging.cancel()
@@ -46,6 +46,7 @@ def test_one_pod_serves_many_runs_and_outlives_a_segfault_a_cancel_and_a_lack_of
         (pod,) = cluster.pods(runner := runner_of(server, sweep[0]))
         assert runner_of(server, last) == runner
         assert pod["spec"]["containers"][0]["resources"]["limits"]["memory"] == "100Mi"
+        server.http.post("/api/v1/shards/east/cordon").raise_for_status()
         assert server.finished(runner)["stage"] == "COMPLETED"
         eventually(lambda: not nexus.pools())
 

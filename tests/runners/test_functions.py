@@ -154,7 +154,8 @@ def test_max_runs_of_one_gives_each_run_a_new_process(nexus):
 def test_runs_that_were_fetched_behind_a_slow_one_do_not_wait_for_it(server, nexus):
     sweep = nexus.map("pair", [{"n": n, "seconds": 600 * (n == 300)} for n in range(600)])
 
-    assert [run.result(90) for run in sweep if run != sweep[300]] == [n for n in range(600) if n != 300]
+    others = nexus.as_completed([run for run in sweep if run != sweep[300]], 90)
+    assert sorted(run.result() for run in others) == [n for n in range(600) if n != 300]
     sweep.cancel()
     executed = (server.folder / "templates/executions").read_text().split()[::2]
     assert sorted(executed) == sorted(run.id for run in sweep)

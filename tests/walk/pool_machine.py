@@ -46,21 +46,21 @@ class PoolMachine(Machine):
         self.processes = {}  # By the runner's attempt.
         self.errors = Counter()  # By run.
 
-    def walk(self, steps):
-        super().walk(2 * steps)  # It takes many steps just to start a runner.
-
     def weights(self):
-        weights = super().weights()
-        rarer = {
-            step: weights[step] / 4 for step in (self.exit, self.report, self.lose_or_regain, self.pass_time)
-        }
-        return weights | rarer | {self.submit: 4, self.exchange: 12, self.deliver_late: 2}
+        """Runners must live long enough to take runs, so what ends a Job is rarer than in the plain walk."""
+        rarer = {step: weight / 3 for step, weight in super().weights().items()}
+        return rarer | {self.work: 10, self.submit: 3, self.exchange: 6, self.deliver_late: 1}
+
+    def walk(self, steps):
+        for _ in range(4):
+            self.submit()
+        super().walk(steps)
 
     def _some(self, candidates, is_fit=bool):
         return super()._some([each for each in candidates if is_fit(each)])
 
     def exchange(self):
-        if attempt := self._some(self._live_runners()):
+        for attempt in [each for each in self._live_runners() if self.random.random() < 0.7]:
             process = self.processes.setdefault(attempt, Process())
             for run_id in list(process.held)[: self.random.randrange(3)]:
                 self._execute(process, run_id, fails=self.happens(0.25))

@@ -12,10 +12,11 @@ from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction
 from nexus.store.queries.pools import lock_runners
 from nexus.store.schema import pools, runners, runs
-from nexus.store.transitions.accept import NewRun, store_all
+from nexus.store.transitions.accept import NewRun, keep_configurations, store_all
 from nexus.store.transitions.delete import delete_runs
 from nexus.store.transitions.finish import finish
 from nexus.store.transitions.stop import stop
+from nexus.templates.configuration import Configuration
 
 _CHANGE_POOL = pools.update().where(pools.c.id == sa.bindparam("pool"))
 _CHANGE_RUNNER = runners.update().where(runners.c.id == sa.bindparam("runner"))
@@ -38,7 +39,8 @@ def change_runner(tx: Transaction, runner_id: str, /, **values: object) -> None:
     tx.execute(_CHANGE_RUNNER, {"runner": runner_id, **values})
 
 
-def add_runners(tx: Transaction, new: Sequence[NewRun]) -> None:
+def add_runners(tx: Transaction, new: Sequence[NewRun], of_runs: Configuration) -> None:
+    keep_configurations(tx, [of_runs])  # A pool that is kept warm may outlive all of its runs.
     store_all(tx, new)
     insert_new(tx, runners, ("id", "pool_id"), [(run.id, run.runner_of) for run in new])
 
