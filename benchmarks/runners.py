@@ -46,7 +46,7 @@ TENTHS = "SELECT max(finished_at) FROM runs WHERE sweep_row BETWEEN {} AND {}"
 
 @contextmanager
 def with_runners(host: Host) -> Iterator[tuple[Installation, Client]]:
-    with host.install(TEMPLATES, "--local-slots", WORKERS) as installation:
+    with host.install(TEMPLATES, "--local-shard", "local", "--local-slots", WORKERS) as installation:
         shutil.copy(workloads.__file__, installation.server.folder / "templates")
         with Client(installation.server.url, installation.token) as client:
             yield installation, client

@@ -8,7 +8,7 @@ from typing import Any
 WORKERS = 2
 WARMING_SECONDS = 2
 ROUND_TRIPS = 200
-SPINS, SPIN_SECONDS = 400, 0.02
+SPINS, SPIN_SECONDS = 1000, 0.02
 MIXED, SLOW_EVERY = 1000, 125
 
 # It takes a function's name and an argument for each call, and returns all the results.

@@ -27,7 +27,7 @@ from nexus.store.transitions.finish import finish
 from nexus.templates.models import Runners
 from nexus.templates.runners import runner_configuration
 
-# Runners tell the dispatcher nothing, so it looks this often while any run is waiting.
+# Runners tell the dispatcher nothing. So it looks often while a pool may have to grow or to give way.
 LOOK_SECONDS = 0.25
 MAX_SHARE_OF_TIME = 0.1
 MAX_CLAIMS = 20
@@ -68,7 +68,10 @@ class PoolManager:
         if has_changed:
             states = self._read(lanes)
         self._dismiss_outdated(states)
-        yielding = self._give_way(states, lanes, snapshot)
+        holders = self._holders(states)
+        claims = self._claims(states, lanes) if holders else []
+        claims = [each for each in claims if any(one.runner.pool_id != each.pool_id for one in holders)]
+        yielding = self._give_way(claims, holders, snapshot) if claims else set()
         for state in states.values():
             with context.quarantine.guard("pools", state.pool.id):
                 has_changed |= self._resize(state, states, is_yielding=state.pool.id in yielding)
@@ -79,7 +82,8 @@ class PoolManager:
         # Only a look at very many pools or runners takes long enough for this rest to matter.
         if (rest := (time.thread_time() - began_at) / MAX_SHARE_OF_TIME) > 4 * LOOK_SECONDS:
             self._rest_until = context.database.clock() + rest
-        return AT_ONCE if has_changed else LOOK_SECONDS if lanes else None
+        may_grow = any(each.backlog.count and len(each.runners) < each.limits.max for each in states.values())
+        return AT_ONCE if has_changed else LOOK_SECONDS if claims or may_grow else None
 
     def _read(self, lanes: Sequence[Lane]) -> dict[str, _State]:
         context = self._context
@@ -113,24 +117,22 @@ class PoolManager:
         if reasons:
             self._context.write(transitions.dismiss, reasons)
 
-    def _give_way(
-        self, states: Mapping[str, _State], lanes: Sequence[Lane], snapshot: FleetSnapshot | None
-    ) -> set[str]:
-        """Dismiss the runners that are in the way of waiting runs. Return the pools that must not grow."""
-        context = self._context
-        holders = [
+    def _holders(self, states: Mapping[str, _State]) -> list[Holder]:
+        return [
             Holder(
                 runner, demand.forms[runner.run.attempt.constraints.has_fallen_back].requests, state.backlog
             )
             for state in states.values()
             for runner in state.runners
             if runner.shard and runner.run.attempt
-            for demand in [context.demand(runner.run.configuration_id, runner.run.queue, None)]
+            for demand in [self._context.demand(runner.run.configuration_id, runner.run.queue, None)]
         ]
-        claims = self._claims(states, lanes) if holders else []
-        claims = [each for each in claims if any(one.runner.pool_id != each.pool_id for one in holders)]
-        if not claims:
-            return set()
+
+    def _give_way(
+        self, claims: Sequence[Claim], holders: list[Holder], snapshot: FleetSnapshot | None
+    ) -> set[str]:
+        """Dismiss the runners that are in the way of waiting runs. Return the pools that must not grow."""
+        context = self._context
         snapshot = snapshot or self._snapshots.snapshot({claim.lane for claim in claims})
         reasons, yielding = {}, set()
         for claim in claims[:MAX_CLAIMS]:

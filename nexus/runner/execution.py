@@ -10,9 +10,9 @@ from typing import Any
 from .exchange import Exchanger
 
 MAX_WORD_BYTES = 16 << 10
-BATCH_SECONDS = 0.4  # A runner fetches ahead about this much work.
+BATCH_SECONDS = 1  # A runner fetches ahead about this much work.
 MAX_AHEAD = 1000
-MIN_SLOW_SECONDS = 0.1
+MIN_SLOW_SECONDS, MAX_SLOW_SECONDS = 0.1, 0.4
 
 
 class Execution:
@@ -66,7 +66,7 @@ class Pace:
     @property
     def slow_seconds(self) -> float:
         """A run that takes longer than this is holding up those that were fetched behind it."""
-        return min(max(MIN_SLOW_SECONDS, 5 * self._seconds), BATCH_SECONDS)
+        return min(max(MIN_SLOW_SECONDS, 5 * self._seconds), MAX_SLOW_SECONDS)
 
     def note(self, seconds: float) -> None:
         if seconds > self.slow_seconds:

@@ -17,13 +17,13 @@ from typing import Any
 from . import messages
 from .calls import Refused
 from .exchange import Exchanger
-from .execution import BATCH_SECONDS, Execution, Pace
+from .execution import BATCH_SECONDS, MAX_SLOW_SECONDS, Execution, Pace
 from .process import Child
 
 WAIT_SECONDS = 30
-QUIET_SECONDS = 0.2  # While there are runs, the server hears from us this often or holds a request open.
+QUIET_SECONDS = 0.5  # While there are runs, the server hears from us this often or holds a request open.
 TICK_SECONDS = 0.05
-MAX_HOLD_SECONDS = 3 * BATCH_SECONDS
+MAX_HOLD_SECONDS = 2 * BATCH_SECONDS
 DEADLINE_GRACE_SECONDS = 5
 LEAVING_SECONDS = 20  # A pod has 30 s after SIGTERM.
 # How long a runner waits for its server to come back. It depends on what would be lost with the runner.
@@ -51,7 +51,8 @@ class Supervisor:
         self._last_output = b""
         self._pace = Pace()
         self._free_since = time.monotonic()
-        self._has_more = self._is_leaving = False
+        self._low_mark = -1  # When only so many fetched runs are left, more are asked for.
+        self._is_leaving = False
         self._interrupt_at = math.inf
 
     def run(self) -> None:
@@ -108,7 +109,10 @@ class Supervisor:
         """The server takes back whatever an exchange lists neither as held nor as reported."""
         while len(self._fetched) > kept:
             self._fetched.pop()
-        self._exchanger.has_news = True
+        self._exchanger.has_news, self._exchanger.sent_at = (
+            True,
+            -math.inf,
+        )  # Others may be idle, so it is urgent.
         self._pace.forget()
 
     def _leave(self) -> None:
@@ -136,7 +140,7 @@ class Supervisor:
         ahead, is_importing = self._pace.ahead, self._child is not None and not self._child.is_ready
         may_take = not (self._is_leaving or is_importing or self._is_slow(now))
         take = max(int(is_idle), ahead - len(self._fetched)) if may_take else 0
-        is_running_low = take > 0 and (is_idle or (self._has_more and 2 * take >= ahead))
+        is_running_low = take > 0 and (is_idle or len(self._fetched) <= self._low_mark)
         is_due = now >= exchanger.sent_at + QUIET_SECONDS or is_idle or exchanger.is_full
         if (is_running_low and not (call and call.request["take"])) or (
             is_due and (exchanger.has_news or not call)
@@ -215,14 +219,14 @@ class Supervisor:
     def _handle_reply(self, reply: dict[str, Any]) -> None:
         now, wall_time = time.monotonic(), time.time()
         if not (self._current or self._fetched):
-            if now > self._free_since + BATCH_SECONDS:
+            if now > self._free_since + MAX_SLOW_SECONDS:
                 self._pace.forget()
             if reply["runs"]:
                 self._free_since = now
         for run in reply["runs"]:
             run["fetchedAt"], run["submittedAt"] = now, wall_time - run["age"]
         self._fetched += reply["runs"]
-        self._has_more = reply["more"]
+        self._low_mark = len(self._fetched) // 2 if reply["runs"] and reply["more"] else -1
         if stop := set(reply["stop"]):
             self._fetched = deque(run for run in self._fetched if run["id"] not in stop)
             self._exchanger.has_news = True

@@ -77,5 +77,5 @@ class LeasedRun(Struct, rename="camel", omit_defaults=True, gc=False):
 class ExchangeReply(Struct):
     runs: list[LeasedRun]
     stop: Annotated[list[str], Meta(description="Runs that it holds, and is to stop and forget.")]
-    more: Annotated[bool, Meta(description="Whether it would have got more runs if it had asked for more.")]
+    more: Annotated[bool, Meta(description="Whether it asked for runs, and more are waiting in the pool.")]
     exit: Annotated[bool, Meta(description="Whether it is to finish its current run, report it, and exit.")]

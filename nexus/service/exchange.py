@@ -31,6 +31,8 @@ from nexus.templates.configuration import Configuration
 MAX_PAYLOAD_BYTES = 2 << 20  # Of all the runs in one reply.
 # Near the end of a backlog a runner takes only its share. Counting is bounded by this many runners' shares.
 MAX_SHARES = 8
+# A share is at least this part of what was asked for, or the last few runs would cost an exchange each.
+SMALLEST_PART = 16
 MAX_REMEMBERED = 20_000
 
 
@@ -47,7 +49,6 @@ class Answer(Struct, frozen=True):
     reply: ExchangeReply
     may_wait: float = 0  # For how long nothing will change unless the runner is woken.
     idle_since: float | None = None
-    left_runs: bool = False
 
 
 class Exchanges:
@@ -121,7 +122,7 @@ class _Exchange:
             return Answer(ExchangeReply([], request.holding, more=False, exit=True))
 
         # 1. Store what it reports, and take back whatever it neither reports nor holds.
-        leases = pools.lock_leases(tx, runner_id)
+        leases = pools.lock_leases(tx, runner_id) if caller.holding else {}
         store_output(tx, request.logs, leases, self.context.log_limit)
         reports = [
             (leases.pop(report.id), report)
@@ -141,7 +142,7 @@ class _Exchange:
         done = caller.runs_done + len(reports)
         dismissal = self._why_exit(caller, done)
         may_take = bool(request.take) and not (dismissal or caller.is_paused)
-        taken, more, left_runs = self._lease(tx, caller, kept, done) if may_take else ([], False, False)
+        taken, left_runs = self._lease(tx, caller, kept, done) if may_take else ([], False)
 
         # 3. Note how it stands. One that has had nothing to do for long enough exits.
         holding = len(kept) + len(taken)
@@ -164,8 +165,8 @@ class _Exchange:
             pool_transitions.change_pool(tx, self.pool.id, keeps_warm=not caller.keeps_warm)
             tx.effects.may_admit_more = True
         has_news = taken or stop or (dismissal and not (request.leaving and holding))
-        reply = ExchangeReply(taken, stop, more, bool(dismissal))
-        return Answer(reply, 0 if has_news else may_wait, idle_since, left_runs)
+        reply = ExchangeReply(taken, stop, left_runs, bool(dismissal))
+        return Answer(reply, 0 if has_news else may_wait, idle_since)
 
     def _admit(self, tx: Transaction) -> Caller:
         caller = pools.lock_caller(tx, self.runner.run_id)
@@ -224,15 +225,15 @@ class _Exchange:
 
     def _lease(
         self, tx: Transaction, caller: Caller, kept: Mapping[str, Lease], runs_done: int
-    ) -> tuple[list[LeasedRun], bool, bool]:
-        """Return the runs, whether only `take` limited their number, and whether any are left waiting."""
+    ) -> tuple[list[LeasedRun], bool]:
+        """Return the runs, and whether any are left waiting."""
         lane, held = self.pool.lane, len(kept)
         count = int(min(self.request.take, MAX_HELD - held, self._max_runs - runs_done - held))
         candidates = pools.lock_candidates(tx, lane, max(0, count) + 1)
         if count > 1 and len(candidates) > 1 and (shares := min(caller.pool_size, MAX_SHARES)) > 1:
             is_all = len(candidates) <= count
             waiting = len(candidates) if is_all else pools.count_waiting(tx, lane, (count + held) * shares)
-            count = min(count, math.ceil((waiting + held) / shares) - held)
+            count = min(count, max(math.ceil((waiting + held) / shares) - held, count // SMALLEST_PART))
         seqs, size = list[int](), 0
         # A run that was held by a runner that died goes alone, so that a second death is known to be its own.
         for each in (
@@ -246,7 +247,7 @@ class _Exchange:
                 break
         left_runs = len(candidates) > len(seqs)
         if not seqs:
-            return [], False, left_runs
+            return [], left_runs
         starts_now = not held and len(seqs) == 1
         rows = lease.lease(tx, seqs, self.pool, self.runner.run_id, caller.shard, starts_now=starts_now)
         if self.pool.sources_key and not caller.may_memoize:  # Its shard has other files or Secrets.
@@ -262,13 +263,14 @@ class _Exchange:
                 token_for(AttemptId(run_id, number)),
                 tx.now - received_at,
                 payload and payload.decode(),
-                seconds_left or deadline,
+                seconds or deadline,
                 bool(has_inputs),
-                *parent,
+                parent,
+                of_parent,
             )
-            for _, run_id, number, received_at, payload, seconds_left, has_inputs, *parent in rows
+            for _, run_id, number, received_at, payload, seconds, has_inputs, parent, of_parent, _ in rows
         ]
-        return leased, left_runs and len(seqs) == self.request.take, left_runs
+        return leased, left_runs
 
 
 def _has_ended(runner: AttemptId) -> Forbidden:

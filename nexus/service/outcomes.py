@@ -1,7 +1,8 @@
 """Reads how many runs have ended, with their results, at a few microseconds for each."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import accumulate
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -37,22 +38,34 @@ def outcomes_among(context: Context, reader: Caller, run_ids: Sequence[str]) -> 
         for run_id in set(run_ids).difference(each.id for each in found):
             run_to_read(context, reader, run_id)  # This says whether it is unknown or forbidden.
             raise NotFound(f"There is no run {run_id} that you may read.")
-    page, seqs, size = [], [], 0
-    for each in found:
-        if each.stage not in _UNFINISHED and size < MAX_PAGE_BYTES:
-            page.append(each)
-            size += len(each.result_uri or "")
-            if each.result_seq and (each.result_size or 0) <= MAX_INLINE_BYTES:
-                seqs.append(each.result_seq)
-                size += each.result_size or 0
-    bodies = context.database.read(runs.result_bodies, seqs) if seqs else {}
-    outcomes = []
-    for each in page:
-        outcomes.append(
-            outcome := RunOutcome(each.id, each.stage, bool(each.result_seq), result_uri=each.result_uri)
-        )
-        content_type, body = bodies.get(each.result_seq or 0, ("", None))
-        if body is not None:
-            with suppress(UnicodeDecodeError):
-                outcome.result, outcome.content_type = body.decode(), content_type
+    finished = [each for each in found if each.stage not in _UNFINISHED]
+    bodies = _bodies_of(context, list({each.result_seq: None for each in finished if each.has_stored_result}))
+    outcomes, size = [], 0
+    for each in finished:
+        outcome = RunOutcome(each.id, each.stage, each.has_stored_result, result_uri=each.result_uri)
+        if each.has_stored_result:
+            if each.result_seq not in bodies:
+                continue
+            _, content_type, body = bodies[each.result_seq]
+            try:
+                if body is not None:
+                    outcome.result, outcome.content_type = body.decode(), content_type
+            except UnicodeDecodeError:  # The caller fetches it by itself.
+                pass
+        outcomes.append(outcome)
+        if (size := size + len(outcome.result or each.result_uri or "")) > MAX_PAGE_BYTES:
+            break
     return outcomes
+
+
+def _bodies_of(context: Context, seqs: list[int]) -> dict[int, tuple[int, str, bytes | None]]:
+    """Read as many results as a page has room for. A first query takes all that are sure to fit."""
+    if not seqs:
+        return {}
+    bodies = context.database.read(runs.small_results, seqs, MAX_PAGE_BYTES // len(seqs))
+    larger = [seq for seq, (size, _, body) in bodies.items() if body is None and size <= MAX_INLINE_BYTES]
+    fitting = bisect_right(list(accumulate(bodies[seq][0] for seq in larger)), MAX_PAGE_BYTES)
+    if fitting:
+        bodies |= context.database.read(runs.small_results, larger[:fitting], MAX_INLINE_BYTES)
+    left_out = set(larger[fitting:])
+    return {seq: bodies.get(seq, (0, "", None)) for seq in seqs if seq not in left_out}

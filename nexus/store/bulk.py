@@ -25,6 +25,12 @@ def insert_new(
     tx: Transaction, table: sa.Table, names: Sequence[str], rows: Sequence[tuple[Any, ...]]
 ) -> int:
     """Skip the rows that would break a unique index, and return how many went in."""
+    return insert_all(tx, table, names, rows, "ON CONFLICT DO NOTHING")
+
+
+def insert_all(
+    tx: Transaction, table: sa.Table, names: Sequence[str], rows: Sequence[tuple[Any, ...]], suffix: str = ""
+) -> int:
     inserted = 0
     for start in range(0, len(rows), MAX_ROWS):
         some = rows[start : start + MAX_ROWS]
@@ -36,7 +42,7 @@ def insert_new(
         source, parameters = (
             _as_json(tx, table, columns) if tx.is_postgresql else _as_values(columns, len(some))
         )
-        statement = f"INSERT INTO {table.name} ({','.join(columns)}) {source} ON CONFLICT DO NOTHING"
+        statement = f"INSERT INTO {table.name} ({','.join(columns)}) {source} {suffix}"
         inserted += tx.connection.exec_driver_sql(statement, parameters, {"preserve_rowcount": True}).rowcount
     return inserted
 

@@ -29,6 +29,9 @@ STATEMENT_SECONDS = 6
 MAX_VALUES_PER_LIST = 1000
 MIN_POSTGRESQL, MIN_SQLITE = (13,), (3, 35)
 
+# A batch of a thousand runs outgrows SQLite's default cache of 2 MB and its in-memory statement journal. It
+# also fills the default log of 1,000 pages, so that every commit would be followed by a checkpoint.
+_FOR_BATCHES = ("cache_size=-16384", "temp_store=MEMORY", "wal_autocheckpoint=8000")
 _READ_ONLY = "25006"
 
 _MAY_BE_OUTAGE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
@@ -50,7 +53,6 @@ def is_outage(error: BaseException) -> bool:
 
 _RETRYING = tenacity.Retrying(
     retry=tenacity.retry_if_exception(is_outage),
-    stop=tenacity.stop_before_delay(PATIENCE_SECONDS),
     wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
     reraise=True,
 )
@@ -111,7 +113,9 @@ class Database:
                 sa.event.listen(engine, "handle_error", self._leave_standby)
         elif parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
             # SQLite takes one writer at a time. Queueing for one connection beats its sleep-and-retry lock.
-            self.writer = self._autocommitter = _sqlite_engine(parsed, connections=1)
+            self.writer = self._autocommitter = _sqlite_engine(
+                parsed, connections=1, more_pragmas=_FOR_BATCHES
+            )
             self._reader = _sqlite_engine(parsed, connections=8)
         else:
             raise SetupError(f"--database-url {self.description} is neither PostgreSQL nor an SQLite file.")
@@ -182,8 +186,14 @@ class Database:
         return result
 
     def _patiently(self, run: Callable[[], T]) -> T:
+        began_at = time.monotonic()
         try:
-            return _RETRYING(run)
+            try:
+                return run()  # Tenacity's own work would add a fifth to a small query.
+            except sa.exc.SQLAlchemyError as error:
+                if not is_outage(error) or (left := began_at + PATIENCE_SECONDS - time.monotonic()) <= 0:
+                    raise
+            return _RETRYING.copy(stop=tenacity.stop_before_delay(left))(run)
         except sa.exc.SQLAlchemyError as error:
             if not is_outage(error):
                 raise
@@ -279,7 +289,10 @@ def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
         connection.answer_seconds = STATEMENT_SECONDS + 1
         connection.execute(
             f"SET statement_timeout = '{STATEMENT_SECONDS}s';"
-            f"SET idle_in_transaction_session_timeout = '{STALL_SECONDS}s'"
+            f"SET idle_in_transaction_session_timeout = '{STALL_SECONDS}s';"
+            # A prepared statement keeps the plan that it got while its table was small, and a sweep can add a
+            # million rows before the table is next analysed. The penalty on scans would trigger the JIT.
+            "SET enable_seqscan = off; SET jit = off"
         )
         connection.commit()
         return connection
@@ -287,7 +300,7 @@ def _postgresql_engine(url: sa.URL, **options: Any) -> sa.Engine:
     return engine
 
 
-def _sqlite_engine(url: sa.URL, connections: int) -> sa.Engine:
+def _sqlite_engine(url: sa.URL, connections: int, more_pragmas: Sequence[str] = ()) -> sa.Engine:
     engine = sa.create_engine(
         url,
         # No isolation level: the driver would begin transactions late, and without the write lock.
@@ -297,12 +310,12 @@ def _sqlite_engine(url: sa.URL, connections: int) -> sa.Engine:
         pool_timeout=10,
         hide_parameters=True,
     )
-    sa.event.listen(engine, "connect", _configure_sqlite)
+    sa.event.listen(engine, "connect", partial(_configure_sqlite, more_pragmas))
     return engine
 
 
-def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+def _configure_sqlite(more_pragmas: Sequence[str], connection: sqlite3.Connection, _: object) -> None:
     # Without these two, a commit on macOS gets no further than the drive's cache.
     full_sync = ("fullfsync=ON", "checkpoint_fullfsync=ON")
-    for pragma in (*full_sync, "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+    for pragma in (*full_sync, "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", *more_pragmas):
         connection.execute(f"PRAGMA {pragma}")

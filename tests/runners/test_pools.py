@@ -98,8 +98,8 @@ def test_runs_are_taken_by_priority_and_the_last_few_are_shared(pipeline):
     second.take(0)
     first.take(0)
 
-    assert first.take(100) == [urgent, *ids[:3]]
-    assert second.take(100) == ids[3:5]
+    assert first.take(10) == [urgent, *ids[:3]]
+    assert second.take(10) == ids[3:5]
 
 
 def test_callers_and_queues_never_share_a_runner(pipeline):

@@ -1,5 +1,4 @@
 import pytest
-import sqlalchemy as sa
 from msgspec import structs
 
 from nexus.admission.moves import MoveReason
@@ -11,6 +10,7 @@ from nexus.runs.jobs import JobResult
 from nexus.runtime import snapshots
 from nexus.service import exchange
 from nexus.store import schema
+from nexus.store.lists import is_listed
 from nexus.store.queries import attempts, deliveries
 from nexus.store.queries.fleet import leases
 from nexus.store.transitions import accept, finish, lease, observe, report
@@ -37,8 +37,8 @@ def test_the_invariants_hold_when_every_snapshot_is_reused_for_a_second(monkeypa
 
 
 def without_first_final_stage_wins(patch):
-    unguarded = schema.runs.update().where(schema.runs.c.id.in_(sa.bindparam("ids", expanding=True)))
-    patch.setattr(finish, "_FINISH", unguarded.returning(*schema.runs.c))
+    unguarded = schema.runs.update().where(is_listed(schema.runs.c.id, "ids"))
+    patch.setattr(finish, "_FINISH", unguarded.returning(*schema.runs.c["id", "seq"], *finish._FOLLOW_UPS))
     patch.setattr(report, "_ADD_RESULT", schema.results.insert().prefix_with("OR REPLACE"))
 
 

@@ -102,7 +102,7 @@ async def exchange(request: Request) -> Response:
                 woken.clear()
                 answer = await asyncio.to_thread(exchanges.exchange, runner, body, is_follow_up=True)
     # A wake-up that this runner cannot use is passed on, since the pool's other runners were not told.
-    if answer.left_runs or (woken.is_set() and body.take):
+    if answer.reply.more or (woken.is_set() and body.take):
         waiters.wake([pool.id])
     return json_response(answer.reply)
 

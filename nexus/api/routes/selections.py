@@ -29,8 +29,6 @@ from nexus.service.short_ids import full_run_ids
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
 
-MANY = 100
-
 
 class Selection(Body, forbid_unknown_fields=True):
     """Selects runs either by `ids`, or by any of the filters. A run must match every filter that is given."""
@@ -170,11 +168,13 @@ async def await_outcomes(request: Request) -> Response:
     async def read() -> list[RunOutcome]:
         return await asyncio.to_thread(outcomes_among, services.context, caller, ids)
 
-    # Setting up a wait for many runs costs as much as reading them, and usually some have finished.
-    if (found := await read() if len(ids) > MANY or not body.wait else []) or not (body.wait and ids):
-        return json_response(found)
-    with services.waiters.expecting(*ids) as any_finished:
-        if not (found := await read()) and await await_end(request, any_finished, body.wait):
+    with services.waiters.expecting(*(ids if body.wait else ())) as any_finished:
+        if (
+            not (found := await read())
+            and body.wait
+            and ids
+            and await await_end(request, any_finished, body.wait)
+        ):
             found = await read()
     return json_response(found)
 

@@ -34,9 +34,10 @@ MAX_DELAY_DAYS = 366
 MEMO_SHARE_OF_RETENTION = 0.9
 
 _HOST = socket.gethostname()
+_NO_PARAMETERS, _NOT_KEPT = msgspec.Raw(), Blob(0)
 
 
-class Submission(msgspec.Struct, frozen=True):
+class Submission(msgspec.Struct, frozen=True, gc=False):
     """A request for one run.
 
     A field that is added must default to None, or stored idempotency keys would no longer match.
@@ -84,6 +85,7 @@ class Preparer:
         self._full_ids: dict[str, str] = {}
         self._readable: set[str] = set()
         self._sources: dict[str, Sources] = {}
+        self._last: tuple[Submission, NewRun] | None = None
 
     def may_block(self, submission: Submission) -> bool:
         """Return whether `prepare` will touch the disk or the database."""
@@ -111,6 +113,26 @@ class Preparer:
 
         With `keep`, large parameters are put in the object store.
         """
+        parameters = memoryview(submission.parameters)
+        rest = msgspec.structs.replace(submission, parameters=_NO_PARAMETERS)
+        # The rows of a sweep differ only in their parameters, on which nothing else depends but a memo.
+        if self._last and self._last[0] == rest:
+            alike = self._last[1]
+            check_parameters(parameters)
+            check_schema(self._context.memory, alike.configuration, parameters)
+        else:
+            alike = self._prepare_afresh(submission)
+            self._last = None if alike.memo else (rest, alike)
+        return msgspec.structs.replace(
+            alike,
+            id=run_id,
+            idempotency=idempotency,
+            content_hash=content_hash(parameters),
+            payload=self._keep(run_id, parameters) if keep else _NOT_KEPT,
+        )
+
+    def _prepare_afresh(self, submission: Submission) -> NewRun:
+        """Return the run without its id, its key and its payload."""
         caller, now = self._caller, self._context.database.clock()
         if submission.after or submission.parent_id:
             submission = self._with_full_ids(submission)
@@ -140,9 +162,10 @@ class Preparer:
         if configuration.is_pooled:
             owner = owner_of(caller.name, grants, memo.key.partition(" ")[2] if memo else "")
         return NewRun(
-            id=run_id,
+            id="",
             configuration=configuration,
-            content_hash=content_hash(parameters),
+            payload=_NOT_KEPT,
+            content_hash="",
             queue=queue,
             lane=Lane.of(queue, configuration, depth, owner).key,
             received_at=now,
@@ -153,7 +176,6 @@ class Preparer:
             parent=parent,
             spawned_by=self._spawner.run_id if self._spawner else None,
             depth=depth,
-            idempotency=idempotency,
             api_version=submission.api_version,
             payload_valid_for=submission.payload_valid_for,
             submitted_by=caller.name,
@@ -163,7 +185,6 @@ class Preparer:
             memo=memo,
             webhook=submission.webhook,
             remark=remark,
-            payload=self._keep(run_id, parameters) if keep else Blob(len(parameters)),
         )
 
     def _with_full_ids(self, submission: Submission) -> Submission:

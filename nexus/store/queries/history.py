@@ -10,6 +10,7 @@ from nexus.runs.events import EventKind
 from nexus.runs.records import Event
 from nexus.runs.stages import Stage
 from nexus.store.database import Transaction, in_chunks
+from nexus.store.lists import values_of
 from nexus.store.schema import history, installation, runs
 
 Cursor = tuple[int, int]
@@ -33,15 +34,11 @@ _AFTER_LAST_COMMIT = _position("pg_snapshot_xmax(pg_current_snapshot())")
 _IS_AHEAD = sa.select(sa.func.max(history.c.transaction_id) >= _AFTER_LAST_COMMIT).where(
     history.c.transaction_id.is_not(None)
 )
-_earlier = history.alias("earlier")
 # A transaction gets its id before it waits for the run's lock, so the one that it waited for may have a
-# higher one. Taking that keeps the run's events in order. The `+ 0` keeps the planner off the cursors' index.
-_TRANSACTION_ID = sa.func.greatest(
-    _position("pg_current_xact_id()"),
-    sa.select(sa.func.max(_earlier.c.transaction_id + sa.literal_column("0")))
-    .where(_earlier.c.run_seq == runs.c.seq)
-    .scalar_subquery(),
-)
+# higher one. No line goes before any transaction that has ended, which keeps the run's events in order.
+_TRANSACTION_ID = sa.select(
+    sa.func.greatest(_position("pg_current_xact_id()"), _AFTER_LAST_COMMIT - sa.literal_column("1"))
+).scalar_subquery()
 
 
 def append(
@@ -57,6 +54,15 @@ def append(
             _append_statement(tx.is_postgresql, unless_finished),
             {"ids": chunk, "now": tx.now, "of_kind": kind.value, "text": message},
         )
+
+
+def append_in_stage(
+    tx: Transaction, kind: EventKind, seqs: Sequence[int], stage: Stage, message: str
+) -> None:
+    """Like `append`, for a caller who knows the runs' stage. Their rows then need not be read."""
+    if seqs:
+        values = {"seqs": seqs, "of_stage": stage, "now": tx.now, "of_kind": kind.value, "text": message}
+        tx.execute(_append_in_stage_statement(tx.is_postgresql), values)
 
 
 def append_each(tx: Transaction, kind: EventKind, message_by_run: Mapping[str, str]) -> None:
@@ -139,12 +145,24 @@ def _append_each_statement(is_postgresql: bool) -> sa.Insert:
     return _insert(is_postgresql, runs.c.id == sa.bindparam("of_run"))
 
 
-def _insert(is_postgresql: bool, condition: sa.ColumnElement[bool]) -> sa.Insert:
+@cache
+def _append_in_stage_statement(is_postgresql: bool) -> sa.Insert:
+    return _insert(
+        is_postgresql, sa.true(), values_of("seqs", runs.c.seq), sa.bindparam("of_stage", type_=sa.Text)
+    )
+
+
+def _insert(
+    is_postgresql: bool,
+    condition: sa.ColumnElement[bool],
+    seq: sa.ColumnElement[int] = runs.c.seq,
+    stage: sa.ColumnElement[str] = runs.c.stage,
+) -> sa.Insert:
     changed = sa.select(
         _TRANSACTION_ID if is_postgresql else sa.literal_column("NULL", sa.BigInteger),
-        runs.c.seq,
+        seq,
         sa.bindparam("now", type_=sa.Double),
-        runs.c.stage,
+        stage,
         sa.bindparam("of_kind", type_=sa.Text),
         sa.bindparam("text", type_=history.c.message.type),
     ).where(condition)

@@ -12,10 +12,13 @@ from nexus.runs.jobs import Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction
+from nexus.store.lists import is_listed
 from nexus.store.queries import runs as run_queries
 from nexus.store.queries.attempts import is_in
 from nexus.store.queries.runs import CURRENT_ATTEMPT
 from nexus.store.schema import IS_LEASED, attempts, cordons, pools, queues, runners, runs
+
+FEW = 16
 
 
 class Caller(Struct, frozen=True):
@@ -23,6 +26,7 @@ class Caller(Struct, frozen=True):
 
     sequence: int | None
     heard_attempt: int | None
+    holding: int
     runs_done: int
     first_run_at: float | None
     idle_since: float | None
@@ -43,8 +47,8 @@ class Lease(Struct, frozen=True, gc=False):
     """An attempt that a runner holds."""
 
     run_id: str
-    number: int
     run_seq: int
+    number: int
     leased_at: float
     started_at: float | None
     stop_since: float | None
@@ -81,7 +85,7 @@ _RUNNERS = sa.select(runners.c.id, *(runners.c[name] for name in Runner.__struct
 _peers = runners.alias("peers")
 _CALLER = (
     sa.select(
-        *runners.c["sequence", "attempt", "runs_done", "first_run_at", "idle_since", "dismissal"],
+        *runners.c["sequence", "attempt", "holding", "runs_done", "first_run_at", "idle_since", "dismissal"],
         *attempts.c["number", "state", "shard", "started_at"],
         runs.c.finished_at.is_not(None),
         runs.c.memo_key.is_not(None),
@@ -100,22 +104,22 @@ _CALLER = (
     .where(runners.c.id == sa.bindparam("runner"))
     .with_for_update(of=runners, key_share=True)
 )
-_LEASES = (
-    sa.select(
-        runs.c.id,
-        *attempts.c["number", "run_seq", "assigned_at", "started_at", "due_at"],
-        *runs.c["finished_at", "retries_left", "seconds_left", "runner_deaths"],
-    )
-    .join_from(attempts, runs)
-    .where(sa.text(IS_LEASED), attempts.c.runner_id == sa.bindparam("runner"))
-    .order_by(attempts.c.run_seq)
-    .with_for_update(of=runs, key_share=True)
+# These are two queries because PostgreSQL may plan their join as a scan of all runs.
+_LEASED = sa.select(*attempts.c["run_seq", "number", "assigned_at", "started_at", "due_at"]).where(
+    sa.text(IS_LEASED), attempts.c.runner_id == sa.bindparam("runner")
+)
+_LEASED_RUNS = (
+    sa.select(*runs.c["seq", "id", "finished_at", "retries_left", "seconds_left", "runner_deaths"])
+    .where(is_listed(runs.c.seq, "seqs"))
+    .order_by(runs.c.seq)
+    .with_for_update(key_share=True)
 )
 _IN_LANE = sa.select(runs.c.seq).where(runs.c.lane == sa.bindparam("key"))
 _IN_ORDER = _IN_LANE.order_by(runs.c.rank, runs.c.seq).limit(sa.bindparam("count"))
 _CANDIDATES = _IN_ORDER.add_columns(runs.c.payload_size, runs.c.runner_deaths).with_for_update(
     key_share=True, skip_locked=True
 )
+_WALK_THE_INDEX = sa.text("SET LOCAL enable_bitmapscan = off")
 _COUNT = sa.select(sa.func.count()).select_from(_IN_ORDER.subquery())
 _NEXT = _IN_ORDER.add_columns(*runs.c["rank", "received_at"])
 _FIRST = _IN_ORDER.with_only_columns(
@@ -178,7 +182,9 @@ def lock_caller(tx: Transaction, runner_id: str) -> Caller | None:
 
 
 def lock_leases(tx: Transaction, runner_id: str) -> dict[str, Lease]:
-    return {row[0]: Lease(*row) for row in tx.execute(_LEASES, {"runner": runner_id}).all()}
+    leased = {row[0]: row for row in tx.execute(_LEASED, {"runner": runner_id}).all()}
+    rows = tx.execute(_LEASED_RUNS, {"seqs": list(leased)}).all() if leased else ()
+    return {row[1]: Lease(row[1], *leased[row[0]], *row[2:]) for row in rows}
 
 
 def holder_of(tx: Transaction, attempt: AttemptId) -> str | None:
@@ -188,6 +194,9 @@ def holder_of(tx: Transaction, attempt: AttemptId) -> str | None:
 
 def lock_candidates(tx: Transaction, lane: Lane, count: int) -> list[Candidate]:
     """Return the lane's first runs, without those that another runner is taking at this moment."""
+    # PostgreSQL's statistics cannot keep up with a lane, so it might sort a long one as if it were short.
+    if tx.is_postgresql and count > FEW:
+        tx.execute(_WALK_THE_INDEX)
     return [Candidate(*row) for row in tx.execute(_CANDIDATES, {"key": lane.key, "count": count}).all()]
 
 

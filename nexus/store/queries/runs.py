@@ -1,6 +1,7 @@
 """Reading runs, with their payloads and results."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from nexus.runs.filters import RunFilter
 from nexus.runs.records import Attempt, AttemptId, Blob, Parent, RetryBudget, Run
 from nexus.runs.stages import AttemptState, Stage
 from nexus.store.database import Transaction, in_chunks, unindexed
+from nexus.store.lists import is_listed
 from nexus.store.queries import lineage
 from nexus.store.schema import IS_IN_NAMED_QUEUE, attempts, configurations, results, runs
 from nexus.templates.models import DEFAULT_QUEUE
@@ -36,23 +38,24 @@ _RESULTS = (
 _PAYLOADS = sa.select(*runs.c["id", "payload_size", "payload_body", "payload_key"]).where(
     runs.c.id.in_(sa.bindparam("ids", expanding=True))
 )
-_OUTCOMES = sa.select(*runs.c["id", "stage", "result_uri"], results.c.run_seq, results.c.size).select_from(
-    runs.outerjoin(_maker, _maker.c.id == runs.c.memo_of).outerjoin(
-        results, results.c.run_seq == sa.func.coalesce(_maker.c.seq, runs.c.seq)
-    )
+_OUTCOMES = sa.select(*runs.c["id", "stage", "result_uri", "has_stored_result", "seq", "memo_of"]).where(
+    is_listed(runs.c.id, "ids")
 )
-_BODIES = sa.select(*results.c["run_seq", "content_type", "body"]).where(
-    results.c.run_seq.in_(sa.bindparam("seqs", expanding=True))
-)
+_SEQS = sa.select(runs.c.id, runs.c.seq).where(is_listed(runs.c.id, "ids"))
+_BODIES = sa.select(
+    *results.c["run_seq", "size", "content_type"],
+    sa.case((results.c.size <= sa.bindparam("most"), results.c.body)),
+).where(is_listed(results.c.run_seq, "seqs"))
 _BY_IDS = _RUNS.where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
 
 
-class StoredOutcome(Struct, frozen=True, gc=False):
+class StoredOutcome(Struct, gc=False):
     id: str
     stage: str
     result_uri: str | None
-    result_seq: int | None  # Under this its result is stored, if the server holds one.
-    result_size: int | None
+    has_stored_result: bool
+    result_seq: int  # The `seq` of the run that made its result, which is another's if it reuses one.
+    memo_of: str | None
 
 
 def get(tx: Transaction, run_id: str) -> Run | None:
@@ -105,18 +108,21 @@ def finished_among(tx: Transaction, run_ids: Sequence[str]) -> list[str]:
 
 def outcomes_of(tx: Transaction, run_ids: Sequence[str], reader: Caller) -> list[StoredOutcome]:
     """Return how those of the runs stand that the reader may read."""
-    is_listed = runs.c.id.in_(sa.bindparam("ids", expanding=True))
-    query = _OUTCOMES.where(is_listed, is_visible_to(reader, is_narrowed=True))
-    return [
-        StoredOutcome(*row) for chunk in in_chunks(run_ids) for row in tx.execute(query, {"ids": chunk}).all()
-    ]
+    query = _OUTCOMES if reader.reads_all_runs else _OUTCOMES.where(is_visible_to(reader, is_narrowed=True))
+    found = list(starmap(StoredOutcome, tx.execute(query, {"ids": run_ids}).all()))
+    if reusing := [each for each in found if each.memo_of]:
+        seqs = {row.id: row.seq for row in tx.execute(_SEQS, {"ids": [each.memo_of for each in reusing]})}
+        for each in reusing:
+            each.result_seq = seqs.get(each.memo_of, 0)
+    return found
 
 
-def result_bodies(tx: Transaction, seqs: Sequence[int]) -> dict[int, tuple[str, bytes | None]]:
+def small_results(
+    tx: Transaction, seqs: Sequence[int], most: int
+) -> dict[int, tuple[int, str, bytes | None]]:
+    """Return each result's size and type, and its body if that is in the database and within `most` bytes."""
     return {
-        seq: (content_type, body)
-        for chunk in in_chunks(seqs)
-        for seq, content_type, body in tx.execute(_BODIES, {"seqs": chunk}).all()
+        row[0]: (row[1], row[2], row[3]) for row in tx.execute(_BODIES, {"seqs": seqs, "most": most}).all()
     }
 
 

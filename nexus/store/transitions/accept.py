@@ -42,7 +42,7 @@ class Idempotency(Struct, frozen=True):
     request_digest: str
 
 
-class NewRun(Struct, frozen=True):
+class NewRun(Struct, frozen=True, gc=False):
     id: str
     configuration: Configuration
     payload: Blob

@@ -11,18 +11,21 @@ from nexus.runs.events import EventKind
 from nexus.runs.outcomes import Outcome
 from nexus.runs.stages import Propagation, Stage
 from nexus.store.database import Transaction, in_chunks
+from nexus.store.lists import is_listed
 from nexus.store.queries import attempts, deliveries, history, recommendations
 from nexus.store.queries.work import job_results
 from nexus.store.schema import runs
 from nexus.store.transitions import dependencies, observe, telemetry
 from nexus.store.transitions.stop import stop
 
+# A run's row says whether anything waits for its end, so that most cost no further statement.
+_FOLLOW_UPS = runs.c["has_dependents", "has_slot_of", "webhook", "memory_recommendation", "runner_of"]
 _FINISH = (
     runs.update()
-    .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)), runs.c.finished_at.is_(None))
-    .returning(*runs.c["id", "seq", "has_dependents", "has_slot_of", "webhook", "memory_recommendation"])
-    .returning(runs.c.runner_of)
+    .where(is_listed(runs.c.id, "ids"), runs.c.finished_at.is_(None))
+    .returning(runs.c.id, runs.c.seq, *_FOLLOW_UPS)
 )
+_NO_FOLLOW_UP = (None,) * len(_FOLLOW_UPS)
 _CHANGE = runs.update().where(runs.c.id == sa.bindparam("of_run"))
 _LOCK = (
     sa.select(runs.c.seq)
@@ -97,22 +100,24 @@ def _finish_alike(
         "failure_kind": outcome.kind,
         **_columns_of(outcome),
     }
-    rows = [row for chunk in in_chunks(run_ids) for row in tx.execute(_FINISH, {"ids": chunk, **values})]
-    finished = [row.id for row in rows]
-    _follow_up(tx, rows, outcome.stage)
+    rows = tx.execute(_FINISH, {"ids": run_ids, **values}).all()
+    finished: dict[str, int] = {row[0]: row[1] for row in rows}
+    awaited = [row for row in rows if row[2:] != _NO_FOLLOW_UP]
+    _follow_up(tx, awaited, outcome.stage)
     if others := {run_id: each for run_id in finished if (each := outcome_by_run[run_id]) != outcome}:
         tx.execute(_CHANGE, [{"of_run": run_id, **_columns_of(each)} for run_id, each in others.items()])
-    history.append(
-        tx, EventKind.FINISHED, [run_id for run_id in finished if run_id not in others], outcome.summary
-    )
-    history.append_each(tx, EventKind.FINISHED, {run_id: each.summary for run_id, each in others.items()})
-    telemetry.finished(tx, [row.id for row in rows if not row.runner_of], outcome, runner_id)
+    own_lines = {run_id: each.summary for run_id, each in others.items() if each.summary != outcome.summary}
+    alike = [seq for run_id, seq in finished.items() if run_id not in own_lines]
+    history.append_in_stage(tx, EventKind.FINISHED, alike, outcome.stage, outcome.summary)
+    history.append_each(tx, EventKind.FINISHED, own_lines)
+    runners = {row.id for row in awaited if row.runner_of}
+    telemetry.finished(tx, [run_id for run_id in finished if run_id not in runners], outcome, runner_id)
     tx.effects.finished_runs += finished
     # Only a cancel stops the Job, because after a report the algorithm may still be cleaning up.
     # A cancel also stops the Job of a run that had finished before, whose process may be hanging.
     if outcome.stage is Stage.CANCELLED:
         stop(tx, run_ids, propagation)
-    return {row.id: row.seq for row in rows}
+    return finished
 
 
 def _columns_of(outcome: Outcome) -> dict[str, object]:
@@ -126,7 +131,7 @@ def _columns_of(outcome: Outcome) -> dict[str, object]:
 
 
 def _follow_up(tx: Transaction, ended: Sequence[sa.Row[*tuple[Any, ...]]], stage: Stage) -> None:
-    """Tell whatever waits for these runs. A run's row says if anything does, so most cost no statement."""
+    """Tell whatever waits for these runs."""
     dependencies.note_end(tx, [row.id for row in ended if row.has_dependents], stage)
     for chunk in in_chunks([row.id for row in ended if row.has_slot_of]):
         tx.execute(runs.update().where(runs.c.id.in_(chunk)).values(has_slot_of=None))

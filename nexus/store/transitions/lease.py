@@ -16,8 +16,9 @@ from nexus.runs.events import EventKind
 from nexus.runs.outcomes import Outcome
 from nexus.runs.pooled_outcomes import pause_after
 from nexus.runs.stages import AttemptState, Stage
-from nexus.store.bulk import insert_new, update_each
-from nexus.store.database import Transaction, in_chunks
+from nexus.store.bulk import insert_all, update_each
+from nexus.store.database import Transaction
+from nexus.store.lists import is_listed
 from nexus.store.queries import history
 from nexus.store.queries.attempts import IS_ATTEMPT, key_of
 from nexus.store.queries.pools import Lease
@@ -26,10 +27,10 @@ from nexus.store.transitions import telemetry
 from nexus.store.transitions.finish import finish
 from nexus.store.transitions.requeue import IN_LANE, Requeue, put_back
 
-_THESE = runs.update().where(runs.c.seq.in_(sa.bindparam("seqs", expanding=True)))
+_THESE = runs.update().where(is_listed(runs.c.seq, "seqs"))
 _LEAVE_LANE = _THESE.values(lane=None, attempt=sa.func.coalesce(runs.c.attempt, 0) + 1).returning(
     *runs.c["seq", "id", "attempt", "received_at", "payload_body", "seconds_left", "has_dependencies"],
-    *runs.c["parent_id", "parent_algorithm"],
+    *runs.c["parent_id", "parent_algorithm", "stage"],
 )
 _GIVE_BACK = _THESE.values(IN_LANE)
 _SUSPECT = _GIVE_BACK.values(
@@ -62,9 +63,12 @@ def lease(
         tx.now,
         tx.now if starts_now else None,
     )
-    insert_new(tx, attempts, _OPENED, [(row[0], row[2], *shared) for row in rows])
+    insert_all(tx, attempts, _OPENED, [(row[0], row[2], *shared) for row in rows])
     message = f"Runner {runner_id} on shard {shard} took it."
-    history.append(tx, EventKind.ASSIGNED, [row[1] for row in rows], message)
+    for stage in (Stage.BUFFERED, Stage.RUNNING):
+        history.append_in_stage(
+            tx, EventKind.ASSIGNED, [row[0] for row in rows if row[-1] == stage], stage, message
+        )
     telemetry.passed(tx, Step.QUEUE, [row[3] for row in rows if row[2] == 1])
     return rows
 
@@ -73,7 +77,7 @@ def mark_started(tx: Transaction, held: Lease) -> None:
     """Most short runs are reported before they are known to have started, and so skip this step."""
     tx.execute(_START, key_of(held.attempt) | {"started_at": tx.now})
     tx.execute(_THESE, {"seqs": [held.run_seq], "stage": Stage.RUNNING, "modified_at": tx.now})
-    history.append(tx, EventKind.STARTED, [held.run_id], "The algorithm started.")
+    history.append_in_stage(tx, EventKind.STARTED, [held.run_seq], Stage.RUNNING, "The algorithm started.")
 
 
 def withdraw_memos(tx: Transaction, seqs: Sequence[int]) -> None:
@@ -96,7 +100,7 @@ def conclude(
     rows = [
         (seqs[run_id], kind, len(body), body) for run_id, (kind, body) in stored.items() if run_id in seqs
     ]
-    insert_new(tx, results, _RESULT, rows)
+    insert_all(tx, results, _RESULT, rows)
 
 
 def retry(tx: Transaction, requeues: Sequence[Requeue]) -> None:
@@ -119,9 +123,13 @@ def give_back(
     With `deaths`, the runner has died. The runs are from then on leased alone, to find the one at fault.
     """
     close(tx, [(held, held.started_at) for held in leases])
-    for chunk in in_chunks([held for held in leases if held.finished_at is None]):
-        values = {"seqs": [held.run_seq for held in chunk], "to_lane": pool.lane.key, "modified_at": tx.now}
+    if unfinished := [held for held in leases if held.finished_at is None]:
+        values = {
+            "seqs": [held.run_seq for held in unfinished],
+            "to_lane": pool.lane.key,
+            "modified_at": tx.now,
+        }
         tx.execute(*((_GIVE_BACK, values) if deaths is None else (_SUSPECT, values | {"deaths": deaths})))
-        history.append(tx, EventKind.REQUEUED, [held.run_id for held in chunk], message)
+        history.append(tx, EventKind.REQUEUED, [held.run_id for held in unfinished], message)
         tx.effects.runners_to_wake.add(pool.id)
         tx.effects.may_admit_more = True
