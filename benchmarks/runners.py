@@ -178,6 +178,10 @@ def many(name: str, count: int) -> None:
         )
         print(f"  The largest process {sizes[0]:.0f} MB and then {sizes[1]:.0f} MB", end="; ")
         print(f"this one, the client, at most {peak_rss_megabytes(psutil.Process().pid):.0f} MB", flush=True)
+        command = [NEXUS, "delete", "--sweep", sweep.id, "--url", installation.server.url]
+        seconds = timed(lambda: run(*command, env=clean_environment(NEXUS_TOKEN=installation.token)))
+        left = installation.value("SELECT count(*) FROM runs WHERE sweep_id IS NOT NULL")
+        print(f"  `nexus delete` took {seconds:.0f} s, and left {left} runs", flush=True)
 
 
 def main() -> None:

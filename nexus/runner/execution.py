@@ -12,6 +12,7 @@ from .exchange import Exchanger
 MAX_WORD_BYTES = 16 << 10
 BATCH_SECONDS = 1  # A runner fetches ahead about this much work.
 MAX_AHEAD = 1000
+STREAK_AFTER_OUTLIER = 10
 MIN_SLOW_SECONDS, MAX_SLOW_SECONDS = 0.1, 0.4
 
 
@@ -52,7 +53,7 @@ class Pace:
     """How long recent runs have taken.
 
     The next runs may be far slower. So the number to fetch ahead starts from nothing after a pause or a slow
-    run, and grows only with the number of fast runs since.
+    run, and grows only with the number of fast runs since. One slow run among many fast ones counts less.
     """
 
     def __init__(self) -> None:
@@ -69,10 +70,11 @@ class Pace:
         return min(max(MIN_SLOW_SECONDS, 5 * self._seconds), MAX_SLOW_SECONDS)
 
     def note(self, seconds: float) -> None:
-        if seconds > self.slow_seconds:
-            self._streak = 0
-        else:
-            self._streak += 1
+        is_slow = seconds > self.slow_seconds
+        if is_slow and self._streak > 2 * STREAK_AFTER_OUTLIER:
+            self._streak = STREAK_AFTER_OUTLIER
+            return
+        self._streak = 0 if is_slow else self._streak + 1
         self._seconds += (min(seconds, BATCH_SECONDS) - self._seconds) / min(max(self._streak, 1), 50)
 
     def forget(self) -> None:

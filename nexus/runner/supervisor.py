@@ -109,11 +109,8 @@ class Supervisor:
         """The server takes back whatever an exchange lists neither as held nor as reported."""
         while len(self._fetched) > kept:
             self._fetched.pop()
-        self._exchanger.has_news, self._exchanger.sent_at = (
-            True,
-            -math.inf,
-        )  # Others may be idle, so it is urgent.
-        self._pace.forget()
+        self._exchanger.has_news = True
+        self._exchanger.sent_at = -math.inf  # Other runners may be idle, so the news is urgent.
 
     def _leave(self) -> None:
         if not self._is_leaving or self._fetched:
@@ -247,9 +244,7 @@ class Supervisor:
             {"id": run["id"], "attempt": run["attempt"], "seconds": seconds, **outcome}, size
         )
         now = time.monotonic()
-        self._pace.note(
-            now - self._free_since
-        )  # This includes the time to start a new child, if it took one.
+        self._pace.note(now - self._free_since)  # This includes any time that a new child took to start.
         self._free_since = now
 
     def _interrupt(self) -> None:

@@ -5,6 +5,7 @@ from python_calamine import load_workbook
 
 from tests.console.conftest import sign_in
 from tests.rules.test_terminal import SHOWN
+from tests.runners.conftest import write_templates
 from tests.support.manifests import template, write_manifests
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
@@ -282,3 +283,22 @@ def test_a_run_that_is_held_after_a_restore_is_released_from_its_page(blank, sta
     button(blank, "Release").click()
 
     assert server.finished(run_id)["stage"] == "COMPLETED"
+
+
+def test_a_pool_is_shown_with_its_runners_and_a_run_links_to_its_runner(page, start_server, tmp_path):
+    write_templates(tmp_path / "templates")
+    server = start_server("--local-slots", 1)
+    visit(page, server, "runners")
+    expect(page.locator("main")).to_contain_text("There are no runners")
+
+    _, (first, *_) = server.sweep("pair", [{"n": n, "seconds": 600} for n in range(5)])
+
+    expect(page.locator("tbody tr")).to_have_text(
+        [re.compile("busy.*local1"), re.compile("waiting.*no free slot")]
+    )
+    expect(page.locator("main")).to_contain_text("Waiting runs4")
+    runner = server.get(first)["attempts"][0]["runner"]
+    visit(page, server, f"runs/{first}")
+    page.get_by_role("link", name=runner[:13]).click()
+    expect(page.locator("main")).to_contain_text("It is a runner of pool")
+    expect(page.locator("main")).to_contain_text("imported")

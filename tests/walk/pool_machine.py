@@ -52,8 +52,13 @@ class PoolMachine(Machine):
         return rarer | {self.work: 10, self.submit: 3, self.exchange: 6, self.deliver_late: 1}
 
     def walk(self, steps):
-        for _ in range(4):
-            self.submit()
+        """The faults begin once a runner is up, since most of a short walk would pass in getting one."""
+        self.has_faults = False
+        for _ in range(50):
+            if self._live_runners():
+                break
+            self.submit() if len(self.accepted) < 6 else self.work()
+        self.has_faults = True
         super().walk(steps)
 
     def _some(self, candidates, is_fit=bool):
@@ -71,9 +76,12 @@ class PoolMachine(Machine):
 
     def deliver_late(self):
         if attempt := self._some(self.processes, lambda each: self.processes[each].undelivered):
-            with suppress(Conflict, Forbidden):
-                self.pipeline.exchanges.exchange(attempt, self.processes[attempt].undelivered.pop())
-            self.seen["late requests"] += 1
+            self._deliver(attempt)
+
+    def _deliver(self, attempt):
+        with suppress(Conflict, Forbidden):
+            self.pipeline.exchanges.exchange(attempt, self.processes[attempt].undelivered.pop())
+        self.seen["late requests"] += 1
 
     def _end_process(self, attempt, code):
         self.seen["runners that died with runs"] += bool(
@@ -93,7 +101,7 @@ class PoolMachine(Machine):
     def _call(self, attempt, process, take):
         process.sequence += 1
         request = ExchangeRequest(process.sequence, list(process.reports), [], list(process.held), take)
-        if self.happens(0.1):
+        if self.happens(0.2):
             return process.undelivered.append(request)
         try:
             reply = self.pipeline.exchanges.exchange(attempt, request).reply
@@ -110,6 +118,8 @@ class PoolMachine(Machine):
             self._check_lease(run.id)
         process.held |= {run.id: run.attempt for run in reply.runs}
         process.reports.clear()
+        if reply.runs and process.undelivered and self.happens(0.7):
+            self._deliver(attempt)
         return self._end_process(attempt, 0) if reply.exit and not process.held else None
 
     def _check_lease(self, run_id):

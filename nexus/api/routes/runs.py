@@ -1,6 +1,7 @@
 """The routes under `/api/v1/runs` that submit, list, read and change single runs."""
 
 import asyncio
+import time
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -67,9 +68,14 @@ async def get_run(request: Request, run_id: RunId, wait: Wait = 0) -> Response:
     """
     services = services_of(request)
     if wait:
-        with services.waiters.expecting(run_id) as finished:
-            if not (await asyncio.to_thread(services.run_to_read, request, run_id)).stage.is_final:
-                await await_end(request, finished, wait)
+        give_up_at = time.monotonic() + wait
+        with services.waiters.expecting(run_id) as woken:
+            while not (await asyncio.to_thread(services.run_to_read, request, run_id)).stage.is_final:
+                if services.waiters.is_closed or not await await_end(
+                    request, woken, give_up_at - time.monotonic()
+                ):
+                    break
+                woken.clear()  # A runner's id is also woken when there is news for the runner.
     return await asyncio.to_thread(_show, request, run_id)
 
 

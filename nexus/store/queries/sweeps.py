@@ -104,18 +104,16 @@ def start_or_resume(tx: Transaction, wanted: Sweep, start: SweepStart) -> Sweep:
     return sweep
 
 
-def recount_rows(tx: Transaction, sweep_ids: Collection[str]) -> None:
-    """Recount finished sweeps that have lost rows.
+def forget_sizes(tx: Transaction, sweep_ids: Collection[str]) -> None:
+    """Forget how many rows were announced for those of the sweeps that have finished, before they lose some.
 
-    The deleted rows would otherwise seem not to have been submitted.
+    The deleted rows would otherwise seem not to have been submitted, and a resume would run them again.
     """
-    left = sa.select(sa.func.count()).where(runs.c.sweep_id == sweeps.c.id, IS_CURRENT_ROW).scalar_subquery()
-    tx.execute(sweeps.update().where(sweeps.c.id.in_(sweep_ids)).values(rows=left, resume_key=None))
-
-
-def finished_among(tx: Transaction, sweep_ids: Collection[str]) -> list[str]:
-    found = [Sweep(*row) for row in tx.execute(_SWEEPS.where(sweeps.c.id.in_(sweep_ids)))]
-    return [sweep.id for sweep in found if progress(tx, sweep.id, ANYONE).has_finished(sweep)]
+    is_announced = sweeps.c.rows.is_not(None) | sweeps.c.resume_key.is_not(None)
+    for row in tx.execute(_SWEEPS.where(sweeps.c.id.in_(sweep_ids), is_announced)).all():
+        sweep = Sweep(*row)
+        if _last_row_has_finished(tx, sweep) and progress(tx, sweep.id, ANYONE).has_finished(sweep):
+            tx.execute(sweeps.update().where(sweeps.c.id == sweep.id).values(rows=None, resume_key=None))
 
 
 def newest(tx: Transaction, reader: Caller, limit: int, before_seq: int | None) -> list[Sweep]:
@@ -203,6 +201,13 @@ def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
             f"Sweep {earlier.id} of the same rows is unfinished, and {what} has changed since it began."
         )
     return True
+
+
+def _last_row_has_finished(tx: Transaction, sweep: Sweep) -> bool:
+    """This spares a deletion from counting a long, unfinished sweep for each of its pages."""
+    query = sa.select(runs.c.sweep_row, runs.c.finished_at).where(runs.c.sweep_id == sweep.id, IS_CURRENT_ROW)
+    last = tx.execute(query.order_by(runs.c.sweep_row.desc()).limit(1)).first()
+    return last is not None and last.finished_at is not None and last.sweep_row >= (sweep.rows or 0)
 
 
 def _drop_key(tx: Transaction, sweep_id: str) -> None:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction
 from nexus.store.queries import needed
-from nexus.store.queries.sweeps import finished_among, recount_rows
+from nexus.store.queries.sweeps import forget_sizes
 from nexus.store.queries.work.expiry import expired_sweeps
 from nexus.store.schema import (
     attempts,
@@ -41,7 +41,7 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
     staying = needed.obstacles(tx, [row.id for row in locked])
     going = [row for row in locked if row.id not in staying]
     sweep_ids = {row.sweep_id for row in going if row.sweep_id}
-    finished_sweeps = finished_among(tx, sweep_ids)
+    forget_sizes(tx, sweep_ids)
     seqs = [row.seq for row in going]
     keys = [row.payload_key for row in going]
     keys += tx.execute(results.delete().where(results.c.run_seq.in_(seqs)).returning(results.c.key)).scalars()
@@ -54,7 +54,6 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
     for row in going:
         if row.retry_of and row.retry_of not in successors:
             _pass_on_retry(tx, row.retry_of, successors)
-    recount_rows(tx, finished_sweeps)
     is_empty = ~sa.exists().where(runs.c.sweep_id == sweeps.c.id)
     tx.execute(sweeps.delete().where(sweeps.c.id.in_(sweep_ids), is_empty))
     return staying
