@@ -64,7 +64,7 @@ class NoSignals:
     def runs_finished(self, run_ids: Sequence[str]) -> None:
         pass
 
-    def wake_runners(self, ids: Collection[str]) -> None:
+    def wake(self, ids: Collection[str]) -> None:
         pass
 
 

@@ -79,6 +79,10 @@ def result_path(algorithm: str, run_id: str) -> str:
     return f"/data/v1/results/{algorithm}/requests/{run_id}"
 
 
+def file_path(run_id: str, sha256: str) -> str:
+    return f"/data/v1/files/{run_id}/{sha256}"
+
+
 class Credentials:
     def __init__(self, keys: SigningKeys, public_url: Callable[[], str]) -> None:
         self._keys = keys

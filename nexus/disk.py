@@ -47,3 +47,14 @@ def is_full(path: Path) -> bool:
     # Some file systems report no sizes at all, or no limit on files.
     lacks_space = disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < MIN_FREE_BYTES
     return lacks_space or (disk.f_files > 0 and disk.f_favail == 0)
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

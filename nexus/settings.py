@@ -17,6 +17,7 @@ from nexus.access.rights import Grant, Role
 from nexus.access.webhooks import parse_address
 from nexus.errors import SetupError, suggest
 from nexus.loopback import is_loopback
+from nexus.runs.files import MAX_FILE_BYTES
 from nexus.runs.logs import DEFAULT_MAX_BYTES, LogLimit
 from nexus.templates.documents import discreet_fault_of, load
 from nexus.templates.fields import Name, ShardName, faults_of
@@ -78,7 +79,7 @@ class Settings(BaseSettings):
         None, repr=False, description="redis://HOST:PORT/DB. With it, `nexus worker` runs the pipeline."
     )
     object_store_url: str | None = Field(
-        None, description="s3://BUCKET/PREFIX for large payloads and results. Default: a folder under --data."
+        None, description="s3://BUCKET/PREFIX for files and large results. Default: a folder under --data."
     )
     signing_keys: FilePath | None = Field(
         None, description="File of keys, one per line; the first signs. Default: made under --data."
@@ -142,6 +143,9 @@ class Settings(BaseSettings):
         description="Port for /livez, /healthz, /readyz and /metrics, open to all. Default: none.",
     )
     max_body_size: Size = Field(ByteSize(500 << 20), description="Largest submission or result.")
+    max_file_size: Annotated[Size, Field(le=MAX_FILE_BYTES)] = Field(
+        ByteSize(MAX_FILE_BYTES), description="Largest file or checkpoint."
+    )
     max_log_size: Annotated[ByteSize, Field(ge=64 << 10)] = Field(
         ByteSize(DEFAULT_MAX_BYTES),
         description="Output kept of each attempt. Of a longer log, the start and the end are kept.",

@@ -16,7 +16,19 @@ from tests.support.pipeline import Clock, Pipeline
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-LONGEST = ["deploy", "walk", "scale", "sdk", "monitoring", "runners", "access", "server", "sweeps", "console"]
+LONGEST = [
+    "deploy",
+    "walk",
+    "scale",
+    "sdk",
+    "monitoring",
+    "functions",
+    "runners",
+    "access",
+    "server",
+    "sweeps",
+    "console",
+]
 HEAVY_FIXTURES = {"postgresql", "redis", "s3", "control_plane", "cluster", "browser"}
 # The parameters of a fixture that asks for a cluster only once it runs.
 LATE_FIXTURES = {"kubernetes": "cluster", "stand_in": "control_plane"}

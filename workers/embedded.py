@@ -22,5 +22,5 @@ class EmbeddedHost:
     def runs_finished(self, run_ids: Sequence[str]) -> None:
         self._wake_waiters(run_ids)
 
-    def wake_runners(self, ids: Collection[str]) -> None:
+    def wake(self, ids: Collection[str]) -> None:
         self._wake_waiters(ids)

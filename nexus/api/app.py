@@ -10,11 +10,14 @@ from nexus.api.gate import Gate
 from nexus.api.responses import EXPECTED_ERRORS, error_response, json_response
 from nexus.api.routes import (
     activity,
+    attempts,
     batches,
     console,
     events,
     export,
+    files,
     logs,
+    progress,
     queues,
     results,
     runners,
@@ -51,10 +54,12 @@ def create_routes() -> FastAPI:
         redirect_slashes=False,  # The framework's redirect would leave out a path prefix.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, Exception), error_response),
     )
-    of_runs = (runs, batches, selections, logs, events, sweeps, results, scheduler, receiver, data)
-    for module in (*of_runs, queues, runners, shards, export, activity, status, console):
+    of_runs = (runs, batches, selections, logs, progress, files, events, sweeps, results)
+    of_algorithms = (scheduler, receiver, attempts, data)
+    for module in (*of_runs, *of_algorithms, queues, runners, shards, export, activity, status, console):
         app.include_router(module.router)
     app.include_router(runners.work_router)
+    app.include_router(files.link_router)
 
     @app.get("/openapi.json", include_in_schema=False)
     @open_to_all

@@ -12,10 +12,11 @@ from starlette.requests import ClientDisconnect, Request
 
 from nexus.api.headers import headers_of
 from nexus.errors import InvalidRequest, TooLarge
+from nexus.runs.files import MAX_FILE_BYTES
 from nexus.runs.payloads import TOO_DEEP
 from nexus.runtime.budget import MemoryBudget
 
-T = TypeVar("T", bound=msgspec.Struct)
+T = TypeVar("T")
 
 # This limits every body but a submission or a result. A report may carry a long traceback.
 MAX_CONTROL_BODY = 16 << 20
@@ -30,8 +31,9 @@ _LONE_SURROGATE = re.compile(
 
 
 class Bodies:
-    def __init__(self, max_body: int, memory: MemoryBudget) -> None:
+    def __init__(self, max_body: int, memory: MemoryBudget, max_file: int = MAX_FILE_BYTES) -> None:
         self.max_body = min(max_body, memory.capacity)
+        self.max_file = max_file
         self.memory = memory
 
     async def decode(self, request: Request, kind: type[T], when_empty: bytes = b"") -> T:
@@ -108,7 +110,9 @@ def decode(body: bytes | bytearray, kind: type[T]) -> T:
         ) from None
     except RecursionError:
         raise InvalidRequest(TOO_DEEP) from None
-    if b"\\u0000" in body:  # This escape is the only way for JSON to hold a NUL.
+    if b"\\u0000" in body and isinstance(
+        decoded, msgspec.Struct
+    ):  # This escape is the only way for JSON to hold a NUL.
         _refuse_nul(decoded)
     return decoded
 

@@ -8,6 +8,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from nexus.access.webhooks import MAX_ADDRESS
 from nexus.errors import InvalidRequest
+from nexus.runs.code import Code
 from nexus.runs.stages import Propagation
 from nexus.service.submit.intake import Submission
 from nexus.templates.fields import MAX_PRIORITY
@@ -98,8 +99,16 @@ class RunRequest(Body, forbid_unknown_fields=True):
     queue: Name | None = None
     priority: Priority | None = None
     after: (
-        Annotated[Ids, Meta(description="The run starts when all of these runs have succeeded.")] | None
+        Annotated[Ids, Meta(description="The run starts when all of these runs and sweeps have succeeded.")]
+        | None
     ) = None
+    despite_failures: Annotated[
+        bool, Meta(description="The sweeps in `after` need only have finished, even with failed rows.")
+    ] = False
+    code: Annotated[Code, Meta(description="Your own function, if the template allows that.")] | None = None
+    requirements: Annotated[
+        tuple[str, ...], Meta(description="What to install for `code`, as the lines of a requirements file.")
+    ] = ()
     not_before: Annotated[datetime, Meta(tz=True)] | None = None
     not_before_varies: Annotated[
         bool, Meta(description="A repeat under the same key may have another `notBefore`.")
@@ -115,6 +124,8 @@ class RunRequest(Body, forbid_unknown_fields=True):
     def as_submission(self) -> Submission:
         if overrides := _overrides(self.custom_configuration):
             _check_strictly(overrides)
+        if (self.code or self.requirements) and not (self.code and self.code.function):
+            raise InvalidRequest("`code.function` is missing.")
         return Submission(
             self.algorithm,
             self.parameters,
@@ -129,6 +140,9 @@ class RunRequest(Body, forbid_unknown_fields=True):
             not_before_varies=self.not_before_varies or None,
             is_fresh=None if self.memoize else True,
             webhook=self.webhook,
+            code=self.code,
+            requirements=self.requirements or None,
+            despite_failures=self.despite_failures or None,
         )
 
 

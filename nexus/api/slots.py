@@ -9,6 +9,7 @@ from nexus.errors import TooFast
 
 MAX_LOGS = 200  # Each log stream reads the database for itself.
 MAX_EXPORTS = 16  # Each export holds a page of parameters and results.
+MAX_UPLOADS = 16  # Each upload of a large file has a thread, and holds the parts that are on their way to S3.
 RETRY_SECONDS = 2
 
 
@@ -16,6 +17,7 @@ class LongCall(StrEnum):
     WAIT = "waits and event streams"
     LOG = "logs"
     EXPORT = "exports"
+    UPLOAD = "uploads"
 
 
 class Slots:
@@ -29,6 +31,7 @@ class Slots:
             LongCall.WAIT: max_connections * 2 // 3,
             LongCall.LOG: min(MAX_LOGS, max_connections // 6),
             LongCall.EXPORT: MAX_EXPORTS,
+            LongCall.UPLOAD: MAX_UPLOADS,
         }
         self._taken: dict[LongCall, Counter[str | None]] = {kind: Counter() for kind in LongCall}
 

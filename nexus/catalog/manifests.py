@@ -94,9 +94,10 @@ def read_manifest(
                     for key in sorted(map(str, strays))
                 )
             )
-        return Entry(
-            source, kind, name, _read_spec(kind, manifest.get("spec"), unknown_fields), folder=folder
-        )
+        spec = _read_spec(kind, manifest.get("spec"), unknown_fields)
+        if isinstance(spec, TemplateSpec) and spec.dispatch.code and spec.dispatch.code.path and not folder:
+            raise _Rejected(("spec.dispatch.code.path", "is only for a template that is read from a folder"))
+        return Entry(source, kind, name, spec, folder=folder)
     except _Rejected as rejected:
         return Entry(
             source, kind, name, problems=tuple(ManifestProblem(source, *fault) for fault in rejected.faults)

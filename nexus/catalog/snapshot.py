@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from nexus.catalog.manifests import Entry, ManifestProblem
 from nexus.errors import InvalidRequest, suggest
+from nexus.templates.code import with_callers_code
 from nexus.templates.configuration import Configuration
 from nexus.templates.models import (
     DEFAULT_QUEUE,
@@ -83,12 +84,20 @@ class Snapshot:
             why = self._explain(TEMPLATE_KIND, algorithm, self.templates)
             raise InvalidRequest(f"No valid configuration found for: {algorithm[:253]}.{why}")
 
-    def _configuration(self, algorithm: str, overrides_document: bytes | None) -> Configuration:
+    def _configuration(
+        self,
+        algorithm: str,
+        overrides_document: bytes | None,
+        callers_requirements: tuple[str, ...] | None = None,
+    ) -> Configuration:
+        """`callers_requirements` is given, even if empty, for runs that bring their caller's code."""
         self.require_template(algorithm)
         spec, folder = self.templates[algorithm]
         overrides = parse_overrides(overrides_document) if overrides_document else None
         if overrides:
             spec = apply_overrides(spec, overrides)
+        if callers_requirements is not None:
+            spec = with_callers_code(algorithm, spec, callers_requirements)
         workgroup = spec.workgroup_ref.name if spec.workgroup_ref else None
         if workgroup and workgroup not in self.workgroups:
             why = self._explain(WORKGROUP_KIND, workgroup, self.workgroups)
@@ -100,6 +109,10 @@ class Snapshot:
             workgroup=self.workgroups[workgroup] if workgroup else None,
             folder=folder,
         )
+        if callers_requirements is not None:
+            configuration = configuration.model_copy(
+                update={"callers_requirements": list(callers_requirements)}
+            )
         if overrides and overrides.workgroup_ref.name and self._copies_secrets:
             self._require_secrets_to_stay(configuration)
         return configuration

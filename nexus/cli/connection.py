@@ -3,24 +3,32 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
-from nexus.client import plans
+from nexus.client import plans, private
 from nexus.client.models import RunInfo
 from nexus.client.plans import RUNS
 from nexus.client.transport import DEFAULT_URL, Call, Transport
 from nexus.errors import NexusError
 
-__all__ = ["DEFAULT_URL", "RUNS"]
+__all__ = ["RUNS"]
 
 CHUNK_BYTES = 1 << 20
 OUTAGE_SECONDS = 300  # A long-running command waits out an outage for this long.
 
-Url = Annotated[str, typer.Option("--url", envvar="NEXUS_URL", help="The server's address.")]
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        envvar="NEXUS_URL",
+        help=f"The server's address. Default: this folder's private server, or else {DEFAULT_URL}.",
+    ),
+]
 Token = Annotated[str | None, typer.Option("--token", envvar="NEXUS_TOKEN", help="A bearer token.")]
 RunId = Annotated[str, typer.Argument(metavar="ID", help="A run's id.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -41,8 +49,9 @@ def read_run(document: bytes | msgspec.Raw) -> RunInfo:
 
 
 class Connection(Transport):
-    def __init__(self, url: str, token: str | None) -> None:
-        super().__init__(url, token, patience=2)
+    def __init__(self, url: str | None, token: str | None, *, may_start_server: bool = False) -> None:
+        is_private = not url and (may_start_server or private.is_in_use(Path.cwd()))
+        super().__init__(url, token, patience=2, folder=Path.cwd() if is_private else None)
 
     def call(
         self,

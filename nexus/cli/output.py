@@ -85,6 +85,13 @@ def local_time(text: str) -> str:
     return f"{datetime.fromisoformat(text).astimezone():%Y-%m-%d %H:%M:%S}"
 
 
+def in_units(size: int) -> str:
+    for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= factor:
+            return f"{size / factor:,.1f} {unit}"
+    return f"{size} B"
+
+
 def say_table(rows: list[tuple[str, ...]]) -> None:
     """Print a table. It is never wrapped or cut to the terminal, so that an id can always be copied."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -3,9 +3,11 @@
 from nexus.client.algorithm import CurrentRun, current_run
 from nexus.client.asynchronous import AsyncClient, AsyncRun, AsyncSweep
 from nexus.client.errors import Refused, RunFailed
+from nexus.client.functions.env import Env
 from nexus.client.models import Failure, PoolInfo, RunInfo, RunnerInfo, RunOptions
 from nexus.client.synchronous import Client, Run, Sweep
 from nexus.errors import NexusError, Unavailable
+from nexus.runner.files import File
 
 __all__ = [
     "AsyncClient",
@@ -13,7 +15,9 @@ __all__ = [
     "AsyncSweep",
     "Client",
     "CurrentRun",
+    "Env",
     "Failure",
+    "File",
     "NexusError",
     "PoolInfo",
     "Refused",
@@ -26,3 +30,7 @@ __all__ = [
     "Unavailable",
     "current_run",
 ]
+
+# A pickled function finds these by their module, and a runner without Nexus offers only this one.
+for _each in (Client, CurrentRun, Env, File, current_run):
+    _each.__module__ = __name__

@@ -1,14 +1,21 @@
 """The client for asyncio. `synchronous` says what each method does."""
 
+import os
 from collections.abc import AsyncIterator, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self, Unpack
 
-from nexus.client import plans, waiting
+from nexus.client import plans, submitting, waiting
+from nexus.client.functions.env import Env
 from nexus.client.models import PoolInfo, RunInfo, RunOptions
+from nexus.client.submitting import Algorithm
 from nexus.client.transport import PATIENCE_SECONDS, AsyncTransport
+from nexus.runner.files import File
 
 
 class AsyncRun(waiting.RunHandle):
+    _transport: AsyncTransport
+
     def __init__(self, transport: AsyncTransport, run_id: str) -> None:
         super().__init__(run_id)
         self._transport = transport
@@ -39,8 +46,22 @@ class AsyncRun(waiting.RunHandle):
     def logs(self) -> AsyncIterator[str]:
         return self._transport.events(plans.logs_call(self.id))
 
+    async def reports(self, *, follow: bool = True) -> AsyncIterator[dict[str, Any]]:
+        reader = plans.Reports(self.id, follow)
+        while not reader.is_over:
+            for values in await self._transport.run(reader.next_page()):
+                yield values
+
+    async def files(self) -> dict[str, File]:
+        return await self._transport.run(plans.outputs(self._transport, self.id))
+
+    async def stack(self) -> str:
+        return await self._transport.run(plans.stack(self.id))
+
 
 class AsyncSweep(waiting.SweepHandle[AsyncRun]):
+    _transport: AsyncTransport
+
     def __init__(self, transport: AsyncTransport, sweep_id: str, run_ids: plans.RunIds) -> None:
         super().__init__(sweep_id, run_ids)
         self._transport = transport
@@ -48,8 +69,11 @@ class AsyncSweep(waiting.SweepHandle[AsyncRun]):
     def _handle(self, run_id: str) -> AsyncRun:
         return AsyncRun(self._transport, run_id)
 
-    async def results(self, timeout: float | None = None) -> list[Any]:
-        return await self._transport.run(self._results(timeout))
+    async def results(self, timeout: float | None = None, *, return_exceptions: bool = False) -> list[Any]:
+        return await self._transport.run(self._results(timeout, return_exceptions))
+
+    async def to_pandas(self, timeout: float | None = None) -> Any:
+        return await self._transport.run(self._to_pandas(timeout))
 
     async def cancel(self, reason: str | None = None) -> None:
         await self._transport.run(plans.handle_sweep("cancel", self.id, reason=reason))
@@ -68,6 +92,12 @@ class AsyncClient:
     ) -> None:
         self._transport = AsyncTransport(url, token, patience)
 
+    @classmethod
+    def local(cls, folder: str | os.PathLike[str] = ".") -> Self:
+        client = cls.__new__(cls)
+        client._transport = AsyncTransport(folder=Path(folder).expanduser().resolve())
+        return client
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -79,29 +109,36 @@ class AsyncClient:
 
     async def submit(
         self,
-        algorithm: str,
+        algorithm: Algorithm,
         parameters: Mapping[str, Any] | None = None,
         *,
+        env: Env | None = None,
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> AsyncRun:
-        return self.run(await self._transport.run(plans.submit(algorithm, parameters, options, key)))
+        return self.run(
+            await self._transport.run(submitting.submit(algorithm, parameters, options, env, key))
+        )
 
     async def map(
         self,
-        algorithm: str,
+        algorithm: Algorithm,
         inputs: Iterable[Mapping[str, Any]],
         *,
         name: str | None = None,
         max_parallel: int | None = None,
+        env: Env | None = None,
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> AsyncSweep:
-        plan = plans.submit_many(algorithm, inputs, options, name, max_parallel, key)
+        plan = submitting.submit_many(algorithm, inputs, options, env, name, max_parallel, key)
         return AsyncSweep(self._transport, *await self._transport.run(plan))
 
     def run(self, run_id: str) -> AsyncRun:
         return AsyncRun(self._transport, run_id)
+
+    async def sweep(self, sweep_id: str) -> AsyncSweep:
+        return AsyncSweep(self._transport, *await self._transport.run(plans.open_sweep(sweep_id)))
 
     async def as_completed(
         self, runs: Iterable[AsyncRun], timeout: float | None = None

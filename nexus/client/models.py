@@ -4,6 +4,8 @@ from typing import Any, Protocol, TypedDict
 
 import msgspec
 
+from nexus.runs.code import WhatRan
+from nexus.runs.files import FileKind
 from nexus.runs.stages import Stage
 
 
@@ -19,6 +21,7 @@ class RunOptions(TypedDict, total=False):
     # Inside an algorithm the default is the current run. None submits a run without a parent.
     parent: str | HasId | None
     after: str | HasId | Iterable[str | HasId]
+    despite_failures: bool  # The sweeps in `after` need only have finished.
     not_before: datetime  # A time without a zone is local time.
     memoize: bool
     webhook: str
@@ -62,6 +65,27 @@ class RunInfo(msgspec.Struct, frozen=True, rename="camel"):
     held: bool = False
     memo_of: str | None = None  # This is the earlier run whose result this run reuses.
     history: list[HistoryEntry] = []
+    code: WhatRan = WhatRan()
+    reported: dict[str, Any] = {}  # This has the latest value of each name in the run's reports.
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+class FileInfo(msgspec.Struct, frozen=True):
+    kind: FileKind
+    name: str
+    sha256: str
+    size: int
+
+
+class Report(msgspec.Struct):
+    number: int
+    values: dict[str, Any]
+
+
+class ReportPage(msgspec.Struct):
+    items: list[Report]
+    finished: bool
 
 
 class Outcome(msgspec.Struct, frozen=True, rename="camel", gc=False):
@@ -100,8 +124,8 @@ class PoolInfo(msgspec.Struct, frozen=True, rename="camel"):
     runners: list[RunnerInfo]
 
 
-class RunPage(msgspec.Struct, rename="camel"):
-    items: list[RunInfo]
+class RowIds(msgspec.Struct, rename="camel"):
+    ids: list[str]
     next_cursor: str | None
 
 

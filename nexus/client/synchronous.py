@@ -1,14 +1,22 @@
 """The blocking client. `asynchronous` has the same methods."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self, Unpack
 
-from nexus.client import plans, waiting
+from nexus.client import plans, submitting, waiting
+from nexus.client.functions.env import Env
+from nexus.client.functions.executor import Executor
 from nexus.client.models import PoolInfo, RunInfo, RunOptions
+from nexus.client.submitting import Algorithm
 from nexus.client.transport import PATIENCE_SECONDS, Transport
+from nexus.runner.files import File
 
 
 class Run(waiting.RunHandle):
+    _transport: Transport
+
     def __init__(self, transport: Transport, run_id: str) -> None:
         super().__init__(run_id)
         self._transport = transport
@@ -49,9 +57,25 @@ class Run(waiting.RunHandle):
         """
         return self._transport.events(plans.logs_call(self.id))
 
+    def reports(self, *, follow: bool = True) -> Iterator[dict[str, Any]]:
+        """Yield the values of each report. With `follow`, wait for more until the run has ended."""
+        reader = plans.Reports(self.id, follow)
+        while not reader.is_over:
+            yield from self._transport.run(reader.next_page())
+
+    def files(self) -> dict[str, File]:
+        """Return the run's outputs by name."""
+        return self._transport.run(plans.outputs(self._transport, self.id))
+
+    def stack(self) -> str:
+        """Return where each thread of the run's function is at this moment."""
+        return self._transport.run(plans.stack(self.id))
+
 
 class Sweep(waiting.SweepHandle[Run]):
     """The runs of one `map`, in the order of their inputs."""
+
+    _transport: Transport
 
     def __init__(self, transport: Transport, sweep_id: str, run_ids: plans.RunIds) -> None:
         super().__init__(sweep_id, run_ids)
@@ -60,12 +84,17 @@ class Sweep(waiting.SweepHandle[Run]):
     def _handle(self, run_id: str) -> Run:
         return Run(self._transport, run_id)
 
-    def results(self, timeout: float | None = None) -> list[Any]:
+    def results(self, timeout: float | None = None, *, return_exceptions: bool = False) -> list[Any]:
         """Wait for every run's result.
 
-        Raise `RunFailed` as soon as any run fails, and leave the others going.
+        Raise `RunFailed` as soon as any run fails, and leave the others going. With `return_exceptions`, that
+        error takes the place of the run's result instead.
         """
-        return self._transport.run(self._results(timeout))
+        return self._transport.run(self._results(timeout, return_exceptions))
+
+    def to_pandas(self, timeout: float | None = None) -> Any:
+        """Wait for every run, and return a DataFrame with a column for each parameter and each result."""
+        return self._transport.run(self._to_pandas(timeout))
 
     def cancel(self, reason: str | None = None) -> None:
         self._transport.run(plans.handle_sweep("cancel", self.id, reason=reason))
@@ -89,6 +118,13 @@ class Client:
         """
         self._transport = Transport(url, token, patience)
 
+    @classmethod
+    def local(cls, folder: str | os.PathLike[str] = ".") -> Self:
+        """Return a client of the folder's private server, which is started if it is not running."""
+        client = cls.__new__(cls)
+        client._transport = Transport(folder=Path(folder).expanduser().resolve())
+        return client
+
     def __enter__(self) -> Self:
         return self
 
@@ -100,31 +136,44 @@ class Client:
 
     def submit(
         self,
-        algorithm: str,
+        algorithm: Algorithm,
         parameters: Mapping[str, Any] | None = None,
         *,
+        env: Env | None = None,
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> Run:
-        """Submit a run, and return once it is stored. The same `key` and request give the same run."""
-        return self.run(self._transport.run(plans.submit(algorithm, parameters, options, key)))
+        """Submit a run of a function, or of the template with this name, and return once it is stored.
+
+        The same `key` and request give the same run.
+        """
+        return self.run(self._transport.run(submitting.submit(algorithm, parameters, options, env, key)))
 
     def map(
         self,
-        algorithm: str,
+        algorithm: Algorithm,
         inputs: Iterable[Mapping[str, Any]],
         *,
         name: str | None = None,
         max_parallel: int | None = None,
+        env: Env | None = None,
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> Sweep:
         """Submit one run for each input, or none if any is refused. A `key` works as it does for `submit`."""
-        plan = plans.submit_many(algorithm, inputs, options, name, max_parallel, key)
+        plan = submitting.submit_many(algorithm, inputs, options, env, name, max_parallel, key)
         return Sweep(self._transport, *self._transport.run(plan))
 
     def run(self, run_id: str) -> Run:
         return Run(self._transport, run_id)
+
+    def sweep(self, sweep_id: str) -> Sweep:
+        """Return an earlier sweep, with the latest run of each row. `last` names your latest sweep."""
+        return Sweep(self._transport, *self._transport.run(plans.open_sweep(sweep_id)))
+
+    def executor(self, env: Env | None = None, **options: Unpack[RunOptions]) -> Executor:
+        """Return a `concurrent.futures.Executor`. Its calls are runs, with pickled arguments and values."""
+        return Executor(self._transport, env or Env(), options)
 
     def as_completed(self, runs: Iterable[Run], timeout: float | None = None) -> Iterator[Run]:
         """Yield each run once, when it has ended in any stage."""

@@ -3,8 +3,10 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.request import getproxies, proxy_bypass
 
@@ -13,13 +15,16 @@ import msgspec
 import tenacity
 
 from nexus.client.errors import Refused
+from nexus.client.private import PrivateServer
 from nexus.errors import NexusError, Unavailable
 from nexus.loopback import direct_mounts
+from nexus.runner.files import CHUNK_BYTES, File
 
 T = TypeVar("T")
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 TIMEOUT = httpx2.Timeout(120, connect=5, pool=None)
+UPLOAD_TIMEOUT = httpx2.Timeout(900, connect=5, pool=None)  # Storing many GB takes long after the last byte.
 PATIENCE_SECONDS = 120
 RECONNECT_SECONDS = 0.5
 MAX_RETRY_AFTER_SECONDS = 3600
@@ -33,11 +38,13 @@ class Call(msgspec.Struct):
     query: dict[str, Any] = {}
     body: bytes | None = None
     headers: dict[str, str] = {}
+    upload: Path | None = None  # This file is streamed as the body.
 
 
 # A plan is what a client method does, written once for the blocking and the asyncio client. It yields calls
-# and is sent their answers. A number that it yields is a pause, in seconds.
-Plan = Generator[Call | float, httpx2.Response, T]
+# and is sent their answers. A number that it yields is a pause, in seconds. A function is work that blocks,
+# and the plan is sent its value.
+Plan = Generator[Call | float | Callable[[], object], Any, T]
 
 
 class _Busy(Unavailable):
@@ -49,8 +56,15 @@ class _Problem(msgspec.Struct):
     errors: list[dict[str, Any]] = []
 
 
-class _Base:
-    def __init__(self, url: str | None, token: str | None, patience: float) -> None:
+class BaseTransport:
+    _http: httpx2.Client | httpx2.AsyncClient
+
+    def __init__(self, url: str | None, token: str | None, patience: float, folder: Path | None) -> None:
+        """With a `folder`, the server is that folder's private one."""
+        self._reopen = partial(Transport, url, token, patience, folder)
+        self._private = PrivateServer(folder) if folder else None
+        if self._private:
+            url, token = self._private.connect()
         url = url or os.environ.get("NEXUS_URL") or DEFAULT_URL
         self.url = url if "://" in url else f"http://{url}"
         self.patience = patience
@@ -76,13 +90,28 @@ class _Base:
             "limits": httpx2.Limits(max_connections=None),  # Each wait holds a connection.
         }
 
-    def _request(self, http: httpx2.Client | httpx2.AsyncClient, call: Call) -> httpx2.Request:
+    def stored_file(self, run_id: str, sha256: str, name: str) -> File:
+        """The file has a connection of its own, so it can be read after the client has been closed."""
+        return File.stored(
+            sha256, name, partial(_read_file, self._reopen, f"/api/v1/runs/{run_id}/files/{sha256}")
+        )
+
+    def _request(self, call: Call, read: Callable[[Path, int], Any]) -> httpx2.Request:
         query = {name: value for name, value in call.query.items() if value is not None}
         headers = {"Content-Type": "application/json"} if call.body else {}
         if self._follows_run and (token := os.environ.get("NEXUS_TOKEN")):
             headers["Authorization"] = f"Bearer {token}"
-        return http.build_request(
-            call.method, call.path, params=query or None, content=call.body, headers=headers | call.headers
+        content, timeout = call.body, TIMEOUT
+        if call.upload:
+            headers["Content-Length"] = str(size := call.upload.stat().st_size)
+            content, timeout = read(call.upload, size), UPLOAD_TIMEOUT
+        return self._http.build_request(
+            call.method,
+            call.path,
+            params=query or None,
+            content=content,
+            headers=headers | call.headers,
+            timeout=timeout,
         )
 
     def _policy(self, patience: float | None) -> dict[str, Any]:
@@ -99,6 +128,12 @@ class _Base:
         try:
             yield
         except httpx2.TransportError as error:
+            if self._private:  # It is started again if it has died.
+                self.url, token = self._private.connect()
+                self._http.base_url, self._http.headers["Authorization"] = (
+                    httpx2.URL(self.url),
+                    f"Bearer {token}",
+                )
             raise Unavailable(
                 f"Cannot reach {self._route} ({error}). Is `nexus serve` running there?"
             ) from None
@@ -122,11 +157,17 @@ class _Base:
         return busy
 
 
-class Transport(_Base):
+class Transport(BaseTransport):
+    _http: httpx2.Client
+
     def __init__(
-        self, url: str | None = None, token: str | None = None, patience: float = PATIENCE_SECONDS
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        patience: float = PATIENCE_SECONDS,
+        folder: Path | None = None,
     ) -> None:
-        super().__init__(url, token, patience)
+        super().__init__(url, token, patience, folder)
         self._http = httpx2.Client(**self._options)
 
     def run(self, plan: Plan[T]) -> T:
@@ -137,14 +178,15 @@ class Transport(_Base):
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
             try:
-                answer = self.send(step) if isinstance(step, Call) else time.sleep(step)  # type: ignore[func-returns-value]
+                work = partial(self.send, step) if isinstance(step, Call) else step
+                answer = work() if callable(work) else time.sleep(work)  # type: ignore[func-returns-value]
             except Refused as refusal:
                 answer = refusal
 
     def send(self, call: Call, patience: float | None = None, *, stream: bool = False) -> httpx2.Response:
         def once() -> httpx2.Response:
             with self._in_our_words():
-                response = self._http.send(self._request(self._http, call), stream=stream)
+                response = self._http.send(self._request(call, _chunks), stream=stream)
                 if not response.is_success:
                     response.read()
                     raise self._refusal(response)
@@ -173,13 +215,21 @@ class Transport(_Base):
 
     def close(self) -> None:
         self._http.close()
+        if self._private:
+            self._private.close()
 
 
-class AsyncTransport(_Base):
+class AsyncTransport(BaseTransport):
+    _http: httpx2.AsyncClient
+
     def __init__(
-        self, url: str | None = None, token: str | None = None, patience: float = PATIENCE_SECONDS
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        patience: float = PATIENCE_SECONDS,
+        folder: Path | None = None,
     ) -> None:
-        super().__init__(url, token, patience)
+        super().__init__(url, token, patience, folder)
         self._http = httpx2.AsyncClient(**self._options)
 
     async def run(self, plan: Plan[T]) -> T:
@@ -190,14 +240,17 @@ class AsyncTransport(_Base):
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
             try:
-                answer = await (self.send(step) if isinstance(step, Call) else asyncio.sleep(step))
+                if isinstance(step, Call):
+                    answer = await self.send(step)
+                else:
+                    answer = await (asyncio.to_thread(step) if callable(step) else asyncio.sleep(step))
             except Refused as refusal:
                 answer = refusal
 
     async def send(self, call: Call, *, stream: bool = False) -> httpx2.Response:
         async def once() -> httpx2.Response:
             with self._in_our_words():
-                response = await self._http.send(self._request(self._http, call), stream=stream)
+                response = await self._http.send(self._request(call, _chunks_in_thread), stream=stream)
                 if not response.is_success:
                     await response.aread()
                     raise self._refusal(response)
@@ -219,6 +272,39 @@ class AsyncTransport(_Base):
 
     async def close(self) -> None:
         await self._http.aclose()
+        if self._private:
+            self._private.close()
+
+
+def _read_file(connect: Callable[[], Transport], path: str) -> Iterator[bytes]:
+    """After a break, go on from where it happened. A try that brings nothing new ends the download."""
+    position = 0
+    with closing(connect()) as transport:
+        while True:
+            start = position
+            try:
+                for chunk in transport.download(Call("GET", path, headers={"Range": f"bytes={start}-"})):
+                    position += len(chunk)
+                    yield chunk
+                return
+            except Unavailable:
+                if position == start:
+                    raise
+
+
+def _chunks(path: Path, size: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while size:
+            if not (chunk := file.read(min(size, CHUNK_BYTES))):
+                raise NexusError(f"{path} became shorter while it was sent.")
+            size -= len(chunk)
+            yield chunk
+
+
+async def _chunks_in_thread(path: Path, size: int) -> AsyncIterator[bytes]:
+    chunks = _chunks(path, size)
+    while chunk := await asyncio.to_thread(next, chunks, b""):
+        yield chunk
 
 
 def _event_source(response: httpx2.Response) -> httpx2.EventSource:

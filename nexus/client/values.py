@@ -9,7 +9,8 @@ import dataclasses
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextvars import ContextVar
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -20,6 +21,9 @@ import msgspec
 from msgspec import Raw
 
 from nexus.client.errors import Refused
+from nexus.runner.files import File, is_file
+
+_reference_to: ContextVar[Callable[[File], object] | None] = ContextVar("reference_to")
 
 
 class _Unsendable(Exception):
@@ -31,14 +35,17 @@ class _Unsendable(Exception):
     path = ""
 
 
-def plain(value: object, name: str) -> Any:
+def plain(value: object, name: str, reference_to: Callable[[File], object] | None = None) -> Any:
     """Return `value` in types that msgspec encodes faithfully. `name` is what a refusal calls it."""
+    outer = _reference_to.set(reference_to)
     try:
         return _plain(value)
     except _Unsendable as error:
         raise Refused(f"`{name}{error.path}` {error}.") from None
     except RecursionError:
         raise Refused(f"`{name}` contains itself, or is nested too deeply.") from None
+    finally:
+        _reference_to.reset(outer)
 
 
 def rows_of(inputs: Iterable[object]) -> Iterable[object]:
@@ -65,7 +72,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return _object(value.items())
     if isinstance(value, bytes | bytearray | memoryview):
-        raise _Unsendable("is bytes, which JSON does not have. Decode them, or encode them as base64")
+        raise _Unsendable("is bytes, which JSON does not have. Decode them, or send them as a File")
     if names := _field_names(value):
         return _object((name, getattr(value, attribute)) for attribute, name in names.items())
     if isinstance(value, Sequence):
@@ -87,11 +94,22 @@ def _scalar(value: Any) -> Any:
         return msgspec.to_builtins(value)
     if isinstance(value, date | time):
         return value.isoformat()
+    if is_file(value):
+        return _file(value)
     if isinstance(value, os.PathLike):
         return _plain(os.fspath(value))
     if hasattr(value, "tolist"):  # A tensor is such a value.
         return _plain(value.tolist())
     raise _Unsendable(f"is of the type {type(value).__name__}, which JSON does not have")
+
+
+def _file(file: File) -> object:
+    if not (reference_to := _reference_to.get()):
+        raise _Unsendable("is a File, which only parameters and results can hold")
+    try:
+        return reference_to(file)
+    except (OSError, ValueError) as error:
+        raise _Unsendable(f"cannot be sent: {error}") from None
 
 
 def _from_numpy(value: Any) -> Any:

@@ -1,19 +1,19 @@
 """Waiting for runs and reading their results, in batches. The blocking and the asyncio client share this."""
 
-import json
-import math
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from nexus.client import plans
 from nexus.client.errors import Refused, RunFailed
+from nexus.client.frames import data_frame, require_pandas
 from nexus.client.models import Outcome, RunInfo
 from nexus.client.plans import MAX_RUNS, RUNS, RunIds, encode, read
-from nexus.client.transport import Call, Plan
-from nexus.runner.results import JSON_TYPE, value_of
+from nexus.client.transport import BaseTransport, Call, Plan
+from nexus.runner import files, results
 from nexus.runs.stages import Stage
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Watch(Generic[T]):
         while True:
             is_all = self._count >= len(pending) or time.monotonic() > self._asked_all_at + ASK_ALL_SECONDS
             asked = list(islice(pending, None if is_all else self._count))
-            found = yield from _outcomes(asked, self._deadline if is_all else -math.inf)
+            found = yield from outcomes_within(asked, plans.seconds_until(self._deadline) if is_all else 0)
             self._asked_all_at = time.monotonic() if is_all else self._asked_all_at
             self._is_behind = len(found) == len(asked)
             self._count = max(MIN_ASKED, 2 * len(found)) if found else MAX_RUNS
@@ -80,6 +80,8 @@ class _Page:
 class RunHandle:
     """What a client remembers of a run. Two handles are equal if they have the same id."""
 
+    _transport: BaseTransport
+
     def __init__(self, run_id: str) -> None:
         self.id = run_id
         self._ended: RunInfo | None = None
@@ -105,16 +107,20 @@ class RunHandle:
         plans.path_of(RUNS, self.id)  # This refuses a name that is no id.
         deadline = plans.deadline_in(timeout)
         while not self._outcome:
-            self._outcome = next(iter((yield from _outcomes([self.id], deadline))), None)
+            self._outcome = next(
+                iter((yield from outcomes_within([self.id], plans.seconds_until(deadline)))), None
+            )
             if not self._outcome and time.monotonic() >= deadline:
                 yield from self._wait(0)  # This raises a `TimeoutError` that says what the run waits for.
         if self._outcome.stage is not Stage.COMPLETED:
             raise RunFailed((yield from self._wait(None)))
-        return (yield from _value(self._outcome))
+        return (yield from value_of(self._transport, self._outcome))
 
 
 class SweepHandle(Generic[R]):
     """A sweep keeps only its runs' ids, and makes a handle for a run when one is asked for."""
+
+    _transport: BaseTransport
 
     def __init__(self, sweep_id: str, run_ids: RunIds) -> None:
         self.id = sweep_id
@@ -146,20 +152,41 @@ class SweepHandle(Generic[R]):
             else self.runs[index]
         )
 
-    def _results(self, timeout: float | None) -> Plan[list[Any]]:
+    def _results(self, timeout: float | None, return_exceptions: bool) -> Plan[list[Any]]:
         values: list[Any] = [None] * len(self)
         watch = Watch(zip(self._ids, range(len(self)), strict=True), timeout)
         while watch:
+            failed = []
             for index, outcome in (yield from watch.next_ended()):
-                if outcome.stage is not Stage.COMPLETED:
+                if outcome.stage is Stage.COMPLETED:
+                    values[index] = yield from value_of(self._transport, outcome)
+                elif return_exceptions:
+                    failed.append((index, outcome.id))
+                else:
                     raise RunFailed((yield from plans.info(outcome.id)))
-                values[index] = yield from _value(outcome)
+            for start in range(0, len(failed), INFO_PAGE):
+                page = _Page([run_id for _, run_id in failed[start : start + INFO_PAGE]])
+                for index, run_id in failed[start : start + INFO_PAGE]:
+                    values[index] = RunFailed(
+                        (yield from page.info(run_id)) or (yield from plans.info(run_id))
+                    )
         return values
 
+    def _to_pandas(self, timeout: float | None) -> Plan[Any]:
+        require_pandas()
+        yield from self._reread()
+        values = dict(zip(self._ids, (yield from self._results(timeout, True)), strict=True))
+        export = yield Call("GET", "/api/v1/results", {"sweep": self.id})
+        return data_frame(export.content.splitlines(), values, self._transport.stored_file)
+
     def _retry(self) -> Plan[list[R]]:
-        fresh, latest = yield from plans.retry_sweep(self.id)
-        self._ids, self._runs = RunIds(latest), None
-        return list(map(self._handle, fresh))
+        successors = yield from plans.handle_sweep("retry", self.id)
+        yield from self._reread()
+        return list(map(self._handle, successors.values()))
+
+    def _reread(self) -> Plan[None]:
+        """Other callers may have retried some rows."""
+        self._ids, self._runs = (yield from plans.rows_of_sweep(self.id)), None
 
 
 def watch_of(runs: Iterable[R], timeout: float | None) -> Watch[R]:
@@ -176,22 +203,24 @@ def next_ended(watch: Watch[R]) -> Plan[list[R]]:
     return [run for run, _ in ended]
 
 
-def _outcomes(run_ids: Sequence[str], deadline: float) -> Plan[list[Outcome]]:
-    body = encode({"ids": run_ids, "wait": plans.seconds_until(deadline)})
+def outcomes_within(run_ids: Sequence[str], seconds: float) -> Plan[list[Outcome]]:
+    body = encode({"ids": run_ids, "wait": seconds})
     return read((yield Call("POST", f"{RUNS}/outcomes", body=body)), list[Outcome])
 
 
-def _value(outcome: Outcome) -> Plan[Any]:
+def value_of(transport: BaseTransport, outcome: Outcome) -> Plan[Any]:
+    make_file = partial(transport.stored_file, outcome.id)
     if outcome.result is None:
         if not outcome.result_stored:
             return outcome.result_uri
-        return plans.value_of((yield Call("GET", f"{RUNS}/{outcome.id}/result")))
-    if outcome.content_type == JSON_TYPE:
+        response = yield Call("GET", f"{RUNS}/{outcome.id}/result")
+        return results.value_of(response.content, response.headers.get("content-type", ""), make_file)
+    if outcome.content_type == results.JSON_TYPE:
         try:
-            return json.loads(outcome.result)
+            return files.loads(outcome.result, make_file)
         except (ValueError, RecursionError):
             pass
-    return value_of(outcome.result.encode(), outcome.content_type)
+    return results.value_of(outcome.result.encode(), outcome.content_type, make_file)
 
 
 def _name_among(names: Collection[str], run_id: str) -> str:

@@ -22,12 +22,16 @@ RETRY_SECONDS = (1, 2, 4, 8, 15)
 Launched = str | JobRefused | ShardUnavailable | None
 
 
-def commit(context: Context, shard: Shard, results: Mapping[AttemptId, Launched]) -> dict[AttemptId, str]:
+def commit(
+    context: Context, shard: Shard, results: Mapping[AttemptId, Launched], versions: Mapping[AttemptId, str]
+) -> dict[AttemptId, str]:
     """Return the UIDs of the Jobs that came too late, because their attempts were cancelled or withdrawn."""
     unwanted: dict[AttemptId, str] = {}
 
     def record(some: list[AttemptId]) -> None:
-        unwanted.update(context.write_together(_record, shard, {each: results[each] for each in some}))
+        unwanted.update(
+            context.write_together(_record, shard, {each: results[each] for each in some}, versions)
+        )
 
     context.quarantine.handle("commit", list(results), lambda attempt: attempt.job_name, record)
     if failed := [attempt for attempt, result in results.items() if not isinstance(result, str)]:
@@ -36,7 +40,9 @@ def commit(context: Context, shard: Shard, results: Mapping[AttemptId, Launched]
     return unwanted
 
 
-def _record(tx: Transaction, shard: Shard, results: Mapping[AttemptId, Launched]) -> dict[AttemptId, str]:
+def _record(
+    tx: Transaction, shard: Shard, results: Mapping[AttemptId, Launched], versions: Mapping[AttemptId, str]
+) -> dict[AttemptId, str]:
     recorded = attempts.lock(tx, [attempt.run_id for attempt in results])
     uids, unwanted, postponed, ended, refusals = {}, {}, {}, [], {}
     for attempt, result in results.items():
@@ -58,6 +64,13 @@ def _record(tx: Transaction, shard: Shard, results: Mapping[AttemptId, Launched]
             case None:
                 ended.append(attempt)
     observe.record_jobs(tx, uids, recorded, have_started=shard.starts_at_once)
+    observe.note_versions(
+        tx,
+        {
+            each: versions[each]
+            for each in results.keys() & versions.keys() - unwanted.keys() - postponed.keys()
+        },
+    )
     observe.postpone_launches(tx, postponed)
     observe.mark_ended(tx, dict.fromkeys(ended, 0), recorded)
     finish(tx, refusals)

@@ -4,6 +4,7 @@ Only the holder of the shard's lease launches. A Job is named after its attempt,
 its successor repeats a create, that create meets the first Job and adopts it.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
@@ -12,9 +13,10 @@ import structlog
 
 from nexus.controllers.commit import Launched, commit
 from nexus.errors import Unavailable
-from nexus.runs.records import PlacementConstraints
+from nexus.runs.records import AttemptId, PlacementConstraints
 from nexus.runs.stages import Propagation
 from nexus.runtime.context import AT_ONCE, Context, Pause
+from nexus.service.submit.local_files import content_version
 from nexus.service.submit.sources import withdraw_outdated_memos
 from nexus.shards.protocol import JobRefused, OutdatedJob, Shard, ShardUnavailable
 from nexus.store.queries.work import launches
@@ -36,12 +38,24 @@ def launch(context: Context, shard: Shard, calls: Executor) -> Pause:
     if not due:
         return None
     withdraw_outdated_memos(context, shard.terms, [each.run for each in due])
+    versions = _local_versions(context, due) if shard.terms.is_local else {}
     results = calls.map(partial(_create, context, shard), due)
-    unwanted = commit(context, shard, dict(zip((each.attempt for each in due), results, strict=True)))
+    unwanted = commit(
+        context, shard, dict(zip((each.attempt for each in due), results, strict=True)), versions
+    )
     for attempt, uid in unwanted.items():
         with suppress(ShardUnavailable):  # The supervisor also removes such Jobs, once a listing shows them.
             shard.remove(attempt.job_name, uid, Propagation.BACKGROUND)
     return AT_ONCE if len(due) == batch else None
+
+
+def _local_versions(context: Context, due: Sequence[Launch]) -> dict[AttemptId, str]:
+    """Return the version of the files that each Job is about to use. A runner tells its own."""
+    jobs, versions = [each for each in due if not (each.run.code or each.run.runner_of)], {}
+    for configuration_id in {each.run.configuration_id for each in jobs}:
+        with suppress(Exception):  # A configuration that cannot be read fails its launches, with the cause.
+            versions[configuration_id] = content_version(context.configuration(configuration_id))
+    return {each.attempt: version for each in jobs if (version := versions.get(each.run.configuration_id))}
 
 
 def _create(context: Context, shard: Shard, launch: Launch) -> Launched:
@@ -63,6 +77,7 @@ def _create(context: Context, shard: Shard, launch: Launch) -> Launched:
             run.retry_budget,
             constraints,
             run.attempt.assigned_at if run.attempt else None,
+            run.code,
         )
         access = context.credentials.access_for(run.algorithm, launch.attempt, bool(run.has_dependencies))
         try:

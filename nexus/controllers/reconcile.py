@@ -1,7 +1,7 @@
 """The transaction that brings attempts into line with a batch of Jobs' states."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -45,6 +45,7 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Co
     ]
     observe.mark_started(tx, started, recorded)
     findings.has_starts = bool(started)
+    observe.note_images(tx, dict(_new_images(live, recorded, context)))
     requeues, others = plan_requeues(tx, context, live, recorded)
     restarting = {each.attempt for each in requeues}
     last_lines = {
@@ -92,7 +93,7 @@ def _record_results(tx: Transaction, jobs: Sequence[JobState], recorded: _Record
     observe.store_job_results(tx, stored)
     # A Job that has gone may have left pods, so it is cleaned up at once.
     kept_for = {job.attempt: 0 if job.gone else periods.keep_jobs for job in jobs if job.gone or job.ended}
-    observe.mark_ended(tx, kept_for, recorded)
+    observe.mark_ended(tx, kept_for, recorded, {job.attempt: job.usage for job in jobs if job.usage})
     began_at = [recorded[job.attempt].started_at or tx.now for job in jobs if job.ended and job.started]
     telemetry.passed(tx, Step.RUN, began_at)
     stop(
@@ -102,6 +103,15 @@ def _record_results(tx: Transaction, jobs: Sequence[JobState], recorded: _Record
     finish(tx, at_once)
     if due := [each.attempt.run_id for each in stored if each.due_at <= tx.now]:
         apply_job_results(tx, due)
+
+
+def _new_images(
+    jobs: Sequence[JobState], recorded: _Records, context: Context
+) -> Iterator[tuple[AttemptId, tuple[str, str]]]:
+    for job in jobs:
+        if job.image_digest and job.image_digest != recorded[job.attempt].image_digest:
+            spec = context.configuration(recorded[job.attempt].configuration_id).spec
+            yield job.attempt, (spec.container.reference, job.image_digest)
 
 
 def _sort(tx: Transaction, shard: str, jobs: Sequence[JobState], recorded: _Records) -> Findings:

@@ -78,7 +78,7 @@ class PoolManager:
         if with_work := [
             key for key, each in states.items() if each.backlog.count and each.in_state(RunnerState.IDLE)
         ]:
-            context.notifier.wake_runners(with_work)
+            context.notifier.wake(with_work)
         # Only a look at very many pools or runners takes long enough for this rest to matter.
         if (rest := (time.thread_time() - began_at) / MAX_SHARE_OF_TIME) > 4 * LOOK_SECONDS:
             self._rest_until = context.database.clock() + rest
@@ -94,7 +94,7 @@ class PoolManager:
                 # The template may have changed, which the idle runners of its other pools learn by calling.
                 older = [each.id for each in known.values() if each.algorithm == new.algorithm]
                 if older:
-                    context.notifier.wake_runners(
+                    context.notifier.wake(
                         [each.id for each in context.database.read(pools.runners_of, older)]
                     )
                 known[new.id] = new

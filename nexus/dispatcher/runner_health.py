@@ -161,7 +161,7 @@ def _settle_leases(
     elif (held.runner_deaths or 0) + 1 < MAX_RUNNER_DEATHS:
         return lease.give_back(tx, leases, pool, f"{ended} It is tried again.", deaths=1)
     else:
-        lease.close(tx, [(held, held.started_at)])
+        lease.close(tx, [lease.Ended(held, held.started_at)])
         return lease.conclude(tx, runner.id, {held.run_id: pooled_outcomes.lost_with(runner.run)}, {})
     return store_reports(
         tx, [(held, RunReport(held.run_id, held.number, error=error))], runner.id, pool, configuration

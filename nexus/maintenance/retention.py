@@ -12,9 +12,10 @@ from nexus.runtime.context import Context, Pause
 from nexus.store.database import Transaction
 from nexus.store.objects import DRAFT_PREFIX, MARK_PREFIX
 from nexus.store.queries import recommendations
+from nexus.store.queries.files import keys_among
 from nexus.store.queries.fleet import members
 from nexus.store.queries.work import expiry
-from nexus.store.transitions import delete
+from nexus.store.transitions import delete, files
 
 log = structlog.get_logger()
 
@@ -26,7 +27,7 @@ SWEEP_SECONDS = 24 * 3600
 # An object is written before its run is stored.
 MIN_ORPHAN_SECONDS = 3600
 
-_RUN_OBJECT = re.compile(r"([0-9a-f-]{36})\.(?:payload|result-\w+)")
+_RUN_OBJECT = re.compile(r"([0-9a-f-]{36})\.(?:payload|content|result-\w+)")
 
 
 class Retention:
@@ -41,6 +42,7 @@ class Retention:
         has_more = [
             math.isfinite(context.periods.retention) and self._expire_runs(),
             context.write(delete.delete_configurations, BATCH) == BATCH,
+            context.write(files.expire_uploads, BATCH) == BATCH,
         ]
         context.write(self._forget)
         # Objects come last, so that an outage of the object store holds up nothing else.
@@ -103,6 +105,7 @@ class Retention:
         cutoff = now - max(context.periods.retention, MIN_ORPHAN_SECONDS)
         run_of = {key: match[1] for key, at in page if at < cutoff and (match := _RUN_OBJECT.fullmatch(key))}
         in_use = context.database.read(expiry.object_keys, list(run_of.values())) if run_of else set()
+        in_use |= context.database.read(keys_among, list(run_of)) if run_of else set()
         in_use.update(member.profile.mark or "" for member in context.database.read(members.known))
         for key in (*run_of, *(key for key in old if key.startswith((DRAFT_PREFIX, MARK_PREFIX)))):
             if key not in in_use:

@@ -24,15 +24,22 @@ BOOTSTRAP = (
 
 @cache
 def packed() -> str:
-    from importlib.resources import files
+    from pathlib import Path
 
+    folder = Path(__file__).parent
     sources = {
-        f"{PACKAGE}.{each.name[:-3]}".removesuffix(".__init__"): each.read_text("utf-8")
-        for each in sorted(files(__package__).iterdir(), key=str)
-        if each.name.endswith(".py")
+        ".".join((PACKAGE, *path.relative_to(folder).with_suffix("").parts)): path.read_text("utf-8")
+        for path in sorted(folder.rglob("*.py"))
     }
     program = f"{sources[f'{PACKAGE}.bundle']}\nstart({sources!r})"
     return base64.b64encode(zlib.compress(program.encode(), 9)).decode()
+
+
+def arguments(*words: str) -> list[str]:
+    """Return the arguments that start a module of this package in another Python, with our flags."""
+    import subprocess
+
+    return [*subprocess._args_from_interpreter_flags(), "-c", BOOTSTRAP, *words]  # type: ignore[attr-defined]
 
 
 def start(sources: dict[str, str]) -> None:
@@ -46,12 +53,15 @@ class _Importer:
         self._sources = sources
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name not in self._sources:
+        is_package = f"{name}.__init__" in self._sources
+        if not (is_package or name in self._sources):
             return None
-        return ModuleSpec(name, self, is_package=name == PACKAGE)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
 
     def create_module(self, _: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        exec(compile(self._sources[module.__name__], f"<{module.__name__}>", "exec"), vars(module))
+        name = module.__name__
+        source = self._sources.get(name) or self._sources[f"{name}.__init__"]
+        exec(compile(source, f"<{name}>", "exec"), vars(module))

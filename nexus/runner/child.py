@@ -2,85 +2,178 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
+import faulthandler
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import reduce
-from types import CoroutineType, ModuleType
+from functools import lru_cache
+from types import CoroutineType
 from typing import Any
 
-from . import bundle, current, messages
+from . import bundle, client, current, errors, files, messages, variables
+from .code.loading import Loader, import_function
 from .edits import Edits
+from .outputs import Outputs
 from .results import JSON_TYPE, as_json
+from .usage import Meter
 
 MAX_INLINE_BYTES = 32 << 10  # A larger result is sent to the server by itself, and not in a report.
-MAX_CAUSE = 2000
-MAX_TRACEBACK = 16_000
 
 _OF_RUNNER = (
     bundle.VARIABLE, "NEXUS_WORK_URL", "NEXUS_RUN_ID", "NEXUS_ATTEMPT", "NEXUS_TOKEN", "NEXUS_PAYLOAD_URL",
-    "NEXUS_RESULT_URL", "NEXUS__CLIENT__RECEIVER", "NEXUS__CLIENT__SCHEDULER_ACCESS_TOKEN",
-    "NEXUS__RECEIVER_URL", "NEXUS__SCHEDULER_URL",
+    "NEXUS_RESULT_URL", "NEXUS_FILES_URL", "NEXUS_CHECKPOINT_URL", "NEXUS_REPORT_URL",
+    "NEXUS__CLIENT__RECEIVER", "NEXUS__CLIENT__SCHEDULER_ACCESS_TOKEN", "NEXUS__RECEIVER_URL",
+    "NEXUS__SCHEDULER_URL",
 )  # fmt: skip
 _OF_SOME_RUNS = ("NEXUS_AFTER_URL", "NEXUS__PARENT_REQUEST_ID", "NEXUS__PARENT_ALGORITHM_NAME")
+_parsed = lru_cache(maxsize=8)(json.loads)
 
 
 def main() -> None:
-    pipes = list(map(int, sys.argv[2:]))
-    del sys.argv[1:]
-    for pipe in pipes:
-        os.set_inheritable(pipe, False)
-    _prepare_process()
-    own_id = os.getpid()
-    with os.fdopen(pipes[0], "rb") as orders, os.fdopen(pipes[1], "wb") as answers:
-
-        def answer(kind: str, value: object = None) -> None:
-            if os.getpid() != own_id:  # The function has forked, and the copy has come back here too.
-                os._exit(0)
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(Exception):
-                    stream.flush()
-            answers.write(messages.encode((kind, value)))
-            answers.flush()
-
-        edits, began_at, environment = Edits(), time.time(), _Environment()
+    orders, answers, stacks = map(int, sys.argv[2:])
+    with os.fdopen(orders, "rb") as reader, os.fdopen(answers, "wb") as writer:
+        executor = _Executor(writer)
         try:
-            with edits.watching_reads():
-                function = _import(os.environ["NEXUS_FUNCTION"])
+            _enter_environment()
+            executor.answer(messages.PREPARED)
+            _prepare_process(orders, answers, stacks)
+            executor.load()
         except BaseException as error:
-            return answer(messages.FAILED, _described(error))
-        edits.watch_new_modules(began_at)
-        answer(messages.READY)
-        while header := orders.read(messages.HEADER_BYTES):
-            run = messages.decode(orders.read(messages.length_of(header)))
-            if edits.precede(run["submittedAt"]):
-                return answer(messages.STALE)
-            began_at = time.time()
-            environment.enter(run)
-            answer(*_execute(function, run))
-            edits.watch_new_modules(began_at)
+            return executor.answer(
+                messages.FAILED, errors.import_failure(os.environ["NEXUS_FUNCTION"], error)
+            )
+        executor.answer(messages.READY)
+        while header := reader.read(messages.HEADER_BYTES):
+            if not executor.execute(messages.decode(reader.read(messages.length_of(header)))):
+                return executor.answer(messages.STALE)
     return None
 
 
-class _Environment:
-    """Gives each run the variables that it would have had as a Job."""
-
-    def __init__(self) -> None:
+class _Executor:
+    def __init__(self, answers: Any) -> None:
+        self._answers = answers
+        self._own_id = os.getpid()
         self._url = os.environ["NEXUS_URL"]
+        self._run_files = os.path.join(os.environ[variables.SCRATCH_FOLDER], variables.RUN_FILES)
         self._has_rare_variables = False
+        self._loader = Loader() if variables.SHIPS_CODE in os.environ else None
+        self._edits = Edits()
+        self._meter = Meter()
 
-    def enter(self, run: dict[str, Any]) -> None:
+    def answer(self, kind: str, value: object = None) -> None:
+        if os.getpid() != self._own_id:  # The function has forked, and the copy has come back here too.
+            os._exit(0)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        self._answers.write(messages.encode((kind, value)))
+        self._answers.flush()
+
+    def load(self) -> None:
+        """Import the template's own function, unless each run brings its code."""
+        if not self._loader:
+            # A cached module is known by its file's size and second, which a quick edit can leave unchanged.
+            sys.dont_write_bytecode = True
+            began_at = time.time()
+            with self._edits.watching_reads():
+                self._function = import_function(os.environ["NEXUS_FUNCTION"])
+            self._note_imports(began_at)
+        self._meter.take()
+
+    def execute(self, run: dict[str, Any]) -> bool:
+        """Return False if the run needs a new process."""
+        if self._loader:
+            run["code"] = _parsed(run["code"])
+        if self._edits.precede(run["submittedAt"]) or (
+            self._loader and not self._loader.can_load(run["code"])
+        ):
+            return False
+        began_at = time.time()
+        self._enter(run)
+        report = self._outcome_of(run, began_at)
+        current.flush_reports()
+        if not self._loader:
+            self._note_imports(began_at)
+        if os.access(self._run_files, os.F_OK):
+            import shutil
+
+            shutil.rmtree(self._run_files, ignore_errors=True)
+        report["cpuSeconds"], report["peakMemoryBytes"] = self._meter.take()
+        self.answer(messages.DONE, report)
+        return True
+
+    def _outcome_of(self, run: dict[str, Any], began_at: float) -> dict[str, Any]:
+        try:
+            function = self._shipped_function(run) if self._loader else self._function
+            if isinstance(function, dict):
+                return {"error": function}
+            value = function(**self._parameters_of(run))
+            if isinstance(value, CoroutineType):
+                import asyncio
+
+                value = asyncio.run(value)
+        except BaseException as error:
+            described = errors.described(error)
+            with suppress(Exception):
+                if not hasattr(error, "is_reported"):
+                    print(described["details"], file=sys.stderr)
+            return {"error": described}
+        if os.getpid() != self._own_id:
+            os._exit(0)
+        try:
+            if isinstance(value, (bytes, bytearray, memoryview)):
+                current.current_run().set_result(value)
+            elif len(text := as_json(value, Outputs(began_at).reference_to)) > MAX_INLINE_BYTES:
+                current.current_run().put_result(text.encode(), JSON_TYPE)
+            else:
+                return {"result": text}
+        except Exception as error:
+            return {"error": {"cause": errors.shortened(f"Its result cannot be stored: {error}")}}
+        return {}
+
+    def _shipped_function(self, run: dict[str, Any]) -> Callable[..., object] | dict[str, Any]:
+        """Return the run's function, or the error of its import."""
+        assert self._loader
+        if (known := self._loader.known(run["code"], run["submittedAt"])) is None:
+            self.answer(messages.PREPARING)
+            known = self._loader.load(run["code"])
+            self._meter.take()
+            self.answer(messages.PREPARED)
+        return known
+
+    def _parameters_of(self, run: dict[str, Any]) -> dict[str, Any]:
+        if "payload" in run and files.KEY not in run["payload"]:
+            return current.parse_parameters(run["payload"])
+        self.answer(messages.PREPARING)
+        found = (
+            current.parse_parameters(run["payload"])
+            if "payload" in run
+            else current.current_run().parameters()
+        )
+        self.answer(messages.PREPARED)
+        return found
+
+    def _note_imports(self, since: float) -> None:
+        if self._edits.watch_new_modules(since) and variables.SHARED_FOLDER in os.environ:
+            from .code.versions import version_of
+
+            self.answer(messages.CODE, version_of(os.environ[variables.SHARED_FOLDER], self._edits.files))
+
+    def _enter(self, run: dict[str, Any]) -> None:
+        """Give the run the variables that it would have had as a Job."""
         environ, address = os.environ, f"{self._url}/attempts/{run['token']}"
         environ["NEXUS_RUN_ID"] = run["id"]
         environ["NEXUS_ATTEMPT"] = str(run["attempt"])
         environ["NEXUS_TOKEN"] = run["token"]
         environ["NEXUS_PAYLOAD_URL"] = f"{address}/payload"
         environ["NEXUS_RESULT_URL"] = f"{address}/result"
+        environ["NEXUS_FILES_URL"] = f"{address}/files"
+        environ["NEXUS_CHECKPOINT_URL"] = f"{address}/checkpoint"
+        environ["NEXUS_REPORT_URL"] = f"{address}/reports"
         had_any, self._has_rare_variables = self._has_rare_variables, "hasInputs" in run or "parent" in run
         if had_any or self._has_rare_variables:
             values = (
@@ -94,72 +187,24 @@ class _Environment:
                     environ[name] = value
 
 
-def _prepare_process() -> None:
+def _enter_environment() -> None:
+    """If there are requirements, start again under the Python that has them."""
+    if variables.REQUIREMENTS in os.environ:
+        from .code.environment import activate
+
+        os.execv(python := activate(), [python, *bundle.arguments(*sys.argv[1:])])
+
+
+def _prepare_process(orders: int, answers: int, stacks: int) -> None:
+    del sys.argv[1:]
+    for pipe in (orders, answers, stacks):
+        os.set_inheritable(pipe, False)
     for name in _OF_RUNNER:
         os.environ.pop(name, None)
+    faulthandler.register(signal.SIGURG, stacks)  # Its handler runs even while a library holds the GIL.
     # When memory runs out, the kernel is to kill this process and not the supervisor.
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
-    # A cached module is known by its file's size and second, which a quick edit can leave unchanged.
-    sys.dont_write_bytecode = True
-    sys.path.insert(0, os.getcwd())
-    installed = importlib.util.find_spec("nexus")
-    if not (installed and installed.origin):
-        package = sys.modules["nexus"] = ModuleType("nexus")
-        package.client = sys.modules["nexus.client"] = current  # type: ignore[attr-defined]
-
-
-def _import(name: str) -> Callable[..., object]:
-    module, _, path = name.partition(":")
-    function = reduce(getattr, path.split("."), importlib.import_module(module))
-    if not callable(function):
-        raise TypeError(f"{name} is a {type(function).__name__}, and not a function")
-    return function
-
-
-def _execute(function: Callable[..., object], run: dict[str, Any]) -> tuple[str, object]:
-    try:
-        parameters = json.loads(run["payload"]) if "payload" in run else current.current_run().parameters()
-        value = function(**parameters)
-        if isinstance(value, CoroutineType):
-            import asyncio
-
-            value = asyncio.run(value)
-    except BaseException as error:
-        described = _described(error)
-        with suppress(Exception):
-            print(described["details"], file=sys.stderr)
-        return messages.FAILED, described
-    try:
-        if isinstance(value, (bytes, bytearray, memoryview)):
-            current.current_run().set_result(value)
-        elif len(text := as_json(value)) > MAX_INLINE_BYTES:
-            current.put_result(text.encode(), JSON_TYPE)
-        else:
-            return messages.RETURNED, text
-    except Exception as error:
-        return messages.FAILED, {"cause": _valid(f"Its result cannot be stored: {error}")[:MAX_CAUSE]}
-    return messages.RETURNED, None
-
-
-def _described(error: BaseException) -> dict[str, object]:
-    import traceback
-
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith((bundle.PACKAGE, "importlib")):
-        frames = frames.tb_next
-    details = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    # The lines that point into a file with a syntax error are indented.
-    lines = traceback.format_exception_only(type(error), error)
-    cause = next((line for line in lines if not line.startswith(" ")), lines[-1]).strip()
-    described: dict[str, object] = {"details": _valid(details[-MAX_TRACEBACK:])}
-    if isinstance(error, SystemExit) and not isinstance(error.code, str):
-        described["exitCode"] = code = (
-            error.code % 256 if isinstance(error.code, int) else int(bool(error.code))
-        )
-        cause = f"The function exited with code {code} instead of returning."
-    return {**described, "cause": _valid(cause[:MAX_CAUSE])}
-
-
-def _valid(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    if variables.SHIPS_CODE not in os.environ:
+        sys.path.insert(0, os.getcwd())
+    client.offer()

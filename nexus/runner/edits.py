@@ -46,13 +46,20 @@ class Edits:
             # A file that changed after it may have been read gets a stamp that nothing will match.
             self._stamps[path] = "edited" if stamp and read_at < stamp[-1] <= time.time() else stamp
 
-    def watch_new_modules(self, imported_since: float) -> None:
+    @property
+    def files(self) -> list[str]:
+        return [path for path in self._stamps if not path.endswith(_LIBRARY_FOLDERS)]
+
+    def watch_new_modules(self, imported_since: float) -> bool:
+        """Return whether any of them is the scientist's own."""
+        count = len(self._stamps)
         if len(sys.modules) != self._module_count:
             modules = sys.modules.copy()
             for name in modules.keys() - self._modules:
                 if isinstance(path := getattr(modules[name], "__dict__", {}).get("__file__"), str):
                     self.watch(os.path.abspath(path), imported_since)
             self._modules, self._module_count = set(modules), len(modules)
+        return len(self._stamps) > count
 
     def precede(self, submitted_at: float) -> bool:
         """Return whether a run that was submitted then would get older code than its submitter saw."""

@@ -26,6 +26,9 @@ class Execution:
         self._unsent = b""
         self._offset = 0
 
+    def allow(self, seconds: float | None) -> None:
+        self.deadline = time.monotonic() + (seconds or math.inf)
+
     def write(self, output: bytes) -> None:
         """Pass output on, up to its last space or line break. The server blanks tokens, if they are whole."""
         self._unsent += output

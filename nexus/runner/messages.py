@@ -8,10 +8,13 @@ from typing import Any
 HEADER_BYTES = 4
 
 # The child sends one of these, with a value.
+PREPARING = "preparing"  # It is fetching what a run needs, which does not count against the deadline.
+PREPARED = "prepared"
+CODE = "code"  # The value says which version of the template's own files it has imported.
 READY = "ready"  # It has imported the function.
-RETURNED = "returned"  # The value is the result as JSON, or None if the child has stored it by itself.
-FAILED = "failed"  # The value is the `error` of a report.
-STALE = "stale"  # The code has been edited, so the run needs a new child.
+DONE = "done"  # The value has the fields of the run's report.
+FAILED = "failed"  # It cannot execute any run. The value is the `error` of a report.
+STALE = "stale"  # The run needs other code than was imported, and so a new child.
 
 
 def encode(message: object) -> bytes:

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import os
 import re
+import select
+import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
 from typing import Any
 
-from . import bundle, messages
+from . import bundle, messages, usage
+from .variables import SCRATCH_FOLDER
 
 READ_BYTES = 64 << 10
 MAX_READS = 32  # Together these take all that a pipe can hold, and end even if something keeps writing.
 EXIT_SECONDS = 1
+STACK_SECONDS, STACK_GAP_SECONDS = 1, 0.05
+PREPARE_SECONDS = (
+    3600  # Installing requirements, or fetching and importing what a run needs, may take so long.
+)
 
+_OUR_FRAME = re.compile(rf'^  File "<({bundle.PACKAGE}|string>).*\n?', re.MULTILINE)
 _OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 
@@ -25,27 +32,31 @@ class Child:
 
     def __init__(self) -> None:
         self.began_at = time.time()
+        self.ready_by = self.began_at + PREPARE_SECONDS
         self.is_ready = False
+        self.code: dict[str, Any] | None = None
+        self.peak_bytes: int | None = None  # It is known once the process has ended.
         self.runs_done = 0
         self.exit_code: int | None = None  # It is negative after a signal.
         self._oom_kills = _count_oom_kills()
         self._unread = b""
         (its_orders, self._orders), (self.answers, its_answers) = os.pipe(), os.pipe()
         self.output, its_output = os.pipe()
-        for pipe in (its_orders, its_answers):
+        self._stacks, its_stacks = os.pipe()
+        self._scratch = os.path.join(os.environ[SCRATCH_FOLDER], os.urandom(4).hex())
+        for pipe in (its_orders, its_answers, its_stacks):
             os.set_inheritable(pipe, True)
-        for pipe in (self.answers, self.output):
+        for pipe in (self.answers, self.output, self._stacks, its_stacks):
             os.set_blocking(pipe, False)
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self._id = os.posix_spawn(
             sys.executable,
-            [sys.executable, *flags, "-c", bundle.BOOTSTRAP, "child", str(its_orders), str(its_answers)],
-            os.environ,
+            [sys.executable, *bundle.arguments("child", *map(str, (its_orders, its_answers, its_stacks)))],
+            {**os.environ, SCRATCH_FOLDER: self._scratch},
             file_actions=[(os.POSIX_SPAWN_DUP2, its_output, 1), (os.POSIX_SPAWN_DUP2, its_output, 2)],
             setpgroup=0,
         )
-        # The other ends of the two pipes that we read stay open, or a closed one would always seem readable.
-        self._pipes = [self.answers, self.output, its_answers, its_output]
+        # The other ends of the pipes that we read stay open, or a closed one would always seem readable.
+        self._pipes = [self.answers, self.output, self._stacks, its_answers, its_output, its_stacks]
         os.close(its_orders)
 
     def send(self, run: dict[str, Any]) -> None:
@@ -54,14 +65,28 @@ class Child:
             while message:
                 message = message[os.write(self._orders, message) :]
 
-    def read_answer(self) -> tuple[str, Any] | None:
+    def read_answers(self) -> list[tuple[str, Any]]:
         self._unread += _read(self.answers)
-        end = messages.HEADER_BYTES + messages.length_of(self._unread)
-        if len(self._unread) < end:
-            return None
-        body, self._unread = self._unread[messages.HEADER_BYTES : end], self._unread[end:]
-        answer: tuple[str, Any] = messages.decode(body)
-        return answer
+        found = []
+        while len(self._unread) >= (end := messages.HEADER_BYTES + messages.length_of(self._unread)):
+            found.append(messages.decode(self._unread[messages.HEADER_BYTES : end]))
+            self._unread = self._unread[end:]
+        return found
+
+    def read_stack(self) -> str:
+        """Return where each of its threads is, without the runner's own frames."""
+        _read(self._stacks)
+        with suppress(ProcessLookupError):
+            os.kill(self._id, signal.SIGURG)
+        dump, give_up_at = b"", time.monotonic() + STACK_SECONDS
+        while (
+            time.monotonic() < give_up_at
+            and select.select([self._stacks], [], [], STACK_GAP_SECONDS if dump else STACK_SECONDS)[0]
+        ):
+            dump += _read(self._stacks)
+        threads = dump.decode(errors="replace").replace(f"{self._scratch}/code/", "").split("\n\n")
+        own = "\n\n".join(each for each in threads if "in _send_for_ever" not in each)
+        return _OUR_FRAME.sub("", own).strip()
 
     def read_output(self) -> bytes:
         return _read(self.output)
@@ -69,8 +94,9 @@ class Child:
     def reap(self) -> None:
         """Collect every process that has ended. In a container, orphans are handed to the supervisor."""
         with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 if ended[0] == self._id:
+                    self.peak_bytes = ended[2].ru_maxrss * usage.PEAK_UNIT
                     self.exit_code = os.waitstatus_to_exitcode(ended[1])
 
     def signal(self, number: int) -> None:
@@ -92,6 +118,7 @@ class Child:
         output = self.read_output()
         for pipe in self._pipes:
             os.close(pipe)
+        shutil.rmtree(self._scratch, ignore_errors=True)
         return output
 
     def cause_of_death(self) -> dict[str, Any]:

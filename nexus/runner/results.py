@@ -6,7 +6,11 @@ import codecs
 import json
 import os
 import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+from . import files
 
 JSON_TYPE = "application/json"
 # Bytes with this type come back as bytes, even if they could be read as text.
@@ -19,18 +23,22 @@ _JSON_LINES = re.compile(r"[^;]*(jsonl|ndjson|json-lines)", re.IGNORECASE)
 _CHECKER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)
 
 
-def as_json(value: object) -> str:
+def as_json(value: object, reference_to: Callable[[Any], object] | None = None) -> str:
     """Raise `TypeError` or `ValueError` for a value that would lose its meaning in JSON."""
-    return _ENCODER.encode(value)
+    return json.JSONEncoder(separators=(",", ":"), default=partial(_in_json_types, reference_to)).encode(
+        value
+    )
 
 
-def value_of(body: bytes, content_type: str) -> Any:
+def value_of(
+    body: bytes, content_type: str, make_file: Callable[[str, str], object] = files.reference
+) -> Any:
     """Decode a result: JSON as its value, other text as a string, and anything else as bytes."""
     if content_type == BYTES_TYPE or (text := text_of(body, content_type)) is None:
         return body
     document = json_of(text, content_type)
     try:
-        return text if document is None else json.loads(document)
+        return text if document is None else files.loads(document, make_file)
     except ValueError:
         return text
 
@@ -67,9 +75,19 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _in_json_types(value: Any) -> object:
+def _in_json_types(reference_to: Callable[[Any], object] | None, value: Any) -> object:
     kind = type(value)
     package = kind.__module__.partition(".")[0]
+    if files.is_file(value):
+        if reference_to is None:
+            raise TypeError("it holds a File, which only a result can carry")
+        return reference_to(value)
+    if package == "pandas" and kind.__name__ in ("DataFrame", "Series", "NAType", "NaTType"):
+        return _from_pandas(value)
+    if package == "torch" and hasattr(value, "tolist"):
+        return value.tolist()
+    if kind.__name__ == "Inputs" and isinstance(value, Sequence):
+        return list(value)
     # For NumPy's times `tolist` may give integers, and for its records it drops the fields' names.
     if package == "numpy" and getattr(getattr(value, "dtype", None), "kind", "V") in "biufU":
         return value.tolist()
@@ -84,4 +102,14 @@ def _in_json_types(value: Any) -> object:
     raise TypeError(f"it holds a {kind.__name__}, which JSON does not have")
 
 
-_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_in_json_types)
+def _from_pandas(value: Any) -> object:
+    """A DataFrame becomes a list of rows. An index that does more than number them becomes a column."""
+    if not hasattr(value, "index"):
+        return None
+    is_numbering = value.index.name is None and value.index.dtype.kind == "i"
+    table = value if is_numbering or value.ndim == 1 else value.reset_index()
+    if not (table.columns if table.ndim == 2 else table.index).is_unique:
+        raise TypeError(f"it holds a {type(value).__name__} in which a name is used twice")
+    if table.ndim == 2:
+        return table.to_dict("records")
+    return table.tolist() if list(table.index) == list(range(len(table))) else table.to_dict()

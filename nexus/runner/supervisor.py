@@ -18,7 +18,7 @@ from . import messages
 from .calls import Refused
 from .exchange import Exchanger
 from .execution import BATCH_SECONDS, MAX_SLOW_SECONDS, Execution, Pace
-from .process import Child
+from .process import PREPARE_SECONDS, Child
 
 WAIT_SECONDS = 30
 QUIET_SECONDS = 0.5  # While there are runs, the server hears from us this often or holds a request open.
@@ -54,6 +54,7 @@ class Supervisor:
         self._low_mark = -1  # When only so many fetched runs are left, more are asked for.
         self._is_leaving = False
         self._interrupt_at = math.inf
+        self._stack: str | None = None  # The server has asked for it.
 
     def run(self) -> None:
         try:
@@ -93,8 +94,8 @@ class Supervisor:
             elif now > current.deadline and not current.is_overdue:
                 current.is_overdue = True
                 child.signal(signal.SIGTERM)
-        elif child and not child.is_ready and time.time() > child.began_at + self._import_seconds:
-            self._fail_import({"cause": f"It took longer than the deadline of {self._import_seconds:g} s."})
+        elif child and not child.is_ready and time.time() > child.ready_by:
+            self._fail_import({"cause": f"It was not ready after {child.ready_by - child.began_at:.0f} s."})
         # The first run always stays, or a slow import would have every run given back for ever.
         kept = 0 if self._current else 1
         if len(self._fetched) > kept and (
@@ -109,8 +110,10 @@ class Supervisor:
         """The server takes back whatever an exchange lists neither as held nor as reported."""
         while len(self._fetched) > kept:
             self._fetched.pop()
-        self._exchanger.has_news = True
-        self._exchanger.sent_at = -math.inf  # Other runners may be idle, so the news is urgent.
+        self._hurry()  # Other runners may be idle.
+
+    def _hurry(self) -> None:
+        self._exchanger.has_news, self._exchanger.sent_at = True, -math.inf
 
     def _leave(self) -> None:
         if not self._is_leaving or self._fetched:
@@ -148,8 +151,13 @@ class Supervisor:
                 wait = 0 if take or exchanger.has_news else WAIT_SECONDS
             held = [self._current.run, *self._fetched] if self._current else self._fetched
             exchanger.send(
-                holding=[run["id"] for run in held], take=take, wait=wait, leaving=self._is_leaving
+                holding=[run["id"] for run in held],
+                take=take,
+                wait=wait,
+                leaving=self._is_leaving,
+                stack=self._stack,
             )
+            self._stack = None
 
     def _await_news(self) -> None:
         child, exchanger = self._child, self._exchanger
@@ -164,10 +172,10 @@ class Supervisor:
             if child:
                 child.reap()
         if child and (len(ready) > is_woken or child.exit_code is not None):
-            # The answer is read first. All that the child wrote before it is then in the other pipe.
-            answer = child.read_answer()
+            # The answers are read first. All that the child wrote before them is then in the other pipe.
+            answers = child.read_answers()
             self._take_output(child.read_output())
-            if answer:
+            for answer in answers:
                 self._handle_answer(child, *answer)
             if child is self._child and child.exit_code is not None:
                 self._handle_death(child)
@@ -186,8 +194,17 @@ class Supervisor:
         current = self._current
         if kind == messages.READY:
             child.is_ready = True
-        elif current is None:
+        elif kind == messages.CODE:
+            child.code = value
+        elif kind == messages.FAILED:
             self._fail_import(value)
+        elif current is None:
+            child.ready_by = time.time() + self._import_seconds
+        elif kind in (messages.PREPARING, messages.PREPARED):
+            if not current.is_overdue:
+                current.allow(
+                    PREPARE_SECONDS if kind == messages.PREPARING else current.run.get("deadlineSeconds")
+                )
         elif kind == messages.STALE:
             print("The code has changed, and is imported again.")
             self._current = None
@@ -196,7 +213,7 @@ class Supervisor:
         elif current.is_overdue:
             self._handle_death(child)
         else:
-            self._finish({"error": value} if kind == messages.FAILED else {"result": value})
+            self._finish({**value, "code": child.code} if child.code else value)
             child.runs_done += 1
             if child.runs_done >= self._max_runs:
                 self._replace_child(gently=True)
@@ -211,7 +228,8 @@ class Supervisor:
             self._interrupt()  # A machine that shuts down signals all of its processes.
         else:
             self._replace_child(gently=False)
-            self._finish({"error": {"cause": "", "kind": "deadline"} if current.is_overdue else error})
+            error = {"cause": "", "kind": "deadline"} if current.is_overdue else error
+            self._finish({"error": error, "peakMemoryBytes": child.peak_bytes, "code": child.code})
 
     def _handle_reply(self, reply: dict[str, Any]) -> None:
         now, wall_time = time.monotonic(), time.time()
@@ -229,6 +247,10 @@ class Supervisor:
             self._exchanger.has_news = True
             if self._current and self._current.run["id"] in stop:
                 self._interrupt()
+        if run_id := reply.get("stackOf"):
+            current, child = self._current, self._child
+            self._stack = child.read_stack() if child and current and current.run["id"] == run_id else ""
+            self._hurry()
         if reply["exit"] or self._is_leaving:
             self._leave()
 
@@ -259,7 +281,8 @@ class Supervisor:
         self._import_tried_at = self._child.began_at
         self._end_child(gently=False)
         details = error.get("details") or self._last_output.decode(errors="replace")
-        cause = f"{self._function} cannot be imported: {error['cause']}"
+        is_whole = error.get("kind") == "import-error"
+        cause = error["cause"] if is_whole else f"{self._function} cannot be imported: {error['cause']}"
         self._import_error = {"cause": cause, "details": details, "kind": error.get("kind", "import-error")}
         print(error.get("details") or cause, file=sys.stderr)
 

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from nexus.runs.code import Version
+
 MAX_TAKE = 1000
 MAX_HELD = 2000
 MAX_WAIT_SECONDS = 50
@@ -29,6 +31,9 @@ class RunReport(Struct, rename="camel", forbid_unknown_fields=True, gc=False):
     )
     error: Error | None = None
     seconds: Annotated[float, Meta(ge=0, le=2**31, description="How long the run took.")] | None = None
+    cpu_seconds: Annotated[float, Meta(ge=0, le=2**53)] | None = None
+    peak_memory_bytes: Annotated[int, Meta(ge=0, le=2**53)] | None = None
+    code: Annotated[Version, Meta(description="The version of the template's files that ran.")] | None = None
 
 
 class LogText(Struct, forbid_unknown_fields=True, gc=False):
@@ -58,6 +63,7 @@ class ExchangeRequest(Struct, forbid_unknown_fields=True):
         float, Meta(ge=0, le=MAX_WAIT_SECONDS, description="The most seconds to wait for something to say.")
     ] = 0
     leaving: Annotated[bool, Meta(description="The runner will exit when it holds no more runs.")] = False
+    stack: Annotated[str, Meta(description="The answer to `stackOf`.")] | None = None
 
 
 class LeasedRun(Struct, rename="camel", omit_defaults=True, gc=False):
@@ -72,10 +78,21 @@ class LeasedRun(Struct, rename="camel", omit_defaults=True, gc=False):
     has_inputs: bool = False
     parent: str | None = None
     parent_algorithm: str | None = None
+    code: Annotated[str | None, Meta(description="Its shipped code as JSON text, for the Python runner.")] = (
+        None
+    )
 
 
-class ExchangeReply(Struct):
+class ExchangeReply(Struct, rename="camel", omit_defaults=True):
     runs: list[LeasedRun]
     stop: Annotated[list[str], Meta(description="Runs that it holds, and is to stop and forget.")]
     more: Annotated[bool, Meta(description="Whether it asked for runs, and more are waiting in the pool.")]
     exit: Annotated[bool, Meta(description="Whether it is to finish its current run, report it, and exit.")]
+    stack_of: Annotated[str | None, Meta(description="A run whose stack the Python runner is to send.")] = (
+        None
+    )
+
+
+def stack_key(runner_id: str) -> str:
+    """Return the key under which those who wait for a runner's stack are woken."""
+    return f"stack/{runner_id}"

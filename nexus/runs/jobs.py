@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from nexus.runs.records import AttemptId
+from nexus.runs.records import AttemptId, Usage
 
 KILLED = 137  # This is the exit code after any SIGKILL, including an out-of-memory kill.
 
@@ -108,6 +108,8 @@ class JobState(Struct, frozen=True):
     failures: int = 0  # Only failures that count against the retries are included.
     is_marked_finished: bool = False  # See `Shard.mark_finished`.
     assigned_at: str | None = None  # This comes from the Job's label. See `labels.is_outdated`.
+    image_digest: str | None = None  # Only a cluster tells this, once a container has started.
+    usage: Usage | None = None  # Only a local shard tells this, once the Job has ended.
 
     @property
     def is_blocked(self) -> bool:

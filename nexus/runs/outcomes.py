@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from nexus.redaction import without_our_tokens
 from nexus.runs.jobs import Reason
-from nexus.runs.records import Run
+from nexus.runs.records import SWEEP_PREFIX, Run
 from nexus.runs.stages import Stage
 
 _NOT_LAUNCHED = "Algorithm submission was buffered, but failed to launch on the target cluster"
@@ -91,6 +91,12 @@ def waited_too_long(seconds: int | None, reason: str | None) -> Outcome:
 
 
 def dependency_failed(upstream_id: str, upstream: Run | None) -> Outcome:
+    if upstream_id.startswith(SWEEP_PREFIX):
+        summary = (
+            f"It was to start after sweep {upstream_id.removeprefix(SWEEP_PREFIX)}, of which some rows "
+            "did not succeed. Retry the sweep, and then this run."
+        )
+        return Outcome(Stage.SCHEDULING_FAILED, summary, summary, kind=Reason.DEPENDENCY)
     if upstream is None:
         fate = "is no longer stored"
     else:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from nexus.runs.stages import UNDER_WAY, AttemptState, Stage
 
 MAX_DEPENDENCIES = 100_000  # One commit may store at most this many entries of `after`.
+SWEEP_PREFIX = "sweep:"  # Among the ids of what a run comes after, a sweep's has this in front.
 
 
 class AttemptId(Struct, frozen=True, order=True):
@@ -30,6 +31,11 @@ class Blob(Struct, frozen=True):
     body: bytes | None = None
     key: str | None = None
     content_type: str = "application/json"
+
+
+class Usage(Struct, frozen=True, gc=False):
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
 
 
 class RetryBudget(Struct, frozen=True):
@@ -63,6 +69,8 @@ class Attempt(Struct, frozen=True):
     constraints: PlacementConstraints = PlacementConstraints()
     assigned_at: float | None = None
     runner_id: str | None = None  # This is set if the attempt is on a runner, and has no Job.
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
 
 
 class Run(Struct, frozen=True):
@@ -109,6 +117,9 @@ class Run(Struct, frozen=True):
     memo_of: str | None
     webhook: str | None
     runner_of: str | None  # This is set if the run is itself a runner, to the id of its pool.
+    code: str | None  # This is a `Code` as JSON, if code is shipped with the run.
+    despite_failures: bool | None
+    reported: str | None  # This has the latest value of each name that the run has reported, as JSON.
     retry_budget: RetryBudget | None
     attempt: Attempt | None  # This is the latest attempt.
 

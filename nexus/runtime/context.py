@@ -66,8 +66,11 @@ class Notifier(Protocol):
 
     def runs_finished(self, run_ids: Sequence[str]) -> None: ...
 
-    def wake_runners(self, ids: Collection[str]) -> None:
-        """Answer the open exchanges of these runners, and of one idle runner in each of these pools."""
+    def wake(self, ids: Collection[str]) -> None:
+        """Answer the open requests that wait under these keys.
+
+        A runner's exchange waits under the runner's id. A pool's id wakes one of its idle runners.
+        """
 
 
 @dataclass(frozen=True)
@@ -166,12 +169,13 @@ class Context:
     def _announce(self, effects: Effects) -> None:
         if effects.finished_runs:
             self.notifier.runs_finished(effects.finished_runs)
-        if effects.runners_to_wake:
-            self.notifier.wake_runners(effects.runners_to_wake)
+        if effects.to_wake:
+            self.notifier.wake(effects.to_wake)
         for controller, is_due in (
             (Controller.SCHEDULE, effects.may_admit_more),
             (Controller.GATES, effects.may_open_gates),
             (Controller.WEBHOOKS, effects.owes_webhooks),
+            (Controller.RETENTION, effects.has_deleted_objects),
         ):
             if is_due:
                 self.notifier.notify(controller)

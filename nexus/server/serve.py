@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -68,7 +69,7 @@ UVICORN_OPTIONS: dict[str, Any] = {
 }
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, on_ready: Callable[[Context, str], None] = lambda context, url: None) -> None:
     """Serve until SIGTERM or SIGINT."""
     catalog = _open_catalog(settings)
     with Process(settings, Role.API if settings.redis_url else Role.EMBEDDED) as process:
@@ -83,7 +84,7 @@ def serve(settings: Settings) -> None:
         queues = QueuePublisher(context, catalog)
         _follow_catalog(catalog, queues, process)
         buffer = process.enter_context(closing(Buffer(context, settings.max_buffered_runs)))
-        bodies = Bodies(settings.max_body_size, context.memory)
+        bodies = Bodies(settings.max_body_size, context.memory, settings.max_file_size)
         Connection.limit = max_connections()
         services = Services(
             context,
@@ -105,6 +106,7 @@ def serve(settings: Settings) -> None:
         log.info(
             "listening", url=url, public_url=public_url, data=str(settings.data), auth=settings.demands_tokens
         )
+        on_ready(context, url)
         _run_http(app, listener, services)
         process.raise_if_evicted()
 

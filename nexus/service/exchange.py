@@ -13,7 +13,7 @@ from nexus.admission.pools import Pool
 from nexus.catalog.cache import Catalog
 from nexus.errors import Conflict, Forbidden, InvalidRequest, Unavailable
 from nexus.runs import pooled_outcomes
-from nexus.runs.exchange import MAX_HELD, ExchangeReply, ExchangeRequest, LeasedRun
+from nexus.runs.exchange import MAX_HELD, ExchangeReply, ExchangeRequest, LeasedRun, stack_key
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE
 from nexus.runtime.context import Context
@@ -40,7 +40,7 @@ class Standing(Enum):
     """How a pool's configuration compares with what its template gives now."""
 
     PLAIN = auto()  # It is the template as it stands, so `min` applies.
-    VARIANT = auto()  # It is that with a request's overrides, or with more memory.
+    VARIANT = auto()  # It is that with a request's overrides or requirements, or with more memory.
     OUTDATED = auto()
     UNKNOWN = auto()
 
@@ -74,7 +74,7 @@ class Exchanges:
         """`is_follow_up` is for a second look after a wait, when the request's reports are stored already."""
         context, pool = self._context, self.pool_of(runner)
         configuration = context.configuration(pool.configuration_id)
-        request = structs.replace(request, reports=[], logs=[]) if is_follow_up else request
+        request = structs.replace(request, reports=[], logs=[], stack=None) if is_follow_up else request
         self._store_large_results(runner, request)
         standing = self._standing(pool, configuration)
         return context.write(_Exchange(context, runner, request, pool, configuration, standing).apply)
@@ -93,14 +93,17 @@ class Exchanges:
 
     def _standing(self, pool: Pool, configuration: Configuration) -> Standing:
         overrides = configuration.overrides and msgspec.json.encode(configuration.overrides)
+        added = configuration.callers_requirements
         try:
-            current = self._catalog.snapshot.configuration(pool.algorithm, overrides or None)
+            current = self._catalog.snapshot.configuration(
+                pool.algorithm, overrides or None, None if added is None else tuple(added)
+            )
         except InvalidRequest:
             return Standing.OUTDATED
         except Unavailable:
             return Standing.UNKNOWN
         if current.id == configuration.id:
-            return Standing.VARIANT if overrides or pool.lane.depth else Standing.PLAIN
+            return Standing.VARIANT if overrides or added or pool.lane.depth else Standing.PLAIN
         resized = current.spec.model_copy(update={"compute_resources": configuration.spec.compute_resources})
         has_grown = current.spec.dispatch.memory_growth and resized == configuration.spec
         return Standing.VARIANT if has_grown else Standing.OUTDATED
@@ -158,14 +161,18 @@ class _Exchange:
         if dismissal and not caller.dismissal:
             changes |= {"dismissal": dismissal, "dismissed_at": tx.now}
             tx.effects.may_admit_more = True
+        stack_of = caller.stack_of if request.stack is None else None
+        if caller.stack_of and not stack_of:
+            changes |= {"stack_of": None, "stack": request.stack}
+            tx.effects.to_wake.add(stack_key(runner_id))
         pool_transitions.change_runner(tx, runner_id, **changes)
         if dismissal and not (holding or caller.is_final):
             finish(tx, {runner_id: pooled_outcomes.runner_exits(dismissal)})
         if self.standing is not Standing.UNKNOWN and caller.keeps_warm != (self.standing is Standing.PLAIN):
             pool_transitions.change_pool(tx, self.pool.id, keeps_warm=not caller.keeps_warm)
             tx.effects.may_admit_more = True
-        has_news = taken or stop or (dismissal and not (request.leaving and holding))
-        reply = ExchangeReply(taken, stop, left_runs, bool(dismissal))
+        has_news = taken or stop or stack_of or (dismissal and not (request.leaving and holding))
+        reply = ExchangeReply(taken, stop, left_runs, bool(dismissal), stack_of)
         return Answer(reply, 0 if has_news else may_wait, idle_since)
 
     def _admit(self, tx: Transaction) -> Caller:
@@ -252,25 +259,33 @@ class _Exchange:
         rows = lease.lease(tx, seqs, self.pool, self.runner.run_id, caller.shard, starts_now=starts_now)
         if self.pool.sources_key and not caller.may_memoize:  # Its shard has other files or Secrets.
             lease.withdraw_memos(tx, seqs)
-        token_for, deadline = (
-            self.context.credentials.token_for,
-            self.configuration.spec.runtime_environment.deadline_seconds,
+        return [self._as_leased(tx.now, *row[1:-1]) for row in rows], left_runs
+
+    def _as_leased(
+        self,
+        now: float,
+        run_id: str,
+        number: int,
+        received_at: float,
+        payload: bytes | None,
+        seconds_left: int | None,
+        has_inputs: bool | None,
+        parent: str | None,
+        parent_algorithm: str | None,
+        code: str | None,
+    ) -> LeasedRun:
+        return LeasedRun(
+            run_id,
+            number,
+            self.context.credentials.token_for(AttemptId(run_id, number)),
+            now - received_at,
+            payload.decode() if payload else None,
+            seconds_left or self.configuration.spec.runtime_environment.deadline_seconds,
+            bool(has_inputs),
+            parent,
+            parent_algorithm,
+            code,
         )
-        leased = [
-            LeasedRun(
-                run_id,
-                number,
-                token_for(AttemptId(run_id, number)),
-                tx.now - received_at,
-                payload and payload.decode(),
-                seconds or deadline,
-                bool(has_inputs),
-                parent,
-                of_parent,
-            )
-            for _, run_id, number, received_at, payload, seconds, has_inputs, parent, of_parent, _ in rows
-        ]
-        return leased, left_runs
 
 
 def _has_ended(runner: AttemptId) -> Forbidden:

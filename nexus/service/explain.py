@@ -116,12 +116,19 @@ class Explainer:
             for each in runners
             if each.state is state
         ]
-        limits = self._context.configuration(run.configuration_id).spec.dispatch.pool
+        configuration = self._context.configuration(run.configuration_id)
+        limits, of_next = configuration.spec.dispatch.pool, next(iter(self.reasons(coming[:1], reader)), None)
+        if (
+            configuration.requirements
+            and coming
+            and any(each.id == coming[0].id and each.heard_at for each in runners)
+        ):
+            of_next = f"it is installing the requirements: see `nexus logs {coming[0].id}`"
         return wait_in_pool(
             runners,
             limits.max if limits else 0,
             read(queues.idle_loads).get(run.queue),
-            next(iter(self.reasons(coming[:1], reader)), None),
+            of_next,
             job_results.decode(pool.failure).cause if pool and pool.failure else None,
         )
 

@@ -10,11 +10,13 @@ from nexus.access.rights import Caller
 from nexus.errors import NotFound
 from nexus.runner.results import json_of, text_of
 from nexus.runs.causes import gist_of
+from nexus.runs.code import WhatRan
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import Blob, Run
 from nexus.runs.results import with_constants_quoted
 from nexus.runtime.context import Context
 from nexus.service.links import payload_link, result_link
+from nexus.service.provenance import what_ran
 from nexus.store.objects import read_whole
 from nexus.store.queries import runs
 
@@ -35,6 +37,7 @@ class Record(msgspec.Struct, rename="camel", omit_defaults=True):
     payload_uri: str | None = None
     result_uri: str | None = None
     memo_of: str | None = None  # This is the run whose result this run reuses.
+    code: WhatRan | None = None
 
 
 def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[Record]:
@@ -44,7 +47,7 @@ def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[R
             context.database.read(runs.payloads_of, ids),
             context.database.read(runs.results_of, ids),
         )
-        for run in page:
+        for run, code in zip(page, what_ran(context, page), strict=True):
             if run.id not in payloads:  # The run has expired meanwhile.
                 continue
             parameters = result = None
@@ -66,6 +69,7 @@ def records(context: Context, matching: RunFilter, reader: Caller) -> Iterator[R
                 None if parameters else payload_link(context, run),
                 None if result else result_link(context, run),
                 run.memo_of,
+                None if code == WhatRan() else code,
             )
 
 

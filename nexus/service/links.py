@@ -1,6 +1,9 @@
 """Builds a run's links, which are signed afresh each time that the run is read."""
 
-from nexus.credentials import payload_path, result_path
+from urllib.parse import urlencode
+
+from nexus.credentials import file_path, payload_path, result_path
+from nexus.runs.files import StoredFile
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
 from nexus.templates.models import PayloadConfiguration
@@ -24,3 +27,10 @@ def result_link(context: Context, run: Run) -> str | None:
         return run.result_uri
     path = result_path(run.algorithm, run.id)
     return context.credentials.link(path, context.database.clock(), RESULT_LINK_SECONDS)
+
+
+def file_link(context: Context, run: Run, file: StoredFile) -> str:
+    """The link stays the same for an hour, so that a page which is refreshed keeps its images."""
+    hour = context.database.clock() // 3600 * 3600
+    link = context.credentials.link(file_path(run.id, file.sha256), hour, RESULT_LINK_SECONDS + 3600)
+    return f"{link}&{urlencode({'name': file.name})}"

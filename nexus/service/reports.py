@@ -1,4 +1,4 @@
-"""What a running algorithm asks of Nexus and tells it: its payload, its upstream runs, and its outcome."""
+"""What a running algorithm asks of Nexus and tells it: its payload and its outcome."""
 
 import uuid
 from functools import partial
@@ -8,10 +8,10 @@ from nexus.errors import Forbidden, NotFound
 from nexus.runs import outcomes
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.outcomes import Outcome
-from nexus.runs.records import AttemptId, Blob, Run
+from nexus.runs.records import AttemptId, Blob, Run, Usage
 from nexus.runtime.context import Context
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES, discard
-from nexus.store.queries import dependencies, runs
+from nexus.store.queries import runs
 from nexus.store.transitions.observe import SIGN_OF_LIFE
 from nexus.store.transitions.report import REPORT, Receipt, Report
 
@@ -19,7 +19,7 @@ from nexus.store.transitions.report import REPORT, Receipt, Report
 def serve_payload(context: Context, run: Run, attempt: AttemptId | None) -> Blob:
     """Return the run's parameters, for one of its attempts or for the holder of a signed link."""
     if attempt:
-        _require_live(run, attempt)
+        require_live(run, attempt)
         if run.stage.is_final:  # Its shard may have started it again before we could stop that.
             raise Forbidden(f"Run {run.id} has finished, so it gets its parameters no more.")
         # The dispatcher may be about to move the run, believing that no pod of it is running. Writing that
@@ -30,14 +30,6 @@ def serve_payload(context: Context, run: Run, attempt: AttemptId | None) -> Blob
         if seems_idle and not context.writer.write(SIGN_OF_LIFE, attempt):
             raise attempt_has_ended(attempt)
     return context.database.read(runs.payload, run)
-
-
-def serve_upstreams(context: Context, run: Run, attempt: AttemptId) -> list[Run]:
-    """Return the runs that this one was to start after, in the order given."""
-    _require_live(run, attempt)
-    run_ids = context.database.read(dependencies.upstreams_of, run.id)
-    by_id = context.database.read(runs.get_many, run_ids)
-    return [by_id[run_id] for run_id in run_ids if run_id in by_id]
 
 
 def serve_result(context: Context, run_id: str) -> Blob:
@@ -53,7 +45,12 @@ def receive_outcome(context: Context, run: Run, outcome: Outcome, reporter: Atte
 
 
 def receive_result(
-    context: Context, reporter: AttemptId, body: IO[bytes], size: int, content_type: str
+    context: Context,
+    reporter: AttemptId,
+    body: IO[bytes],
+    size: int,
+    content_type: str,
+    usage: Usage | None = None,
 ) -> bool:
     """Return False if the run had finished already, in which case the body is dropped."""
     if size <= MAX_INLINE_BYTES:
@@ -63,7 +60,9 @@ def receive_result(
         key = f"{reporter.run_id}.result-{uuid.uuid4().hex[:12]}"
         context.objects.put(key, iter(partial(body.read, CHUNK_BYTES), b""))
         result = Blob(size, key=key, content_type=content_type)
-    receipt = context.writer.write(REPORT, Report(reporter.run_id, outcomes.RESULT_STORED, reporter, result))
+    receipt = context.writer.write(
+        REPORT, Report(reporter.run_id, outcomes.RESULT_STORED, reporter, result, usage)
+    )
     if result.key and receipt is not Receipt.STORED:
         discard(context.objects, result.key)
     if receipt is Receipt.REFUSED:
@@ -71,7 +70,7 @@ def receive_result(
     return receipt is Receipt.STORED
 
 
-def _require_live(run: Run, attempt: AttemptId) -> None:
+def require_live(run: Run, attempt: AttemptId) -> None:
     if not run.is_live(attempt):
         raise attempt_has_ended(attempt)
 

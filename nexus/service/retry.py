@@ -1,4 +1,7 @@
-"""Retry: a new run with an earlier one's request, under its template as that is now."""
+"""Retry: a new run with an earlier one's request, under its template as that is now.
+
+Code that the caller shipped is part of the request.
+"""
 
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -9,6 +12,7 @@ from msgspec import structs
 
 from nexus.access.rights import Caller, inherited
 from nexus.errors import Conflict, Forbidden, InvalidRequest, NexusError, NotFound, Unavailable
+from nexus.runs.code import Code
 from nexus.runs.ids import run_ids
 from nexus.runs.records import Blob, Run
 from nexus.runtime.context import Context
@@ -56,7 +60,7 @@ def retry(
             require_right(caller, run.algorithm, run.queue)
             after = tuple(successors.get(each, each) for each in upstreams.get(run.id, ()))
             preparer = preparer_for(run.submitted_by, run.delegated_grants)
-            preparer.vouch_for(after)
+            preparer.upstreams.vouch_for(after)
             with context.memory.hold(payload.size if payload.key else 0, f"Retrying run {run.id}"):
                 new = preparer.prepare(run_id, _request_of(context, run, payload, after, open_parents))
         except (InvalidRequest, Forbidden, NotFound) as error:
@@ -83,7 +87,8 @@ def retry(
 def _request_of(
     context: Context, run: Run, payload: Blob, after: tuple[str, ...], open_parents: Collection[str]
 ) -> Submission:
-    overrides = context.configuration(run.configuration_id).overrides
+    configuration = context.configuration(run.configuration_id)
+    overrides, requirements = configuration.overrides, configuration.callers_requirements
     return Submission(
         run.algorithm,
         msgspec.Raw(read_whole(context.objects, payload)),
@@ -99,4 +104,7 @@ def _request_of(
         not_before=run.not_before,
         is_fresh=True,
         webhook=run.webhook,
+        code=msgspec.json.decode(run.code, type=Code) if run.code and requirements is not None else None,
+        requirements=tuple(requirements) if requirements else None,
+        despite_failures=run.despite_failures,
     )

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import msgspec
+
 from nexus.admission.pools import Pool
 from nexus.runs import logs as log_rules
 from nexus.runs import outcomes, pooled_outcomes
@@ -52,7 +54,7 @@ def store_reports(
     configuration: Configuration,
 ) -> None:
     ends: dict[str, Outcome] = {}
-    results, retries, starts = {}, [], []
+    results, retries, ended = {}, [], []
     without_result = (
         pooled_outcomes.NO_RESULT if configuration.spec.requires_result else pooled_outcomes.SUCCEEDED
     )
@@ -60,7 +62,8 @@ def store_reports(
         began_at = held.started_at or held.leased_at
         if report.seconds is not None:
             began_at = max(held.leased_at, min(tx.now - report.seconds, held.started_at or math.inf))
-        starts.append((held, began_at))
+        version = msgspec.json.encode(report.code).decode() if report.code else None
+        ended.append(lease.Ended(held, began_at, report.cpu_seconds, report.peak_memory_bytes, version))
         if held.finished_at is not None:
             continue
         if report.error:
@@ -73,7 +76,7 @@ def store_reports(
         else:
             ends[held.run_id] = outcomes.RESULT_STORED
             results[held.run_id] = report.content_type, report.result.encode()
-    lease.close(tx, starts)
+    lease.close(tx, ended)
     # The retries go first, since a failure in this batch may cancel one of them as its child.
     lease.retry(tx, retries)
     lease.conclude(tx, runner_id, ends, results)

@@ -13,13 +13,15 @@ from nexus.runs.failure_groups import shared_causes
 from nexus.runs.records import Sweep
 from nexus.runs.sweeps import Resume
 from nexus.runtime.context import Context, Controller
+from nexus.service.submit.attachments import own_archive
 from nexus.service.submit.sources import current_sources
-from nexus.store.queries import sweeps
+from nexus.store.queries import provenance, sweeps
 from nexus.store.queries.short_ids import full_sweep_id
-from nexus.store.queries.sweeps import TEMPLATE, Progress, SweepStart
+from nexus.store.queries.sweeps import IMAGE, TEMPLATE, Progress, Row, SweepStart
 from nexus.store.transitions.gate import start_sweep
 
 LAST = "last"
+CODE = "its code"
 MAX_FAILURES_SORTED = 10_000
 MAX_GROUPS = 50
 MAX_EXAMPLES = 20
@@ -37,6 +39,7 @@ class Wanted(Struct, frozen=True):
     resume: Resume | None  # None starts a new sweep, which takes the key over.
     request_digest: str | None
     is_by_run: bool
+    code_version: str | None = None
 
 
 class Example(Struct):
@@ -69,7 +72,7 @@ def start_or_resume(context: Context, catalog: Snapshot, caller: Caller, wanted:
         context.database.clock(),
     )
     key = wanted.resume_key and f"{caller.title or ''}\n{wanted.algorithm}\n{wanted.resume_key}"
-    versions = _versions_of(context, catalog, wanted.algorithm) if key else {}
+    versions = _versions_of(context, catalog, wanted) if key else {}
     start = SweepStart(key, wanted.resume, wanted.request_digest, versions, wanted.is_by_run)
     sweep = context.database.write(start_sweep, new, start)
     if (sweep.owner, sweep.algorithm) != (new.owner, new.algorithm):
@@ -138,9 +141,18 @@ def failure_groups(context: Context, reader: Caller, sweep: Sweep) -> list[Failu
     return sorted(groups.values(), key=lambda group: -group.count)[:MAX_GROUPS]
 
 
-def _versions_of(context: Context, catalog: Snapshot, algorithm: str) -> dict[str, str | None]:
+def row_ids(context: Context, reader: Caller, sweep: Sweep, after_row: int, limit: int) -> list[Row]:
+    return context.database.read(sweeps.ids_after, sweep.id, reader, after_row, limit)
+
+
+def _versions_of(context: Context, catalog: Snapshot, wanted: Wanted) -> dict[str, str | None]:
+    code = wanted.code_version
     try:
-        configuration = catalog.configuration(algorithm, None)
+        configuration = catalog.configuration(wanted.algorithm, None)
     except InvalidRequest:  # The template's workgroup is missing, but the rows may name another.
-        return {}
-    return {**current_sources(context, configuration).versions, TEMPLATE: configuration.id}
+        return {CODE: code}
+    if configuration.ships_code and not code:
+        code = own_archive(configuration).sha256
+    image = context.database.read(provenance.latest_digest, configuration.spec.container.reference)
+    sources = current_sources(context, configuration).versions
+    return {**sources, TEMPLATE: configuration.id, CODE: code, IMAGE: image}

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from nexus.errors import SetupError
 from nexus.store import migrate
 from nexus.store.database import Database, Transaction
-from nexus.store.schema import history, results, runs, tokens
+from nexus.store.schema import contents, history, results, runs, tokens
 
 ROWS_AT_ONCE = 500
 
@@ -64,8 +64,9 @@ def change_whole(database: Database, change: Callable[[Transaction], None]) -> N
 def object_keys(database: Database) -> Iterator[str]:
     """Yield the keys of all the objects that the database's runs refer to."""
     with migrate.connected(database) as connection:
-        for key in (runs.c.payload_key, results.c.key):
-            yield from connection.execute(sa.select(key).where(key.is_not(None))).scalars()
+        for key in (runs.c.payload_key, results.c.key, contents.c.key):
+            if sa.inspect(connection).has_table(key.table.name):  # A backup may be of an earlier schema.
+                yield from connection.execute(sa.select(key).where(key.is_not(None))).scalars()
 
 
 def damaged_file(database: Database) -> Path | None:

@@ -9,7 +9,8 @@ class Effects:
     shards_to_launch_on: set[str] = field(default_factory=set)
     shards_to_clean_up: set[str] = field(default_factory=set)
     shards_with_new_logs: set[str] = field(default_factory=set)
-    runners_to_wake: set[str] = field(default_factory=set)  # The ids of runners, or of pools that have work.
+    to_wake: set[str] = field(default_factory=set)  # See `Notifier.wake`.
     may_admit_more: bool = False  # A run has joined its queue, or capacity has become free.
     may_open_gates: bool = False
     owes_webhooks: bool = False
+    has_deleted_objects: bool = False

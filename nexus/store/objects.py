@@ -1,4 +1,4 @@
-"""Where large payloads and results live: a folder, or an S3 bucket."""
+"""Where files, and large payloads and results, live: a folder, or an S3 bucket."""
 
 import os
 import tempfile
@@ -33,7 +33,7 @@ class ObjectStore(Protocol):
     def put(self, key: str, chunks: Chunks) -> None:
         """Store an object. Once this returns, the whole object survives a crash."""
 
-    def get(self, key: str) -> Iterator[bytes]: ...
+    def get(self, key: str, start: int = 0) -> Iterator[bytes]: ...
 
     def delete(self, key: str) -> None: ...
 
@@ -90,8 +90,9 @@ class FolderStore:
             (self._folder / key).hardlink_to(draft.name)
             sync_folder(self._folder)
 
-    def get(self, key: str) -> Iterator[bytes]:
+    def get(self, key: str, start: int = 0) -> Iterator[bytes]:
         with _as_unavailable(OSError), (self._folder / key).open("rb") as file:
+            file.seek(start)
             yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
     def delete(self, key: str) -> None:
@@ -140,9 +141,10 @@ class BucketStore:
             # An iterator always goes as a multipart upload, which takes three requests.
             self._bucket.put(key, first[0] if len(first) == 1 else chain(first, rest), max_concurrency=4)
 
-    def get(self, key: str) -> Iterator[bytes]:
+    def get(self, key: str, start: int = 0) -> Iterator[bytes]:
         with _as_unavailable(*self._errors):
-            yield from map(bytes, self._downloads.get(key).stream(CHUNK_BYTES))
+            found = self._downloads.get(key, options={"range": {"offset": start}} if start else None)
+            yield from map(bytes, found.stream(CHUNK_BYTES))
 
     def delete(self, key: str) -> None:
         with _as_unavailable(*self._errors):

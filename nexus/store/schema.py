@@ -171,6 +171,9 @@ runs = Table(
     Column("runner_of", Text),  # Set if the row is a runner, to its pool's id. Lists and counts leave it out.
     # Null until a runner dies while holding the run. Then, how many died while holding no other.
     Column("runner_deaths", Integer),
+    Column("code", Text),  # JSON: the code that is shipped with it.
+    Column("despite_failures", Boolean),  # The sweeps that it comes after need only have finished.
+    Column("reported", ForeignText),  # JSON: the latest value of each name in its reports.
     CheckConstraint(
         "(finished_at IS NULL) = (stage IN ('NEW', 'BUFFERED', 'RUNNING'))", name="ck_runs_finished"
     ),
@@ -225,6 +228,8 @@ dependencies = Table(
     Column("position", Integer, primary_key=True, autoincrement=False),
     Column("upstream_id", Text, nullable=False),
     Column("standing", Integer, nullable=False),
+    Column("pending_sweep", Text),  # The upstream's id, if that is a sweep which has yet to finish.
+    _index_where_set("ix_dependencies_sweep", "pending_sweep"),
     Index("ix_dependencies_standing", "run_id", "standing"),
     Index("ix_dependencies_upstream", "upstream_id"),
 )
@@ -305,6 +310,52 @@ results = Table(
     _index_where_set("ix_results_object", "key", "size"),
 )
 
+contents = Table(
+    "contents",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("key", Text, nullable=False, unique=True),
+)
+
+# A row proves that its owner has had the bytes, and so may give them to runs.
+uploads = Table(
+    "uploads",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("kept_until", Double),  # The content stays until then, even if no run has it yet.
+    _index_where_set("ix_uploads_kept", "kept_until"),
+    Index("ix_uploads_owner", "owner"),
+)
+
+files = Table(
+    "files",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("sha256", Text, primary_key=True),
+    Column("attempt", Integer),  # The one that wrote it, if it is an output.
+    Index("ix_files_content", "sha256"),
+)
+
+reports = Table(
+    "reports",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("attempt", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("document", ForeignText, nullable=False),
+    Column("request_key", Text),
+)
+
+# The digest with which a pod of each image last started.
+images = Table(
+    "images", metadata, Column("reference", Text, primary_key=True), Column("digest", Text, nullable=False)
+)
+
 # The keys of deleted runs' objects, until the object store has deleted them too.
 deleted_objects = Table("deleted_objects", metadata, Column("key", Text, primary_key=True))
 
@@ -343,6 +394,10 @@ attempts = Table(
     Column("reported_at", Double),  # Set from its run's report until its Job has been marked as finished.
     # Set if it is on a runner. It then has no Job, and a `due_at` means that the runner is to stop it.
     Column("runner_id", Text),
+    Column("image_digest", Text),
+    Column("code", Text),  # JSON: on a local shard, the version of the template's own files.
+    Column("cpu_seconds", Double),
+    Column("peak_memory_bytes", BigInteger),
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     _index_where("ix_attempts_log", "needs_log", "shard"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
@@ -388,6 +443,8 @@ runners = Table(
     Column("dismissal", Text),  # Why it is to exit after its current run.
     Column("dismissed_at", Double),
     Column("versions", Text),  # JSON: the versions of the Secrets and ConfigMaps with which it started.
+    Column("stack_of", Text),  # A run whose stack someone is waiting for.
+    Column("stack", ForeignText),
     Index("ix_runners_pool", "pool_id"),
 )
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 
 from nexus.runs.jobs import KILLED
+from nexus.templates import code
 from nexus.templates.fields import Fault
 from nexus.templates.memory import limit_of
-from nexus.templates.models import QueueSpec, TemplateSpec, WorkgroupSpec
+from nexus.templates.models import MAX_REQUIREMENTS_BYTES, QueueSpec, TemplateSpec, WorkgroupSpec
 from nexus.templates.resources import declared_limits, declared_requests, is_resource, requests_above_limits
 from nexus.templates.schemas import ParameterSchema, misread_words
 from nexus.templates.tiers import RECLAIMED, RESOURCES, tier_faults
@@ -26,7 +27,7 @@ def template_faults(spec: TemplateSpec) -> Iterator[Fault]:
         what = {"\n": "a line break", "\t": "a tab"}.get(odd[0], "a no-break or other special space")
         yield "command", f"has {what}, but is split only at plain spaces. Put such an argument in `args`"
 
-    volume_names = set()
+    volume_names = {code.VOLUME}
     for path, mount in spec.runtime_environment.mounts_by_path().items():
         name = str(mount.get("name"))
         if name in volume_names:
@@ -39,6 +40,7 @@ def template_faults(spec: TemplateSpec) -> Iterator[Fault]:
             )
     yield from _dispatch_faults(spec)
     yield from _runner_faults(spec)
+    yield from _code_faults(spec)
     yield from tier_faults(spec)
 
 
@@ -51,6 +53,23 @@ def _runner_faults(spec: TemplateSpec) -> Iterator[Fault]:
     if function and (spec.args or any(word.endswith(".py") for word in spec.command_words)):
         field = "args" if spec.args else "command"
         yield field, "with `dispatch.function`, the command is only the interpreter, such as python3"
+
+
+def _code_faults(spec: TemplateSpec) -> Iterator[Fault]:
+    dispatch = spec.dispatch
+    takes_code = "code" in dispatch.allowed_overrides
+    if takes_code and any(word.endswith(".py") for word in spec.command_words):
+        yield (
+            "command",
+            "with `code` among the allowed overrides, it is only the interpreter, such as python3",
+        )
+    if dispatch.code and dispatch.runners and not (dispatch.function or code.has_only_callers_code(spec)):
+        yield (
+            "dispatch.code",
+            "a runner of your own cannot fetch code. Give `dispatch.function`, or no `runners`",
+        )
+    if dispatch.code and code.are_too_long(dispatch.code.requirements):
+        yield "dispatch.code.requirements", f"may have {MAX_REQUIREMENTS_BYTES:,} characters in all"
 
 
 def _dispatch_faults(spec: TemplateSpec) -> Iterator[Fault]:

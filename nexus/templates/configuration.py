@@ -25,6 +25,8 @@ class Configuration(Model):
     workgroup: WorkgroupSpec | None = None
     folder: str | None = None  # This is the folder of the template's file, where a local process starts.
     is_runner: bool = False  # This is the configuration of a pool's runners, and not of its runs.
+    # This is set, if only to an empty list, if each run brings its caller's code. The spec has them too.
+    callers_requirements: list[str] | None = None
 
     @classmethod
     def from_document(cls, document: str) -> Self:
@@ -42,6 +44,15 @@ class Configuration(Model):
     def is_pooled(self) -> bool:
         """Return whether a runner executes the run, which therefore gets no Job of its own."""
         return self.spec.dispatch.pool is not None and not self.is_runner
+
+    @cached_property
+    def ships_code(self) -> bool:
+        code = self.spec.dispatch.code
+        return self.callers_requirements is not None or bool(code and code.path)
+
+    @property
+    def requirements(self) -> list[str]:
+        return self.spec.dispatch.code.requirements if self.spec.dispatch.code else []
 
     @cached_property
     def shards(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from nexus.runs.jobs import KILLED
 from nexus.runs.records import AttemptId, Parent, PlacementConstraints, RetryBudget
-from nexus.templates import runners
+from nexus.templates import code, runners
 from nexus.templates.configuration import Configuration
 from nexus.templates.labels import ASSIGNED_AT, job_labels, time_label
 from nexus.templates.memory import next_size
@@ -46,6 +46,7 @@ class Placement(Struct, frozen=True):
     retry_budget: RetryBudget | None = None  # None gives the attempt all that its template allows.
     constraints: PlacementConstraints = PlacementConstraints()
     assigned_at: float | None = None
+    code: str | None = None
 
 
 def render_job(configuration: Configuration, placement: Placement, access: Access) -> Manifest:
@@ -89,7 +90,7 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         name=run_id,
         image=spec.container.reference,
         imagePullPolicy="IfNotPresent",
-        command=spec.command_words,
+        command=code.command_of(spec),
         args=[
             _fill_placeholder(argument, run_id, access.payload_url) for argument in runners.arguments_of(spec)
         ],
@@ -176,6 +177,9 @@ def _variables(configuration: Configuration, placement: Placement, access: Acces
         NEXUS_PAYLOAD_URL=access.payload_url,
         NEXUS_RESULT_URL=access.result_url,
         NEXUS_AFTER_URL=access.after_url,
+        NEXUS_FILES_URL=access.receiver_url and f"{access.receiver_url}/files",
+        NEXUS_CHECKPOINT_URL=access.receiver_url and f"{access.receiver_url}/checkpoint",
+        NEXUS_REPORT_URL=access.receiver_url and f"{access.receiver_url}/reports",
         NEXUS_URL=access.server_url,
         NEXUS_TOKEN=access.token,
         NEXUS__CLIENT__RECEIVER=access.receiver_url,
@@ -188,6 +192,7 @@ def _variables(configuration: Configuration, placement: Placement, access: Acces
     if configuration.is_runner:
         work_url = access.receiver_url and f"{access.receiver_url}/work"
         variables |= _filled(NEXUS_WORK_URL=work_url, **runners.variables_of(configuration.spec))
+    variables |= _filled(**code.variables_of(configuration, placement.code))
     return [{"name": name, "value": str(value)} for name, value in variables.items()]
 
 
@@ -196,6 +201,8 @@ def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
     if spec.datadog_integration_settings.mount_datadog_socket:
         socket = {"name": "dsdsocket", "mountPath": "/var/run/datadog"}
         yield socket, {"hostPath": {"path": "/var/run/datadog/"}}
+    if code.needs_volume(spec):  # The image may have no folder that its user can write to.
+        yield {"name": code.VOLUME, "mountPath": code.FOLDER}, {"emptyDir": {}}
     environment = spec.runtime_environment
     for name, mount in sorted(environment.configuration_file_mounts.items()):
         yield mount, {"configMap": {"name": name}}

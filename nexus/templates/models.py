@@ -34,10 +34,13 @@ API_VERSIONS = {TEMPLATE_KIND: API_VERSION, WORKGROUP_KIND: API_VERSION, QUEUE_K
 
 DEFAULT_QUEUE = "default"
 MAX_RUNNERS = 10_000
+MAX_REQUIREMENTS = 1000
+MAX_REQUIREMENTS_BYTES = 100_000  # They go in one variable, which Linux limits to 128 KiB.
 
 FunctionName = Annotated[
     str, matching(r"(?a)\w+(?:\.\w+)*:\w+(?:\.\w+)*", "a module and a function, such as algorithm:solve")
 ]
+Requirement = Annotated[str, matching(r"[ -~]+", "one line of a requirements file, in ASCII")]
 ExitCodes = Annotated[list[Count], Field(max_length=255)]
 
 
@@ -122,10 +125,15 @@ class Runners(Model):
 _DEFAULT_RUNNERS = Runners()
 
 
+class OwnCode(Model):
+    path: Annotated[str, Field(min_length=1)] | None = None
+    requirements: Annotated[list[Requirement], Field(max_length=MAX_REQUIREMENTS)] = []
+
+
 class Dispatch(Model):
     """This project's additions to a template."""
 
-    allowed_overrides: list[Literal["image", "registry"]] = []
+    allowed_overrides: list[Literal["image", "registry", "code"]] = []
     queue: Name | None = None
     priority: Priority | None = None
     max_wait_seconds: Seconds | None = None
@@ -141,6 +149,7 @@ class Dispatch(Model):
     fallback: bool = False
     function: FunctionName | None = None
     runners: Runners | None = None
+    code: OwnCode | None = None
 
     @property
     def pool(self) -> Runners | None:

@@ -31,5 +31,4 @@ def variables_of(spec: TemplateSpec) -> dict[str, object]:
         "NEXUS_FUNCTION": spec.dispatch.function,
         "NEXUS_MAX_RUNS": spec.dispatch.pool.max_runs,
         "NEXUS_IMPORT_SECONDS": spec.runtime_environment.deadline_seconds,
-        bundle.VARIABLE: bundle.packed(),
     }

@@ -64,7 +64,7 @@ class RecordedNotifier:
     def runs_finished(self, run_ids):
         self.finished += run_ids
 
-    def wake_runners(self, ids):
+    def wake(self, ids):
         self.woken += ids
 
 

@@ -56,8 +56,8 @@ class CeleryHost:
     def runs_finished(self, run_ids: Sequence[str]) -> None:
         self._notifier.runs_finished(run_ids)
 
-    def wake_runners(self, ids: Collection[str]) -> None:
-        self._notifier.wake_runners(ids)
+    def wake(self, ids: Collection[str]) -> None:
+        self._notifier.wake(ids)
 
     def start(self) -> None:
         app = self._notifier.app

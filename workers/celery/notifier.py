@@ -93,9 +93,9 @@ class RedisNotifier:
         self._sender.wake()
 
     def runs_finished(self, run_ids: Sequence[str]) -> None:
-        self.wake_runners(run_ids)  # Both kinds of id wake whoever waits for them.
+        self.wake(run_ids)  # Both kinds of id wake whoever waits for them.
 
-    def wake_runners(self, ids: Collection[str]) -> None:
+    def wake(self, ids: Collection[str]) -> None:
         self._wake_waiters(ids)  # Our own callers need not wait for Redis.
         with self._lock:
             self._finished += ids

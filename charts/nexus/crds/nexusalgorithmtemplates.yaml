@@ -200,9 +200,9 @@ spec:
                   type: object
                   properties:
                     allowedOverrides:
-                      description: What a request may replace beyond the version, resources and limits.
+                      description: What a request may replace beyond the version, resources and limits. With `code`, callers run their own functions, with all that the template can reach.
                       type: array
-                      items: {type: string, enum: [image, registry]}
+                      items: {type: string, enum: [image, registry, code]}
                     queue:
                       description: Where its runs wait, unless a request names another.
                       type: string
@@ -271,6 +271,19 @@ spec:
                       description: A Python function, as MODULE:NAME, that warm runners call with each run's parameters. The command is then only the interpreter.
                       type: string
                       pattern: '^\w+(\.\w+)*:\w+(\.\w+)*$'
+                    code:
+                      description: Code and packages that the image lacks. The image needs python3.
+                      type: object
+                      properties:
+                        path:
+                          description: A folder, relative to the template's file, that is shipped with each run. Only for a template that is read from a folder.
+                          type: string
+                          minLength: 1
+                        requirements:
+                          description: The packages to install, as the lines of a requirements file.
+                          type: array
+                          maxItems: 1000
+                          items: {type: string, pattern: '^[ -~]+$'}
                     runners:
                       description: Runs are executed by a pool of long-lived Jobs. Without a function, the command speaks the runner protocol itself.
                       type: object

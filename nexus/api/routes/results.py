@@ -35,7 +35,7 @@ MEDIA_TYPES = {
 MAX_COLUMNS = 2000
 CHUNK_BYTES = 64 << 10
 
-_ORDER = ("row", "id", "stage", "parameters", "payloadUri", "result", "resultUri", "memoOf", "error")
+_ORDER = ("row", "id", "stage", "parameters", "payloadUri", "result", "resultUri", "memoOf", "error", "code")
 
 
 @router.get("/api/v1/results", **streamed(*MEDIA_TYPES.values()))
@@ -105,6 +105,7 @@ def _cells(record: Record) -> dict[str, str]:
         **{name: msgspec.json.encode(value).decode() for name, value in (own | links).items() if value},
         **dict(cells_of("parameters", parameters) if parameters != b"{}" else ()),
         **dict(cells_of("result", bytes(record.result))),
+        **dict(cells_of("code", msgspec.json.encode(record.code))),
     }
 
 

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from nexus.api.auth.policy import caller_of, changes_runs, reads_runs
 from nexus.api.filters import Cursor
 from nexus.api.openapi import PROBLEMS, documented
-from nexus.api.requests import Body, Id, Name, RequiredName
+from nexus.api.requests import MAX_RUNS, Body, Id, Name, RequiredName
 from nexus.api.responses import json_response
 from nexus.api.routes.runs import Wait
 from nexus.api.services import services_of
@@ -53,6 +53,10 @@ class SweepRequest(Body, forbid_unknown_fields=True):
         ]
         | None
     ) = None
+    code_version: (
+        Annotated[RequiredName, Meta(description="Your digest of the rows' code, which `resume` compares.")]
+        | None
+    ) = None
     new: Annotated[
         bool, Meta(description="Start a new sweep even if the key has one, and take the key over.")
     ] = False
@@ -74,6 +78,11 @@ class SweepSummary(Struct, rename="camel"):
     stages: Annotated[
         dict[Stage, int], Meta(description="How many rows are in each stage, by each row's latest run.")
     ]
+
+
+class RowIds(Struct, rename="camel"):
+    ids: list[str]
+    next_cursor: str | None
 
 
 class SweepPage(Struct, rename="camel"):
@@ -101,6 +110,7 @@ async def start_sweep(request: Request) -> Response:
         resume=None if body.new else body.resume,
         request_digest=body.request_digest,
         is_by_run=spawner_of(request) is not None,
+        code_version=body.code_version,
     )
     sweep = await asyncio.to_thread(
         sweeps.start_or_resume, services.context, services.catalog.snapshot, caller, wanted
@@ -143,6 +153,17 @@ async def get_sweep(
         await feed.after(cursor, lambda event: event.sweep_id == found.id and event.stage.is_final, wait)
         summary = await asyncio.to_thread(_summary, request, found)
     return json_response(summary)
+
+
+@router.get(SWEEPS_PATH + "/{sweep}/rows", **documented(RowIds))
+@reads_runs
+def list_rows(request: Request, sweep: str, cursor: Cursor = None) -> Response:
+    """Returns the id of each row's latest run, in order, 10,000 at a time."""
+    context, caller = services_of(request).context, caller_of(request)
+    rows = sweeps.row_ids(context, caller, sweeps.named(context, caller, sweep), int(cursor or 0), MAX_RUNS)
+    return json_response(
+        RowIds([each.id for each in rows], str(rows[-1].row) if len(rows) == MAX_RUNS else None)
+    )
 
 
 @router.get(SWEEPS_PATH + "/{sweep}/failures", **documented(list[sweeps.FailureGroup]))

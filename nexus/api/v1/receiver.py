@@ -8,9 +8,9 @@ import asyncio
 import re
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from msgspec import Struct
 
 from nexus.access.rights import Caller
@@ -24,22 +24,15 @@ from nexus.api.v1.scheduler import RUN
 from nexus.api.v1.views import V1Check
 from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.runs import outcomes
-from nexus.service.links import result_link
+from nexus.runs.records import Usage
 from nexus.service.permissions import require_reporting
-from nexus.service.reports import receive_outcome, receive_result, serve_payload, serve_upstreams
+from nexus.service.reports import receive_outcome, receive_result, serve_payload
 
 router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
 
 _MEDIA_TYPE = re.compile(r"(?=.{,255}\Z)[\w.+-]+/[\w.+-]+(?: ?;[ -~]*)?", re.ASCII)
 _MAX_BYTES_IN_MEMORY = 1 << 20
 _CURL_DEFAULT_TYPE = "application/x-www-form-urlencoded"
-
-
-class Upstream(Struct, rename="camel"):
-    id: str
-    algorithm: str
-    result_stored: bool
-    result_uri: str | None
 
 
 class ResultReceipt(Struct):
@@ -84,7 +77,12 @@ def check_as_attempt(request: Request, token: str, algorithm: str, request_id: s
 @router.put("/attempts/{token}/result", **documented(ResultReceipt, body=bytes))
 @router.post("/attempts/{token}/result", **documented(ResultReceipt, body=bytes))
 @signed_address
-async def store_result(request: Request, token: str) -> Response:
+async def store_result(
+    request: Request,
+    token: str,
+    cpu_seconds: Annotated[float | None, Query(alias="cpuSeconds", ge=0, le=2**53)] = None,
+    peak_bytes: Annotated[int | None, Query(alias="peakMemoryBytes", ge=0, le=2**53)] = None,
+) -> Response:
     """Stores any body as the result, and completes the run. POST is for BusyBox's wget, which cannot PUT."""
     services = services_of(request)
     attempt = services.context.credentials.attempt_of_token(token)
@@ -96,7 +94,13 @@ async def store_result(request: Request, token: str) -> Response:
             await upload.copy_to(body.write)
             body.seek(0)
             stored = await asyncio.to_thread(
-                receive_result, services.context, attempt, body, upload.size, content_type
+                receive_result,
+                services.context,
+                attempt,
+                body,
+                upload.size,
+                content_type,
+                Usage(cpu_seconds, peak_bytes),
             )
     except OSError as error:
         raise Unavailable(f"The result cannot be spooled: {error.strerror}.") from None
@@ -110,18 +114,6 @@ def download_own_payload(request: Request, token: str) -> Response:
     services = services_of(request)
     context, attempt = services.context, services.context.credentials.attempt_of_token(token)
     return blob_response(serve_payload(context, services.find_run(attempt.run_id), attempt), context.objects)
-
-
-@router.get("/attempts/{token}/after", **documented(list[Upstream]))
-@signed_address
-def list_upstreams(request: Request, token: str) -> Response:
-    """The runs that this one was to start after, in the order given, with their results' addresses."""
-    context = services_of(request).context
-    attempt = context.credentials.attempt_of_token(token)
-    found = serve_upstreams(context, services_of(request).find_run(attempt.run_id), attempt)
-    return json_response(
-        [Upstream(run.id, run.algorithm, run.has_stored_result, result_link(context, run)) for run in found]
-    )
 
 
 def _bearer_of(request: Request, token: str, run_id: str) -> Caller:

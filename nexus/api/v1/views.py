@@ -105,5 +105,6 @@ def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
         owner_job_of(context, run, shard),
         run.retry_budget,
         constraints,
+        code=run.code,
     )
     return render_job(configuration, placement, context.credentials.access_for_display(run.algorithm, run.id))

@@ -8,10 +8,12 @@ from msgspec import Meta, Raw, Struct
 from nexus.access.rights import Caller
 from nexus.api.services import Services
 from nexus.runs.causes import gist_of
-from nexus.runs.records import Attempt, Run, timestamp
+from nexus.runs.code import WhatRan
+from nexus.runs.records import SWEEP_PREFIX, Attempt, Run, timestamp
 from nexus.runs.stages import AttemptState, Stage
 from nexus.runtime.context import Context
 from nexus.service.links import payload_link, result_link
+from nexus.service.provenance import what_ran
 from nexus.service.runs import details_of
 
 
@@ -83,6 +85,8 @@ class AttemptSummary(Struct, rename="camel"):
     launched_at: str | None
     started_at: str | None
     ended_at: str | None
+    cpu_seconds: float | None
+    peak_memory_bytes: int | None
 
 
 class RunDetail(RunSummary):
@@ -93,6 +97,11 @@ class RunDetail(RunSummary):
     history: list[HistoryEntry]
     attempts: list[AttemptSummary]
     after: list[str]
+    after_sweeps: list[str]
+    code: Annotated[WhatRan, Meta(description="What it runs, or has run.")]
+    reported: Annotated[Raw, Meta(description="The latest value of each name in its reports.")]
+    cpu_seconds: Annotated[float | None, Meta(description="Of its latest attempt, once that has ended.")]
+    peak_memory_bytes: int | None
     may_change: Annotated[bool, Meta(description="Whether the caller may cancel or retry the run.")]
 
 
@@ -109,19 +118,25 @@ def summaries_of(services: Services, found: Sequence[Run], reader: Caller) -> li
 def detail_of(services: Services, run: Run, reader: Caller) -> RunDetail:
     context = services.context
     details = details_of(context, reader, run)
+    upstreams = details.upstream_ids
     return RunDetail(
         **_fields(context, run, *services.explainer.reasons([run], reader)),
         parameters=Raw(details.payload.body or b"null"),
         payload_uri=payload_link(context, run),
         history=[HistoryEntry(timestamp(event.at), event.stage, event.message) for event in details.history],
         attempts=list(map(_attempt, details.attempts)),
-        after=details.upstream_ids,
+        after=[each for each in upstreams if not each.startswith(SWEEP_PREFIX)],
+        after_sweeps=[each.removeprefix(SWEEP_PREFIX) for each in upstreams if each.startswith(SWEEP_PREFIX)],
+        code=what_ran(context, [run])[0],
+        reported=Raw(run.reported or "{}"),
+        cpu_seconds=run.attempt.cpu_seconds if run.attempt else None,
+        peak_memory_bytes=run.attempt.peak_memory_bytes if run.attempt else None,
         may_change=details.may_change,
     )
 
 
 def _attempt(attempt: Attempt) -> AttemptSummary:
-    times = (
+    launched_at, started_at, ended_at = (
         timestamp(at) if at else None for at in (attempt.launched_at, attempt.started_at, attempt.ended_at)
     )
     return AttemptSummary(
@@ -131,7 +146,11 @@ def _attempt(attempt: Attempt) -> AttemptSummary:
         attempt.runner_id,
         attempt.state,
         attempt.note,
-        *times,
+        launched_at,
+        started_at,
+        ended_at,
+        attempt.cpu_seconds,
+        attempt.peak_memory_bytes,
     )
 
 

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from nexus.cli.admin.usage import rounded, usage
-from nexus.cli.connection import DEFAULT_URL, OUTAGE_SECONDS, AsJson, Connection, Token, Url, named_path
+from nexus.cli.connection import OUTAGE_SECONDS, AsJson, Connection, Token, Url, named_path
 from nexus.cli.output import local_time, note, say, say_json, say_table
 from nexus.errors import NexusError
 
@@ -83,9 +83,7 @@ class _Shards(msgspec.Struct, rename="camel"):
 
 
 @group.callback(invoke_without_command=True)
-def shards(
-    context: typer.Context, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False
-) -> None:
+def shards(context: typer.Context, url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """List the shards: whether each takes runs, what runs there, and how full its nodes are."""
     if command := context.invoked_subcommand:
         # Otherwise `nexus shards --url A remove east` would remove a shard of another server than A.
@@ -137,7 +135,7 @@ def _say_tiers(found: list[_Shard]) -> None:
 
 
 @group.command()
-def remove(name: Name, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def remove(name: Name, url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """Take an empty shard out of service, and delete the copies of Secrets and the like that it was given.
 
     Take its kubeconfig out afterwards. `nexus uncordon` puts it back in service.
@@ -148,7 +146,7 @@ def remove(name: Name, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
 
 
 @group.command()
-def rebind(name: Name, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def rebind(name: Name, url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """Accept the other cluster that a shard's kubeconfig leads to. Runs whose Jobs are not there fail."""
     document = Connection(url, token).call("POST", f"{named_path('shards', name)}/rebind")
     return say_json(document) if as_json else say(f"Shard {name} is bound to its new cluster.")
@@ -156,7 +154,7 @@ def rebind(name: Name, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
 
 @commands.command()
 def cordon(
-    name: Name, reason: Reason = None, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False
+    name: Name, reason: Reason = None, url: Url = None, token: Token = None, as_json: AsJson = False
 ) -> None:
     """Send a shard no more runs. Those that it has stay."""
     document = Connection(url, token).call(
@@ -170,7 +168,7 @@ def drain(
     name: Name,
     reason: Reason = None,
     wait: Annotated[bool, typer.Option("--wait", help="Return once the shard has no run left.")] = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
@@ -183,7 +181,7 @@ def drain(
 
 
 @commands.command()
-def uncordon(name: Name, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def uncordon(name: Name, url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """Let a shard take runs again, after a cordon, a drain or a removal."""
     document = Connection(url, token).call("POST", f"{named_path('shards', name)}/uncordon")
     return say_json(document) if as_json else say(f"Shard {name} is no longer cordoned.")

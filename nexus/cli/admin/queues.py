@@ -6,7 +6,7 @@ import msgspec
 import typer
 
 from nexus.cli.admin.usage import usage
-from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, Token, Url, named_path
+from nexus.cli.connection import AsJson, Connection, Token, Url, named_path
 from nexus.cli.output import local_time, note, say, say_json, say_table
 
 commands = typer.Typer()
@@ -32,7 +32,7 @@ class _Queues(msgspec.Struct):
 
 
 @commands.command()
-def queues(url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def queues(url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """List the queues: what waits in each, and how much of its limits is in use."""
     document = Connection(url, token).call("GET", "/api/v1/queues")
     if as_json:
@@ -56,14 +56,14 @@ def queues(url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False)
 
 
 @commands.command()
-def pause(name: Name, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def pause(name: Name, url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """Start no more of a queue's runs. It goes on accepting them."""
     document = Connection(url, token).call("POST", f"{named_path('queues', name)}/pause")
     return say_json(document) if as_json else say(f"Queue {name} is paused.")
 
 
 @commands.command()
-def resume(name: Name, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def resume(name: Name, url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """Let a paused queue's runs start again."""
     document = Connection(url, token).call("POST", f"{named_path('queues', name)}/resume")
     return say_json(document) if as_json else say(f"Queue {name} is no longer paused.")

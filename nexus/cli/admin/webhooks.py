@@ -3,14 +3,14 @@
 import msgspec
 import typer
 
-from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, Token, Url
+from nexus.cli.connection import AsJson, Connection, Token, Url
 from nexus.cli.output import note, say_json, say_table
 
 commands = typer.Typer()
 
 
 @commands.command()
-def webhooks(url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def webhooks(url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """Show where webhooks may go, and the secret with which each receiver checks them."""
     document = Connection(url, token).call("GET", "/api/v1/webhooks")
     if as_json:

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, Token, Url
+from nexus.cli.connection import AsJson, Connection, Token, Url
 from nexus.cli.moments import moment_of
 from nexus.cli.output import pass_on, say, say_json
 from nexus.client.transport import Call
@@ -24,7 +24,7 @@ def export(
     fleet: Annotated[
         bool, typer.Option("--fleet", help="Print the shards and queues instead, as YAML.")
     ] = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:

@@ -2,15 +2,20 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 
+from nexus.client import File
+from nexus.client.uploads import Uploads
 from nexus.errors import InvalidRequest
 from nexus.tables.cells import Columns, bare_number, is_text, readings, typed
 
 
-def gather_parameters(file: Path | None, pairs: list[str], columns: Columns) -> msgspec.Raw:
+def gather_parameters(
+    file: Path | None, pairs: list[str], columns: Columns, attached: Mapping[str, msgspec.Raw]
+) -> msgspec.Raw:
     document = _read(file) if file else b"{}"
     try:
         parameters = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
@@ -18,14 +23,27 @@ def gather_parameters(file: Path | None, pairs: list[str], columns: Columns) -> 
         raise InvalidRequest(f"{file} must hold one JSON object.") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise InvalidRequest(f"{file} is not valid JSON: {_locate(document) or error}.") from None
-    if not pairs:
+    if not (pairs or attached):
         return msgspec.Raw(document)
     for pair in pairs:
         key, is_pair, text = pair.partition("=")
         if not (key and is_pair):
             raise InvalidRequest(f"-p takes key=value, not '{pair}'.")
         parameters[key] = _value(key, text, columns.types_of(key))
-    return msgspec.Raw(msgspec.json.encode(parameters))
+    return msgspec.Raw(msgspec.json.encode({**parameters, **attached}))
+
+
+def attachments(pairs: list[str], uploads: Uploads) -> dict[str, msgspec.Raw]:
+    found = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not (name and path):
+            raise InvalidRequest(f"--attach takes NAME=PATH, not '{pair}'.")
+        try:
+            found[name] = msgspec.Raw(msgspec.json.encode(uploads.reference_to(File(path))))
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(f"--attach {name}: {error}.") from None
+    return found
 
 
 def _read(file: Path) -> bytes:

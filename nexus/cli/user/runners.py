@@ -3,7 +3,7 @@
 import msgspec
 import typer
 
-from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, Token, Url
+from nexus.cli.connection import AsJson, Connection, Token, Url
 from nexus.cli.output import local_time, say, say_json, say_table
 from nexus.client.models import PoolInfo
 
@@ -11,7 +11,7 @@ commands = typer.Typer()
 
 
 @commands.command()
-def runners(url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def runners(url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """List the pools of warm runners: what waits in each, and what each runner is doing."""
     document = Connection(url, token).call("GET", "/api/v1/runners")
     if as_json:

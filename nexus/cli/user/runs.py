@@ -7,7 +7,6 @@ import msgspec
 import typer
 
 from nexus.cli.connection import (
-    DEFAULT_URL,
     OUTAGE_SECONDS,
     RUNS,
     AsJson,
@@ -18,10 +17,12 @@ from nexus.cli.connection import (
     read_run,
     run_path,
 )
-from nexus.cli.output import local_time, note, say, say_json, say_log, say_table
+from nexus.cli.output import in_units, local_time, note, say, say_json, say_log, say_table
 from nexus.cli.user.sweeping import sweep_id_of
 from nexus.client import plans
+from nexus.client.models import RunInfo
 from nexus.client.transport import Call
+from nexus.runs.code import WhatRan
 from nexus.runs.stages import Stage
 from nexus.runs.terminal import as_shown
 
@@ -46,7 +47,7 @@ class _Page(msgspec.Struct, rename="camel"):
 
 
 @commands.command()
-def get(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def get(run_id: RunId, url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """Show a run: where it is and why, or how it ended."""
     document = Connection(url, token).call("GET", run_path(run_id))
     if as_json:
@@ -66,6 +67,8 @@ def get(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
         "Retried as": run.retried_by,
         "Reuses": run.memo_of and f"the result of run {run.memo_of}",
         "Submitter": run.submitted_by,
+        **_code_of(run.code),
+        **_progress_of(run),
         "Result": run.result_uri,
         "Error": as_shown(run.error.cause) if run.error else None,
         "Details": as_shown(run.error.details or "") if run.error else None,
@@ -75,6 +78,36 @@ def get(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJ
         if value:
             say(f"{label:<11}" + value.replace("\n", "\n" + " " * 11))
     return None
+
+
+def _code_of(code: WhatRan) -> dict[str, str | None]:
+    commit = code.commit and f"git commit {code.commit[:12]}" + " with uncommitted changes" * bool(code.dirty)
+    return {
+        "Function": code.function,
+        "Code": ", ".join(filter(None, (code.sha256 and f"sha256:{code.sha256}", commit))),
+        "Requires": ", ".join(code.requirements),
+        "Image": " ".join(filter(None, (code.image, code.image_digest))),
+    }
+
+
+def _progress_of(run: RunInfo) -> dict[str, str | None]:
+    values = dict(run.reported)
+    share = values.pop("progress") if isinstance(values.get("progress"), int | float) else None
+    used = (
+        run.cpu_seconds is not None and f"{run.cpu_seconds:,.2f} s of CPU",
+        run.peak_memory_bytes and f"at most {in_units(run.peak_memory_bytes)} of memory",
+    )
+    return {
+        "Progress": None if share is None else f"{share:.0%}" if 0 <= share <= 1 else str(share),
+        "Reported": "\n".join(f"{name} = {value}" for name, value in values.items()),
+        "Used": ", ".join(each for each in used if isinstance(each, str)),
+    }
+
+
+@commands.command()
+def stack(run_id: RunId, url: Url = None, token: Token = None) -> None:
+    """Show where each thread of a Python function is, without disturbing it."""
+    say(Connection(url, token).run(plans.stack(run_id)))
 
 
 @commands.command("list")
@@ -87,7 +120,7 @@ def list_runs(
     queue: Queue = None,
     held: Held = False,
     limit: Annotated[int, typer.Option(min=1, help="The most runs to show.")] = 50,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
@@ -129,7 +162,7 @@ def logs(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Print the run's output as it comes, until the run ends.")
     ] = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
 ) -> None:
     """Print what a run has written, as a terminal would leave it."""
@@ -152,7 +185,7 @@ def priority(
     value: Annotated[
         int, typer.Argument(metavar="PRIORITY", help="The new priority. Within a queue, higher starts first.")
     ],
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, Token, Url, read_run, run_path
+from nexus.cli.connection import AsJson, Connection, Token, Url, read_run, run_path
 from nexus.cli.output import EXIT_ERROR, note, say, say_json
 from nexus.cli.user.runs import Algorithm, Held, Parent, Queue, Stages, Sweep, Tag
 from nexus.cli.user.sweeping import sweep_id_of
@@ -39,7 +39,7 @@ def cancel(
     policy: Annotated[
         Propagation, typer.Option(case_sensitive=False, help="Orphan leaves the run's children running.")
     ] = Propagation.BACKGROUND,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
@@ -78,7 +78,7 @@ def retry(
     queue: Queue = None,
     parent: Parent = None,
     stage: Stages = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
@@ -110,7 +110,7 @@ def release(
     held: Annotated[
         bool, typer.Option("--held", help="Select all runs that are held since a restore.")
     ] = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
@@ -133,7 +133,7 @@ def delete(
     parent: Parent = None,
     stage: Stages = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even on a terminal.")] = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:

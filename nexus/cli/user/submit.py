@@ -1,7 +1,8 @@
 """`nexus submit`."""
 
 import re
-from pathlib import Path
+import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -9,170 +10,121 @@ import msgspec
 import typer
 
 from nexus.cli.connection import (
-    DEFAULT_URL,
     OUTAGE_SECONDS,
     RUNS,
-    AsJson,
     Connection,
-    Token,
-    Url,
     read_run,
     run_path,
 )
 from nexus.cli.moments import is_relative, moment_of
 from nexus.cli.output import EXIT_CODES, EXIT_INTERRUPTED, harmless_json, note, pass_on, say, say_json
-from nexus.cli.table_options import Dates, Decimal, Encoding, HeaderLine, Separator, SheetName, hints_of
-from nexus.cli.user.parameters import gather_parameters
+from nexus.cli.table_options import hints_of
+from nexus.cli.user.parameters import attachments, gather_parameters
 from nexus.cli.user.row_file import RowFile
-from nexus.cli.user.sweeping import await_sweep, check_rows, submit_rows
+from nexus.cli.user.submit_flags import Flags, with_flags
+from nexus.cli.user.sweeping import Format, await_sweep, check_rows, require_printable, submit_rows
 from nexus.client import Refused, RunInfo, plans
 from nexus.client.keys import digest_of, is_in_run, key_for
 from nexus.client.transport import Call
+from nexus.client.uploads import Uploads
 from nexus.errors import InvalidRequest
 from nexus.runs.terminal import as_shown
 from nexus.tables.cells import Columns
+from nexus.tables.lines import Hints
 
 commands = typer.Typer()
 
 POLL_SECONDS = 5  # A run's end is seen at once. This is how often the reason for a wait is refreshed.
-SWEEPS = "Sweeps"
+UPLOAD_PATIENCE_SECONDS = 10
 
 
 @commands.command()
-def submit(
-    algorithm: Annotated[str, typer.Argument(help="A template's name.")],
-    param: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--param",
-            "-p",
-            metavar="KEY=VALUE",
-            help="A parameter. Without a schema, valid JSON is read as JSON, and all else as text.",
-        ),
-    ] = None,
-    file: Annotated[
-        Path | None, typer.Option(help="A JSON object of parameters; - reads standard input.")
-    ] = None,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Wait, and print the result. The exit code tells the outcome.")
-    ] = False,
-    tag: Annotated[str | None, typer.Option(help="A label to find the run by.")] = None,
-    queue: Annotated[
-        str | None,
-        typer.Option(help="The run's queue. Default: the template's, the parent's, or else `default`."),
-    ] = None,
-    priority: Annotated[
-        int | None, typer.Option(help="The run's priority. Within a queue, higher starts first.")
-    ] = None,
-    parent: Annotated[str | None, typer.Option(help="The id of the run that this one belongs to.")] = None,
-    after: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ID", help="Start when this run has succeeded. May be repeated."),
-    ] = None,
-    not_before: Annotated[
-        str | None,
-        typer.Option(metavar="WHEN", help="A time, as 02:00 or 2027-01-31T18:00, or a delay, as 90m."),
-    ] = None,
-    no_memoize: Annotated[
-        bool, typer.Option("--no-memoize", help="Run even if there is a result to reuse.")
-    ] = False,
-    webhook: Annotated[
-        str | None, typer.Option(metavar="URL", help="An address that is told when the run ends.")
-    ] = None,
-    dry_run: Annotated[
-        bool,
-        typer.Option(
-            "--dry-run", help="Check and store the run, but launch nothing. With --each, only print the rows."
-        ),
-    ] = False,
-    idempotency_key: Annotated[
-        str | None, typer.Option(help="The same key and request give the same run.")
-    ] = None,
-    each: Annotated[
-        Path | None,
-        typer.Option(help="One run per row of a workbook, CSV or JSON Lines file.", rich_help_panel=SWEEPS),
-    ] = None,
-    max_parallel: Annotated[
-        int | None, typer.Option(min=1, help="The most rows to run at once.", rich_help_panel=SWEEPS)
-    ] = None,
-    new: Annotated[
-        bool,
-        typer.Option(
-            "--new", help="Start a new sweep even if the same one is unfinished.", rich_help_panel=SWEEPS
-        ),
-    ] = False,
-    resume: Annotated[
-        bool,
-        typer.Option(
-            "--resume",
-            help="Resume an unfinished sweep even if its template has changed.",
-            rich_help_panel=SWEEPS,
-        ),
-    ] = False,
-    decimal: Decimal = None,
-    separator: Separator = None,
-    header_line: HeaderLine = None,
-    encoding: Encoding = None,
-    sheet: SheetName = None,
-    dates: Dates = None,
-    url: Url = DEFAULT_URL,
-    token: Token = None,
-    as_json: AsJson = False,
-) -> None:
+@with_flags
+def submit(flags: Flags, algorithm: Annotated[str, typer.Argument(help="A template's name.")]) -> None:
     """Submit a run, or a sweep of them, and print its id.
 
     With --wait, the exit code is 0 for COMPLETED, 1 for FAILED, 3 for SCHEDULING_FAILED,
     4 for DEADLINE_EXCEEDED and 5 for CANCELLED. For a sweep it is 1 unless every row completed.
     """
-    given = {
-        "algorithm": algorithm,
-        "tag": tag,
-        "queue": queue,
-        "priority": priority,
-        "parent": parent,
-        "after": after and re.split(r"[\s,]+", " ".join(after).strip()),
-        "notBefore": moment_of("--not-before", not_before) if not_before else None,
-        "notBeforeVaries": True if not_before and (is_relative(not_before) or is_in_run()) else None,
-        "memoize": False if no_memoize else None,
-        "webhook": webhook,
-    }
-    fields = {name: value for name, value in given.items() if value is not None}
-    if "" in (
-        not_before,
-        parent,
-        webhook,
-        *map(str.strip, after or ()),
-    ):  # An unset shell variable gives an empty value.
+    fields, server = fields_of(flags), Connection(flags.url, flags.token)
+    schema = _schema_of(server, algorithm) if flags.param or flags.each else None
+    submit_as_flagged(server, flags, Columns(schema), lambda _: {"algorithm": algorithm} | fields)
+
+
+def fields_of(flags: Flags) -> dict[str, Any]:
+    """Check the flags, and return the fields that they give to each run's request."""
+    after, not_before = flags.after, flags.not_before
+    # An unset shell variable gives an empty value.
+    if "" in (not_before, flags.parent, flags.webhook, *map(str.strip, after or ())):
         raise InvalidRequest("--after, --not-before, --parent or --webhook is empty.")
-    hints = hints_of(separator, header_line, decimal, encoding, sheet, dates)
-    if not each and (max_parallel or new or resume or any(hints)):
+    is_for_sweep = flags.max_parallel or flags.new or flags.resume or flags.output_format is not Format.JSONL
+    if not flags.each and (is_for_sweep or any(_hints(flags))):
         raise InvalidRequest("Those flags are for a sweep: give --each FILE.")
-    if new and resume:
+    if flags.new and flags.resume:
         raise InvalidRequest("Give --new or --resume, not both.")
-    if each and idempotency_key:
+    if flags.each and flags.idempotency_key:
         raise InvalidRequest(
             "A sweep needs no --idempotency-key: the same command resumes it while it is unfinished."
         )
-    server = Connection(url, token)
-    columns = Columns(_schema_of(server, algorithm) if param or each else None)
-    parameters = gather_parameters(file, param or [], columns)
-    if not each:
-        return _submit_one(
-            server, fields | {"parameters": parameters, "dryRun": dry_run}, idempotency_key, wait, as_json
-        )
+    require_printable(flags.output_format)
+    given = {
+        "tag": flags.tag,
+        "queue": flags.queue,
+        "priority": flags.priority,
+        "parent": flags.parent,
+        "after": after and re.split(r"[\s,]+", " ".join(after).strip()),
+        "despiteFailures": flags.despite_failures or None,
+        "notBefore": moment_of("--not-before", not_before) if not_before else None,
+        "notBeforeVaries": True if not_before and (is_relative(not_before) or is_in_run()) else None,
+        "memoize": False if flags.no_memoize else None,
+        "webhook": flags.webhook,
+    }
+    return {name: value for name, value in given.items() if value is not None}
 
-    server.patience = OUTAGE_SECONDS
-    with RowFile(each) as rows:
-        shared = msgspec.json.decode(parameters, type=dict[str, msgspec.Raw])
-        rows.load(columns, shared, hints)
+
+def submit_as_flagged(
+    server: Connection, flags: Flags, columns: Columns, make_fields: Callable[[Uploads], dict[str, Any]]
+) -> None:
+    """`make_fields` is called once the attached files are known, and may add uploads of its own."""
+    uploads = Uploads()
+    attached = attachments(flags.attach or [], uploads)
+    parameters = gather_parameters(flags.file, flags.param or [], columns, attached)
+    fields = make_fields(uploads)
+    if not flags.each:
+        _upload(server, uploads)
+        request = fields | {"parameters": parameters, "dryRun": flags.dry_run}
+        return _submit_one(server, request, flags.idempotency_key, flags.wait, flags.as_json)
+
+    with RowFile(flags.each) as rows:
+        rows.load(columns, msgspec.json.decode(parameters, type=dict[str, msgspec.Raw]), _hints(flags))
+        _upload(server, uploads)
+        server.patience = OUTAGE_SECONDS
         check_rows(server, fields, rows)
-        if dry_run:
+        if flags.dry_run:
             note(f"Rows: {rows.count:,}. All would be accepted, and none was submitted.")
             return pass_on((row + b"\n" for row in rows), harmless_json)
-        sweep = submit_rows(server, fields, rows, max_parallel, afresh=new, despite_changes=resume)
-    if wait:
-        raise typer.Exit(await_sweep(server, sweep))
-    return say_json(server.call("GET", plans.path_of(plans.SWEEPS, sweep.id))) if as_json else say(sweep.id)
+        sweep = submit_rows(
+            server, fields, rows, flags.max_parallel, afresh=flags.new, despite_changes=flags.resume
+        )
+    if flags.wait:
+        raise typer.Exit(await_sweep(server, sweep, flags.output_format))
+    return (
+        say_json(server.call("GET", plans.path_of(plans.SWEEPS, sweep.id)))
+        if flags.as_json
+        else say(sweep.id)
+    )
+
+
+def _hints(flags: Flags) -> Hints:
+    return hints_of(
+        flags.separator, flags.header_line, flags.decimal, flags.encoding, flags.sheet, flags.dates
+    )
+
+
+def _upload(server: Connection, uploads: Uploads) -> None:
+    usual, server.patience = server.patience, UPLOAD_PATIENCE_SECONDS
+    server.run(uploads.send())
+    server.patience = usual
 
 
 def _schema_of(server: Connection, algorithm: str) -> dict[str, Any] | None:
@@ -238,6 +190,9 @@ def _print_outcome(server: Connection, run: RunInfo) -> None:
         note(as_shown("\n".join(filter(None, (f"{run.stage}: {run.error.cause}", run.error.details)))))
     elif run.result_stored:
         pass_on(server.download(Call("GET", f"{run_path(run.id)}/result")))
+        if server.run(plans.outputs(server, run.id)):
+            sys.stdout.flush()
+            note(f"To save its files: nexus download {run.id}")
     elif run.result_uri:
         say(run.result_uri)
     else:

@@ -4,6 +4,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from enum import StrEnum
 from http import HTTPStatus
 from itertools import islice
 from typing import Any
@@ -13,7 +14,7 @@ import msgspec
 from nexus.cli.connection import Connection
 from nexus.cli.output import EXIT_INTERRUPTED, harmless, harmless_json, note, pass_on, progress_bar
 from nexus.cli.user.row_file import RowFile
-from nexus.client import Refused, plans
+from nexus.client import Refused, plans, submitting
 from nexus.client.keys import is_in_run, key_for
 from nexus.client.models import SweepInfo
 from nexus.client.transport import Call
@@ -27,9 +28,20 @@ QUIET_SECONDS = 5  # When no run has ended for this long, the reason is shown.
 _NOT_IDENTIFYING = ("priority", "notBefore", "notBeforeVaries")  # A delay gives another time at each call.
 
 
+class Format(StrEnum):
+    JSONL = "jsonl"
+    CSV = "csv"
+    XLSX = "xlsx"
+
+
+def require_printable(output_format: str) -> None:
+    if output_format == Format.XLSX and sys.stdout.isatty():
+        raise InvalidRequest("A workbook cannot be shown on a terminal. Add `> results.xlsx`.")
+
+
 def check_rows(server: Connection, fields: dict[str, Any], rows: RowFile) -> None:
     try:
-        server.run(plans.check_rows(fields, rows))
+        server.run(submitting.check_rows(fields, rows))
     except Refused as refusal:
         if not refusal.errors:
             raise
@@ -57,9 +69,10 @@ def submit_rows(
     despite_changes: bool,
 ) -> SweepInfo:
     digest, own_id = rows.digest.copy(), str(uuid.uuid4())
-    digest.update(
-        plans.encode({name: value for name, value in fields.items() if name not in _NOT_IDENTIFYING})
-    )
+    identity = {name: value for name, value in fields.items() if name not in _NOT_IDENTIFYING}
+    if code := identity.get("code"):  # After an edit it is the same sweep, whose code has changed.
+        identity |= {"code": code["function"], "requirements": None}
+    digest.update(plans.encode(identity))
     wanted = {"name": rows.name[:253], "rows": rows.count, "maxParallel": max_parallel, "new": afresh}
     if is_in_run():  # If the algorithm is started again, it gets the sweep that it has, finished or not.
         wanted["resumeKey"] = key_for(digest.hexdigest())
@@ -69,7 +82,7 @@ def submit_rows(
             "resume": "unfinished" if despite_changes else "unchanged",
         }
     try:
-        sweep = server.run(plans.start_sweep(fields["algorithm"], own_id, **wanted))
+        sweep = server.run(submitting.start_sweep(fields, own_id, **wanted))
     except Refused as refusal:
         if refusal.status != HTTPStatus.CONFLICT:
             raise
@@ -82,7 +95,7 @@ def submit_rows(
         if fields.keys() & _NOT_IDENTIFYING:
             note("The rows that it has keep the --priority and --not-before that they were given.")
     if sweep.submitted < rows.count:
-        server.run(plans.add_rows(sweep.id, fields, rows, lambda _: None))
+        server.run(submitting.add_rows(sweep.id, fields, rows, lambda _: None))
         note(f"Sweep {sweep.id} has {rows.count:,} rows: {server.url.rstrip('/')}/#/sweeps/{sweep.id}")
     return sweep
 
@@ -130,7 +143,7 @@ def await_sweep(server: Connection, sweep: SweepInfo, output_format: str = "json
 
 
 def print_results(server: Connection, query: dict[str, Any], output_format: str) -> None:
-    chunks = server.download(Call("GET", "/api/v1/results", query | {"format": output_format}))
+    chunks = server.download(Call("GET", "/api/v1/results", query | {"format": str(output_format)}))
     pass_on(chunks, harmless_json if output_format == "jsonl" else harmless)
 
 

@@ -1,26 +1,26 @@
 """`nexus sweeps` and `results`."""
 
-import sys
-from enum import StrEnum
 from typing import Annotated
 
 import msgspec
 import typer
 
-from nexus.cli.connection import DEFAULT_URL, OUTAGE_SECONDS, AsJson, Connection, Token, Url
+from nexus.cli.connection import OUTAGE_SECONDS, AsJson, Connection, Token, Url
 from nexus.cli.output import local_time, note, say, say_json, say_table
-from nexus.cli.user.sweeping import await_sweep, failure_report, print_results, reuse_report, tally
+from nexus.cli.user.sweeping import (
+    Format,
+    await_sweep,
+    failure_report,
+    print_results,
+    require_printable,
+    reuse_report,
+    tally,
+)
 from nexus.client.models import SweepInfo
 from nexus.client.plans import RUNS, SWEEPS, path_of
 from nexus.errors import InvalidRequest
 
 commands = typer.Typer()
-
-
-class Format(StrEnum):
-    JSONL = "jsonl"
-    CSV = "csv"
-    XLSX = "xlsx"
 
 
 class _Page(msgspec.Struct):
@@ -33,7 +33,7 @@ def sweeps(
         str | None, typer.Argument(metavar="[ID]", help="Show this sweep, or `last`, with its failures.")
     ] = None,
     limit: Annotated[int, typer.Option(min=1, max=100, help="The most sweeps to list.")] = 20,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
@@ -73,7 +73,7 @@ def results(
     wait: Annotated[
         bool, typer.Option("--wait", help="Wait for the sweep first. Exit with 1 unless every row completed.")
     ] = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
@@ -82,8 +82,7 @@ def results(
     chosen = Format.JSONL.value if as_json else output_format.value
     if bool(sweep) == bool(tag):
         raise InvalidRequest("Give either --sweep or --tag.")
-    if chosen == Format.XLSX and sys.stdout.isatty():
-        raise InvalidRequest("A workbook cannot be shown on a terminal. Add `> results.xlsx`.")
+    require_printable(chosen)
     if not sweep:
         if wait:
             raise InvalidRequest("--wait is for a sweep, since a tag can always get more runs.")

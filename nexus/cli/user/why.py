@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 import typer
 
-from nexus.cli.connection import DEFAULT_URL, AsJson, Connection, RunId, Token, Url, run_path
+from nexus.cli.connection import AsJson, Connection, RunId, Token, Url, run_path
 from nexus.cli.output import say, say_json, say_table
 from nexus.runs.placements import NodeVerdict, ShardVerdict
 
@@ -19,7 +19,7 @@ class _Why(msgspec.Struct, rename="camel"):
 
 
 @commands.command()
-def why(run_id: RunId, url: Url = DEFAULT_URL, token: Token = None, as_json: AsJson = False) -> None:
+def why(run_id: RunId, url: Url = None, token: Token = None, as_json: AsJson = False) -> None:
     """Say what a run waits for or, once it has a shard, why it got that one."""
     document = Connection(url, token).call("GET", f"{run_path(run_id)}/why")
     if as_json:

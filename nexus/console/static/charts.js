@@ -1,4 +1,4 @@
-// Draws stacked columns over time. The labels are HTML, so they keep their size however wide the chart is.
+// Draws stacked columns over time, and lines. The labels are HTML, so they keep their size however wide the chart is.
 
 import { h } from "./dom.js";
 import { count, empty } from "./parts.js";
@@ -28,6 +28,27 @@ export function chart(activity, series, idleText) {
     h("svg", { viewBox: `0 0 ${width} ${top}`, preserveAspectRatio: "none", role: "img", "aria-label": label }, rules, columns),
     h("div.times", [0, width / 2, width].map((index) => h("span", timeAt(index)))),
     h("figcaption", fields.map((field) => h(`span.key.${field}`, series[field]))),
+  );
+}
+
+/** `points` are pairs of a report's number and a value. */
+export function lineChart(name, points) {
+  const [first, last] = [points[0][0], points.at(-1)[0]];
+  const [low, high] = [Math.min, Math.max].map((pick) => pick(...points.map(([, value]) => value)));
+  const at = ([number, value]) => `${(100 * (number - first)) / (last - first)} ${high > low ? (100 * (high - value)) / (high - low) : 50}`;
+  const short = (value) => String(+value.toPrecision(4));
+  const label = `${name}, from ${short(points[0][1])} to ${short(points.at(-1)[1])}`;
+  return h(
+    "figure.chart",
+    h("div.scale", [high, (high + low) / 2, low].map((value) => h("span", short(value)))),
+    h(
+      "svg",
+      { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label },
+      [0, 50, 100].map((y) => h("line", { x2: 100, y1: y, y2: y })),
+      h("path", { d: `M${points.map(at).join("L")}` }),
+    ),
+    h("div.times", h("span", `report ${count(first)}`), h("span", count(last))),
+    h("figcaption", h("span.key.running", name)),
   );
 }
 

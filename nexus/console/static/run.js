@@ -1,11 +1,13 @@
 import { download, events, get, post, postAll, send } from "./api.js";
 import { h } from "./dom.js";
-import { badge, between, block, card, empty, facts, heading, moment, pretty, runLink, runsAddress, shortId, stageBadge, table } from "./parts.js";
+import { codeCard, filesCard, inUnits, reportsCard } from "./outputs.js";
+import { badge, between, block, card, empty, facts, heading, moment, pretty, runLink, runsAddress, shortId, span, stageBadge, table } from "./parts.js";
 import { screen } from "./terminal.js";
 
 const MAX_SHOWN_BYTES = 200_000;
 const MAX_RELATIVES = 25;
 const MAX_GENERATIONS = 8;
+const MAX_POINTS = 400;
 
 export async function runPage(page, id) {
   const known = {}; // This caches what never changes once it exists.
@@ -19,27 +21,31 @@ export async function runPage(page, id) {
 async function draw(page, id, known) {
   const text = await (await send(`runs/${id}`, { signal: page.signal })).text();
   const run = JSON.parse(text);
-  const [why, children] = await Promise.all([
+  const [why, children, files, reports] = await Promise.all([
     get(`runs/${id}/why`, page.signal),
     get(`runs?parent=${id}&limit=${MAX_RELATIVES}`, page.signal),
+    get(`runs/${id}/files`, page.signal),
+    get(`runs/${id}/reports?sample=${MAX_POINTS}`, page.signal),
   ]);
   const ancestors = await ancestorsOf(run, page.signal);
   if (run.resultStored) known.result ??= await startOfResult(id, page.signal);
   known.isSettled = run.finished && run.attempts.every((each) => each.endedAt) && children.items.every((each) => each.finished);
   return [
-    heading([h("span", run.algorithm), stageBadge(run.stage)], actions(page, run)),
+    heading([h("span", run.algorithm), stageBadge(run.stage)], actions(page, run, known)),
     h("div.stack", run.error && failure(run.error, run.errorGist), !run.finished && h("p.notice.waiting", h("span", h("strong", "Why: "), why.answer))),
     h("section.card", particulars(run)),
+    h("div.stack", known.stack && !run.finished && card("Stack", block(known.stack, "Stack")), reportsCard(run.reported, reports.items)),
     h(
       "div.pair",
       card("Parameters", run.parameters ? block(pretty(text, (all) => all.parameters), "Parameters") : h("p", h("a", { href: run.payloadUri }, "They are large: download them"))),
       card("Result", result(page, run, known.result)),
     ),
+    h("div.stack", filesCard(files.items), codeCard(run.code)),
     h("div.pair", card("Timeline", timeline(run)), h("div.stack", card("Attempts", attempts(run), placement(why)), tree(run, ancestors, children))),
   ];
 }
 
-function actions(page, run) {
+function actions(page, run, known) {
   if (!run.mayChange) return null;
   const handle = async (action) => {
     const { refusals } = await postAll(action, { ids: [run.id] });
@@ -47,7 +53,9 @@ function actions(page, run) {
   };
   if (!run.finished) {
     const cancel = (reason) => post(`runs/${run.id}/cancel`, { reason }).then(() => null);
+    const readStack = async () => void (known.stack = (await post(`runs/${run.id}/stack`)).stack);
     return [
+      run.code.function && run.stage === "RUNNING" && page.action("Show stack", readStack),
       run.held && page.holds("operator", run.algorithm) && page.action("Release", () => handle("release"), { kind: "primary" }),
       page.action("Cancel run", cancel, { question: "Cancel this run and its descendants?", field: "Reason (optional)", kind: "danger" }),
     ];
@@ -81,6 +89,9 @@ function particulars(run) {
     "Not before": moment(run.notBefore),
     Time: run.startedAt && between(run.startedAt, run.finishedAt),
     After: run.after.length > 0 && [run.after.slice(0, MAX_RELATIVES).map((id) => [runLink(id), " "]), more > 0 && `and ${more} more`],
+    "After sweep": run.afterSweeps.length > 0 && run.afterSweeps.map((id) => [h("a", { href: `#/sweeps/${id}` }, h("code", shortId(id))), " "]),
+    "CPU time": run.cpuSeconds !== null && span(run.cpuSeconds),
+    "Peak memory": run.peakMemoryBytes && inUnits(run.peakMemoryBytes),
     "Retry of": linked(run.retryOf),
     "Reuses the result of": linked(run.memoOf),
   });

@@ -125,7 +125,7 @@ class Buffer:
 def note_accepted(context: Context, offered: Sequence[NewRun], answers: Sequence[object]) -> None:
     stored = [run for run, answer in zip(offered, answers, strict=True) if answer == run.id]
     if pooled := {run.lane for run in stored if run.configuration.is_pooled}:
-        context.notifier.wake_runners([str(parse_lane(lane).pool) for lane in pooled])
+        context.notifier.wake([str(parse_lane(lane).pool) for lane in pooled])
     now = context.database.clock()
     metrics.note_durations(metrics.Step.BUFFER, [now - run.received_at for run in stored])
     for queue, count in Counter(run.queue for run in stored).items():

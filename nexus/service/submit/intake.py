@@ -11,7 +11,7 @@ from nexus.access.rights import ANYONE, Caller
 from nexus.catalog.cache import Catalog
 from nexus.errors import BatchRefused, Conflict, Forbidden, InvalidRequest
 from nexus.runs.ids import run_ids
-from nexus.runs.records import AttemptId, Sweep
+from nexus.runs.records import SWEEP_PREFIX, AttemptId, Sweep
 from nexus.runtime.context import Context, Controller
 from nexus.service.submit.buffer import Buffer, BufferFull, note_accepted
 from nexus.service.submit.preparation import Preparer, Submission, require_right
@@ -130,6 +130,9 @@ class Intake:
                 run = preparer.prepare(
                     run_id, entry, keys[index] if keys else None, keep=not (faults or batch.check_only)
                 )
+                if sweep and run.after and SWEEP_PREFIX + sweep.id in run.after:
+                    self.drop_objects([run])
+                    raise InvalidRequest("A sweep's row cannot come after that sweep.")
                 prepared.append(
                     structs.replace(run, sweep_id=sweep.id, sweep_row=batch.first_row + index)
                     if sweep

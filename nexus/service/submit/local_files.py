@@ -6,16 +6,19 @@ the file was therefore not edited at any time between them, not even while the f
 
 import ast
 import hashlib
+import json
 import os
 import re
 import shlex
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
 
+from nexus.runner.code.versions import version_of
 from nexus.shards.local.process_spec import default_path
 from nexus.templates.configuration import Configuration
 
@@ -23,6 +26,7 @@ MAX_FOLDER_ENTRIES = 1000
 MAX_WORKING_FOLDERS = 10
 # A small file is also read, since two quick edits can fall within one tick of a file system's clock.
 MAX_READ_BYTES = 1 << 20
+COMMIT_SECONDS = 2  # While no file changes, git is asked for the commit only this often.
 
 _VARIABLE = re.compile(r"\$+[({]?(\w+)[)}]?")
 _REDIRECTED_OUTPUT = re.compile(r"""(?<![-=])>>?\s*(?:"[^"]*"|'[^']*'|[^\s;&|)]+)""")
@@ -34,6 +38,8 @@ def file_versions(configuration: Configuration) -> dict[str, str | None]:
 
     The keys are paths, relative to the template's folder for files in there.
     """
+    if configuration.ships_code:  # Its runs have a copy of their files, whose digest stands for them.
+        return {}
     folder = Path(configuration.folder or Path.cwd())
     variables = {
         str(each.get("name")): str(each["value"])
@@ -57,6 +63,18 @@ def file_versions(configuration: Configuration) -> dict[str, str | None]:
     versions = _with_imports(named, roots, folder)
     found = {str(path).removeprefix(f"{folder}/"): version for path, version in versions.items()}
     return found | _program(command[0], variables.get("PATH", default_path()))
+
+
+def content_version(configuration: Configuration) -> str | None:
+    """Return the `Version` of those files as JSON, or None if the command uses none."""
+    folder = configuration.folder or str(Path.cwd())
+    files = tuple(each for each in file_versions(configuration).items() if Path(folder, each[0]).is_file())
+    return _content_version(folder, files, int(time.monotonic() / COMMIT_SECONDS)) if files else None
+
+
+@lru_cache(maxsize=256)
+def _content_version(folder: str, files: tuple[tuple[str, str | None], ...], period: int) -> str:
+    return json.dumps(version_of(folder, [name for name, _ in files]))
 
 
 def _words(argument: str) -> list[str]:

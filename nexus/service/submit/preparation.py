@@ -1,7 +1,6 @@
 """Checks a caller's submission and freezes its configuration, giving a run that is ready to store."""
 
 import socket
-from collections.abc import Sequence
 
 import msgspec
 
@@ -12,16 +11,20 @@ from nexus.admission.memory import with_recommended_memory
 from nexus.admission.queues import escapes_quota, never_within_quota
 from nexus.catalog.snapshot import Snapshot
 from nexus.errors import Forbidden, InvalidRequest
+from nexus.runner import files
+from nexus.runs.code import Code
 from nexus.runs.ids import is_short
 from nexus.runs.payloads import canonical_digest, check_parameters, content_hash
-from nexus.runs.records import AttemptId, Blob, Parent, Run
+from nexus.runs.records import SWEEP_PREFIX, AttemptId, Blob, Parent, Run
 from nexus.runtime.context import Context
 from nexus.service.permissions import require_parenting
+from nexus.service.submit.attachments import Attachments
 from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.service.submit.schema_check import check_schema
 from nexus.service.submit.sources import Sources, current_sources
+from nexus.service.submit.upstreams import Upstreams
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES
-from nexus.store.queries import recommendations, runs
+from nexus.store.queries import provenance, recommendations, runs
 from nexus.store.queries.memos import Memo
 from nexus.store.queries.short_ids import full_run_id
 from nexus.store.transitions.accept import Idempotency, NewRun
@@ -33,6 +36,7 @@ MAX_DELAY_DAYS = 366
 # A result that retention may be deleting at this moment is not reused.
 MEMO_SHARE_OF_RETENTION = 0.9
 
+_FILE_KEY = files.KEY.encode()
 _HOST = socket.gethostname()
 _NO_PARAMETERS, _NOT_KEPT = msgspec.Raw(), Blob(0)
 
@@ -59,6 +63,9 @@ class Submission(msgspec.Struct, frozen=True, gc=False):
     is_fresh: bool | None = None  # True bypasses memoization.
     webhook: str | None = None
     not_before_varies: bool | None = None  # True lets a repeat under the same key have another time.
+    code: Code | None = None
+    requirements: tuple[str, ...] | None = None
+    despite_failures: bool | None = None
 
 
 class Preparer:
@@ -82,24 +89,20 @@ class Preparer:
         self._spawner = spawner
         self._lineages: dict[tuple[str | None, str | None, bool], tuple[Parent | None, list[Run]]] = {}
         self._sizes: dict[tuple[str, str], tuple[Configuration, str] | None] = {}
-        self._full_ids: dict[str, str] = {}
-        self._readable: set[str] = set()
+        self._image_digests: dict[str, str | None] = {}
+        self._attachments = Attachments(context, caller)
+        self.upstreams = Upstreams(context, caller)
         self._sources: dict[str, Sources] = {}
         self._last: tuple[Submission, NewRun] | None = None
 
     def may_block(self, submission: Submission) -> bool:
         """Return whether `prepare` will touch the disk or the database."""
         template = self._snapshot.templates.get(submission.algorithm)
-        looks_up = template and (template[0].dispatch.memory_growth or template[0].dispatch.memoize_seconds)
+        own = template and template[0].dispatch
+        looks_up = own and (own.memory_growth or own.memoize_seconds or own.code)
         is_large = len(submission.parameters) > MAX_INLINE_BYTES
-        return bool(is_large or submission.parent_id or self._spawner or submission.after or looks_up)
-
-    def vouch_for(self, run_ids: Sequence[str]) -> None:
-        """Mark the runs that a retry comes after as readable.
-
-        The right to read them was checked for the run that it replaces.
-        """
-        self._readable.update(run_ids)
+        brings_more = submission.code or is_large or _FILE_KEY in bytes(submission.parameters)
+        return bool(brings_more or submission.parent_id or self._spawner or submission.after or looks_up)
 
     def prepare(
         self,
@@ -128,15 +131,18 @@ class Preparer:
             id=run_id,
             idempotency=idempotency,
             content_hash=content_hash(parameters),
+            files=alike.files + self._attachments.among(parameters),
             payload=self._keep(run_id, parameters) if keep else _NOT_KEPT,
         )
 
     def _prepare_afresh(self, submission: Submission) -> NewRun:
         """Return the run without its id, its key and its payload."""
         caller, now = self._caller, self._context.database.clock()
-        if submission.after or submission.parent_id:
-            submission = self._with_full_ids(submission)
-        configuration = self._snapshot.configuration(submission.algorithm, submission.overrides)
+        if submission.parent_id and is_short(submission.parent_id):
+            parent_id = self._context.database.read(full_run_id, submission.parent_id, caller)
+            submission = msgspec.structs.replace(submission, parent_id=parent_id)
+        requirements = (submission.requirements or ()) if submission.code else None
+        configuration = self._snapshot.configuration(submission.algorithm, submission.overrides, requirements)
         parameters, dispatch = memoryview(submission.parameters), configuration.spec.dispatch
         check_parameters(parameters)
         check_schema(self._context.memory, configuration, parameters)
@@ -149,13 +155,17 @@ class Preparer:
             require_right(caller, submission.algorithm, queue)
         self._check_fit(configuration, queue)
         self._check_conditions(submission, now)
+        after = self.upstreams.resolve(submission.after) if submission.after else ()
+        if submission.despite_failures and not any(each.startswith(SWEEP_PREFIX) for each in after):
+            raise InvalidRequest("`despiteFailures` is for a run that comes `after` a sweep.")
+        code = self._attachments.code_for(configuration, submission.code)
         priority = dispatch.priority if submission.priority is None else submission.priority
         if priority is None:
             priority = ancestors[0].priority if ancestors else 0
         memo, remark = None, None
         # A run with `after` has inputs besides its parameters.
         if dispatch.memoize_seconds and not (submission.after or submission.dry_run):
-            memo, remark = self._memo(submission, configuration, queue, now)
+            memo, remark = self._memo(submission, configuration, code, queue, now)
         if dispatch.memory_growth and (sized := self._sized(configuration, queue)):
             configuration, remark = sized[0], " ".join(filter(None, (remark, sized[1])))
         grants, owner = delegated_grants_of(caller.grants), ""
@@ -180,23 +190,15 @@ class Preparer:
             payload_valid_for=submission.payload_valid_for,
             submitted_by=caller.name,
             delegated_grants=grants,
-            after=submission.after or (),
+            after=after,
+            despite_failures=bool(submission.despite_failures),
+            code=msgspec.json.encode(code).decode() if code else None,
+            files=tuple(code.attachments) if code else (),
+            uploader=self._attachments.uploader,
             not_before=submission.not_before if (submission.not_before or 0) > now else None,
             memo=memo,
             webhook=submission.webhook,
             remark=remark,
-        )
-
-    def _with_full_ids(self, submission: Submission) -> Submission:
-        def full(name: str) -> str:
-            if name not in self._full_ids and is_short(name):
-                self._full_ids[name] = self._context.database.read(full_run_id, name, self._caller)
-            return self._full_ids.get(name, name)
-
-        return msgspec.structs.replace(
-            submission,
-            parent_id=submission.parent_id and full(submission.parent_id),
-            after=submission.after and tuple(dict.fromkeys(map(full, submission.after))),
         )
 
     def _check_fit(self, configuration: Configuration, queue: str) -> None:
@@ -214,35 +216,30 @@ class Preparer:
             prefix_of(submission.webhook, self._context.webhook_prefixes)
         if submission.not_before and submission.not_before > now + MAX_DELAY_DAYS * 86_400:
             raise InvalidRequest(f"`notBefore` is more than {MAX_DELAY_DAYS} days away.")
-        if submission.after:
-            self._require_readable(submission.after)
-
-    def _require_readable(self, run_ids: Sequence[str]) -> None:
-        """Require that the caller may read these runs, because their results are handed to the new run."""
-        if unknown := [run_id for run_id in run_ids if run_id not in self._readable]:
-            self._readable.update(self._context.database.read(runs.visible_among, unknown, self._caller))
-        for run_id in unknown:
-            if run_id not in self._readable:
-                raise InvalidRequest(f"`after`: there is no run {run_id} that you may read.")
 
     def _memo(
-        self, submission: Submission, configuration: Configuration, queue: str, now: float
+        self, submission: Submission, configuration: Configuration, code: Code | None, queue: str, now: float
     ) -> tuple[Memo | None, str | None]:
         """Return the run's memo, or else a line for its history that says why it has none."""
         if configuration.id not in self._sources:
             self._sources[configuration.id] = current_sources(self._context, configuration)
+            image = configuration.spec.container.reference
+            self._image_digests[configuration.id] = self._context.database.read(
+                provenance.latest_digest, image
+            )
         sources = self._sources[configuration.id]
         if unknown := sources.unknown:
             return None, f"It is not memoized, because Nexus cannot tell the version of {unknown[0]}."
         # The rights are in the key too, because the algorithm acts with them.
-        scope = (configuration.id, queue, self._caller.name, delegated_grants_of(self._caller.grants))
+        scope = [configuration.id, queue, self._caller.name, delegated_grants_of(self._caller.grants)]
+        scope += [code.identity] if code else []
         period = min(
             configuration.spec.dispatch.memoize_seconds or 0,
             self._context.periods.retention * MEMO_SHARE_OF_RETENTION,
         )
         may_reuse = not submission.is_fresh and (submission.not_before or 0) <= now
         key = canonical_digest(memoryview(submission.parameters), *scope) + sources.key
-        return Memo(key, now - period if may_reuse else None), None
+        return Memo(key, now - period if may_reuse else None, self._image_digests[configuration.id]), None
 
     def _sized(self, configuration: Configuration, queue: str) -> tuple[Configuration, str] | None:
         if (key := (configuration.id, queue)) not in self._sizes:

@@ -44,6 +44,7 @@ _MESSAGES = {
         r"configmap \"[^\"]*\" not found|couldn't find key \S+ in ConfigMap"
     ),
 }
+_DIGEST = re.compile(r"sha\d+:[0-9a-f]{64,128}$")
 _EXCESS = re.compile(r"exceeded quota: .*, requested: (\S+), used: \S+, limited: (\S+)")
 
 
@@ -68,6 +69,7 @@ class PodState(Struct, frozen=True):
     awaits_volumes: bool = False
     condition: Condition | None = None
     activity: str | None = None
+    image_digest: str | None = None
 
 
 class WarningEvent(Struct, frozen=True):
@@ -122,7 +124,16 @@ def read_pod(pod: Object) -> PodState:
         awaits_volumes=not (started or _is_true(conditions, "PodReadyToStartContainers")),
         condition=condition,
         activity=_words(waiting) if waiting else None,
+        image_digest=_image_digest(status, labels.get(RUN_ID)),
     )
+
+
+def _image_digest(status: Object, container: str | None) -> str | None:
+    """A runtime gives the digest after the image's name, or alone for an image that came from no registry."""
+    ids = (
+        each.get("imageID", "") for each in status.get("containerStatuses") or () if each["name"] == container
+    )
+    return match[0] if (match := _DIGEST.search(next(ids, ""))) else None
 
 
 def node_lost(pod_name: str, node: str) -> Condition:

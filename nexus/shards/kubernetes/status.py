@@ -77,7 +77,10 @@ def newest_of(pods: Iterable[PodState]) -> PodState | None:
 def state_of(
     job: JobRecord, pods: Collection[PodState], warnings_about: Callable[[str], Iterable[WarningEvent]]
 ) -> JobState:
-    state, pod = job.state, newest_of(pods)
+    pod = newest_of(pods)
+    if pod and pod.image_digest:
+        job = structs.replace(job, state=structs.replace(job.state, image_digest=pod.image_digest))
+    state = job.state
     succeeded = [each for each in pods if each.exit_code == 0 and each.exited_by_itself]
     if state.result is JobResult.SUCCEEDED:
         return state if succeeded else _doubtful_success(job, pod)

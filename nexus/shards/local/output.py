@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from nexus.disk import is_locked
 from nexus.runs.logs import MAX_TOKEN_BYTES, settled_length
 from nexus.runs.records import AttemptId
-from nexus.shards.local.shim import is_locked
 from nexus.shards.local.spool import HEADER, later_files
 from nexus.shards.logs import Chunk, LogRequest
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nexus.loopback import LOOPBACK_HOSTS
+from nexus.runner.variables import SHARED_FOLDER
 from nexus.shards.protocol import JobRefused
 from nexus.templates.job import DEFAULT_BACKOFF_LIMIT, Manifest
 
@@ -18,7 +19,10 @@ _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _CHECK_URL = "{NEXUS__CLIENT__RECEIVER}/algorithm/v1/check/{NEXUS__ALGORITHM_NAME}/requests/{NEXUS_RUN_ID}"
 
 
-def process_spec_of(job: Manifest, folder: Path, namespace: str) -> dict[str, Any]:
+def process_spec_of(
+    job: Manifest, folder: Path, namespace: str, places: Mapping[str, Path]
+) -> dict[str, Any]:
+    """`places` has variables that name folders of the shard's, in place of a pod's volume."""
     spec = job["spec"]
     container = spec["template"]["spec"]["containers"][0]
     variables = _variables(
@@ -26,6 +30,7 @@ def process_spec_of(job: Manifest, folder: Path, namespace: str) -> dict[str, An
     )
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     environment = inherited | {"PATH": default_path()} | variables | _proxy_exceptions(variables)
+    environment |= {name: str(path) for name, path in {**places, SHARED_FOLDER: folder}.items()}
     command = [_expand(word, variables) for word in (*container["command"], *container.get("args", ()))]
     _check_runnable(command[0], folder, environment["PATH"])
     codes = {

@@ -17,15 +17,16 @@ import msgspec
 import structlog
 
 from nexus.admission.capacity import ShardTerms
-from nexus.disk import is_full
+from nexus.disk import is_full, is_locked
+from nexus.runner.variables import CACHE_FOLDER, SCRATCH_FOLDER
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.logs import LogLimit
-from nexus.runs.records import AttemptId
+from nexus.runs.records import AttemptId, Usage
 from nexus.runs.stages import Propagation
 from nexus.shards.local import shim, tree
 from nexus.shards.local.output import Outputs
 from nexus.shards.local.process_spec import process_spec_of
-from nexus.shards.local.shim import LAST_LINES_BYTES, is_locked
+from nexus.shards.local.shim import LAST_LINES_BYTES
 from nexus.shards.protocol import (
     TICK_SECONDS,
     AnyJob,
@@ -60,6 +61,7 @@ class _Status(msgspec.Struct):
     is_transient: bool = False
     failures: int = 0
     unwritten: str = ""  # This is the end of the output, if the disk was too full to take it.
+    usage: Usage | None = None
 
 
 class LocalShard:
@@ -79,6 +81,7 @@ class LocalShard:
         self._namespace = namespace
         self._installation = installation
         self._jobs, self._notification_pipe = folder.absolute() / "jobs", folder.absolute() / "bell"
+        self._cache = folder.absolute() / "cache"
         self._jobs.mkdir(parents=True, exist_ok=True)
         self.logs = Outputs(folder.absolute() / "output", self._jobs)
         self._file_sizes = {"first_file_bytes": log_limit.size, "later_file_bytes": log_limit.tail}
@@ -92,7 +95,8 @@ class LocalShard:
     def create(self, job: Manifest, folder: str | None) -> str:
         name = job["metadata"]["name"]
         if (status := self._status(name)) is None:
-            spec = process_spec_of(job, Path(folder or Path.cwd()), self._namespace)
+            ours = {CACHE_FOLDER: self._cache, SCRATCH_FOLDER: self._jobs / name / "scratch"}
+            spec = process_spec_of(job, Path(folder or Path.cwd()), self._namespace, ours)
             paths = {
                 "home": self._jobs / name,
                 "output": self.logs.path(name),
@@ -149,7 +153,14 @@ class LocalShard:
             tree.send(tree.members(status.shim), signal.SIGKILL)
         with suppress(FileNotFoundError):
             shutil.rmtree(home)
+        self._drop_cached_files()
         return True
+
+    def _drop_cached_files(self) -> None:
+        """The files may be of runs that have been deleted, so they stay only while there are Jobs."""
+        with self._fork_server_lock, os.scandir(self._jobs) as jobs:
+            if not any(jobs):
+                shutil.rmtree(self._cache / "files", ignore_errors=True)
 
     def watch(self) -> Iterator[WatchUpdate]:
         # The pipe is opened for writing too, so that it does not read as closed between one shim and the
@@ -263,6 +274,7 @@ class LocalShard:
             status.failures,
             (self._jobs / name / shim.FINISHED_FILE).exists(),
             status.labels.get(ASSIGNED_AT),
+            usage=status.usage,
         )
 
     def _condition(self, name: str, status: _Status) -> Condition | None:

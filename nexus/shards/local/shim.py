@@ -11,6 +11,7 @@ process spec, which has the credentials, never touches the disk.
 import fcntl
 import json
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -76,6 +77,10 @@ class Shim:
         A status that cannot be written now is tried again while the shim waits.
         """
         self._status |= changes
+        if changes.get("ended"):
+            used = resource.getrusage(resource.RUSAGE_CHILDREN)
+            peak = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            self._status["usage"] = {"cpu_seconds": used.ru_utime + used.ru_stime, "peak_memory_bytes": peak}
         self._is_published = False
         with suppress(OSError):
             self._write_status("draft", "w")
@@ -259,17 +264,6 @@ def notify_server(notification_pipe: str | Path, job_name: str) -> None:
     """Tell the server, if one is listening on the pipe, to look at a Job. It also lists them by itself."""
     with suppress(OSError), os.fdopen(os.open(notification_pipe, os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
         pipe.write(f"{job_name}\n")
-
-
-def is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
 
 
 def _become_shim(spec: dict[str, Any], created: int) -> None:

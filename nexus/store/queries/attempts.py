@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from nexus.runs.records import AttemptId
+from nexus.runs.records import AttemptId, Usage
 from nexus.runs.stages import UNDER_WAY, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import attempts, runs
@@ -25,11 +25,16 @@ class Recorded(Struct, frozen=True):
     launched_at: float | None
     started_at: float | None
     failures: int
+    image_digest: str | None
     configuration_id: str
     is_restored: bool  # Whether its run is held since a restore of the database.
     has_run_before: bool  # Whether an earlier attempt started.
     run_is_final: bool
     is_runner: bool
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.state in UNDER_WAY and not self.run_is_final
 
     @property
     def may_report(self) -> bool:
@@ -42,6 +47,17 @@ class Recorded(Struct, frozen=True):
 IS_ATTEMPT = (
     attempts.c.run_seq == sa.select(runs.c.seq).where(runs.c.id == sa.bindparam("of_run")).scalar_subquery()
 ) & (attempts.c.number == sa.bindparam("of_number"))
+
+
+# These values take `usage_values`, and keep what is known of an attempt's usage where those have none.
+KNOWN_USAGE = {
+    name: sa.func.coalesce(sa.bindparam(f"new_{name}", type_=attempts.c[name].type), attempts.c[name])
+    for name in Usage.__struct_fields__
+}
+
+
+def usage_values(usage: Usage | None) -> dict[str, Any]:
+    return {f"new_{name}": getattr(usage, name, None) for name in Usage.__struct_fields__}
 
 
 def is_in(states: Sequence[AttemptState]) -> sa.ColumnElement[bool]:

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 import sqlalchemy as sa
 
+from nexus.runs.records import SWEEP_PREFIX, Run
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import dependencies, runs
 
@@ -53,6 +54,21 @@ def downstream_of(tx: Transaction, run_ids: Sequence[str], limit: int) -> list[t
 def upstreams_of(tx: Transaction, run_id: str) -> list[str]:
     query = sa.select(dependencies.c.upstream_id).where(dependencies.c.run_id == run_id)
     return list(tx.execute(query.order_by(dependencies.c.position)).scalars())
+
+
+def comes_after(tx: Transaction, run_id: str, upstream: Run) -> bool:
+    """Return whether the run comes after that run, or after its sweep."""
+    names = [upstream.id, f"{SWEEP_PREFIX}{upstream.sweep_id or ''}"]
+    query = sa.select(
+        sa.exists().where(dependencies.c.run_id == run_id, dependencies.c.upstream_id.in_(names))
+    )
+    return bool(tx.execute(query).scalar())
+
+
+def awaited_sweeps(tx: Transaction) -> list[str]:
+    query = sa.select(pending := dependencies.c.pending_sweep).where(pending.is_not(None)).distinct()
+    is_waiting = sa.exists().where(runs.c.id == dependencies.c.run_id, runs.c.finished_at.is_(None))
+    return list(tx.execute(query.where(is_waiting)).scalars())
 
 
 def count_of(tx: Transaction, run_id: str) -> int:

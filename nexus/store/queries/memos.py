@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from nexus.runs.stages import Stage
 from nexus.store.database import Transaction, in_chunks
+from nexus.store.queries import provenance
 from nexus.store.schema import runs
 
 
@@ -14,6 +15,7 @@ class Memo(Struct, frozen=True):
     key: str
     # This is None if the run is to be computed afresh, and only offers its result to later runs.
     since: float | None
+    image_digest: str | None = None  # A result that another image under the same tag made is not reused.
 
 
 class Earlier(Struct, frozen=True):
@@ -45,8 +47,15 @@ def recall(tx: Transaction, memo_by_run: Mapping[str, Memo]) -> dict[str, Earlie
         # This test is not in SQL, where it could lead the planner to the index of stages.
         if stage == Stage.COMPLETED
     }
-    return {
+    recent = {
         run_id: latest[key]
         for run_id, (key, since) in asking.items()
         if key in latest and latest[key].finished_at >= since
+    }
+    with_image = {run_id: each.id for run_id, each in recent.items() if memo_by_run[run_id].image_digest}
+    ran = provenance.of_runs(tx, list(set(with_image.values())))
+    return {
+        run_id: each
+        for run_id, each in recent.items()
+        if ran.get(each.id, provenance.Ran()).image_digest in (None, memo_by_run[run_id].image_digest)
     }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import sqlalchemy as sa
 
+from nexus.runs.records import SWEEP_PREFIX
 from nexus.runs.stages import AttemptState
 from nexus.store.database import Transaction
 from nexus.store.schema import attempts, deliveries, dependencies, runners, runs, shards
@@ -20,6 +21,7 @@ _LINKS = (
     # A retry of the dependent run would need the upstream run too.
     (dependencies.c.upstream_id, dependencies.c.run_id, "comes after it"),
 )
+_COMES_AFTER_SWEEP = dependencies.c.upstream_id == sa.literal(SWEEP_PREFIX) + runs.c.sweep_id
 # Without the record we could no longer prove that the Job is ours to delete.
 HAS_JOB = sa.exists().where(
     attempts.c.run_seq == runs.c.seq,
@@ -35,7 +37,8 @@ def is_needed(counts: Callable[[sa.ColumnElement[str]], sa.ColumnElement[bool]])
 
     `counts` is given that other run's id.
     """
-    return sa.or_(*(sa.exists().where(needed == runs.c.id, counts(by)) for needed, by, _ in _LINKS))
+    links = (sa.exists().where(needed == runs.c.id, counts(by)) for needed, by, _ in _LINKS)
+    return sa.or_(*links, sa.exists().where(_COMES_AFTER_SWEEP, counts(dependencies.c.run_id)))
 
 
 def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
@@ -49,6 +52,10 @@ def obstacles(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
             found[run_id] = f"The Job of run {run_id} has yet to be removed from its shard."
         elif owes_webhook:
             found[run_id] = f"The webhook of run {run_id} has yet to be delivered."
+    after_sweep = sa.select(dependencies.c.run_id).where(_COMES_AFTER_SWEEP).limit(1).scalar_subquery()
+    for run_id, other in tx.execute(sa.select(runs.c.id, after_sweep).where(runs.c.id.in_(run_ids))):
+        if other:
+            found.setdefault(run_id, _needed_by(run_id, other, "comes after its sweep"))
     needs: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for needed, by, relation in _LINKS:
         from_outside = sa.select(needed, sa.func.min(by)).where(needed.in_(run_ids), by.not_in(run_ids))

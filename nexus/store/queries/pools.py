@@ -31,6 +31,7 @@ class Caller(Struct, frozen=True):
     first_run_at: float | None
     idle_since: float | None
     dismissal: str | None
+    stack_of: str | None
     attempt: int
     state: AttemptState
     shard: str
@@ -86,6 +87,7 @@ _peers = runners.alias("peers")
 _CALLER = (
     sa.select(
         *runners.c["sequence", "attempt", "holding", "runs_done", "first_run_at", "idle_since", "dismissal"],
+        runners.c.stack_of,
         *attempts.c["number", "state", "shard", "started_at"],
         runs.c.finished_at.is_not(None),
         runs.c.memo_key.is_not(None),
@@ -185,6 +187,10 @@ def lock_leases(tx: Transaction, runner_id: str) -> dict[str, Lease]:
     leased = {row[0]: row for row in tx.execute(_LEASED, {"runner": runner_id}).all()}
     rows = tx.execute(_LEASED_RUNS, {"seqs": list(leased)}).all() if leased else ()
     return {row[1]: Lease(row[1], *leased[row[0]], *row[2:]) for row in rows}
+
+
+def stack_from(tx: Transaction, runner_id: str) -> str | None:
+    return tx.execute(sa.select(runners.c.stack).where(runners.c.id == runner_id)).scalar()
 
 
 def holder_of(tx: Transaction, attempt: AttemptId) -> str | None:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from nexus.store.database import Transaction
-from nexus.store.schema import results, runs
+from nexus.store.schema import contents, results, runs
 
 _SQLITE = sa.text("SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()")
 _POSTGRESQL = sa.select(sa.func.pg_database_size(sa.func.current_database()))
 _OBJECTS = (
     sa.select(sa.func.sum(runs.c.payload_size)).where(runs.c.payload_key.is_not(None)),
     sa.select(sa.func.sum(results.c.size)).where(results.c.key.is_not(None)),
+    sa.select(sa.func.sum(contents.c.size)),
 )
 
 

@@ -10,14 +10,16 @@ from msgspec import Struct, structs
 from nexus.access.rights import ANYONE, Caller, Role
 from nexus.errors import Conflict, Unavailable
 from nexus.runs.records import Sweep
-from nexus.runs.stages import FAILURES, Stage
+from nexus.runs.stages import FAILURES, UNFINISHED, Stage
 from nexus.runs.sweeps import Resume
 from nexus.store.database import Transaction, in_chunks, unindexed
+from nexus.store.queries import provenance
 from nexus.store.queries.runs import IS_CURRENT_ROW, is_visible_to
 from nexus.store.schema import runs, sweeps
 
 ENDING_CHARACTERS = 500
 TEMPLATE = "template"  # This is the name of the configuration's own entry among a sweep's versions.
+IMAGE = "its image"
 
 _SWEEPS = sa.select(*(sweeps.c[name] for name in Sweep.__struct_fields__))
 
@@ -60,6 +62,13 @@ class Progress(Struct, frozen=True):
         Failed and cancelled rows count, or one bad row would keep a nightly sweep from running again.
         """
         return self.finished == self.submitted >= (sweep.rows or 1)
+
+
+class Row(Struct, frozen=True, gc=False):
+    row: int
+    id: str
+    stage: str
+    retry_of: str | None
 
 
 class FailedRow(Struct, frozen=True):
@@ -111,9 +120,35 @@ def forget_sizes(tx: Transaction, sweep_ids: Collection[str]) -> None:
     """
     is_announced = sweeps.c.rows.is_not(None) | sweeps.c.resume_key.is_not(None)
     for row in tx.execute(_SWEEPS.where(sweeps.c.id.in_(sweep_ids), is_announced)).all():
-        sweep = Sweep(*row)
-        if _last_row_has_finished(tx, sweep) and progress(tx, sweep.id, ANYONE).has_finished(sweep):
+        if final_progress(tx, sweep := Sweep(*row)):
             tx.execute(sweeps.update().where(sweeps.c.id == sweep.id).values(rows=None, resume_key=None))
+
+
+def final_progress(tx: Transaction, sweep: Sweep) -> Progress | None:
+    """Return the sweep's progress if it has finished. A look at its last row often spares a count."""
+    if sweep.rows == 0 and not ids_after(tx, sweep.id, ANYONE, 0, 1):
+        return Progress({}, 0)
+    query = sa.select(runs.c.sweep_row, runs.c.finished_at).where(runs.c.sweep_id == sweep.id, IS_CURRENT_ROW)
+    last = tx.execute(query.order_by(runs.c.sweep_row.desc()).limit(1)).first()
+    if last is None or last.finished_at is None or last.sweep_row < (sweep.rows or 0):
+        return None
+    return done if (done := progress(tx, sweep.id, ANYONE)).has_finished(sweep) else None
+
+
+def first_unfinished(tx: Transaction, sweep_id: str, from_seq: int) -> int | None:
+    query = sa.select(runs.c.seq).where(runs.c.sweep_id == sweep_id, runs.c.seq >= from_seq)
+    return tx.execute(
+        query.where(unindexed(runs.c.stage).in_(UNFINISHED)).order_by(runs.c.seq).limit(1)
+    ).scalar()
+
+
+def ids_after(tx: Transaction, sweep_id: str, reader: Caller, after_row: int, limit: int) -> list[Row]:
+    """Return the latest run of each row, in order."""
+    query = sa.select(*runs.c["sweep_row", "id", "stage", "retry_of"]).order_by(runs.c.sweep_row).limit(limit)
+    return [
+        Row(*row)
+        for row in tx.execute(query.where(_is_row_of(sweep_id, reader), runs.c.sweep_row > after_row))
+    ]
 
 
 def newest(tx: Transaction, reader: Caller, limit: int, before_seq: int | None) -> list[Sweep]:
@@ -188,9 +223,13 @@ def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
     done = progress(tx, earlier.id, ANYONE)
     if done.has_finished(earlier):
         return False
+    versions = msgspec.json.decode(stored or "{}")
+    # The first sweep of an image begins before its digest is known.
+    first_rows = provenance.of_runs(tx, [each.id for each in ids_after(tx, earlier.id, ANYONE, 0, 100)])
+    versions[IMAGE] = next(filter(None, (each.image_digest for each in first_rows.values())), None)
     changed = [
         name
-        for name, version in msgspec.json.decode(stored or "{}").items()
+        for name, version in versions.items()
         if version and start.versions.get(name) not in (None, version)
     ]
     if changed and not done.submitted:  # The earlier sweep has nothing that would be worth keeping.
@@ -201,13 +240,6 @@ def _is_resumed(tx: Transaction, earlier: Sweep, start: SweepStart) -> bool:
             f"Sweep {earlier.id} of the same rows is unfinished, and {what} has changed since it began."
         )
     return True
-
-
-def _last_row_has_finished(tx: Transaction, sweep: Sweep) -> bool:
-    """This spares a deletion from counting a long, unfinished sweep for each of its pages."""
-    query = sa.select(runs.c.sweep_row, runs.c.finished_at).where(runs.c.sweep_id == sweep.id, IS_CURRENT_ROW)
-    last = tx.execute(query.order_by(runs.c.sweep_row.desc()).limit(1)).first()
-    return last is not None and last.finished_at is not None and last.sweep_row >= (sweep.rows or 0)
 
 
 def _drop_key(tx: Transaction, sweep_id: str) -> None:

@@ -9,13 +9,15 @@ from msgspec import Struct
 
 from nexus.errors import BatchRefused, Conflict, InvalidRequest
 from nexus.runs.events import EventKind
+from nexus.runs.files import Attachment, not_uploaded
 from nexus.runs.payloads import canonical_digest
 from nexus.runs.records import Blob, Parent
+from nexus.runs.stages import Stage
 from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction, describe_error, in_chunks
 from nexus.store.queries import deliveries, history, memos, sweeps
 from nexus.store.schema import configurations, runs
-from nexus.store.transitions import dependencies
+from nexus.store.transitions import dependencies, files
 from nexus.store.writer import Operation
 from nexus.templates.configuration import Configuration
 
@@ -33,7 +35,7 @@ _COLUMNS = (
     "payload_size", "payload_key", "payload_body", "submitted_by", "delegated_grants", "start_by",
     "max_wait_seconds", "sweep_id", "sweep_row", "retry_of", "gated_lane", "review_at", "not_before",
     "has_dependencies", "awaits_slot_of", "memo_key", "memo_of", "has_stored_result", "result_uri",
-    "webhook", "runner_of",
+    "webhook", "runner_of", "code", "despite_failures",
 )  # fmt: skip
 
 
@@ -71,6 +73,10 @@ class NewRun(Struct, frozen=True, gc=False):
     webhook: str | None = None
     remark: str | None = None  # A second line for its history.
     runner_of: str | None = None
+    code: str | None = None
+    files: tuple[Attachment, ...] = ()
+    uploader: str = ""  # The owner of its files' uploads.
+    despite_failures: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -83,6 +89,7 @@ class NewRun(Struct, frozen=True, gc=False):
             or self.memo
             or self.webhook
             or self.remark
+            or self.files
         )
 
 
@@ -125,12 +132,15 @@ def store_all(tx: Transaction, batch: Sequence[NewRun]) -> list[str]:
 
 def store_retries(tx: Transaction, retries: Sequence[NewRun]) -> list[str]:
     """Return the id of each earlier run's retry. If it had been retried already, that is the old id."""
-    query = sa.select(runs.c.id, runs.c.retried_by).order_by(runs.c.seq).with_for_update(key_share=True)
-    successors = {
-        row.id: row.retried_by
+    query = (
+        sa.select(*runs.c["id", "retried_by", "stage"]).order_by(runs.c.seq).with_for_update(key_share=True)
+    )
+    earlier = [
+        row
         for chunk in in_chunks([run.retry_of for run in retries])
         for row in tx.execute(query.where(runs.c.id.in_(chunk)))
-    }
+    ]
+    successors = {row.id: row.retried_by for row in earlier}
     if fresh := [run for run in retries if not successors.get(run.retry_of)]:
         # The earlier run is linked first, because a sweep's row has room for only one current run.
         links = [{"earlier": run.retry_of, "retried_by": run.id} for run in fresh]
@@ -139,6 +149,11 @@ def store_retries(tx: Transaction, retries: Sequence[NewRun]) -> list[str]:
             tx, EventKind.RETRIED, {str(run.retry_of): f"It was retried as run {run.id}." for run in fresh}
         )
         store_all(tx, fresh)
+        # The retry of a run that completed is meant to do the work again, and not to resume at its end.
+        unfinished = {row.id for row in earlier if row.stage != Stage.COMPLETED}
+        files.pass_on_checkpoints(
+            tx, {str(run.retry_of): run.id for run in fresh if run.retry_of in unfinished}
+        )
     return [successors.get(run.retry_of) or run.id for run in retries]
 
 
@@ -149,6 +164,9 @@ def store_each(
     keep_configurations(tx, unstored)
     refusing = _parents_refusing_children(tx, batch)
     wanted = [run for run in batch if not (run.parent and run.parent.run_id in refusing) or run.dry_run]
+    digests = {each.sha256 for run in batch for each in run.files}
+    if deleted := digests - files.hold(tx, digests):  # Their last runs went since the request was checked.
+        wanted = [run for run in wanted if deleted.isdisjoint(each.sha256 for each in run.files)]
     recalled = memos.recall(tx, {run.id: run.memo for run in wanted if run.memo})
     throttled = sweeps.throttled_among(tx, {run.sweep_id for run in wanted if run.sweep_id})
     rows = [_row(run, recalled.get(run.id), run.sweep_id in throttled) for run in wanted]
@@ -158,7 +176,7 @@ def store_each(
     stored = set(ids) if count == len(batch) else _stored_among(tx, ids)
     if count:  # Otherwise any that are stored went in with an earlier commit, whose reply was lost.
         _link(tx, [run for run in wanted if not run.is_plain and run.id in stored], recalled)
-    return ids if len(stored) == len(batch) else _explain_absences(tx, batch, stored)
+    return ids if len(stored) == len(batch) else _explain_absences(tx, batch, stored, deleted)
 
 
 def earlier_submissions(tx: Transaction, asked: Sequence[Idempotency]) -> dict[Idempotency, str | Conflict]:
@@ -199,6 +217,7 @@ def _parents_refusing_children(tx: Transaction, batch: Sequence[NewRun]) -> set[
 
 def _link(tx: Transaction, stored: Sequence[NewRun], recalled: Mapping[str, memos.Earlier]) -> None:
     dependencies.add(tx, {run.id: run.after for run in stored if run.after})
+    files.attach(tx, {run.id: run.files for run in stored if run.files}, {run.uploader for run in stored})
     finished = [run for run in stored if run.dry_run or run.id in recalled]
     deliveries.add(tx, {run.id: run.webhook for run in finished if run.webhook})
     reused = {
@@ -216,7 +235,7 @@ def _stored_among(tx: Transaction, run_ids: Sequence[str]) -> set[str]:
 
 
 def _explain_absences(
-    tx: Transaction, batch: Sequence[NewRun], stored: set[str]
+    tx: Transaction, batch: Sequence[NewRun], stored: set[str], deleted: set[str]
 ) -> list[str | InvalidRequest]:
     absent = [run for run in batch if run.id not in stored]
     by_request = earlier_submissions(tx, [run.idempotency for run in absent if run.idempotency])
@@ -235,7 +254,8 @@ def _explain_absences(
                 if _has_parameters_of(run, occupant)
                 else Conflict(f"Row {run.sweep_row} has other parameters, in run {occupant.id}.")
             )
-        return InvalidRequest(_REFUSED_BY_PARENT)
+        lost = (not_uploaded(each.name) for each in run.files if each.sha256 in deleted)
+        return InvalidRequest(next(lost, _REFUSED_BY_PARENT))
 
     return list(map(answer, batch))
 
@@ -268,5 +288,5 @@ def _row(run: NewRun, earlier: memos.Earlier | None, is_throttled: bool) -> tupl
         True if run.after else None, run.sweep_id if is_held and not needs_review else None,
         run.memo.key if run.memo and not is_done else None, earlier and earlier.id,
         earlier is not None and earlier.has_stored_result, earlier and earlier.result_uri, run.webhook,
-        run.runner_of,
+        run.runner_of, run.code, run.despite_failures or None,
     )  # fmt: skip

@@ -16,10 +16,12 @@ from nexus.store.schema import (
     dependencies,
     history,
     log_pieces,
+    reports,
     results,
     runs,
     sweeps,
 )
+from nexus.store.transitions import files
 from nexus.store.transitions.accept import USE_PRECISION_SECONDS
 
 
@@ -48,7 +50,9 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
     insert_new(tx, deleted_objects, ("key",), [(key,) for key in keys if key])
     for table in (history, log_pieces, attempts):
         tx.execute(table.delete().where(table.c.run_seq.in_(seqs)))
-    tx.execute(dependencies.delete().where(dependencies.c.run_id.in_([row.id for row in going])))
+    for table in (dependencies, reports):
+        tx.execute(table.delete().where(table.c.run_id.in_([row.id for row in going])))
+    files.detach(tx, [row.id for row in going])
     gone = runs.delete().where(runs.c.seq.in_(seqs)).returning(runs.c.id, runs.c.retried_by)
     successors = {row.id: row.retried_by for row in tx.execute(gone)}
     for row in going:

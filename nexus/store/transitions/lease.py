@@ -6,7 +6,7 @@ longer holds it, or has ended. No lease expires by time, so an outage of the ser
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -30,7 +30,7 @@ from nexus.store.transitions.requeue import IN_LANE, Requeue, put_back
 _THESE = runs.update().where(is_listed(runs.c.seq, "seqs"))
 _LEAVE_LANE = _THESE.values(lane=None, attempt=sa.func.coalesce(runs.c.attempt, 0) + 1).returning(
     *runs.c["seq", "id", "attempt", "received_at", "payload_body", "seconds_left", "has_dependencies"],
-    *runs.c["parent_id", "parent_algorithm", "stage"],
+    *runs.c["parent_id", "parent_algorithm", "code", "stage"],
 )
 _GIVE_BACK = _THESE.values(IN_LANE)
 _SUSPECT = _GIVE_BACK.values(
@@ -43,8 +43,26 @@ _PAUSE = (
 )
 _START = attempts.update().where(IS_ATTEMPT)
 _OPENED = ("run_seq", "number", "shard", "shape", "state", "queue", "runner_id", "assigned_at", "started_at")
-_CLOSED = ("run_seq", "number", "state", "started_at", "ended_at", "due_at")
+_CLOSED = (
+    "run_seq",
+    "number",
+    "state",
+    "started_at",
+    "ended_at",
+    "due_at",
+    "cpu_seconds",
+    "peak_memory_bytes",
+    "code",
+)
 _RESULT = ("run_seq", "content_type", "size", "body")
+
+
+class Ended(NamedTuple):
+    held: Lease
+    started_at: float | None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    code: str | None = None
 
 
 def lease(
@@ -84,12 +102,11 @@ def withdraw_memos(tx: Transaction, seqs: Sequence[int]) -> None:
     tx.execute(_THESE, {"seqs": seqs, "memo_key": None})
 
 
-def close(tx: Transaction, started_at: Sequence[tuple[Lease, float | None]]) -> None:
-    """End these attempts, each with the time at which it started, if it did."""
+def close(tx: Transaction, ended: Sequence[Ended]) -> None:
     removed = AttemptState.REMOVED.value
-    rows = [(held.run_seq, held.number, removed, at, tx.now, None) for held, at in started_at]
+    rows = [(held.run_seq, held.number, removed, at, tx.now, None, *facts) for held, at, *facts in ended]
     update_each(tx, attempts, _CLOSED, rows)
-    telemetry.passed(tx, Step.RUN, [at for _, at in started_at])
+    telemetry.passed(tx, Step.RUN, [each.started_at for each in ended])
 
 
 def conclude(
@@ -122,7 +139,7 @@ def give_back(
 
     With `deaths`, the runner has died. The runs are from then on leased alone, to find the one at fault.
     """
-    close(tx, [(held, held.started_at) for held in leases])
+    close(tx, [Ended(held, held.started_at) for held in leases])
     if unfinished := [held for held in leases if held.finished_at is None]:
         values = {
             "seqs": [held.run_seq for held in unfinished],
@@ -131,5 +148,5 @@ def give_back(
         }
         tx.execute(*((_GIVE_BACK, values) if deaths is None else (_SUSPECT, values | {"deaths": deaths})))
         history.append(tx, EventKind.REQUEUED, [held.run_id for held in unfinished], message)
-        tx.effects.runners_to_wake.add(pool.id)
+        tx.effects.to_wake.add(pool.id)
         tx.effects.may_admit_more = True

@@ -14,13 +14,13 @@ from nexus.runs.events import EventKind
 from nexus.runs.jobs import Reason
 from nexus.runs.logs import LogLimit
 from nexus.runs.outcomes import Outcome
-from nexus.runs.records import AttemptId
+from nexus.runs.records import AttemptId, Usage
 from nexus.runs.stages import LIVE, UNDER_WAY, AttemptState, Stage
 from nexus.store.database import Transaction, unindexed
 from nexus.store.queries import history, logs
-from nexus.store.queries.attempts import IS_ATTEMPT, Recorded, is_in, key_of, lock
+from nexus.store.queries.attempts import IS_ATTEMPT, KNOWN_USAGE, Recorded, is_in, key_of, lock, usage_values
 from nexus.store.queries.work import job_results
-from nexus.store.schema import attempts, runs
+from nexus.store.schema import attempts, images, runs
 from nexus.store.transitions import telemetry
 from nexus.store.writer import Operation
 
@@ -32,6 +32,7 @@ _SIGN_OF_LIFE = _CHANGE_LIVE.values(started_at=sa.func.coalesce(attempts.c.start
 _STORE_RESULT = _CHANGE_LIVE.values(
     result=sa.func.coalesce(sa.bindparam("outcome", type_=attempts.c.result.type), attempts.c.result)
 )
+_END = _CHANGE_LIVE.values(KNOWN_USAGE)
 _MARK_RUNNING = (
     runs.update()
     .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
@@ -70,6 +71,11 @@ def record_jobs(
     telemetry.launched(tx, {attempt: recorded[attempt] for attempt in uids})
     if have_started:
         _note_starts(tx, uids, recorded)
+
+
+def note_versions(tx: Transaction, versions: Mapping[AttemptId, str]) -> None:
+    """Record the version of its template's files with which each attempt was started on a local shard."""
+    _change_each(tx, _CHANGE, {attempt: {"code": version} for attempt, version in versions.items()})
 
 
 def postpone_launches(tx: Transaction, failures: Mapping[AttemptId, tuple[str, float]]) -> None:
@@ -119,16 +125,33 @@ def set_notes(tx: Transaction, notes: Mapping[AttemptId, tuple[str | None, Reaso
     _change_each(tx, _CHANGE_LIVE, changes)
 
 
+def note_images(tx: Transaction, started: Mapping[AttemptId, tuple[str, str]]) -> None:
+    """Record the image with which each attempt has started, as its reference and its digest."""
+    _change_each(tx, _CHANGE, {attempt: {"image_digest": digest} for attempt, (_, digest) in started.items()})
+    for reference, digest in sorted(dict(started.values()).items()):
+        upsert = tx.upsert(images).values(reference=reference, digest=digest)
+        tx.execute(
+            upsert.on_conflict_do_update(
+                index_elements=["reference"], set_={"digest": digest}, where=images.c.digest != digest
+            )
+        )
+
+
 def mark_ended(
-    tx: Transaction, keep_seconds: Mapping[AttemptId, float], recorded: Mapping[AttemptId, Recorded]
+    tx: Transaction,
+    keep_seconds: Mapping[AttemptId, float],
+    recorded: Mapping[AttemptId, Recorded],
+    usage: Mapping[AttemptId, Usage] | None = None,
 ) -> None:
     """Free the attempts' capacity. Each Job is then kept for inspection for that many seconds."""
     ended = {"state": AttemptState.ENDED, "ended_at": tx.now}
     changes = {
-        attempt: ended | dict.fromkeys(("due_at", "kept_until"), tx.now + seconds)
+        attempt: ended
+        | dict.fromkeys(("due_at", "kept_until"), tx.now + seconds)
+        | usage_values((usage or {}).get(attempt))
         for attempt, seconds in keep_seconds.items()
     }
-    _change_each(tx, _CHANGE_LIVE, changes)
+    _change_each(tx, _END, changes)
     for attempt, seconds in keep_seconds.items():
         tx.effects.may_admit_more = True
         tx.effects.shards_with_new_logs.add(recorded[attempt].shard)

@@ -39,6 +39,11 @@ def change_runner(tx: Transaction, runner_id: str, /, **values: object) -> None:
     tx.execute(_CHANGE_RUNNER, {"runner": runner_id, **values})
 
 
+def ask_for_stack(tx: Transaction, runner_id: str, run_id: str) -> None:
+    change_runner(tx, runner_id, stack_of=run_id, stack=None)
+    tx.effects.to_wake.add(runner_id)
+
+
 def add_runners(tx: Transaction, new: Sequence[NewRun], of_runs: Configuration) -> None:
     keep_configurations(tx, [of_runs])  # A pool that is kept warm may outlive all of its runs.
     store_all(tx, new)
@@ -56,7 +61,7 @@ def dismiss(tx: Transaction, reasons: Mapping[str, str]) -> None:
         if runner.dismissal or runner.run.stage.is_final:
             continue
         change_runner(tx, runner.id, dismissal=reasons[runner.id], dismissed_at=tx.now)
-        tx.effects.runners_to_wake.add(runner.id)
+        tx.effects.to_wake.add(runner.id)
         if runner.heard_at is None:
             stopped[runner.id] = pooled_outcomes.runner_stopped(reasons[runner.id])
             never_placed += [] if runner.run.attempt else [runner.id]

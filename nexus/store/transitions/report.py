@@ -10,12 +10,12 @@ import sqlalchemy as sa
 from msgspec import Struct, structs
 
 from nexus.runs.outcomes import Outcome
-from nexus.runs.records import AttemptId, Blob
+from nexus.runs.records import AttemptId, Blob, Usage
 from nexus.runs.stages import LIVE, AttemptState
 from nexus.store.database import Transaction
 from nexus.store.queries import attempts as attempt_queries
 from nexus.store.queries import runs
-from nexus.store.queries.attempts import IS_ATTEMPT, is_in, key_of
+from nexus.store.queries.attempts import IS_ATTEMPT, KNOWN_USAGE, is_in, key_of, usage_values
 from nexus.store.schema import attempts, results
 from nexus.store.transitions.finish import finish
 from nexus.store.writer import Operation
@@ -25,6 +25,7 @@ _NOTE_REPORT = (
     attempts.update()
     .where(IS_ATTEMPT, is_in((*LIVE, AttemptState.ENDED)))
     .values(started_at=sa.func.coalesce(attempts.c.started_at, sa.bindparam("seen_at", type_=sa.Double)))
+    .values(KNOWN_USAGE)
 )
 
 
@@ -33,6 +34,7 @@ class Report(Struct, frozen=True):
     outcome: Outcome
     attempt: AttemptId | None  # It is None if an operator reports.
     result: Blob | None = None
+    usage: Usage | None = None
 
 
 class Receipt(Enum):
@@ -59,7 +61,9 @@ def report(tx: Transaction, reports: Sequence[Report]) -> list[Receipt]:
     # Clean-up marks the Jobs of these attempts as finished. An attempt's own report shows that it started.
     latest = {attempt.run_id: attempt for attempt in sorted(recorded) if attempt.run_id in stored}
     if rows := [
-        key_of(attempt) | {"reported_at": tx.now, "seen_at": stored[run_id].attempt and tx.now}
+        key_of(attempt)
+        | {"reported_at": tx.now, "seen_at": stored[run_id].attempt and tx.now}
+        | usage_values(stored[run_id].usage)
         for run_id, attempt in latest.items()
     ]:
         tx.execute(_NOTE_REPORT, rows)

@@ -25,6 +25,6 @@ def stop(tx: Transaction, run_ids: Sequence[str], propagation: Propagation = Pro
     for chunk in in_chunks(run_ids):
         for shard, runner_id in tx.execute(_STOP, {"ids": chunk, **values}):
             if runner_id:
-                tx.effects.runners_to_wake.add(runner_id)
+                tx.effects.to_wake.add(runner_id)
             else:
                 tx.effects.shards_to_clean_up.add(shard)

@@ -100,6 +100,9 @@ class Container(threading.Thread):
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._is_deleted = False
         variables = _variables(self._spec, pod["metadata"])
+        self._volume = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        for name in ("NEXUS_CACHE_FOLDER", "NEXUS_SCRATCH_FOLDER"):  # In a real pod they are on an emptyDir.
+            variables[name] = f"{self._volume.name}/{name}"
         self._process = subprocess.Popen(
             [_expand(word, variables) for word in (*self._spec["command"], *self._spec.get("args", ()))],
             env={"PATH": os.environ["PATH"]} | variables,
@@ -117,6 +120,7 @@ class Container(threading.Thread):
             self._report("Running", {"running": times})
         code = self._process.wait()
         code = code if code >= 0 else 128 - code
+        self._volume.cleanup()
         with self._output as output:
             output.seek(0)
             message = output.read()[-2048:].decode(errors="replace") if code else ""

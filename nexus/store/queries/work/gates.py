@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from nexus.admission.lanes import parse_lane
-from nexus.runs.records import Run, timestamp
+from nexus.runs.records import SWEEP_PREFIX, Run, timestamp
 from nexus.store.database import Transaction
 from nexus.store.queries import dependencies, sweeps
 from nexus.store.schema import runs
@@ -33,6 +33,7 @@ _NEXT_REVIEWS = (
 )
 _HAS_WORK = sa.text("""
     SELECT EXISTS (SELECT 1 FROM lessons WHERE is_news)
+        OR (SELECT min(pending_sweep) FROM dependencies WHERE pending_sweep IS NOT NULL) IS NOT NULL
         OR (SELECT min(review_at) FROM runs WHERE review_at IS NOT NULL) IS NOT NULL
         OR (SELECT min(awaits_slot_of) FROM runs WHERE awaits_slot_of IS NOT NULL) IS NOT NULL
 """)
@@ -71,7 +72,10 @@ def reasons(tx: Transaction, gated: Sequence[Run]) -> dict[str, str]:
         if run.restored_at:
             return HELD_SINCE_RESTORE
         if run.id in obstacles:
-            return f"Waiting for run {obstacles[run.id][0]} to succeed."
+            upstream, _ = obstacles[run.id]
+            if upstream.startswith(SWEEP_PREFIX):
+                return f"Waiting for every row of sweep {upstream.removeprefix(SWEEP_PREFIX)} to finish."
+            return f"Waiting for run {upstream} to succeed."
         if run.not_before and run.not_before > tx.now:
             return f"It is not to start before {timestamp(run.not_before)[:19]}Z."
         if run.awaits_slot_of in limits:

@@ -1,0 +1,109 @@
+"""`nexus run`."""
+
+import ast
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nexus.cli.connection import Connection
+from nexus.cli.user.submit import fields_of, submit_as_flagged
+from nexus.cli.user.submit_flags import Flags, with_flags
+from nexus.client import Env
+from nexus.client.functions.env import is_file_name
+from nexus.client.functions.shipment import Shipment, with_limits
+from nexus.client.uploads import Uploads
+from nexus.errors import InvalidRequest, suggest
+from nexus.tables.cells import Columns
+
+commands = typer.Typer()
+
+CODE = "Code"
+
+_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "None": "null"}
+
+
+@commands.command()
+@with_flags
+def run(
+    flags: Flags,
+    function: Annotated[
+        str, typer.Argument(metavar="FILE.py:FUNCTION", help="A Python file and a function in it.")
+    ],
+    template: Annotated[str, typer.Option(help="The template to run on.", rich_help_panel=CODE)] = "python",
+    code: Annotated[
+        Path | None,
+        typer.Option(
+            help="The folder to ship. Default: this one if the file is in it, or else the file's.",
+            rich_help_panel=CODE,
+        ),
+    ] = None,
+    requirements: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--requirements",
+            "-r",
+            help="A package to install, or a requirements file. May be repeated.",
+            rich_help_panel=CODE,
+        ),
+    ] = None,
+    cpu: Annotated[
+        str | None, typer.Option(help="The CPUs for each run, as 2 or 500m.", rich_help_panel=CODE)
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="The memory for each run, as 4Gi.", rich_help_panel=CODE)
+    ] = None,
+) -> None:
+    """Ship a Python function with its folder, submit a run or a sweep of it, and print the id.
+
+    Without --url or NEXUS_URL it runs on this folder's private server. The exit codes are those of `submit`.
+    """
+    file, _, name = function.rpartition(":")
+    if not (file.endswith(".py") and name):
+        raise InvalidRequest(f"Name a file and a function in it, as in model.py:solve, and not {function!r}.")
+    path, fields = Path(file).absolute(), fields_of(flags)
+    columns = Columns(_schema_of(path, name))
+    lines = [f"-r {each}" if is_file_name(each) else each for each in requirements or ()]
+    env = Env(
+        template,
+        code or (Path() if path.resolve().is_relative_to(Path.cwd()) else path.parent),
+        lines,
+        cpu,
+        memory,
+    )
+
+    def make_fields(uploads: Uploads) -> dict[str, Any]:
+        inputs = [str(each) for each in (flags.each, flags.file) if each]
+        return with_limits(
+            fields | Shipment(env, uploads, [*inputs, *_own_output()]).of_file(path, name), env
+        )
+
+    submit_as_flagged(Connection(flags.url, flags.token, may_start_server=True), flags, columns, make_fields)
+
+
+def _own_output() -> list[str]:
+    """The file that takes this command's output is no code, and must not change the code's digest."""
+    return [os.path.realpath(f"/dev/fd/{number}") for number in (1, 2)]
+
+
+def _schema_of(path: Path, name: str) -> dict[str, Any] | None:
+    """Read the function's type hints, so that a column of postcodes can stay text."""
+    try:
+        tree = ast.parse(path.read_bytes(), path.name)
+    except (SyntaxError, ValueError):  # The template's Python may be newer than ours, and has the last word.
+        return None
+    functions = {
+        each.name: each for each in tree.body if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)
+    }
+    if name not in functions:
+        if name.partition(".")[0] not in (source := ast.unparse(tree)) and "import *" not in source:
+            raise InvalidRequest(f"{path.name} has no function {name}.{suggest(name, functions)}")
+        return None
+    properties = {}
+    for each in (*functions[name].args.args, *functions[name].args.kwonlyargs):
+        hints = ast.unparse(each.annotation).strip("'").split(" | ") if each.annotation else []
+        properties[each.arg] = (
+            {"type": [_TYPES[hint] for hint in hints]} if hints and set(hints) <= _TYPES.keys() else {}
+        )
+    return {"type": "object", "properties": properties}

@@ -1,0 +1,123 @@
+"""The flags that `nexus submit` and `nexus run` share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nexus.cli.connection import AsJson, Token, Url
+from nexus.cli.table_options import Dates, Decimal, Encoding, HeaderLine, Separator, SheetName
+from nexus.cli.user.sweeping import Format
+
+SWEEPS = "Sweeps"
+
+
+@dataclass(frozen=True)
+class Flags:
+    param: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--param",
+            "-p",
+            metavar="KEY=VALUE",
+            help="A parameter. Without a schema, valid JSON is read as JSON, and all else as text.",
+        ),
+    ] = None
+    file: Annotated[
+        Path | None, typer.Option(help="A JSON object of parameters; - reads standard input.")
+    ] = None
+    attach: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH", help="Send a file as the parameter NAME.")
+    ] = None
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait, and print the result. The exit code tells the outcome.")
+    ] = False
+    tag: Annotated[str | None, typer.Option(help="A label to find the run by.")] = None
+    queue: Annotated[
+        str | None,
+        typer.Option(help="The run's queue. Default: the template's, the parent's, or else `default`."),
+    ] = None
+    priority: Annotated[
+        int | None, typer.Option(help="The run's priority. Within a queue, higher starts first.")
+    ] = None
+    parent: Annotated[str | None, typer.Option(help="The id of the run that this one belongs to.")] = None
+    after: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID", help="Start when this run or sweep has succeeded. May be repeated."),
+    ] = None
+    despite_failures: Annotated[
+        bool, typer.Option("--despite-failures", help="Start after a sweep even if some of its rows failed.")
+    ] = False
+    not_before: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="A time, as 02:00 or 2027-01-31T18:00, or a delay, as 90m."),
+    ] = None
+    no_memoize: Annotated[
+        bool, typer.Option("--no-memoize", help="Run even if there is a result to reuse.")
+    ] = False
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="An address that is told when the run ends.")
+    ] = None
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run", help="Check and store the run, but launch nothing. With --each, only print the rows."
+        ),
+    ] = False
+    idempotency_key: Annotated[
+        str | None, typer.Option(help="The same key and request give the same run.")
+    ] = None
+    each: Annotated[
+        Path | None,
+        typer.Option(help="One run per row of a workbook, CSV or JSON Lines file.", rich_help_panel=SWEEPS),
+    ] = None
+    max_parallel: Annotated[
+        int | None, typer.Option(min=1, help="The most rows to run at once.", rich_help_panel=SWEEPS)
+    ] = None
+    new: Annotated[
+        bool,
+        typer.Option(
+            "--new", help="Start a new sweep even if the same one is unfinished.", rich_help_panel=SWEEPS
+        ),
+    ] = False
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume",
+            help="Resume an unfinished sweep even if its template or code has changed.",
+            rich_help_panel=SWEEPS,
+        ),
+    ] = False
+    output_format: Annotated[
+        Format,
+        typer.Option(
+            "--format", case_sensitive=False, help="How --wait prints the results.", rich_help_panel=SWEEPS
+        ),
+    ] = Format.JSONL
+    decimal: Decimal = None
+    separator: Separator = None
+    header_line: HeaderLine = None
+    encoding: Encoding = None
+    sheet: SheetName = None
+    dates: Dates = None
+    url: Url = None
+    token: Token = None
+    as_json: AsJson = False
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give the command each field of `Flags` as a flag. It gets them together, as its first parameter."""
+
+    @wraps(command)
+    def gathered(**given: Any) -> None:
+        command(Flags(**{each.name: given.pop(each.name) for each in fields(Flags)}), **given)
+
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [*own, *inspect.signature(Flags).parameters.values()]
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {each.name: each.annotation for each in parameters}
+    return gathered

@@ -1,0 +1,1 @@
+"""Submits Python functions, with their folder and their requirements."""

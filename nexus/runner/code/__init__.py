@@ -1,0 +1,1 @@
+"""Fetches, installs and imports the code that comes with a run."""

@@ -1,0 +1,82 @@
+"""Unpacks a shipped folder, and finds a run's function in it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from .. import errors
+
+MAX_FUNCTIONS = 64
+
+Code = dict[str, Any]
+
+
+class Loader:
+    """A process imports from one folder, but may execute several of its functions."""
+
+    def __init__(self) -> None:
+        self._folder: tuple[object, object] | None = None
+        self._functions: dict[tuple[str, object], Callable[..., object]] = {}
+        self._failures: dict[tuple[str, object], tuple[float, dict[str, Any]]] = {}
+
+    def can_load(self, code: Code) -> bool:
+        return self._folder in (None, (code.get("sha256"), code.get("paths")))
+
+    def known(self, code: Code, submitted_at: float) -> Callable[..., object] | dict[str, Any] | None:
+        """A run that was submitted after a failed import gets a new try, since the cause may be mended."""
+        if function := self._functions.get(key := (code["function"], code.get("pickle"))):
+            return function
+        failed_at, error = self._failures.get(key, (0, None))
+        return error if submitted_at < failed_at else None
+
+    def load(self, code: Code) -> Callable[..., object] | dict[str, Any]:
+        """Return the function, or the error of its import."""
+        key, began_at = (code["function"], code.get("pickle")), time.time()
+        if len(self._functions) + len(self._failures) >= MAX_FUNCTIONS:
+            self._functions, self._failures = {}, {}
+        try:
+            if self._folder is None:
+                sys.path[:0] = enter_folder(code)
+                self._folder = code.get("sha256"), code.get("paths")
+            pickled = (
+                importlib.import_module(".pickles", __package__).load(code) if "pickle" in code else None
+            )
+            self._functions[key] = pickled or import_function(code["function"])
+        except BaseException as error:
+            self._failures[key] = began_at, errors.import_failure(code["function"], error)
+            return self._failures[key][1]
+        return self._functions[key]
+
+
+def enter_folder(code: Code) -> list[str]:
+    """Make a copy of the shipped folder the working folder, and return the paths to import from.
+
+    Each process has its own copy, so that runs which write a file of the same name do not meet.
+    """
+    import zipfile
+
+    from .. import cache
+    from ..inputs import stored_file
+
+    os.chdir(folder := cache.scratch("code"))
+    if "sha256" in code:
+        with zipfile.ZipFile(os.fspath(stored_file(code["sha256"], "code.zip"))) as archive:
+            for member in archive.infolist():
+                path = archive.extract(member, folder)
+                if member.external_attr >> 16 & 0o100:
+                    os.chmod(path, 0o755)
+    return [os.path.normpath(os.path.join(folder, path)) for path in (*code.get("paths", ()), ".")]
+
+
+def import_function(name: str) -> Callable[..., object]:
+    module, _, path = name.rpartition(":")
+    function = reduce(getattr, path.split("."), importlib.import_module(module))
+    if not callable(function):
+        raise TypeError(f"{name} is a {type(function).__name__}, and not a function")
+    return function
