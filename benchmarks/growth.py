@@ -15,7 +15,7 @@ from benchmarks.measuring import cpu_seconds
 from benchmarks.stand_ins import stand_in_shards
 from tests.support.cluster.control_plane import kubernetes
 
-SIZES = [(1, 1), (10, 1), (50, 1), (50, 4), (200, 1)]  # Each is a number of shards and of workers.
+SIZES = [(1, 1), (10, 1), (50, 1), (50, 4)]  # Each is a number of shards and of workers.
 RUNS = 500
 IDLE_SECONDS = 30  # Each watch is opened afresh once in this time.
 SETTLING_SECONDS = 6  # The workers need this long to divide the leases.

@@ -18,7 +18,7 @@ from nexus.client.errors import Refused
 from nexus.client.private import PrivateServer
 from nexus.errors import NexusError, Unavailable
 from nexus.loopback import direct_mounts
-from nexus.runner.files import CHUNK_BYTES, File
+from nexus.runner.files import File, first_bytes
 
 T = TypeVar("T")
 
@@ -294,11 +294,10 @@ def _read_file(connect: Callable[[], Transport], path: str) -> Iterator[bytes]:
 
 def _chunks(path: Path, size: int) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while size:
-            if not (chunk := file.read(min(size, CHUNK_BYTES))):
-                raise NexusError(f"{path} became shorter while it was sent.")
-            size -= len(chunk)
-            yield chunk
+        try:
+            yield from first_bytes(file, size)
+        except ValueError as error:
+            raise NexusError(f"{error}.") from None
 
 
 async def _chunks_in_thread(path: Path, size: int) -> AsyncIterator[bytes]:

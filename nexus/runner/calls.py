@@ -13,11 +13,12 @@ from typing import IO
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+from .files import CHUNK_BYTES, first_bytes
+
 TIMEOUT_SECONDS = 20  # This is on top of the time for which a request asks the server to wait.
 PATIENCE_SECONDS = 3600
 RETRY_SECONDS = 0.5
 STORE_SECONDS = 900  # After the last byte of a large file, the server may take this long to store it.
-CHUNK_BYTES = 1 << 20
 
 _PASSING = (408, 429)
 
@@ -40,7 +41,7 @@ class Connection:
         self._headers: dict[str, str] = {}
         address = "" if proxy_bypass(target.netloc) else getproxies().get(target.scheme, "")
         proxy = urlsplit(address if "://" in address else f"//{address}")
-        self._http = kind(proxy.netloc.rpartition("@")[2] or target.netloc, blocksize=CHUNK_BYTES)
+        self._http = kind(proxy.netloc.rpartition("@")[2] or target.netloc)
         if proxy.username:
             login = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
             self._headers["Proxy-Authorization"] = f"Basic {base64.b64encode(login).decode()}"
@@ -59,10 +60,13 @@ class Connection:
     ) -> tuple[bytes, str]:
         """Return the reply's body and type. An `OSError` means that the call may work later."""
         headers = {"Content-Type": content_type}
-        if body is not None and not isinstance(body, bytes):
-            headers["Content-Length"] = str(body.seek(0, os.SEEK_END))
-            body.seek(0)
-        with self._reply(method, body, headers, wait) as response:
+        content: Iterator[bytes] | bytes | None
+        if body is None or isinstance(body, bytes):
+            content = body
+        else:
+            headers["Content-Length"] = str(size := body.seek(0, os.SEEK_END))
+            content = first_bytes(body, size)
+        with self._reply(method, content, headers, wait) as response:
             return response.read(), response.headers.get("content-type", "")
 
     def stream(self, start: int) -> Iterator[bytes]:
@@ -74,7 +78,7 @@ class Connection:
 
     @contextmanager
     def _reply(
-        self, method: str, body: bytes | IO[bytes] | None, headers: dict[str, str], wait: float
+        self, method: str, body: Iterator[bytes] | bytes | None, headers: dict[str, str], wait: float
     ) -> Iterator[http.client.HTTPResponse]:
         self._http.timeout = TIMEOUT_SECONDS + wait
         if self._http.sock:

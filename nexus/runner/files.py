@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -122,6 +122,16 @@ def chunks_of(path: str) -> Iterable[bytes]:
     with open(path, "rb") as file:
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
+
+
+def first_bytes(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yield exactly as much as a request has announced, or its server would wait for the rest."""
+    file.seek(0)
+    while size:
+        if not (chunk := file.read(min(size, CHUNK_BYTES))):
+            raise ValueError(f"{file.name} became shorter while it was sent")
+        size -= len(chunk)
+        yield chunk
 
 
 def sha256_of(path: str) -> str:

@@ -26,8 +26,10 @@ class Outputs:
         while self._digests.get(name, sha256) != sha256:
             name = f"{stem}-{(number := number + 1)}{suffix}"
         if name not in self._digests:
-            upload(f"files/{quote(name)}?sha256={sha256}", path)
-            self._require_to_be_ours(path)
+            try:
+                upload(f"files/{quote(name)}?sha256={sha256}", path)
+            finally:  # If another run has spoilt the upload, that is the cause to give.
+                self._require_to_be_ours(path)
             self._digests[name] = sha256
         return files.reference(sha256, name)
 

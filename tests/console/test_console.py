@@ -1,9 +1,13 @@
 import re
+import time
+from pathlib import Path
 
 from playwright.sync_api import expect
 from python_calamine import load_workbook
 
+from nexus.client import Client, Env, File, current_run
 from tests.console.conftest import sign_in
+from tests.functions.conftest import python
 from tests.rules.test_terminal import SHOWN
 from tests.runners.conftest import write_templates
 from tests.support.manifests import template, write_manifests
@@ -302,3 +306,35 @@ def test_a_pool_is_shown_with_its_runners_and_a_run_links_to_its_runner(page, st
     page.get_by_role("link", name=runner[:13]).click()
     expect(page.locator("main")).to_contain_text("It is a runner of pool")
     expect(page.locator("main")).to_contain_text("imported")
+
+
+def test_a_runs_page_shows_its_reports_its_code_its_images_and_its_stack(blank, start_server, tmp_path):
+    write_manifests(tmp_path / "templates", python("python", dispatch={"allowedOverrides": ["code"]}))
+    server = start_server("--auth")
+    token = server.sign_in()
+    (image := tmp_path / "<b>plot.png").write_bytes(
+        (Path(__file__).parents[2] / "docs/console.png").read_bytes()
+    )
+
+    def train(picture):
+        for step in range(30):
+            current_run().report(
+                progress=step / 60, loss=1 / (step + 1), accuracy=1 - 0.9**step, note="<b>text</b>"
+            )
+        time.sleep(600)
+
+    with Client(server.url, token) as client:
+        run = client.submit(train, {"picture": File(image)}, env=Env(code=None))
+    blank.goto(f"{server.url}/#/runs/{run.id}")
+    sign_in(blank, token)
+
+    expect(blank.get_by_role("img", name="loss, from 1 to 0.03333")).to_be_visible(timeout=60_000)
+    expect(blank.locator("main")).to_contain_text("Progress48%")
+    expect(blank.locator("main")).to_contain_text("note<b>text</b>")
+    expect(blank.get_by_role("img", name=image.name)).not_to_have_js_property("naturalWidth", 0)
+    button(blank, "Show stack").click()
+    expect(blank.get_by_role("group", name="Stack")).to_contain_text("in train")
+    with blank.expect_download() as saving:
+        blank.get_by_role("link", name=image.name).click()
+    assert Path(saving.value.path()).read_bytes() == image.read_bytes()
+    blank.screenshot(path="/tmp/run.png", full_page=True)

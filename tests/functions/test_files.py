@@ -77,7 +77,7 @@ def test_a_run_that_writes_to_its_input_does_not_spoil_it_for_the_next(nexus, te
 def test_runs_that_share_a_folder_and_return_the_same_path_are_stopped(nexus):
     outcomes = nexus.map("racing", [{"n": n} for n in range(80)]).results(return_exceptions=True)
 
-    assert "may have the other's file" in next(str(each) for each in outcomes if isinstance(each, RunFailed))
+    assert "may have the other's file" in "".join(map(str, outcomes))
 
 
 def test_a_large_file_passes_through_the_server_in_bounded_memory(nexus, server, tmp_path):

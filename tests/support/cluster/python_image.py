@@ -1,8 +1,13 @@
-"""An image that has nothing but the oldest Python that runners support, and some modules in /app."""
+"""Images with nothing but Python: the oldest that runners support, or our own version with pip."""
 
 import re
 import shutil
+import sys
 import tempfile
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.support.programs import cached, install_conda, run
@@ -43,3 +48,54 @@ def load_python_image(node, *modules):
             "localhost/python:local", [oldest_python(), Path(top)], WorkingDir="/app", User="65534"
         )
     return {"registry": "localhost", "image": "python", "versionTag": "local"}
+
+
+def load_stock_image(node):
+    """Return the `container` of a template with our own version of Python, and pip."""
+    version = "python={}.{}".format(*sys.version_info)
+
+    def install(root):
+        (prefix := root / "usr/local").mkdir(parents=True)
+        install_conda(prefix, version, "pip", "libstdcxx")
+        for unused in ("include", "share", "conda-meta"):
+            shutil.rmtree(prefix / unused)
+        run(prefix / "bin/python3", "-m", "compileall", "-q", "-x", "lib2to3|test|idlelib", prefix / "lib")
+        add_c_library(root)
+
+    layers = [cached("stock-image", version, install)]
+    node.load_image("localhost/stock:1", layers, User="65534", Env=["LD_LIBRARY_PATH=/usr/local/lib"])
+    return {"registry": "localhost", "image": "stock", "versionTag": "1"}
+
+
+@contextmanager
+def package_index(node, *packages):
+    """Serve these packages to pods. Yield the variables that lead pip there, and the paths fetched."""
+    pins, fetched = Path(__file__).parents[3] / "constraints.txt", []
+
+    def download(folder):
+        run(
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "--only-binary=:all:",
+            "-c",
+            pins,
+            "-d",
+            folder,
+            *packages,
+        )
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            fetched.append(self.path)
+
+    wheels = cached("wheels", repr((packages, pins.read_text(), sys.version)), download)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=wheels)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = node.expose(server.server_port)
+        variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"http://{address}/", "PIP_TRUSTED_HOST": address}
+        try:
+            yield [{"name": name, "value": value} for name, value in variables.items()], fetched
+        finally:
+            server.shutdown()
