@@ -1,5 +1,6 @@
 """The part of the trial that goes through pools of Python runners, on the same fleet and under its faults."""
 
+import hashlib
 import json
 import signal
 import time
@@ -17,6 +18,7 @@ BACKLOG = 20_000
 # The line in `executed` is the runners' own record of what ran.
 WORK = """
 import os, signal, time
+from nexus.client import File, current_run
 
 record = os.open("executed", os.O_WRONLY | os.O_APPEND)
 
@@ -30,7 +32,16 @@ def work(number):
     if number % 1000 == 3:
         print("slow", number)
         time.sleep(0.5)
+    if number % 200 == 4:
+        current_run().save_checkpoint(b"%d" % number)
+        current_run().report(number=number)
+        return {"number": number, "file": File(saved(current_run().load_checkpoint()), "out")}
     return {"number": number}
+
+def saved(content):
+    with open(path := f"out-{os.environ['NEXUS_RUN_ID']}", "wb") as file:
+        file.write(content)
+    return path
 """
 QUEUES = ("default", "metered")
 TEMPLATE = function(
@@ -39,6 +50,10 @@ TEMPLATE = function(
 OUTCOMES = """
     SELECT runs.id, stage, attempt, failure_cause, convert_from(results.body, 'UTF8')
     FROM runs LEFT JOIN results ON run_seq = seq WHERE algorithm = 'pooled' AND runner_of IS NULL
+"""
+FILES = """
+    SELECT runs.id, (reported::json ->> 'number')::int, key FROM runs
+    JOIN files ON run_id = runs.id AND files.attempt = runs.attempt JOIN contents USING (sha256)
 """
 
 
@@ -102,6 +117,14 @@ class PooledRuns:
                 for run_id, row in stored.items()
                 if not _is_right(self.accepted.get(run_id), *row)
             ],
+            "pooled runs whose file or report is missing or wrong": sorted(
+                {(run_id, number) for run_id, number in self.accepted.items() if number % 200 == 4}
+                ^ {
+                    (run_id, number)
+                    for run_id, number, key in self.fleet.installation.query(FILES)
+                    if (self.fleet.servers[0].data / "objects" / key).read_bytes() == b"%d" % number
+                }
+            ),
             "attempts that were executed twice": [
                 each
                 for each, count in Counter((run_id, number) for run_id, number, _ in lines).items()
@@ -129,4 +152,7 @@ def _is_right(number, stage, _, cause, result):
         return (stage, cause) == ("FAILED", f"ValueError: {number}")
     if number is not None and number % 2000 == 2:
         return stage == "FAILED" and "signal 11" in cause
-    return stage == "COMPLETED" and json.loads(result) == {"number": number}
+    expected = {"number": number}
+    if number is not None and number % 200 == 4:
+        expected["file"] = {"$file": f"sha256:{hashlib.sha256(b'%d' % number).hexdigest()}/out"}
+    return stage == "COMPLETED" and json.loads(result) == expected

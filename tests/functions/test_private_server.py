@@ -11,7 +11,7 @@ import psutil
 
 from nexus.client import Client, Env
 from nexus.client.private import PrivateServer
-from tests.functions.conftest import HERE, work
+from tests.functions.conftest import HERE, stop_private_server, work
 from tests.support.nexus import clean_environment
 from tests.support.nexus import nexus as command
 from tests.support.processes import eventually
@@ -74,3 +74,19 @@ def test_it_exits_when_its_folder_is_deleted(project):
     shutil.rmtree(project / ".nexus")
 
     eventually(lambda: has_ended(server))
+
+
+def test_a_backup_has_the_files_the_checkpoint_and_the_code(project):
+    with Client.local(project) as nexus:
+        made, failed = nexus.submit(work.numbered, {"n": 9}, env=HERE), nexus.submit(work.resume, {"fail_at": 3}, env=HERE)
+        made.wait(), failed.wait()
+    data = ["--data", project / ".nexus/private"]
+    assert command("backup", project / "saved", *data).returncode == 0
+    stop_private_server(project)
+    shutil.rmtree(project / ".nexus")
+
+    assert command("restore", project / "saved", *data).returncode == 0
+
+    with Client.local(project) as nexus:
+        assert nexus.run(made.id).result().read_bytes() == b"9"
+        assert nexus.run(failed.id).retry().result() == 3

@@ -14,6 +14,7 @@ from nexus.store.lists import is_listed
 from nexus.store.queries import attempts, deliveries
 from nexus.store.queries.fleet import leases
 from nexus.store.transitions import accept, finish, lease, observe, report
+from tests.walk.files_machine import FilesMachine
 from tests.walk.pool_machine import PoolMachine
 from tests.walk.walk import walk, walk_afresh
 
@@ -27,6 +28,12 @@ def test_the_invariants_hold_after_every_step(database, tmp_path, seed):
 
 def test_the_invariants_hold_with_pools(database, tmp_path):
     assert walk(database, tmp_path, 1, kind=PoolMachine)["leases"], "the walk did too little to show anything"
+
+
+def test_the_invariants_hold_with_files(database, tmp_path):
+    assert walk(database, tmp_path, 2, kind=FilesMachine)["checkpoints"], (
+        "the walk did too little to show anything"
+    )
 
 
 def test_the_invariants_hold_when_every_snapshot_is_reused_for_a_second(monkeypatch):

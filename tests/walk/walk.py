@@ -1,4 +1,4 @@
-"""`make walk`: the random walk, for many more seeds than the tests take. Odd seeds have pools."""
+"""`make walk`: the random walk, for many more seeds than the tests take, also with pools and with files."""
 
 import argparse
 import sys
@@ -16,6 +16,7 @@ from nexus.store.migrate import upgrade
 from tests.support import servers
 from tests.support.pipeline import Clock, Pipeline
 from tests.support.receiver import receiver
+from tests.walk.files_machine import FilesMachine
 from tests.walk.machine import SLOTS, Machine
 from tests.walk.pool_machine import PoolMachine
 
@@ -45,7 +46,7 @@ def _try_seed(steps, is_on_postgresql, seed):
         with ExitStack() as stack:
             server = stack.enter_context(servers.postgresql()) if is_on_postgresql else None
             url = server and stack.enter_context(server.database())
-            return walk_afresh(seed, steps, url, PoolMachine if seed % 2 else Machine)
+            return walk_afresh(seed, steps, url, (Machine, PoolMachine, FilesMachine)[seed % 3])
     except Exception:
         print(f"Seed {seed} failed:\n{traceback.format_exc(-3)}", flush=True)
         return Counter(failures=1)
