@@ -91,6 +91,18 @@ class Snapshot:
         callers_requirements: tuple[str, ...] | None = None,
     ) -> Configuration:
         """`callers_requirements` is given, even if empty, for runs that bring their caller's code."""
+        if callers_requirements is not None and algorithm not in self.templates:
+            open_ones = [
+                name
+                for name, (spec, _) in self.templates.items()
+                if "code" in spec.dispatch.allowed_overrides
+            ]
+            why = (
+                self._explain(TEMPLATE_KIND, algorithm, open_ones)
+                if open_ones
+                else " No template allows `code`."
+            )
+            raise InvalidRequest(f"There is no template {algorithm[:253]} on which to run your code.{why}")
         self.require_template(algorithm)
         spec, folder = self.templates[algorithm]
         overrides = parse_overrides(overrides_document) if overrides_document else None

@@ -52,6 +52,8 @@ class Connection(Transport):
     def __init__(self, url: str | None, token: str | None, *, may_start_server: bool = False) -> None:
         is_private = not url and (may_start_server or private.is_in_use(Path.cwd()))
         super().__init__(url, token, patience=2, folder=Path.cwd() if is_private else None)
+        if may_start_server:
+            self.prepare_to_run_code()
 
     def call(
         self,

@@ -7,7 +7,7 @@ from nexus.client import plans
 from nexus.client.transport import Call, Transport
 from nexus.client.values import plain
 from nexus.errors import NexusError
-from nexus.runner import current
+from nexus.runner import current, identity
 from nexus.runner.outputs import Outputs
 from nexus.runner.results import JSON_TYPE
 
@@ -26,6 +26,7 @@ class CurrentRun(current.CurrentRun):
 
 
 def current_run() -> CurrentRun:
+    identity.refresh()
     if "NEXUS_RUN_ID" not in os.environ:
         raise NexusError("NEXUS_RUN_ID is not set, so this process was not started by Nexus.")
     return CurrentRun(os.environ["NEXUS_RUN_ID"], int(os.environ["NEXUS_ATTEMPT"]))

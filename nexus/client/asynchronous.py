@@ -96,6 +96,7 @@ class AsyncClient:
     def local(cls, folder: str | os.PathLike[str] = ".") -> Self:
         client = cls.__new__(cls)
         client._transport = AsyncTransport(folder=Path(folder).expanduser().resolve())
+        client._transport.prepare_to_run_code()
         return client
 
     async def __aenter__(self) -> Self:

@@ -50,8 +50,11 @@ class PrivateServer:
         self._clients = os.open(self._data / CLIENTS_LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         self.close = weakref.finalize(self, os.close, self._clients)
 
-    def connect(self) -> tuple[str, str]:
-        """Return the address and the token of the server, which is started if it is not running."""
+    def connect(self, *, to_run_code: bool = False) -> tuple[str, str]:
+        """Return the address and the token of the server, which is started if it is not running.
+
+        For a caller who will run code, a server from another environment is replaced.
+        """
         variables = {name: value for name, value in sorted(os.environ.items()) if _PASSED_ON.fullmatch(name)}
         wanted = Address("", 0, sys.executable, __version__, variables)
         with (self._data / "start.lock").open("w") as turn:
@@ -59,7 +62,8 @@ class PrivateServer:
             fcntl.flock(
                 self._clients, fcntl.LOCK_SH
             )  # A server that is exiting holds this until it has gone.
-            if (found := self._running()) and msgspec.structs.replace(found, url="", process=0) != wanted:
+            found = self._running()
+            if found and to_run_code and msgspec.structs.replace(found, url="", process=0) != wanted:
                 found = self._stop_if_unused(found)
             return (found or self._start(wanted)).url, (self._data / TOKEN).read_text()
 

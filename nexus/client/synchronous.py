@@ -123,6 +123,7 @@ class Client:
         """Return a client of the folder's private server, which is started if it is not running."""
         client = cls.__new__(cls)
         client._transport = Transport(folder=Path(folder).expanduser().resolve())
+        client._transport.prepare_to_run_code()
         return client
 
     def __enter__(self) -> Self:

@@ -90,6 +90,14 @@ class BaseTransport:
             "limits": httpx2.Limits(max_connections=None),  # Each wait holds a connection.
         }
 
+    def prepare_to_run_code(self) -> None:
+        self._reconnect(to_run_code=True)
+
+    def _reconnect(self, *, to_run_code: bool = False) -> None:
+        if self._private:
+            self.url, token = self._private.connect(to_run_code=to_run_code)
+            self._http.base_url, self._http.headers["Authorization"] = httpx2.URL(self.url), f"Bearer {token}"
+
     def stored_file(self, run_id: str, sha256: str, name: str) -> File:
         """The file has a connection of its own, so it can be read after the client has been closed."""
         return File.stored(
@@ -128,12 +136,7 @@ class BaseTransport:
         try:
             yield
         except httpx2.TransportError as error:
-            if self._private:  # It is started again if it has died.
-                self.url, token = self._private.connect()
-                self._http.base_url, self._http.headers["Authorization"] = (
-                    httpx2.URL(self.url),
-                    f"Bearer {token}",
-                )
+            self._reconnect()  # A private server is started again if it has died.
             raise Unavailable(
                 f"Cannot reach {self._route} ({error}). Is `nexus serve` running there?"
             ) from None

@@ -33,10 +33,6 @@ class Uploads:
         self._kept.append(temporary)
         return temporary.path
 
-    def add_all(self, other: "Uploads") -> None:
-        self._kept += other._kept
-        self._unsent |= other._unsent
-
     def send(self) -> Plan[None]:
         digests = list(self._unsent)
         for start in range(0, len(digests), MAX_FILES):

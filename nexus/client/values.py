@@ -55,7 +55,9 @@ def rows_of(inputs: Iterable[object]) -> Iterable[object]:
     """
     pandas = sys.modules.get("pandas")
     try:
-        return _records(inputs) if pandas and isinstance(inputs, pandas.DataFrame) else inputs
+        if not (pandas and isinstance(inputs, pandas.DataFrame)):
+            return inputs
+        return _records(inputs.astype(object).where(inputs.notna(), None))  # NaN marks a missing cell.
     except _Unsendable as error:
         raise Refused(f"`inputs` {error}.") from None
 

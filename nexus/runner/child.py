@@ -14,7 +14,7 @@ from functools import lru_cache
 from types import CoroutineType
 from typing import Any
 
-from . import bundle, client, current, errors, files, messages, variables
+from . import bundle, client, current, errors, files, identity, messages, variables
 from .code.loading import Loader, import_function
 from .edits import Edits
 from .outputs import Outputs
@@ -75,6 +75,7 @@ class _Executor:
 
     def load(self) -> None:
         """Import the template's own function, unless each run brings its code."""
+        self._token_file = identity.open_token_file()
         if not self._loader:
             # A cached module is known by its file's size and second, which a quick edit can leave unchanged.
             sys.dont_write_bytecode = True
@@ -82,6 +83,7 @@ class _Executor:
             with self._edits.watching_reads():
                 self._function = import_function(os.environ["NEXUS_FUNCTION"])
             self._note_imports(began_at)
+        self._working_folder = os.getcwd()
         self._meter.take()
 
     def execute(self, run: dict[str, Any]) -> bool:
@@ -96,15 +98,24 @@ class _Executor:
         self._enter(run)
         report = self._outcome_of(run, began_at)
         current.flush_reports()
-        if not self._loader:
+        self._tidy(began_at)
+        report["cpuSeconds"], report["peakMemoryBytes"] = self._meter.take()
+        self.answer(messages.DONE, report)
+        return True
+
+    def _tidy(self, began_at: float) -> None:
+        """Leave nothing of the run that could end up in the next one's result."""
+        if self._loader:
+            self._loader.tidy()
+        else:
             self._note_imports(began_at)
+        os.chdir(self._working_folder)
+        if close_figures := getattr(sys.modules.get("matplotlib.pyplot"), "close", None):
+            close_figures("all")
         if os.access(self._run_files, os.F_OK):
             import shutil
 
             shutil.rmtree(self._run_files, ignore_errors=True)
-        report["cpuSeconds"], report["peakMemoryBytes"] = self._meter.take()
-        self.answer(messages.DONE, report)
-        return True
 
     def _outcome_of(self, run: dict[str, Any], began_at: float) -> dict[str, Any]:
         try:
@@ -141,6 +152,7 @@ class _Executor:
         if (known := self._loader.known(run["code"], run["submittedAt"])) is None:
             self.answer(messages.PREPARING)
             known = self._loader.load(run["code"])
+            self._working_folder = os.getcwd()
             self._meter.take()
             self.answer(messages.PREPARED)
         return known
@@ -164,16 +176,8 @@ class _Executor:
             self.answer(messages.CODE, version_of(os.environ[variables.SHARED_FOLDER], self._edits.files))
 
     def _enter(self, run: dict[str, Any]) -> None:
-        """Give the run the variables that it would have had as a Job."""
+        identity.announce(self._token_file, run["token"])
         environ, address = os.environ, f"{self._url}/attempts/{run['token']}"
-        environ["NEXUS_RUN_ID"] = run["id"]
-        environ["NEXUS_ATTEMPT"] = str(run["attempt"])
-        environ["NEXUS_TOKEN"] = run["token"]
-        environ["NEXUS_PAYLOAD_URL"] = f"{address}/payload"
-        environ["NEXUS_RESULT_URL"] = f"{address}/result"
-        environ["NEXUS_FILES_URL"] = f"{address}/files"
-        environ["NEXUS_CHECKPOINT_URL"] = f"{address}/checkpoint"
-        environ["NEXUS_REPORT_URL"] = f"{address}/reports"
         had_any, self._has_rare_variables = self._has_rare_variables, "hasInputs" in run or "parent" in run
         if had_any or self._has_rare_variables:
             values = (

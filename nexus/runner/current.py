@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from . import files, usage
+from . import files, identity, usage
 from .outputs import Outputs, upload
 from .results import BYTES_TYPE, JSON_TYPE, as_json
 from .variables import RUN_FILES, attempt_url
@@ -112,6 +112,7 @@ class Failed(SystemExit):
 
 
 def current_run() -> CurrentRun:
+    identity.refresh()
     if "NEXUS_RUN_ID" not in os.environ:
         raise RuntimeError("There is no current run outside the function.")
     return CurrentRun(os.environ["NEXUS_RUN_ID"], int(os.environ["NEXUS_ATTEMPT"]))

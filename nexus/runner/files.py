@@ -8,10 +8,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
+from weakref import WeakKeyDictionary, finalize
 
 KEY = "$file"
 MAX_NAME_BYTES, MAX_PART_BYTES = 1000, 255
 CHUNK_BYTES = 1 << 20
+MAX_HELD = 200
 
 _IN_JSON = re.compile(rb'"\$file"\s*:\s*("sha256:[0-9a-f]{64}/(?:[^"\\]|\\.){0,6000}")')
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\\\ud800-\udfff]")
@@ -30,6 +32,7 @@ class File:
         self.name = check_name(name or os.path.basename(self.path))
         self.sha256: str | None = None
         self._source: Source | None = None
+        self.version = _hold(self) if "NEXUS_RUN_ID" in os.environ else None
 
     @classmethod
     def stored(cls, sha256: str, name: str, source: Source) -> File:
@@ -43,7 +46,7 @@ class File:
     def __fspath__(self) -> str:
         """A stored file is fetched when it is first opened, and cannot be written."""
         if self.path:
-            return self.path
+            return self.path if os.path.exists(self.path) or self not in _held else f"/dev/fd/{_held[self]}"
         from . import cache
 
         assert self.sha256
@@ -75,6 +78,23 @@ class File:
             raise OSError(
                 f"The file {self.name} is damaged: its bytes do not have the SHA-256 {self.sha256}."
             )
+
+
+_held: WeakKeyDictionary[File, int] = WeakKeyDictionary()
+
+
+def _hold(file: File) -> tuple[int, int] | None:
+    """Keep a run's file open, since a temporary one may be deleted before the function's value is sent.
+
+    Return the file's size and time at this moment.
+    """
+    assert file.path
+    if not os.path.isfile(file.path):
+        return None
+    if len(_held) < MAX_HELD:
+        _held[file] = os.open(file.path, os.O_RDONLY)
+        finalize(file, os.close, _held[file])
+    return (status := os.stat(file.path)).st_size, status.st_mtime_ns
 
 
 def is_file(value: object) -> bool:

@@ -19,9 +19,14 @@ class Outputs:
     def __init__(self, run_began_at: float = _IMPORTED_AT) -> None:
         self._run_began_at = run_began_at
         self._digests: dict[str, str] = {}  # By name.
+        self._versions: dict[str, object] = {}  # By path.
 
     def reference_to(self, file: File) -> dict[str, str]:
         sha256 = files.sha256_of(path := os.fspath(file))
+        if self._versions.setdefault(path, file.version) != file.version:
+            raise OSError(
+                f"{path} was written again after an earlier File was made of it. Give each its own path"
+            )
         name, (stem, suffix), number = file.name, os.path.splitext(file.name), 1
         while self._digests.get(name, sha256) != sha256:
             name = f"{stem}-{(number := number + 1)}{suffix}"
@@ -35,7 +40,8 @@ class Outputs:
 
     def _require_to_be_ours(self, path: str) -> None:
         """On a local shard, runs without shipped code share a folder, and may write the same file."""
-        if SHARED_FOLDER not in os.environ or os.path.getmtime(path) < self._run_began_at - 0.01:
+        is_shared = SHARED_FOLDER in os.environ and not path.startswith("/dev/fd/")
+        if not is_shared or os.path.getmtime(path) < self._run_began_at - 0.01:
             return
         import hashlib
 

@@ -6,29 +6,40 @@ import atexit
 import json
 import math
 import os
+import sys
 import threading
 from contextlib import suppress
 from functools import cache
 
+from . import identity
 from .calls import Refused, call_patiently
 from .results import as_json
 from .variables import attempt_url
 
 GATHER_SECONDS = 0.2
 MAX_BATCH = 1000
+MAX_NAMES, MAX_NAME_LENGTH = 100, 200
 MAX_UNSENT = 20_000
 MAX_REPORT_BYTES = 8 << 10
 
 
 def add(values: dict[str, object]) -> None:
     plain = json.loads(as_json(values), parse_constant=str)  # JSON has no NaN, so it goes as that word.
-    if len(line := json.dumps(plain)) > MAX_REPORT_BYTES:
+    if len((line := json.dumps(plain, ensure_ascii=False)).encode()) > MAX_REPORT_BYTES:
         raise ValueError(f"A report may have {MAX_REPORT_BYTES:,} bytes. Return larger things in the result.")
+    if len(values) > MAX_NAMES or max(map(len, values), default=0) > MAX_NAME_LENGTH:
+        raise ValueError(f"A report may have {MAX_NAMES} names, of up to {MAX_NAME_LENGTH} characters.")
+    identity.refresh()
     _sender(os.getpid()).add(attempt_url(), line)
+    if (
+        processes := sys.modules.get("multiprocessing")
+    ) and processes.current_process().name != "MainProcess":
+        flush()  # Nothing tells a pool's worker that the run is about to end.
 
 
 def flush() -> None:
-    _sender(os.getpid()).flush()
+    if _sender.cache_info().currsize:
+        _sender(os.getpid()).flush()
 
 
 class _Sender:

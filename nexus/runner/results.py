@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from . import files
+from .variables import SCRATCH_FOLDER
 
 JSON_TYPE = "application/json"
 # Bytes with this type come back as bytes, even if they could be read as text.
@@ -25,9 +26,13 @@ _CHECKER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=le
 
 def as_json(value: object, reference_to: Callable[[Any], object] | None = None) -> str:
     """Raise `TypeError` or `ValueError` for a value that would lose its meaning in JSON."""
-    return json.JSONEncoder(separators=(",", ":"), default=partial(_in_json_types, reference_to)).encode(
-        value
-    )
+    encoder = json.JSONEncoder(separators=(",", ":"), default=partial(_in_json_types, reference_to))
+    try:
+        return encoder.encode(value)
+    except TypeError as error:
+        if not str(error).startswith("keys must be"):
+            raise
+    return encoder.encode(_with_plain_keys(value))
 
 
 def value_of(
@@ -98,7 +103,9 @@ def _in_json_types(reference_to: Callable[[Any], object] | None, value: Any) -> 
     if hasattr(value, "isoformat"):
         return value.isoformat()
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        # A path into the runner's own folder would mean nothing to whoever reads the result.
+        is_ours = os.fspath(value).startswith(f"{os.environ.get(SCRATCH_FOLDER)}/") and os.path.isfile(value)
+        return reference_to(files.File(value)) if is_ours and reference_to else os.fspath(value)
     raise TypeError(f"it holds a {kind.__name__}, which JSON does not have")
 
 
@@ -106,10 +113,29 @@ def _from_pandas(value: Any) -> object:
     """A DataFrame becomes a list of rows. An index that does more than number them becomes a column."""
     if not hasattr(value, "index"):
         return None
-    is_numbering = value.index.name is None and value.index.dtype.kind == "i"
+    is_numbering = value.index.name is None and list(value.index) == list(range(len(value)))
     table = value if is_numbering or value.ndim == 1 else value.reset_index()
-    if not (table.columns if table.ndim == 2 else table.index).is_unique:
+    labels = table.columns if table.ndim == 2 else table.index
+    if not labels.is_unique:
         raise TypeError(f"it holds a {type(value).__name__} in which a name is used twice")
     if table.ndim == 2:
-        return table.to_dict("records")
-    return table.tolist() if list(table.index) == list(range(len(table))) else table.to_dict()
+        return _with_plain_keys(table.to_dict("records"))
+    return table.tolist() if is_numbering else _with_plain_keys(table.to_dict())
+
+
+def _with_plain_keys(value: Any) -> Any:
+    """NumPy's numbers, times, and the tuples that label pandas' groups become keys that JSON has."""
+    if isinstance(value, (list, tuple)):
+        return list(map(_with_plain_keys, value))
+    if not isinstance(value, dict):
+        return value
+    plain = {_plain_key(key): _with_plain_keys(each) for key, each in value.items()}
+    if len(plain) < len(value):
+        raise TypeError("it holds two keys that are the same as text")
+    return plain
+
+
+def _plain_key(key: Any) -> object:
+    if isinstance(key, tuple):
+        return ".".join(str(_plain_key(part)) for part in key if part != "")
+    return key if key is None or isinstance(key, (str, int, float)) else _in_json_types(None, key)

@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-MAX_BATCH = 1000
-MAX_NAMES = 100
+from nexus.runner.reporting import MAX_NAME_LENGTH, MAX_NAMES
+
 MAX_REPORT_BYTES = 16 << 10
 MAX_KEPT = 10_000  # Of a run's older reports about so many are kept, evenly spaced.
 ALWAYS_KEPT = 1000  # So many of the latest are never thinned out.
 
-Values = Annotated[dict[Annotated[str, Meta(max_length=200)], Any], Meta(max_length=MAX_NAMES)]
+Values = Annotated[dict[Annotated[str, Meta(max_length=MAX_NAME_LENGTH)], Any], Meta(max_length=MAX_NAMES)]
 
 
 class ProgressReport(Struct, frozen=True):

@@ -21,7 +21,13 @@ ABOUT_ONE_RUN = [(method, path) for method, path in CLOSED if "_id}" in path]
 
 
 def call(server, method, path, run_id, headers):
-    values = {"algorithm": "hold", "request_id": run_id, "run_id": run_id, "file": "app.js"}
+    values = {
+        "algorithm": "hold",
+        "request_id": run_id,
+        "run_id": run_id,
+        "file": "app.js",
+        "sha256": "a" * 64,
+    }
     address = re.sub(r"\{(\w+)[^}]*\}", lambda match: values.get(match[1], "x"), path)
     body = {"newTag": "changed"} if "/tags/" in path else {"priority": 1} if "/priority" in path else {}
     body = None if method == "GET" else body
@@ -63,9 +69,8 @@ def test_a_route_that_declares_nothing_is_for_operators_without_limits():
 
 
 def test_a_viewer_can_change_nothing(server, held):
-    changes = [
-        (method, path) for method, path in CLOSED if method != "GET" and path != "/api/v1/runs/finished"
-    ]
+    reads = ("/api/v1/runs/finished", "/api/v1/runs/outcomes")
+    changes = [(method, path) for method, path in CLOSED if method != "GET" and path not in reads]
 
     assert statuses(server, changes, held, server.of["viewer"]) == {403}
 

@@ -113,7 +113,7 @@ def test_a_launcher_that_was_taken_over_records_nothing_and_launches_no_more(pip
     pipeline.database.write(leases.take, "shard local", "us", 15)
 
     with pytest.raises(leases.LeaseLost):
-        commit(stale, pipeline.shard, {launch.attempt: "some-uid"})
+        commit(stale, pipeline.shard, {launch.attempt: "some-uid"}, {})
     with pytest.raises(leases.LeaseLost):
         launch_stage.launch(stale, pipeline.shard, None)
 

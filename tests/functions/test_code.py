@@ -14,7 +14,12 @@ from nexus.client import Client, Env, Refused, RunFailed
 from tests.functions.conftest import HERE, cli, work, write_templates, write_wheel
 from tests.support.nexus import Server, clean_environment
 
-MODEL = "from helpers.words import WORD\n\ndef say(zip: str = '', n: int = 0):\n    return [WORD, zip, n]\n"
+MODEL = """
+from helpers.words import WORD
+
+def say(zip="", n=0, door: str = ""):
+    return [WORD, zip, n, door]
+"""
 
 
 def write(folder, **sources):
@@ -54,7 +59,7 @@ def test_an_edit_reaches_the_same_warm_runner_and_each_run_records_its_code(serv
 
 def test_a_sweep_keeps_one_version_and_its_export_says_which(server, tmp_path):
     write(tmp_path, model=MODEL, helpers__words="WORD = 'one'")
-    (tmp_path / "rows.csv").write_text("zip,n\n1234,1\n0123,2\n")
+    (tmp_path / "rows.csv").write_text("zip,n,door\n1234,1,7\n0123,2,8\n")
     each = ["run", "model.py:say", "--each", "rows.csv"]
     server.http.post("/api/v1/queues/default/pause")
     try:
@@ -69,7 +74,7 @@ def test_a_sweep_keeps_one_version_and_its_export_says_which(server, tmp_path):
         csv.DictReader(io.StringIO(cli(server, "results", sweep.strip(), "--wait", "--format", "csv").stdout))
     )
 
-    assert [json.loads(row["result"]) for row in rows] == [["one", "1234", 1], ["one", "0123", 2]]
+    assert [json.loads(row["result"]) for row in rows] == [["one", "1234", 1, "7"], ["one", "0123", 2, "8"]]
     assert [(row["code.function"], len(row["code.sha256"])) for row in rows] == [("model:say", 64)] * 2
 
 
@@ -129,7 +134,16 @@ def test_a_script_and_a_notebook_send_their_functions(server, tmp_path):
 
         LIMIT = 2
 
+        class Model:
+            pass
+
+        def fit(n):
+            return Model()
+
         def check(n):
+            import multiprocessing
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                assert isinstance(pool.map(fit, [1])[0], Model)
             current_run().report(n=n)
             import helpers.words
             assert n < LIMIT, helpers.words.WORD

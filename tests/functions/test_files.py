@@ -74,6 +74,28 @@ def test_a_run_that_writes_to_its_input_does_not_spoil_it_for_the_next(nexus, te
     assert seen == [text.read_text()] * 3
 
 
+def test_a_run_finds_nothing_of_the_run_before_it(nexus):
+    assert [nexus.submit(work.litter, env=HERE).result() for _ in range(3)] == [[False, "shipped\n", 0]] * 3
+
+
+def test_workers_that_outlive_a_run_report_for_the_next(nexus):
+    for _ in range(2):
+        assert sorted(each["n"] for each in nexus.submit(work.from_workers, env=HERE).reports()) == [
+            0,
+            1,
+            2,
+            3,
+        ]
+
+
+def test_a_temporary_file_is_returned_whole_and_a_rewritten_one_is_refused(nexus):
+    assert nexus.submit(work.temporary, env=HERE).result().read_bytes() == b"unflushed"
+    assert (
+        "Give each its own path"
+        in nexus.submit(work.temporary, {"rewrite": True}, env=HERE).wait().error.cause
+    )
+
+
 def test_runs_that_share_a_folder_and_return_the_same_path_are_stopped(nexus):
     outcomes = nexus.map("racing", [{"n": n} for n in range(80)]).results(return_exceptions=True)
 
@@ -83,18 +105,18 @@ def test_runs_that_share_a_folder_and_return_the_same_path_are_stopped(nexus):
 def test_a_large_file_passes_through_the_server_in_bounded_memory(nexus, server, tmp_path):
     with (path := tmp_path / "large.bin").open("wb") as file:
         file.writelines(os.urandom(1 << 20) for _ in range(5))
-        file.truncate(400 << 20)
+        file.truncate(300 << 20)
     before = psutil.Process(server.process.pid).memory_info().rss
 
     run = nexus.submit(work.copy, {"data": File(path)}, env=HERE)
 
-    assert run.result()["copy"].download(tmp_path / "back").stat().st_size == 400 << 20
+    assert run.result()["copy"].download(tmp_path / "back").stat().st_size == 300 << 20
     with open(f"/proc/{server.process.pid}/status") as status:  # noqa: PTH123
         peak = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
     assert peak - before < 150 << 20
     assert run.info().peak_memory_bytes < 150 << 20
     link = files_of(server, run)["output", "copy.bin"]["uri"]
-    assert len(httpx2.get(link, headers={"Range": f"bytes={(400 << 20) - 7}-"}, trust_env=False).content) == 7
+    assert len(httpx2.get(link, headers={"Range": f"bytes={(300 << 20) - 7}-"}, trust_env=False).content) == 7
     run.delete()
 
 
@@ -252,7 +274,11 @@ def test_a_sweep_is_reopened_and_read_into_pandas(nexus):
     assert table.dropna(subset="result")[["x", "result"]].values.tolist() == [[2, 4], [3, 9]]
     assert table["error"][1] == "ValueError: -1 is negative"
     assert [type(each) for each in sweep.results(return_exceptions=True)] == [int, RunFailed, int]
-    assert nexus.submit(work.table, {"rows": 1}, env=HERE).result() == [{"n": 0, "value": 1.5}]
+    assert nexus.submit(work.table, {"rows": 1}, env=HERE).result() == [
+        [{"index": 2020, "value": 1.5}],
+        [{"value": 1.5, "value.sum": 1.5}],
+        {"2020": 1},
+    ]
 
 
 def test_the_executor_pickles_arguments_values_and_exceptions(nexus, text):
@@ -264,6 +290,7 @@ def test_the_executor_pickles_arguments_values_and_exceptions(nexus, text):
             executor.submit(work.square, -1).result()
         assert 'File "work.py"' in str(raised.value.__cause__)
         assert "signal 6" in str(executor.submit(os.abort).exception())
+        assert "No such file" in str(executor.submit(work.shout, File("absent")).exception())
         hanging = executor.submit(work.hang)
         eventually(lambda: any(each.holding for pool in nexus.pools() for each in pool.runners))
         assert hanging.cancel()

@@ -78,7 +78,10 @@ def test_it_exits_when_its_folder_is_deleted(project):
 
 def test_a_backup_has_the_files_the_checkpoint_and_the_code(project):
     with Client.local(project) as nexus:
-        made, failed = nexus.submit(work.numbered, {"n": 9}, env=HERE), nexus.submit(work.resume, {"fail_at": 3}, env=HERE)
+        made, failed = (
+            nexus.submit(work.numbered, {"n": 9}, env=HERE),
+            nexus.submit(work.resume, {"fail_at": 3}, env=HERE),
+        )
         made.wait(), failed.wait()
     data = ["--data", project / ".nexus/private"]
     assert command("backup", project / "saved", *data).returncode == 0

@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -120,4 +121,38 @@ def needs(module):
 def table(rows):
     import pandas
 
-    return pandas.DataFrame({"value": [1.5] * rows}, index=pandas.Index(range(rows), name="n"))
+    frame = pandas.DataFrame({"value": [1.5] * rows}, index=range(2020, 2020 + rows))
+    return [frame, frame.groupby("value").agg({"value": ["sum"]}), {frame.index.values[0]: 1}]
+
+
+def litter():
+    import matplotlib.pyplot as plt
+
+    found = [Path("left.txt").exists(), Path("data.txt").read_text(), len(plt.get_fignums())]
+    Path("left.txt").touch()
+    Path("data.txt").write_text("overwritten")
+    plt.figure()
+    os.chdir("/")
+    return found
+
+
+def from_workers():
+    from joblib import Parallel, delayed
+
+    Parallel(2)(delayed(_report)(n) for n in range(4))
+
+
+def _report(n):
+    current_run().report(n=n)
+
+
+def temporary(rewrite=False):
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "out.txt").open("w") as file:
+        file.write("unflushed")
+        first = File(file.name)
+        if not rewrite:
+            return first
+    Path("again.txt").write_text("1")
+    first = File("again.txt")
+    Path("again.txt").write_text("22")
+    return [first, File("again.txt")]

@@ -41,6 +41,12 @@ def manifests(pipeline):
     pipeline.define(*MANIFESTS)
 
 
+@pytest.fixture(autouse=True)
+def no_rest(monkeypatch):
+    """A look at the pools that takes long is followed by a rest, which the tests' clock would not sit out."""
+    monkeypatch.setattr("nexus.dispatcher.pools.MAX_SHARE_OF_TIME", float("inf"))
+
+
 def submit(pipeline, algorithm, count=1, **fields):
     return [pipeline.submit(algorithm, **fields) for _ in range(count)]
 

@@ -47,7 +47,9 @@ def program_of(commit):
 
 
 def as_stored(run, fields):
-    return {name: run[name] for name in fields if name not in LINKS}
+    """A later release may add fields, to a run and to its attempts."""
+    attempts = [{name: each[name] for name in fields["attempts"][0]} for each in run["attempts"]]
+    return {name: run[name] for name in fields if name not in LINKS} | {"attempts": attempts}
 
 
 @pytest.mark.parametrize("schema", RELEASES)

@@ -43,4 +43,6 @@ def test_uploading_again_mends_a_file_that_the_store_has_lost(pipeline):
     assert files.missing_for(pipeline.context, ANYONE, [lost.sha256]) == [lost.sha256]
     upload(pipeline, b"precious")
 
-    assert list(pipeline.context.objects.get(files.content_of(pipeline.context, run, lost.sha256).key)) == [b"precious"]
+    assert list(pipeline.context.objects.get(files.content_of(pipeline.context, run, lost.sha256).key)) == [
+        b"precious"
+    ]

@@ -106,7 +106,10 @@ def test_a_takeover_waits_for_the_last_holders_transaction(database):
 
 def test_a_process_keeps_the_database_servers_time(postgresql, monkeypatch):
     true_time = time.time
-    monkeypatch.setattr("nexus.store.database.time", SimpleNamespace(time=lambda: true_time() + 3600))
+    monkeypatch.setattr(
+        "nexus.store.database.time",
+        SimpleNamespace(time=lambda: true_time() + 3600, monotonic=time.monotonic),
+    )
     with closing(Database(postgresql.url())) as database:
         assert database.clock() > true_time() + 3000
 

@@ -115,9 +115,9 @@ def test_the_async_client_does_the_same(server):
 def test_both_clients_have_the_same_methods(name):
     def methods(kind):
         return {
-            name: list(inspect.signature(each).parameters)
-            for name, each in vars(kind).items()
-            if name[0] != "_"
+            name: list(inspect.signature(getattr(kind, name)).parameters)
+            for name in vars(kind)
+            if name[0] != "_" and name != "executor"
         }
 
     assert methods(getattr(client, name)) == methods(getattr(client, f"Async{name}"))

@@ -104,7 +104,7 @@ def test_others_text_is_harmless_in_a_spreadsheet_and_on_a_terminal(server, tmp_
 
 def test_the_readmes_sweep_works_as_written(tmp_path):
     page = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
-    first, second = re.findall(r"```sh\n(.*?)```", page.partition("## Run a spreadsheet")[2], re.DOTALL)[:2]
+    first, second = re.findall(r"```sh\n(.*?)```", page.partition("## Run a template")[2], re.DOTALL)[:2]
     init, serve = (line.partition("#")[0].split()[1:] for line in first.splitlines())
     assert nexus(*init, cwd=tmp_path).returncode == 0
     assert "exists already" in nexus(*init, cwd=tmp_path).stderr

@@ -19,9 +19,10 @@ from nexus.api.services import services_of
 from nexus.api.transfers import Incoming, file_response
 from nexus.errors import Conflict, NotFound
 from nexus.runner.current import BYTES_CHECKPOINT
+from nexus.runner.reporting import MAX_BATCH
 from nexus.runs.files import SHA256_PATTERN, FileKind, StoredFile
 from nexus.runs.records import AttemptId, Run
-from nexus.runs.reports import MAX_BATCH, Values
+from nexus.runs.reports import Values
 from nexus.service import files
 from nexus.service.inputs import InputPage, all_upstreams, page_of_inputs
 from nexus.service.links import result_link
@@ -166,11 +167,11 @@ async def report_progress(
     ] = None,
 ) -> Response:
     """Records progress and metrics: an object of values, or a list of such. This is `NEXUS_REPORT_URL`."""
-    services = services_of(request)
+    services, attempt = services_of(request), _attempt(request, token)
     with Upload(services.bodies, request, MAX_CONTROL_BODY) as upload:
         body = decode(await upload.read(), Reports)  # type: ignore[arg-type,var-annotated]
         batch = body if isinstance(body, list) else [body]
-        await asyncio.to_thread(receive_reports, services.context, _attempt(request, token), batch, key)
+        await asyncio.to_thread(receive_reports, services.context, attempt, batch, key)
     return Response(status_code=204)
 
 

@@ -1,7 +1,8 @@
 """The rows of a sweep's file. They are read once and kept on disk, so a file may have any length."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -17,6 +18,8 @@ from nexus.tables.lines import BadLine, Hints, Sheet
 from nexus.tables.opening import name_of, opened_rows
 from nexus.tables.table import Table
 
+# Digits after a leading zero are a code, such as a postcode.
+_NUMBER = re.compile(rb'"? *[-+]?(0|[1-9]\d*)([.,]\d+)*([eE][-+]?\d+)? *"?')
 _OBJECT = msgspec.json.Decoder(dict[str, Raw])
 
 
@@ -30,8 +33,18 @@ class RowFile(ExitStack):
         self._path = path
         self._spool = self.enter_context(TemporaryFile())  # noqa: SIM115
 
+    def guess_numbers(self, columns: Columns, hints: Hints) -> None:
+        """Give the type `number` to each column that has no type and holds nothing else."""
+        is_numeric: dict[str, bool] = {}
+        for _, values in self._read(columns, hints, lambda _: None) if self._path.is_file() else ():
+            for name, value in values.items():
+                is_numeric[name] = is_numeric.get(name, True) and bool(_NUMBER.fullmatch(value))
+        columns.types |= {
+            name: {"number"} for name, yes in is_numeric.items() if yes and not columns.types_of(name)
+        }
+
     def load(self, columns: Columns, shared: Mapping[str, Raw], hints: Hints) -> None:
-        for line, values in self._read(columns, hints):
+        for line, values in self._read(columns, hints, note):
             parameters = {**shared, **values}
             self._spool.write(
                 b"%d %s\n" % (line, msgspec.json.format(msgspec.json.encode(parameters), indent=-1))
@@ -53,7 +66,9 @@ class RowFile(ExitStack):
     def __iter__(self) -> Iterator[bytes]:
         return (parameters for _, parameters in self.numbered())
 
-    def _read(self, columns: Columns, hints: Hints) -> Iterator[tuple[int, dict[str, Raw]]]:
+    def _read(
+        self, columns: Columns, hints: Hints, note: Callable[[str], None]
+    ) -> Iterator[tuple[int, dict[str, Raw]]]:
         with opened_rows(self._path, columns, hints, note) as file:
             if isinstance(file, Sheet):
                 yield from Table(file, columns, hints, note).rows()

@@ -96,6 +96,8 @@ def submit_as_flagged(
         return _submit_one(server, request, flags.idempotency_key, flags.wait, flags.as_json)
 
     with RowFile(flags.each) as rows:
+        if "code" in fields:  # A function need not have type hints.
+            rows.guess_numbers(columns, _hints(flags))
         rows.load(columns, msgspec.json.decode(parameters, type=dict[str, msgspec.Raw]), _hints(flags))
         _upload(server, uploads)
         server.patience = OUTAGE_SECONDS

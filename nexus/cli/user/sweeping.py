@@ -89,6 +89,8 @@ def submit_rows(
         raise InvalidRequest(
             f"{refusal} Add --resume to go on with it and keep the rows that it has, "
             "or --new to run all rows in a new sweep."
+            + " Every file in the folder counts as code, unless .nexusignore lists it."
+            * ("code" in fields)
         ) from None
     if sweep.id != own_id:
         note(f"Resuming sweep {sweep.id}: {tally(sweep)}. To run it afresh, add --new.")

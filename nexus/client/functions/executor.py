@@ -42,7 +42,7 @@ class Executor(concurrent.futures.Executor):
         self._fields = with_limits(submitting.request_fields(env.template, options), env)
         self._shipment: Shipment | None = None
         self._changed = threading.Condition()
-        self._uploads = Uploads()
+        self._first_lock = threading.Lock()
         self._unsent: list[tuple[Future[Any], bytes]] = []
         self._unwanted: list[str] = []
         self._pending: dict[str, Future[Any]] = {}
@@ -54,29 +54,27 @@ class Executor(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future, uploads = Future[T](), Uploads()
-        with self._changed:
-            if self._is_shut_down:
-                raise RuntimeError("cannot schedule new futures after shutdown")
-            if self._shipment is None:
-                attached = [
-                    each.path for each in (*args, *kwargs.values()) if isinstance(each, File) and each.path
-                ]
-                shipment = Shipment(self._env, self._uploads, attached)
-                self._fields, self._shipment = self._fields | shipment.of_pickled_calls(fn), shipment
+        if self._is_shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        shipment = self._shipment or self._ship(fn, [*args, *kwargs.values()])
         try:
-            with self._shipment.pickling(fn):
+            with shipment.pickling(fn):
                 call = pickles.pack((fn, args, kwargs), partial(_spill, uploads))
             row = plans.encode(plain(call, "arguments", uploads.reference_to))
+            self._transport.run(uploads.send())  # The caller may change its files once this has returned.
         except Exception as error:
             future.set_exception(error)
             return future
         with self._changed:
-            self._uploads.add_all(uploads)
             self._unsent.append((future, row))
             self._undone.add(future)
             self._changed.notify_all()
         future.add_done_callback(self._note_done)
         return future
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Ctrl-C does not reach the runners, as it does the workers of a process pool."""
+        self.shutdown(cancel_futures=kind is KeyboardInterrupt)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._changed:
@@ -86,6 +84,16 @@ class Executor(concurrent.futures.Executor):
             future.cancel()
         for thread in self._threads if wait else ():
             thread.join()
+
+    def _ship(self, first: Callable[..., object], arguments: list[object]) -> Shipment:
+        with self._first_lock:
+            if not self._shipment:
+                attached = [each.path for each in arguments if isinstance(each, File) and each.path]
+                shipment = Shipment(self._env, uploads := Uploads(), attached)
+                self._fields |= shipment.of_pickled_calls(first)
+                self._transport.run(uploads.send())
+                self._shipment = shipment
+            return self._shipment
 
     def _note_done(self, future: Future[Any]) -> None:
         if future.cancelled():
@@ -111,17 +119,16 @@ class Executor(concurrent.futures.Executor):
                 self._changed.wait_for(lambda: self._unsent or self._unwanted or self._is_over())
                 if not (self._unsent or self._unwanted):
                     return
-                calls, unwanted, uploads = self._unsent, self._unwanted[:MAX_CANCELS], self._uploads
-                self._unsent, self._unwanted, self._uploads = [], self._unwanted[MAX_CANCELS:], Uploads()
+                calls, unwanted = self._unsent, self._unwanted[:MAX_CANCELS]
+                self._unsent, self._unwanted = [], self._unwanted[MAX_CANCELS:]
             if unwanted:
                 with suppress(Exception):  # The future is cancelled whatever becomes of its run.
                     self._transport.run(plans.handle_all("cancel", {"ids": unwanted}))
-            self._send([each for each in calls if not each[0].done()], uploads)
+            self._send([each for each in calls if not each[0].done()])
 
-    def _send(self, calls: list[tuple[Future[Any], bytes]], uploads: Uploads) -> None:
+    def _send(self, calls: list[tuple[Future[Any], bytes]]) -> None:
         sent = 0
         try:
-            self._transport.run(uploads.send())
             for _, runs in submitting.batches(self._fields, (row for _, row in calls)):
                 for run_id in self._transport.run(submitting.store_batch({"runs": runs}, str(uuid.uuid4()))):
                     future, sent = calls[sent][0], sent + 1
@@ -130,8 +137,6 @@ class Executor(concurrent.futures.Executor):
                         self._changed.notify_all()
                     future.add_done_callback(partial(self._forget, run_id))
         except Exception as error:
-            with self._changed:
-                self._uploads.add_all(uploads)  # Later calls need the code too.
             for future, _ in calls[sent:]:
                 _settle(future.set_exception, error)
 

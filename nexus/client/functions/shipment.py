@@ -79,6 +79,10 @@ class Shipment:
         module = ".".join(Path(relative).relative_to(packages).with_suffix("").parts).removesuffix(
             ".__init__"
         )
+        if "." in path.stem or module.partition(".")[0] in sys.stdlib_module_names:
+            raise Refused(
+                f"{path.name} cannot be imported: its name has a dot, or is that of a standard module."
+            )
         paths = [str(each) for each in (packages, Path("src")) if each.name and self._has_folder(str(each))]
         return self._fields(function=f"{module}:{name}", paths=list(dict.fromkeys(paths)))
 

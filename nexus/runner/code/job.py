@@ -8,7 +8,7 @@ import sys
 
 from .. import bundle, variables
 from ..errors import CannotLoad
-from .loading import enter_folder
+from .folder import Folder
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
             python = activate()
             command[0] = python if os.path.basename(command[0]).startswith("python") else command[0]
         if variables.CODE in os.environ:
-            enter_folder(json.loads(os.environ.pop(variables.CODE)))
+            Folder(json.loads(os.environ.pop(variables.CODE)))
         sys.stdout.flush()
         os.execvp(command[0], command)
     except CannotLoad as error:

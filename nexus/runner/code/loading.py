@@ -1,9 +1,8 @@
-"""Unpacks a shipped folder, and finds a run's function in it."""
+"""Finds a run's function in its shipped folder, or in its pickle."""
 
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +21,7 @@ class Loader:
 
     def __init__(self) -> None:
         self._folder: tuple[object, object] | None = None
+        self._copy: Any = None
         self._functions: dict[tuple[str, object], Callable[..., object]] = {}
         self._failures: dict[tuple[str, object], tuple[float, dict[str, Any]]] = {}
 
@@ -42,36 +42,22 @@ class Loader:
             self._functions, self._failures = {}, {}
         try:
             if self._folder is None:
-                sys.path[:0] = enter_folder(code)
+                self._copy = importlib.import_module(".folder", __package__).Folder(code)
+                sys.path[:0] = self._copy.import_paths
                 self._folder = code.get("sha256"), code.get("paths")
             pickled = (
                 importlib.import_module(".pickles", __package__).load(code) if "pickle" in code else None
             )
             self._functions[key] = pickled or import_function(code["function"])
+            self._copy.remember()
         except BaseException as error:
             self._failures[key] = began_at, errors.import_failure(code["function"], error)
             return self._failures[key][1]
         return self._functions[key]
 
-
-def enter_folder(code: Code) -> list[str]:
-    """Make a copy of the shipped folder the working folder, and return the paths to import from.
-
-    Each process has its own copy, so that runs which write a file of the same name do not meet.
-    """
-    import zipfile
-
-    from .. import cache
-    from ..inputs import stored_file
-
-    os.chdir(folder := cache.scratch("code"))
-    if "sha256" in code:
-        with zipfile.ZipFile(os.fspath(stored_file(code["sha256"], "code.zip"))) as archive:
-            for member in archive.infolist():
-                path = archive.extract(member, folder)
-                if member.external_attr >> 16 & 0o100:
-                    os.chmod(path, 0o755)
-    return [os.path.normpath(os.path.join(folder, path)) for path in (*code.get("paths", ()), ".")]
+    def tidy(self) -> None:
+        if self._copy:
+            self._copy.restore()
 
 
 def import_function(name: str) -> Callable[..., object]:

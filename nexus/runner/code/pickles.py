@@ -17,6 +17,7 @@ import zipfile
 from collections import ChainMap
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -46,7 +47,16 @@ def load(code: dict[str, Any]) -> Callable[..., object] | None:
         for name, lines in json.loads(archive.read(SOURCES)).items():  # Tracebacks show these lines.
             linecache.cache[name] = len(lines), None, lines, name
         function: Callable[..., object] | None = pickle.loads(archive.read(FUNCTION))
-    return function
+    return None if function is None else partial(_call_as_main, function)
+
+
+def _call_as_main(function: Callable[..., object], /, *arguments: object, **keywords: object) -> object:
+    """`pickle` and `multiprocessing` look for a script's functions and classes in `__main__`."""
+    inner = getattr(function, "func", function)
+    if getattr(inner, "__module__", None) == "__main__":
+        main = vars(sys.modules["__main__"])
+        main.update({getattr(inner, "__name__", "_"): inner, **getattr(inner, "__globals__", {})})
+    return function(*arguments, **keywords)
 
 
 def pack(value: object, spill: Callable[[bytes], File]) -> dict[str, Any]:
@@ -98,7 +108,7 @@ def execute(pickled: Any, files: list[object]) -> dict[str, Any]:
 
     function, arguments, keywords = unpack(pickled, files)
     try:
-        value = function(*arguments, **keywords)
+        value = _call_as_main(function, *arguments, **keywords)
     except Exception as error:
         with suppress(Exception):  # Without the pickle, the caller gets the run's failure.
             Outputs().reference_to(_saved(dumps(error, lambda _: None), EXCEPTION))
