@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from nexus.errors import SetupError
 from nexus.store import migrate
 from nexus.store.database import Database, Transaction
+from nexus.store.queries.runs import IS_NO_RUNNER
 from nexus.store.schema import contents, history, results, runs, tokens
 
 ROWS_AT_ONCE = 500
@@ -84,7 +85,10 @@ def damaged_file(database: Database) -> Path | None:
 
 
 def count_runs(tx: Transaction) -> int:
-    return int(tx.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one())
+    """Runners are not counted. A backup may be of a schema that has none."""
+    query = sa.select(sa.func.count()).select_from(runs)
+    names = [each["name"] for each in sa.inspect(tx.connection).get_columns(runs.name)]
+    return int(tx.execute(query.where(IS_NO_RUNNER) if "runner_of" in names else query).scalar_one())
 
 
 def _tables_of(connection: sa.Connection) -> list[sa.Table]:

@@ -325,8 +325,7 @@ def test_a_runs_page_shows_its_reports_its_code_its_images_and_its_stack(blank, 
 
     with Client(server.url, token) as client:
         run = client.submit(train, {"picture": File(image)}, env=Env(code=None))
-    blank.goto(f"{server.url}/#/runs/{run.id}")
-    sign_in(blank, token)
+    sign_in(blank, server, token, f"runs/{run.id}")
 
     expect(blank.get_by_role("img", name="loss, from 1 to 0.03333")).to_be_visible(timeout=60_000)
     expect(blank.locator("main")).to_contain_text("Progress48%")
@@ -337,4 +336,3 @@ def test_a_runs_page_shows_its_reports_its_code_its_images_and_its_stack(blank, 
     with blank.expect_download() as saving:
         blank.get_by_role("link", name=image.name).click()
     assert Path(saving.value.path()).read_bytes() == image.read_bytes()
-    blank.screenshot(path="/tmp/run.png", full_page=True)

@@ -1,6 +1,7 @@
 """Runs the examples in `examples/functions`, at a smaller size, on a private server or on a fleet."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -47,7 +48,7 @@ class Examples:
 
     def check_routes(self):
         self.python("routes.py")
-        command = (self.folder / "routes.py").read_text().partition("    nexus ")[2].partition("\n")[0]
+        command = re.findall(r"nexus (run .*)", (self.folder / "routes.py").read_text())[0]
         rows = list(map(json.loads, self.nexus(command).splitlines()))
         (distances := self.folder / "distances.npy").unlink()
         assert [len(set(row["result"]["route"])) for row in rows] == [6 + depot % 7 for depot in range(40)]
