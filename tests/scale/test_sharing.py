@@ -63,16 +63,16 @@ def test_a_wait_on_one_server_is_ended_by_a_report_to_another(scaled, redis):
 
     with ThreadPoolExecutor() as pool:
         # The database still says BUFFERED, so only the channel can have ended this wait.
-        waiting = pool.submit(waited_on.get, run_id, wait=100)
-        eventually(lambda: redis.call("PUBLISH", channel, run_id) and waiting.done())
-        assert waiting.result()["stage"] == "BUFFERED"
+        waiting = pool.submit(waited_on.http.post, "/api/v1/runs/finished?wait=100", json={"ids": [run_id]})
+        eventually(lambda: redis.call("PUBLISH", channel, f"another-server {run_id}") and waiting.done())
+        assert waiting.result().json() == []
 
         with redis_client.Redis.from_url(redis.url) as client, closing(client.pubsub()) as listener:
             listener.subscribe(channel)
             listener.get_message(timeout=10)
             waiting = pool.submit(waited_on.get, run_id, wait=100)
             reported_to.http.post(f"/algorithm/v1/complete/hold/requests/{run_id}", json={"resultUri": "u"})
-            assert listener.get_message(timeout=10)["data"] == run_id.encode()
+            assert listener.get_message(timeout=10)["data"].split()[1:] == [run_id.encode()]
         assert waiting.result()["stage"] == "COMPLETED"
 
 
@@ -143,8 +143,10 @@ def test_the_controllers_that_follow_the_clock_need_no_task(scaled, redis):
     eventually(lambda: worker.health["hearsNudges"])
 
     with published_tasks(redis) as tasks:
-        server.submit("silent")
-        eventually(lambda: scaled.query("SELECT 1 FROM activity"))
+        # A run may be deleted between two samples, so there is always a fresh one.
+        while not scaled.query("SELECT 1 FROM activity"):
+            server.submit("silent")
+            time.sleep(0.5)
         eventually(lambda: not server.runs())
 
     assert set(tasks) == {"nexus.schedule"}

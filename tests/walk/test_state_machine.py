@@ -7,6 +7,7 @@ from nexus.admission.queues import QueueLoad
 from nexus.controllers import reconcile
 from nexus.dispatcher import moves
 from nexus.runs.jobs import JobResult
+from nexus.runs.stages import LIVE
 from nexus.runtime import snapshots
 from nexus.service import exchange
 from nexus.store import schema
@@ -58,7 +59,7 @@ def without_refusing_ended_attempts(patch):
 
 
 def without_hearing_late_reports(patch):
-    patch.setattr(attempts.Recorded, "may_report", property(lambda self: self.state in attempts.LIVE))
+    patch.setattr(attempts.Recorded, "may_report", property(lambda self: self.state in LIVE))
 
 
 def without_storing_job_results(patch):
