@@ -58,6 +58,8 @@ pins: $(VENV)/.dev
 		--python-version 3.11 - -o tests/sdk/requirements.txt
 	echo nexus-client-sdk==1.2.14 | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \
 		--python-version 3.11 - -o tests/sdk/older-requirements.txt
+	printf 'oidc-provider-mock==0.3.4\nauthlib==1.6.5' | $(BIN)/uv pip compile --quiet --no-header --no-annotate --upgrade \
+		--python-version 3.11 - -o tests/teams/provider-requirements.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Nexus needs Python 3.11 or later: set PYTHON=...")'

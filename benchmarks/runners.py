@@ -3,7 +3,6 @@
 import argparse
 import json
 import shutil
-import sys
 import threading
 import time
 from collections import defaultdict
@@ -24,7 +23,7 @@ from tests.support.cluster.python_image import load_python_image
 from tests.support.manifests import function, template, write_manifests
 from tests.support.nexus import NEXUS, Server, clean_environment
 from tests.support.processes import free_ports
-from tests.support.programs import cached, find_or_install, run
+from tests.support.programs import environment_with, find_or_install, run
 
 REQUIREMENTS = Path(__file__).with_name("peers.txt")
 TEMPLATES = [
@@ -65,12 +64,7 @@ def measure_ours(host: Host, names: Sequence[str]) -> dict[str, float]:
 
 
 def measure_peer(name: str, names: Sequence[str]) -> dict[str, float]:
-    def install(folder: Path) -> None:
-        run(sys.executable, "-m", "venv", "--without-pip", folder)
-        uv_pip = [sys.executable, "-m", "uv", "pip", "install", "--compile-bytecode"]
-        run(*uv_pip, "--python", folder / "bin/python", "-r", REQUIREMENTS)
-
-    python = cached("peers", REQUIREMENTS.read_text() + sys.version, install) / "bin/python"
+    python = environment_with("peers", REQUIREMENTS) / "python"
     redis, root = find_or_install("redis-server", "redis-server"), Path(__file__).parents[1]
     command = [
         "unshare",

@@ -137,6 +137,10 @@ class Credentials:
     def access_for_display(self, algorithm: str, run_id: str) -> Access:
         return Access(server_url=self._url, payload_url=self._url + payload_path(algorithm, run_id))
 
+    def session_keys(self) -> list[bytes]:
+        """Return the keys that verify the tokens of people who have signed in. The first also signs."""
+        return self._keys.derive("session")
+
     def webhook_secret(self, prefix: str) -> str:
         """Return a prefix's secret.
 

@@ -33,10 +33,7 @@ class HttpClient:
         self._seconds = seconds
         self._loop = _loop()
         self._client = httpx2.AsyncClient(
-            timeout=None,
-            trust_env=uses_proxy,
-            mounts=direct_mounts("http://localhost", "http://127.0.0.1", "http://[::1]"),
-            verify=_tls(),
+            **client_options(uses_proxy=uses_proxy),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=idle_connections),
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
         )
@@ -62,6 +59,12 @@ class HttpClient:
                     if len(body) > max_bytes:
                         raise CallFailed(f"the answer is longer than {max_bytes:,} bytes")
         return Answer(response.status_code, bytes(body))
+
+
+def client_options(*, uses_proxy: bool = True) -> dict[str, Any]:
+    """Return the options of a client whose caller sets the deadline."""
+    direct = direct_mounts("http://localhost", "http://127.0.0.1", "http://[::1]")
+    return {"timeout": None, "trust_env": uses_proxy, "mounts": direct, "verify": _tls()}
 
 
 _tls = cache(httpx2.create_ssl_context)

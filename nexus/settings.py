@@ -53,6 +53,14 @@ class Settings(BaseSettings):
     oidc_audience: str | None = Field(
         None, description="What a JWT's `aud` must include or, if it has no `aud`, its `client_id`."
     )
+    oidc_client_id: str | None = Field(
+        None,
+        description="Nexus's client at the provider. With it, the console and `nexus login` sign people in.",
+    )
+    oidc_client_secret: str | None = Field(
+        None, repr=False, description="That client's secret, if it has one."
+    )
+    oidc_scopes: str = Field("openid profile email", description="The scopes that a sign-in asks for.")
     oidc_name_claim: str = Field("sub", description="The claim that names the caller.")
     oidc_roles_claim: str = Field("roles", description="The claim that lists the caller's groups or roles.")
     oidc_roles: Annotated[dict[str, InstanceOf[Grant]], NoDecode] = Field(
@@ -253,6 +261,8 @@ class Settings(BaseSettings):
         oidc = (settings.oidc_issuer, settings.oidc_audience, settings.oidc_roles)
         if any(oidc) and not all(oidc):
             raise SetupError("Give all of --oidc-issuer, --oidc-audience and --oidc-roles, or none.")
+        if settings.oidc_client_id and not settings.oidc_issuer:
+            raise SetupError("--oidc-client-id needs --oidc-issuer, --oidc-audience and --oidc-roles.")
         is_restricted = (
             settings.oidc_private_issuer or settings.oidc_required_claims.keys() - _UNSELECTIVE_CLAIMS
         )

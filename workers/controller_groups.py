@@ -19,6 +19,7 @@ from nexus.dispatcher.gates import GateController
 from nexus.dispatcher.schedule import Scheduler
 from nexus.maintenance.activity import Sampler
 from nexus.maintenance.retention import Retention
+from nexus.maintenance.usage import meter
 from nexus.maintenance.webhooks import WebhookSender
 from nexus.runtime.context import Context, Controller, Pause
 from nexus.shards.discovery import ShardSource
@@ -26,7 +27,7 @@ from nexus.shards.protocol import GATHER_SECONDS
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX, Lease
 from nexus.store.transitions.observe import take_over_launches
-from nexus.sync.copier import Sync
+from nexus.sync.controller import Sync
 from nexus.sync.status import StatusWriter
 from nexus.workers.control_loop import ControlLoop
 from nexus.workers.threads import ElasticExecutor
@@ -98,6 +99,7 @@ def _dispatcher_steps(context: Context) -> Mapping[Controller, Callable[[], Paus
         Controller.GATES: GateController(context).step,
         Controller.WEBHOOKS: WebhookSender(context).step,
         Controller.SAMPLE: Sampler(context).step,
+        Controller.METER: partial(meter, context),
     }
     if context.source_cluster:
         steps[Controller.STATUS] = StatusWriter(context, context.source_cluster).step
@@ -123,9 +125,7 @@ def _shard_steps(
         steps[Controller.NODES] = NodeCacheWriter(context, shard).step
         steps[Controller.PROBE] = Prober(context, shard).step
     if context.source_cluster and shard.object_cache:
-        steps[Controller.SYNC] = Sync(
-            context, context.source_cluster, shard.terms.name, shard.object_cache
-        ).step
+        steps[Controller.SYNC] = Sync(context, context.source_cluster, shard).step
 
     def threads_for(controller: Controller) -> ElasticExecutor:
         calls = ElasticExecutor(f"{controller} {shard.terms.name}", CALLS_PER_CONTROLLER)

@@ -11,6 +11,8 @@ imagePullSecrets: []
 # The namespace of templates, Jobs and the Secrets that they use, in every cluster. Default: the release's.
 # A template can use any Secret or account there, apart from Nexus's own.
 runsNamespace: ""
+# The namespaces that queues have of their own. They must exist. Where Jobs run, Nexus gets its rights in each.
+queueNamespaces: []
 # Where Jobs run, create the account `nexus`, which has no rights. Upstream's manifests name it.
 # The chart leaves the account out if it exists already, unless the chart is rendered without a cluster.
 runsAccount: true
@@ -36,6 +38,9 @@ auth:
   oidc:
     issuer: ""
     audience: ""
+    clientId: ""  # With a client at the provider, the console and `nexus login` sign people in.
+    clientSecretName: ""  # If that client has a secret, a Secret that holds it under the key `client-secret`.
+    scopes: openid profile email
     nameClaim: sub
     rolesClaim: roles
     roles: {}  # As in {admins: operator, planners: {role: submitter, algorithms: [forecast]}}

@@ -1,8 +1,11 @@
 """API tokens. Only a digest of each is kept."""
 
+import getpass
 import hashlib
+import os
 import re
 import secrets
+import socket
 
 from msgspec import Struct
 
@@ -13,6 +16,7 @@ PREFIX = "nxt."
 NAME = re.compile(r"[A-Za-z0-9][\w.@+-]{0,99}", re.ASCII)
 # A server trusts what it last read of a token for this long.
 TRUST_SECONDS = 1
+USE_PRECISION_SECONDS = 60
 
 
 class ApiToken(Struct, frozen=True):
@@ -22,6 +26,8 @@ class ApiToken(Struct, frozen=True):
     created_at: float
     expires_at: float | None = None
     revoked_at: float | None = None
+    created_by: str | None = None
+    used_at: float | None = None
 
     @property
     def caller(self) -> Caller:
@@ -34,6 +40,15 @@ class ApiToken(Struct, frozen=True):
         if self.expires_at is not None and self.expires_at <= now:
             return f"expired at {timestamp(self.expires_at)}"
         return None
+
+
+def local_user() -> str:
+    """Name whoever runs a command that works on the database itself, and so shows no token."""
+    try:
+        user = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        user = str(os.getuid())
+    return f"user:{user}@{socket.gethostname()}"
 
 
 def mint() -> tuple[str, str]:

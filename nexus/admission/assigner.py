@@ -40,6 +40,7 @@ class Assignment(Struct, frozen=True):
     explanation: Explanation
     constraints: PlacementConstraints = PlacementConstraints()
     configuration_id: str = ""  # The configuration on which the decision was based.
+    namespace: str | None = None
 
 
 class Offer(Struct, frozen=True):
@@ -141,6 +142,7 @@ class Assigner:
             explanation,
             constraints,
             configuration_id,
+            None if offer.load.terms.is_local else demand.namespace,
         )
 
     def reserve(self, lane: Lane, run_seq: int, demand: Demand, kept_so_far: str | None) -> None:

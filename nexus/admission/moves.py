@@ -8,6 +8,7 @@ from nexus.admission.capacity import ShardLoad
 from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Reason
 from nexus.runs.records import AttemptId, RetryBudget
 from nexus.runs.stages import AttemptState
+from nexus.templates.configuration import Configuration
 from nexus.templates.job import full_retry_budget
 from nexus.templates.models import TemplateSpec
 
@@ -62,7 +63,7 @@ class Watch(Struct, frozen=True):
 
 
 def reason_to_move(
-    attempt: Placed, shard: ShardLoad, spec: TemplateSpec, watch: Watch, *, is_watched: bool
+    attempt: Placed, shard: ShardLoad, configuration: Configuration, watch: Watch, *, is_watched: bool
 ) -> MoveReason | None:
     """Why the attempt should leave its shard now, or None if it should stay.
 
@@ -70,7 +71,7 @@ def reason_to_move(
     """
     if not attempt.may_move:
         return None
-    name, dispatch = attempt.shard, spec.dispatch
+    name, dispatch = attempt.shard, configuration.spec.dispatch
     if shard.problem:
         lost_for = watch.now - max(shard.since or 0, watch.began_at)
         # An attempt in any other state may have started since the shard last answered.
@@ -102,7 +103,7 @@ def reason_to_move(
     if attempt.started_at is None:
         return MoveReason(f"it could not start on shard {name} for {waited:.0f} s")
     # A run with a volume claim stays with its data, unless it is pinned or may fall back from its tier.
-    if dispatch.exclusive_cpus or dispatch.fallback or not spec.runtime_environment.claims:
+    if dispatch.exclusive_cpus or dispatch.fallback or not configuration.claims:
         return MoveReason(f"its pod on shard {name} ended, and the next has no room", is_urgent=True)
     return None
 

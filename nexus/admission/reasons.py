@@ -18,7 +18,7 @@ from nexus.placement.score_cache import ShardScore
 from nexus.runs.jobs import LACK_OF_ROOM, Reason
 from nexus.runs.records import Attempt
 from nexus.runs.stages import AttemptState
-from nexus.templates.models import TemplateSpec
+from nexus.templates.configuration import Configuration
 
 MAX_REASONS_PER_SHARD = 3
 
@@ -135,9 +135,14 @@ def wait_in_pool(
 
 
 def reason_on_shard(
-    attempt: Attempt, depth: int, spec: TemplateSpec, load: ShardLoad | None, *, tells_counts: bool = True
+    attempt: Attempt,
+    depth: int,
+    configuration: Configuration,
+    load: ShardLoad | None,
+    *,
+    tells_counts: bool = True,
 ) -> str:
-    dispatch = spec.dispatch
+    dispatch = configuration.spec.dispatch
     if attempt.result_due_at is not None:
         return (
             f"Its Job is over on shard {attempt.shard}. The algorithm has a moment left in which to report."
@@ -162,7 +167,7 @@ def reason_on_shard(
         AttemptState.PENDING: "Its Job is waiting to start",
     }.get(AttemptState.STARTED if attempt.started_at else attempt.state, "Running")
     if attempt.started_at and attempt.reason_code in LACK_OF_ROOM:
-        claims = spec.runtime_environment.claims
+        claims = configuration.claims
         tie = f", and its claim {claims[0]} keeps it from moving" if claims else ""
         activity = f"Its pod has ended{tie}. The next is waiting for room"
     reason = f"{activity} on shard {attempt.shard}" + (f": {attempt.note}" if attempt.note else ".")

@@ -16,6 +16,7 @@ from nexus.api.routes import (
     events,
     export,
     files,
+    login,
     logs,
     progress,
     queues,
@@ -26,6 +27,7 @@ from nexus.api.routes import (
     shards,
     status,
     sweeps,
+    usage,
 )
 from nexus.api.services import Services, services_of
 from nexus.api.v1 import data, receiver, scheduler
@@ -56,7 +58,19 @@ def create_routes() -> FastAPI:
     )
     of_runs = (runs, batches, selections, logs, progress, files, events, sweeps, results)
     of_algorithms = (scheduler, receiver, attempts, data)
-    for module in (*of_runs, *of_algorithms, queues, runners, shards, export, activity, status, console):
+    for module in (
+        *of_runs,
+        *of_algorithms,
+        queues,
+        runners,
+        shards,
+        export,
+        activity,
+        usage,
+        login,
+        status,
+        console,
+    ):
         app.include_router(module.router)
     app.include_router(runners.work_router)
     app.include_router(files.link_router)

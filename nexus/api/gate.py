@@ -102,6 +102,8 @@ class Gate:
             # The request may be refused before any of its body was read.
             scope.setdefault(MORE_TO_COME, True)
             response = await error_response(request, error)
+            if response.status_code == 401 and self._services.login:
+                response.headers["Nexus-Login"] = f"{self._services.path_prefix}/api/v1/login"
             # The traceback's frames hold the body, and a cycle through them would keep it until a garbage
             # collection.
             error.__traceback__ = None

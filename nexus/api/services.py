@@ -10,6 +10,7 @@ from fastapi import Depends
 from starlette.requests import Request
 
 from nexus.access.rates import RateLimit
+from nexus.api.auth.login import Login
 from nexus.api.auth.policy import caller_of
 from nexus.api.bodies import Bodies
 from nexus.api.slots import LongCall, Slots
@@ -52,6 +53,7 @@ class Services:
     slots: Slots
     rate_limit: RateLimit | None = None
     path_prefix: str = ""  # This is the path of the public address.
+    login: Login | None = None
 
     def find_run(self, run_id: str, algorithm: str | None = None) -> Run:
         return find_run(self.context, run_id, algorithm)

@@ -10,6 +10,7 @@ from nexus.errors import TooFast
 MAX_LOGS = 200  # Each log stream reads the database for itself.
 MAX_EXPORTS = 16  # Each export holds a page of parameters and results.
 MAX_UPLOADS = 16  # Each upload of a large file has a thread, and holds the parts that are on their way to S3.
+MAX_LOGINS = 16  # Anyone may begin one, and each calls the identity provider.
 RETRY_SECONDS = 2
 
 
@@ -18,6 +19,7 @@ class LongCall(StrEnum):
     LOG = "logs"
     EXPORT = "exports"
     UPLOAD = "uploads"
+    LOGIN = "sign-ins"
 
 
 class Slots:
@@ -32,6 +34,7 @@ class Slots:
             LongCall.LOG: min(MAX_LOGS, max_connections // 6),
             LongCall.EXPORT: MAX_EXPORTS,
             LongCall.UPLOAD: MAX_UPLOADS,
+            LongCall.LOGIN: MAX_LOGINS,
         }
         self._taken: dict[LongCall, Counter[str | None]] = {kind: Counter() for kind in LongCall}
 

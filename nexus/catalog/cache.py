@@ -27,7 +27,7 @@ class Catalog:
         self._copies_secrets = copies_secrets
         self.feeds = feeds
         self.has_answered = threading.Event()
-        self.before_swap: Callable[[Snapshot], None] = lambda snapshot: None
+        self.before_swap: list[Callable[[Snapshot], None]] = []
         self._lock = threading.Lock()
         self._entries: dict[Feed, list[Entry]] = {}
         self._snapshot: Snapshot | None = None
@@ -61,6 +61,7 @@ class Catalog:
                     "manifest_broken", source=problem.source, field=problem.field, reason=problem.reason
                 )
         log.info("catalog_loaded", templates=len(snapshot.templates), workgroups=len(snapshot.workgroups))
-        self.before_swap(snapshot)
+        for listener in self.before_swap:
+            listener(snapshot)
         self._snapshot = snapshot
         self.has_answered.set()

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -47,8 +48,23 @@ def _follow_folder(folder: Path, stop: threading.Event) -> Iterator[list[Entry]]
             with suppress(OSError):  # The file has just been deleted.
                 stat = path.stat()
                 version = (path, stat.st_ino, stat.st_ctime_ns, stat.st_size)
-                known[version] = previous[version] if version in previous else read_file(path)
+                known[version] = previous[version] if version in previous else _with_owner(path)
         yield [entry for entries in known.values() for entry in entries]
+
+
+def _with_owner(path: Path) -> list[Entry]:
+    try:
+        owner = path.owner()
+    except KeyError:  # A container often has no name for a user of its host.
+        owner = str(path.stat().st_uid)
+    return [replace(entry, author=f"file:{owner}") for entry in read_file(path)]
+
+
+def _last_manager(metadata: Object) -> str | None:
+    """Kubernetes records on a resource which program wrote it. Only its audit log has the user."""
+    writes = [each for each in metadata.get("managedFields") or () if "f:spec" in each.get("fieldsV1", ())]
+    last = max(reversed(writes), key=lambda each: each.get("time", ""), default=None)
+    return f"kubernetes:{last.get('manager')}" if last else None
 
 
 def _may_be_manifest(relative_path: str) -> bool:
@@ -61,7 +77,10 @@ def _follow_resources(
     def read(resource: Object) -> Entry:
         # The cluster has checked the resource against its own CRD, so a field that we do not know is a newer
         # one.
-        return read_manifest(resource, f"{kind} {namespace}/{resource['metadata']['name']}", "ignore")
+        metadata = resource["metadata"]
+        entry = read_manifest(resource, f"{kind} {namespace}/{metadata['name']}", "ignore")
+        version = metadata["creationTimestamp"], metadata["generation"]
+        return replace(entry, author=_last_manager(metadata), version=version)
 
     entries: dict[str, Entry] = {}
     for event in list_and_watch(cluster, resources_path(kind, namespace), {}, read, stop):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from dataclasses import field as attribute
 from typing import Any
 
 from pydantic import ConfigDict, ValidationError
@@ -58,6 +59,11 @@ class Entry:
     spec: Spec | None = None
     problems: tuple[ManifestProblem, ...] = ()
     folder: str | None = None
+    author: str | None = attribute(
+        default=None, compare=False
+    )  # Who or what last wrote it, if that is known.
+    # A resource's creation time and generation, by which its versions can be put in order.
+    version: tuple[str, int] | None = None
 
     @classmethod
     def unreadable(cls, source: str, field: str, reason: str) -> "Entry":
@@ -124,9 +130,9 @@ def _read_spec(kind: str, document: object, unknown_fields: UnknownFields) -> Sp
         raise _Rejected(*faults_of(error, "spec")) from None
     match spec:
         case TemplateSpec():
-            faults = [*fragment_faults(spec, unknown_fields), *template_faults(spec)]
+            faults = [*fragment_faults(spec, unknown_fields)] or [*template_faults(spec)]
         case WorkgroupSpec():
-            faults = [*fragment_faults(spec, unknown_fields), *workgroup_faults(spec)]
+            faults = [*fragment_faults(spec, unknown_fields)] or [*workgroup_faults(spec)]
         case QueueSpec():
             faults = [*queue_faults(spec)]
     if faults:

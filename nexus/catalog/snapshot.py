@@ -1,10 +1,10 @@
 """The catalog at one moment, and the configurations that it yields."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 
-from nexus.catalog.manifests import Entry, ManifestProblem
+from nexus.catalog.manifests import Entry, ManifestProblem, Spec
 from nexus.errors import InvalidRequest, suggest
 from nexus.templates.code import with_callers_code
 from nexus.templates.configuration import Configuration
@@ -15,15 +15,18 @@ from nexus.templates.models import (
     WORKGROUP_KIND,
     QueueSpec,
     TemplateSpec,
+    WorkgroupRef,
     WorkgroupSpec,
 )
-from nexus.templates.needs import SECRET, kind_and_name
 from nexus.templates.overrides import FIELD, apply_overrides, parse_overrides
+from nexus.templates.pods.checks import mismatches
+from nexus.templates.tenancy import TemplateTerms, Tenant
 
 
 class Snapshot:
     def __init__(self, entries: Iterable[Entry], *, copies_secrets: bool = False) -> None:
         self._copies_secrets = copies_secrets
+        self.entries = list(entries)
         # Each spec comes with the folder of its file.
         self.templates: dict[str, tuple[TemplateSpec, str | None]] = {}
         self.workgroups: dict[str, WorkgroupSpec] = {}
@@ -31,7 +34,7 @@ class Snapshot:
         self._problems: dict[tuple[str | None, str | None], list[ManifestProblem]] = {}
 
         by_name: dict[tuple[str | None, str | None], list[Entry]] = defaultdict(list)
-        for entry in entries:
+        for entry in self.entries:
             by_name[entry.kind, entry.name].append(entry)
         for key, namesakes in by_name.items():
             first = namesakes[0]
@@ -49,13 +52,15 @@ class Snapshot:
         self.broken = [problem for problems in self._problems.values() for problem in problems]
         # A template whose workgroup or queue is missing stays usable, because a request may name another.
         self.problems = self.broken + [
-            ManifestProblem(
-                by_name[TEMPLATE_KIND, name][0].source, field, f"there is no {kind} named '{target}'"
-            )
-            for name, (spec, _) in self.templates.items()
-            for field, kind, target in _references(spec)
-            if (kind, target) not in by_name
+            ManifestProblem(namesakes[0].source, field, f"there is no {kind} named '{target}'")
+            for key, namesakes in by_name.items()
+            if key not in self._problems
+            for field, kind, target in _references(namesakes[0].spec)
+            if (kind, target) not in by_name and (kind, target) != (QUEUE_KIND, DEFAULT_QUEUE)
         ]
+        self.terms = {
+            name: TemplateTerms.of(name, spec.as_manifest()) for name, (spec, _) in self.templates.items()
+        }
         self.configuration = lru_cache(maxsize=256)(self._configuration)
 
     @property
@@ -73,46 +78,68 @@ class Snapshot:
     def queue_problems(self) -> list[ManifestProblem]:
         return [problem for key in self._may_be_queues() for problem in self._problems[key]]
 
+    def problems_of(self, kind: str, name: str) -> list[ManifestProblem]:
+        return self._problems.get((kind, name), [])
+
+    def tenant_of(self, queue: QueueSpec, own_namespace: str) -> Tenant:
+        shards = {
+            shard
+            for name in queue.workgroups
+            if name in self.workgroups
+            for shard in self.workgroups[name].shards
+        }
+        namespace = None if queue.namespace == own_namespace else queue.namespace
+        return Tenant(namespace, tuple(queue.workgroups), tuple(queue.algorithms), tuple(sorted(shards)))
+
     def why_no_queue(self, name: str, known: Iterable[str]) -> str:
         return f"There is no queue '{name}'.{self._explain(QUEUE_KIND, name, known)}"
 
+    def why_no_template(self, name: str, visible: Collection[str] | None, *, for_code: bool = False) -> str:
+        """`visible` has the templates that the caller may know of, or is None if it may know of all."""
+        known = [
+            each
+            for each, (spec, _) in self.templates.items()
+            if (visible is None or each in visible)
+            and (not for_code or "code" in spec.dispatch.allowed_overrides)
+        ]
+        why = self._explain(TEMPLATE_KIND, name, known) if visible is None else suggest(name, known)
+        if visible is not None and (TEMPLATE_KIND, name) in self._problems:
+            why = " Its manifest is broken, and an operator can see why."
+        if for_code:
+            why = why if known else " No template allows `code`."
+            return f"There is no template {name[:253]} on which to run your code.{why}"
+        return f"No valid configuration found for: {name[:253]}.{why}"
+
     def _may_be_queues(self) -> list[tuple[str | None, str | None]]:
         return [key for key in self._problems if key[0] not in (TEMPLATE_KIND, WORKGROUP_KIND)]
-
-    def require_template(self, algorithm: str) -> None:
-        if algorithm not in self.templates:
-            why = self._explain(TEMPLATE_KIND, algorithm, self.templates)
-            raise InvalidRequest(f"No valid configuration found for: {algorithm[:253]}.{why}")
 
     def _configuration(
         self,
         algorithm: str,
         overrides_document: bytes | None,
         callers_requirements: tuple[str, ...] | None = None,
+        tenant: Tenant = Tenant(),  # noqa: B008
     ) -> Configuration:
         """`callers_requirements` is given, even if empty, for runs that bring their caller's code."""
-        if callers_requirements is not None and algorithm not in self.templates:
-            open_ones = [
-                name
-                for name, (spec, _) in self.templates.items()
-                if "code" in spec.dispatch.allowed_overrides
-            ]
-            why = (
-                self._explain(TEMPLATE_KIND, algorithm, open_ones)
-                if open_ones
-                else " No template allows `code`."
-            )
-            raise InvalidRequest(f"There is no template {algorithm[:253]} on which to run your code.{why}")
-        self.require_template(algorithm)
+        if algorithm not in self.templates:
+            raise InvalidRequest(self.why_no_template(algorithm, None))
         spec, folder = self.templates[algorithm]
         overrides = parse_overrides(overrides_document) if overrides_document else None
         if overrides:
             spec = apply_overrides(spec, overrides)
         if callers_requirements is not None:
             spec = with_callers_code(algorithm, spec, callers_requirements)
+        if tenant.workgroups and not spec.workgroup_ref:
+            spec = spec.model_copy(update={"workgroup_ref": WorkgroupRef(name=tenant.workgroups[0])})
         workgroup = spec.workgroup_ref.name if spec.workgroup_ref else None
+        if tenant.workgroups and workgroup not in tenant.workgroups:
+            raise InvalidRequest(
+                f"This run of {algorithm} is refused: its queue may not use the workgroup {workgroup}, "
+                f"only {', '.join(tenant.workgroups)}."
+            )
         if workgroup and workgroup not in self.workgroups:
-            why = self._explain(WORKGROUP_KIND, workgroup, self.workgroups)
+            known = self.workgroups.keys() & (tenant.workgroups or self.workgroups.keys())
+            why = self._explain(WORKGROUP_KIND, workgroup, known)
             raise InvalidRequest(f"No valid workgroup named '{workgroup}' was found for {algorithm}.{why}")
         configuration = Configuration(
             algorithm=algorithm,
@@ -125,6 +152,20 @@ class Snapshot:
             configuration = configuration.model_copy(
                 update={"callers_requirements": list(callers_requirements)}
             )
+        if tenant.namespace:
+            configuration = configuration.model_copy(update={"namespace": tenant.namespace})
+        if pod_template := configuration.workgroup and configuration.workgroup.pod_template:
+            own = self.templates[algorithm][0].workgroup_ref
+            # It may hold another team's Secrets, account and volumes.
+            if not tenant.workgroups and workgroup != (own and own.name):
+                raise InvalidRequest(
+                    f"`{FIELD}.workgroupRef.name` is refused: workgroup {workgroup} has a `podTemplate`, "
+                    "and so is only for the templates and the queues that name it."
+                )
+            for field, reason in mismatches(spec, pod_template):
+                raise InvalidRequest(
+                    f"Workgroup {workgroup} does not suit {algorithm}: `podTemplate.{field}` {reason}."
+                )
         if overrides and overrides.workgroup_ref.name and self._copies_secrets:
             self._require_secrets_to_stay(configuration)
         return configuration
@@ -135,7 +176,7 @@ class Snapshot:
         Sync gives a shard what its waiting runs need, so a caller could otherwise send a Secret anywhere.
         """
         own = self.templates[configuration.algorithm][0].workgroup_ref
-        if own is None or not any(kind_and_name(item)[0] == SECRET for item in configuration.needs):
+        if own is None or not self.terms[configuration.algorithm].uses_secrets:
             return
         allowed = self.workgroups[own.name].shards if own.name in self.workgroups else ()
         if beyond := [shard for shard in configuration.shards if shard not in allowed]:
@@ -153,11 +194,16 @@ class Snapshot:
         return hint
 
 
-def _references(spec: TemplateSpec) -> Iterator[tuple[str, str, str]]:
-    if spec.workgroup_ref:
-        yield "spec.workgroupRef.name", WORKGROUP_KIND, spec.workgroup_ref.name
-    if spec.dispatch.queue and spec.dispatch.queue != DEFAULT_QUEUE:
-        yield "spec.dispatch.queue", QUEUE_KIND, spec.dispatch.queue
+def _references(spec: Spec | None) -> Iterator[tuple[str, str, str]]:
+    if isinstance(spec, QueueSpec):
+        yield from (("spec.workgroups", WORKGROUP_KIND, name) for name in spec.workgroups)
+        yield from (("spec.algorithms", TEMPLATE_KIND, name) for name in spec.algorithms)
+    elif isinstance(spec, TemplateSpec):
+        if spec.workgroup_ref:
+            yield "spec.workgroupRef.name", WORKGROUP_KIND, spec.workgroup_ref.name
+        if spec.dispatch.queue:
+            yield "spec.dispatch.queue", QUEUE_KIND, spec.dispatch.queue
+        yield from (("spec.dispatch.queues", QUEUE_KIND, name) for name in spec.dispatch.queues)
 
 
 def _clashes(namesakes: list[Entry]) -> list[ManifestProblem]:

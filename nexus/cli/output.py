@@ -4,7 +4,7 @@ import codecs
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 
@@ -92,7 +92,7 @@ def in_units(size: int) -> str:
     return f"{size} B"
 
 
-def say_table(rows: list[tuple[str, ...]]) -> None:
+def say_table(rows: Sequence[tuple[str, ...]]) -> None:
     """Print a table. It is never wrapped or cut to the terminal, so that an id can always be copied."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

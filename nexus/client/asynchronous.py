@@ -1,7 +1,8 @@
 """The client for asyncio. `synchronous` says what each method does."""
 
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -11,6 +12,8 @@ from nexus.client.models import PoolInfo, RunInfo, RunOptions
 from nexus.client.submitting import Algorithm
 from nexus.client.transport import PATIENCE_SECONDS, AsyncTransport
 from nexus.runner.files import File
+from nexus.runs.changes import Change
+from nexus.runs.usage import UsageReport
 
 
 class AsyncRun(waiting.RunHandle):
@@ -151,3 +154,21 @@ class AsyncClient:
 
     async def pools(self) -> list[PoolInfo]:
         return await self._transport.run(plans.pools())
+
+    async def usage(
+        self, start: datetime | None = None, end: datetime | None = None, by: str | Sequence[str] = "queue"
+    ) -> UsageReport:
+        return await self._transport.run(plans.usage(start, end, by))
+
+    async def changes(
+        self,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        *,
+        kind: str | None = None,
+        name: str | None = None,
+        by: str | None = None,
+        limit: int = 100,
+    ) -> list[Change]:
+        query = plans.period(start, end) | {"kind": kind, "name": name, "by": by}
+        return await self._transport.run(plans.changes(query, limit))

@@ -3,7 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 
 import httpx2
@@ -14,11 +15,14 @@ from nexus.client.models import FileInfo, Handled, PoolInfo, ReportPage, RowIds,
 from nexus.client.transport import BaseTransport, Call, Plan
 from nexus.errors import NexusError
 from nexus.runner.files import File
+from nexus.runs.changes import Change
 from nexus.runs.files import FileKind
 from nexus.runs.ids import FULL_LENGTH
+from nexus.runs.usage import UsageReport
 
 T = TypeVar("T")
 
+USAGE = "/api/v1/usage"
 RUNS = "/api/v1/runs"
 SWEEPS = "/api/v1/sweeps"
 MAX_RUNS = 10_000
@@ -185,3 +189,35 @@ def deadline_in(timeout: float | None) -> float:
 
 def seconds_until(deadline: float) -> float:
     return round(max(0, min(WAIT_SECONDS, deadline - time.monotonic())), 3)
+
+
+def usage(start: datetime | None, end: datetime | None, by: str | Sequence[str]) -> Plan[UsageReport]:
+    query = period(start, end) | {"by": by if isinstance(by, str) else ",".join(by)}
+    response = yield Call("GET", USAGE, query)
+    return msgspec.json.decode(response.content, type=UsageReport)
+
+
+def changes(query: Mapping[str, Any], limit: int) -> Plan[list[Change]]:
+    found: list[Change] = []
+    cursor = None
+    while len(found) < limit:
+        response = yield Call(
+            "GET", "/api/v1/changes", {**query, "limit": min(limit - len(found), 1000), "cursor": cursor}
+        )
+        page = msgspec.json.decode(response.content, type=_Changes)
+        found += page.items
+        if not (cursor := page.next_cursor):
+            break
+    return found
+
+
+def period(start: datetime | None, end: datetime | None) -> dict[str, str]:
+    """A time without a zone is local, as everywhere in Python."""
+    return {
+        name: moment.astimezone().isoformat() for name, moment in (("from", start), ("to", end)) if moment
+    }
+
+
+class _Changes(msgspec.Struct, rename="camel"):
+    items: list[Change]
+    next_cursor: str | None

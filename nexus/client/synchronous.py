@@ -1,7 +1,8 @@
 """The blocking client. `asynchronous` has the same methods."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -12,6 +13,8 @@ from nexus.client.models import PoolInfo, RunInfo, RunOptions
 from nexus.client.submitting import Algorithm
 from nexus.client.transport import PATIENCE_SECONDS, Transport
 from nexus.runner.files import File
+from nexus.runs.changes import Change
+from nexus.runs.usage import UsageReport
 
 
 class Run(waiting.RunHandle):
@@ -185,3 +188,23 @@ class Client:
     def pools(self) -> list[PoolInfo]:
         """Return the pools of warm runners whose runs you may read."""
         return self._transport.run(plans.pools())
+
+    def usage(
+        self, start: datetime | None = None, end: datetime | None = None, by: str | Sequence[str] = "queue"
+    ) -> UsageReport:
+        """Return the hours of CPU, memory and GPU held by the runs that you may read. Default: 30 days."""
+        return self._transport.run(plans.usage(start, end, by))
+
+    def changes(
+        self,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        *,
+        kind: str | None = None,
+        name: str | None = None,
+        by: str | None = None,
+        limit: int = 100,
+    ) -> list[Change]:
+        """Return who changed what, newest first. This is for operators."""
+        query = plans.period(start, end) | {"kind": kind, "name": name, "by": by}
+        return self._transport.run(plans.changes(query, limit))

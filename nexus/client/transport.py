@@ -15,10 +15,12 @@ import msgspec
 import tenacity
 
 from nexus.client.errors import Refused
+from nexus.client.logins import SavedLogin
 from nexus.client.private import PrivateServer
 from nexus.errors import NexusError, Unavailable
 from nexus.loopback import direct_mounts
 from nexus.runner.files import File, first_bytes
+from nexus.runs.sessions import Session
 
 T = TypeVar("T")
 
@@ -70,6 +72,8 @@ class BaseTransport:
         self.patience = patience
         # On a runner, a client that was made on import must act for whichever run is being executed.
         self._follows_run = token is None and "NEXUS_FUNCTION" in os.environ
+        has_token = token is not None or os.environ.get("NEXUS_TOKEN")
+        self._login = None if has_token else SavedLogin.find(self.url)
         token = (os.environ.get("NEXUS_TOKEN", "") if token is None else token).strip()
         if not (token.isascii() and token.isprintable()):
             raise NexusError(
@@ -109,6 +113,8 @@ class BaseTransport:
         headers = {"Content-Type": "application/json"} if call.body else {}
         if self._follows_run and (token := os.environ.get("NEXUS_TOKEN")):
             headers["Authorization"] = f"Bearer {token}"
+        elif self._login and self._login.token:
+            headers["Authorization"] = f"Bearer {self._login.token}"
         content, timeout = call.body, TIMEOUT
         if call.upload:
             headers["Content-Length"] = str(size := call.upload.stat().st_size)
@@ -121,6 +127,17 @@ class BaseTransport:
             headers=headers | call.headers,
             timeout=timeout,
         )
+
+    def _renew_login(self) -> None:
+        def refresh(refresh_token: str) -> Session:
+            call = Call(
+                "POST", "/api/v1/login/refresh", body=msgspec.json.encode({"refreshToken": refresh_token})
+            )
+            with closing(Transport(self.url, "", patience=0)) as anonymous:
+                return msgspec.json.decode(anonymous.send(call).content, type=Session)
+
+        assert self._login
+        self._login.renew(refresh)
 
     def _policy(self, patience: float | None) -> dict[str, Any]:
         give_up = tenacity.stop_before_delay(self.patience if patience is None else patience)
@@ -188,6 +205,8 @@ class Transport(BaseTransport):
 
     def send(self, call: Call, patience: float | None = None, *, stream: bool = False) -> httpx2.Response:
         def once() -> httpx2.Response:
+            if self._login and self._login.is_due:
+                self._renew_login()
             with self._in_our_words():
                 response = self._http.send(self._request(call, _chunks), stream=stream)
                 if not response.is_success:
@@ -252,6 +271,8 @@ class AsyncTransport(BaseTransport):
 
     async def send(self, call: Call, *, stream: bool = False) -> httpx2.Response:
         async def once() -> httpx2.Response:
+            if self._login and self._login.is_due:
+                await asyncio.to_thread(self._renew_login)
             with self._in_our_words():
                 response = await self._http.send(self._request(call, _chunks_in_thread), stream=stream)
                 if not response.is_success:

@@ -54,13 +54,13 @@ def _try_removal(context: Context, shard: Shard, logs: LogCollector, removal: Re
 
 
 def _remove(shard: Shard, removal: Removal) -> float | None:
-    name = removal.attempt.job_name
+    name, jobs = removal.attempt.job_name, shard.within(removal.namespace)
     try:
         if removal.job_uid:
-            is_gone = shard.remove(name, removal.job_uid, removal.propagation)
+            is_gone = jobs.remove(name, removal.job_uid, removal.propagation)
         else:  # A create may have got through unrecorded.
-            found = shard.find(removal.attempt)
-            is_gone = found is None or shard.remove(name, found.uid, Propagation.BACKGROUND)
+            found = jobs.find(removal.attempt)
+            is_gone = found is None or jobs.remove(name, found.uid, Propagation.BACKGROUND)
     except ShardUnavailable as error:
         log.warning("job_not_removed", shard=shard.terms.name, job=name, reason=str(error))
         return OUTAGE_SECONDS

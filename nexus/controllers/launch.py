@@ -43,9 +43,10 @@ def launch(context: Context, shard: Shard, calls: Executor) -> Pause:
     unwanted = commit(
         context, shard, dict(zip((each.attempt for each in due), results, strict=True)), versions
     )
+    namespaces = {each.attempt: each.namespace for each in due}
     for attempt, uid in unwanted.items():
         with suppress(ShardUnavailable):  # The supervisor also removes such Jobs, once a listing shows them.
-            shard.remove(attempt.job_name, uid, Propagation.BACKGROUND)
+            shard.within(namespaces[attempt]).remove(attempt.job_name, uid, Propagation.BACKGROUND)
     return AT_ONCE if len(due) == batch else None
 
 
@@ -59,12 +60,12 @@ def _local_versions(context: Context, due: Sequence[Launch]) -> dict[AttemptId, 
 
 
 def _create(context: Context, shard: Shard, launch: Launch) -> Launched:
-    run = launch.run
+    run, jobs = launch.run, shard.within(launch.namespace)
     if context.database.clock() > launch.expires_at - CALL_SECONDS:
         return ShardUnavailable("the shard is slow to answer")
     try:
         if run.stage.is_final:  # It was reported on meanwhile: adopt its Job if it has one, but start none.
-            found = shard.find(launch.attempt)
+            found = jobs.find(launch.attempt)
             return found.uid if found else None
         configuration = context.configuration(run.configuration_id)
         constraints = run.attempt.constraints if run.attempt else PlacementConstraints()
@@ -78,12 +79,13 @@ def _create(context: Context, shard: Shard, launch: Launch) -> Launched:
             constraints,
             run.attempt.assigned_at if run.attempt else None,
             run.code,
+            run.queue,
         )
         access = context.credentials.access_for(run.algorithm, launch.attempt, bool(run.has_dependencies))
         try:
-            return shard.create(render_job(configuration, placement, access), configuration.folder)
+            return jobs.create(render_job(configuration, placement, access), configuration.folder)
         except OutdatedJob as outdated:
-            shard.remove(launch.attempt.job_name, outdated.uid, Propagation.ORPHAN)
+            jobs.remove(launch.attempt.job_name, outdated.uid, Propagation.ORPHAN)
             return ShardUnavailable(str(outdated))
     except (JobRefused, ShardUnavailable) as error:
         return error

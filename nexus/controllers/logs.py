@@ -219,7 +219,7 @@ class LogCollector:
     def _copy(self, each: _Log, request: LogRequest) -> bool:
         """Return False if the read was cut short because the log has just passed its limit."""
         row, buffer = each.row, each.buffer
-        reader = each.reader = each.reader or self._shard.logs.reader(
+        reader = each.reader = each.reader or self._shard.within(row.namespace).logs.reader(
             row.attempt, row.job_uid, buffer.bookmark
         )
         for chunk in reader.read(request):

@@ -17,18 +17,19 @@ BATCH = 128
 
 def mark_finished_jobs(context: Context, shard: Shard, calls: Executor) -> None:
     name, batch = shard.terms.name, int(min(BATCH, shard.calls_per_second))
-    uids = context.database.read(removals.unmarked, name, batch + context.quarantine.size("marking"))
+    jobs = context.database.read(removals.unmarked, name, batch + context.quarantine.size("marking"))
 
     def mark(attempt: AttemptId) -> bool | None:
         """Return whether the Job could be marked, or None if that has to be tried again."""
         with context.quarantine.guard("marking", attempt.job_name):
             try:
-                return not (uid := uids[attempt]) or shard.mark_finished(attempt, uid)
+                uid, namespace = jobs[attempt]
+                return not uid or shard.within(namespace).mark_finished(attempt, uid)
             except ShardUnavailable as error:
                 log.debug("job_not_marked", shard=name, job=attempt.job_name, reason=str(error))
         return None
 
-    due = [attempt for attempt in uids if not context.quarantine.holds("marking", attempt.job_name)]
+    due = [attempt for attempt in jobs if not context.quarantine.holds("marking", attempt.job_name)]
     answers = dict(zip(due, calls.map(mark, due), strict=True))
     done = [attempt for attempt, answer in answers.items() if answer]
     refused = [attempt for attempt, answer in answers.items() if answer is False]

@@ -13,6 +13,7 @@ from nexus.runs.job_results import judged, patience
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
+from nexus.runs.usage import with_spans
 from nexus.runtime.context import Context, Periods
 from nexus.store.database import Transaction
 from nexus.store.queries import attempts, history
@@ -48,6 +49,9 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Co
     observe.note_images(tx, dict(_new_images(live, recorded, context)))
     requeues, others = plan_requeues(tx, context, live, recorded)
     restarting = {each.attempt for each in requeues}
+    # The spans of a Job that has ended are stored with its end, which saves a statement.
+    going_on = [job for job in live if job.attempt in restarting or not (job.ended or job.gone)]
+    observe.note_spans(tx, _new_spans(going_on, recorded))
     last_lines = {
         job.attempt: job.condition.last_lines
         for job in live
@@ -93,7 +97,8 @@ def _record_results(tx: Transaction, jobs: Sequence[JobState], recorded: _Record
     observe.store_job_results(tx, stored)
     # A Job that has gone may have left pods, so it is cleaned up at once.
     kept_for = {job.attempt: 0 if job.gone else periods.keep_jobs for job in jobs if job.gone or job.ended}
-    observe.mark_ended(tx, kept_for, recorded, {job.attempt: job.usage for job in jobs if job.usage})
+    usage = {job.attempt: job.usage for job in jobs if job.usage}
+    observe.mark_ended(tx, kept_for, recorded, usage, _new_spans(jobs, recorded))
     began_at = [recorded[job.attempt].started_at or tx.now for job in jobs if job.ended and job.started]
     telemetry.passed(tx, Step.RUN, began_at)
     stop(
@@ -103,6 +108,11 @@ def _record_results(tx: Transaction, jobs: Sequence[JobState], recorded: _Record
     finish(tx, at_once)
     if due := [each.attempt.run_id for each in stored if each.due_at <= tx.now]:
         apply_job_results(tx, due)
+
+
+def _new_spans(jobs: Sequence[JobState], recorded: _Records) -> dict[AttemptId, str]:
+    spans = ((job.attempt, with_spans(recorded[job.attempt].spans, job.spans)) for job in jobs if job.spans)
+    return {attempt: new for attempt, new in spans if new and new != recorded[attempt].spans}
 
 
 def _new_images(

@@ -5,6 +5,7 @@ that the next listing does not put right.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
 import structlog
@@ -26,7 +27,7 @@ BATCH = 500
 CALLS_PER_UPDATE = 20
 OUTAGE_SECONDS = 2
 
-_Job = tuple[AttemptId, str]  # With its UID.
+_Job = tuple[AttemptId, str, str | None]  # With its UID and its namespace.
 
 
 class Supervisor:
@@ -40,10 +41,10 @@ class Supervisor:
         self._missing: set[_Job] = set()  # From a listing, which may be older than they are.
         # Kept in memory only: a grace period counts while we watch, and starts again after an outage.
         self._grace_ends: dict[_Job, float] = {}
-        self._strays: dict[str, AttemptId] = {}
+        self._strays: dict[str, JobState] = {}
         self._set_aside: dict[str, JobState] = {}  # By UID. The shard may never report them again.
         self._with_condition: set[str] = set()  # The UIDs of live Jobs that were last seen with a problem.
-        self._chores_resume_at = 0.0
+        self._chores_resume_at: dict[str | None, float] = {}  # By namespace, after a call there has failed.
 
     def step(self) -> Pause:
         """Wait for the next update from the watch, and act on it."""
@@ -63,21 +64,30 @@ class Supervisor:
 
     def observe(self, update: WatchUpdate) -> None:
         if update.is_listing:
-            self._set_aside = {}
+            self._set_aside = {
+                uid: job for uid, job in self._set_aside.items() if job.namespace != update.namespace
+            }
         strays = self._apply([*(self._set_aside | {job.uid: job for job in update.jobs}).values()])
         # This follows the Jobs' states, or a shard that is back would seem to have Jobs that never started.
-        if update.is_listing or update.problem:
+        if (update.is_listing or update.problem) and not update.namespace:
             self._note_health(update.problem)
         if update.is_listing or strays:
             self._note_missing(update, strays)
-        now = self._context.database.clock()
-        if not self._problem and now >= self._chores_resume_at:
-            try:
-                self._look_into_doubts(now)
-                self._remove_strays()
-            except ShardUnavailable as error:
-                self._chores_resume_at = now + OUTAGE_SECONDS
-                log.warning("supervision_postponed", shard=self._name, reason=str(error))
+        if not self._problem:
+            self._look_into_doubts(self._context.database.clock())
+            self._remove_strays()
+
+    def _may_call(self, namespace: str | None) -> bool:
+        return self._context.database.clock() >= self._chores_resume_at.get(namespace, 0)
+
+    @contextmanager
+    def _postponing_on_outage(self, namespace: str | None) -> Iterator[None]:
+        """A namespace in which we have lost our rights must not hold up the others."""
+        try:
+            yield
+        except ShardUnavailable as error:
+            self._chores_resume_at[namespace] = self._context.database.clock() + OUTAGE_SECONDS
+            log.warning("supervision_postponed", shard=self._name, reason=str(error))
 
     def _news_in(self, update: WatchUpdate) -> WatchUpdate:
         """Leave out the Jobs that are simply running, if the launcher records them as running anyway."""
@@ -128,13 +138,13 @@ class Supervisor:
         for job in findings.unknown:
             log.warning("unknown_job_left_alone", shard=self._name, job=job.attempt.job_name)
         self._time_graces(jobs, findings.live)
-        self._strays |= {job.uid: job.attempt for job in findings.strays}
+        self._strays |= {job.uid: job for job in findings.strays}
         return findings.strays
 
     def _time_graces(self, seen: Sequence[JobState], live: Sequence[JobState]) -> None:
         now, blocked = self._context.database.clock(), {job.uid for job in live if job.is_blocked}
         for job in seen:
-            key = job.attempt, job.uid
+            key = job.attempt, job.uid, job.namespace
             if job.uid not in blocked:
                 self._grace_ends.pop(key, None)
             elif job.condition and job.condition.kind is Reason.INVALID_IMAGE:
@@ -144,34 +154,42 @@ class Supervisor:
 
     def _note_missing(self, update: WatchUpdate, strays: list[JobState]) -> None:
         seen, displaced = {job.uid for job in update.jobs}, {job.attempt for job in strays}
-        for attempt, uid in self._context.database.read(attempts.with_live_jobs, self._name).items():
+        live = self._context.database.read(attempts.with_live_jobs, self._name, update.namespace)
+        for attempt, uid in live.items():
             if uid not in seen and (update.is_listing or attempt in displaced):
-                self._missing.add((attempt, uid))
+                self._missing.add((attempt, uid, update.namespace))
 
     def _look_into_doubts(self, now: float) -> None:
         """What the watch shows may be stale, so only the shard's own word can end a run this way."""
         out_of_grace = {key for key, ends_at in self._grace_ends.items() if ends_at <= now}
         quarantine = self._context.quarantine
         due = (
-            key for key in self._missing | out_of_grace if not quarantine.holds("supervise", key[0].job_name)
+            key
+            for key in self._missing | out_of_grace
+            if self._may_call(key[2]) and not quarantine.holds("supervise", key[0].job_name)
         )
-        for key in list(islice(due, CALLS_PER_UPDATE)):
-            attempt, uid = key
-            with quarantine.guard("supervise", attempt.job_name):
-                job = self._shard.find(attempt)
+        for key in islice(due, CALLS_PER_UPDATE):
+            attempt, uid, namespace = key
+            with self._postponing_on_outage(namespace), quarantine.guard("supervise", attempt.job_name):
+                job = self._shard.within(namespace).find(attempt)
                 if job is None or job.uid != uid:
-                    job = JobState(attempt, uid, gone=True)
+                    job = JobState(attempt, uid, gone=True, namespace=namespace)
                 elif job.is_blocked and key in out_of_grace:
                     job = structs.replace(job, result=JobResult.CANNOT_START)
                 self._apply([job])
                 self._missing.discard(key)
 
     def _remove_strays(self) -> None:
-        for uid, attempt in list(islice(self._strays.items(), CALLS_PER_UPDATE)):
-            with self._context.quarantine.guard("supervise", uid):
-                if self._shard.remove(attempt.job_name, uid, Propagation.BACKGROUND):
-                    log.info("stray_job_removed", shard=self._name, job=attempt.job_name)
-                    del self._strays[uid]
+        due = (job for job in list(self._strays.values()) if self._may_call(job.namespace))
+        for job in islice(due, CALLS_PER_UPDATE):
+            name = job.attempt.job_name
+            with (
+                self._postponing_on_outage(job.namespace),
+                self._context.quarantine.guard("supervise", job.uid),
+            ):
+                if self._shard.within(job.namespace).remove(name, job.uid, Propagation.BACKGROUND):
+                    log.info("stray_job_removed", shard=self._name, job=name)
+                    del self._strays[job.uid]
 
 
 def _name_of(job: JobState) -> str:

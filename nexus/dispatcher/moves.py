@@ -83,7 +83,7 @@ class Relocator:
         return reason_to_move(
             attempt,
             load,
-            self._context.configuration(attempt.configuration_id).spec,
+            self._context.configuration(attempt.configuration_id),
             Watch(now, self._began_at, self._context.periods.move_after),
             is_watched=load.problem not in (shard_queries.UNSERVED, shard_queries.NOT_YET_HEARD_FROM),
         )

@@ -66,7 +66,7 @@ class RunnerHealth:
         stops, dismissals = read(pools.stops_asked_at), {}
         for pool, runners in by_pool:
             configuration = context.configuration(pool.configuration_id)
-            versions = read(_versions, configuration) if configuration.needs else {}
+            versions = read(_versions, configuration) if configuration.originals else {}
             for runner in runners:
                 if not (load := loads.get(runner.shard or "")):
                     continue

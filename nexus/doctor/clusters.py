@@ -37,7 +37,10 @@ def check_templates(settings: Settings, shards: Collection[str]) -> Iterator[Fin
             yield (warning if is_optional else failure)("templates", error, fix)
 
 
-def check_shard(settings: Settings, name: str, cluster: Cluster) -> Iterator[Finding]:
+def check_shard(
+    settings: Settings, name: str, cluster: Cluster, of_queues: Collection[str] = ()
+) -> Iterator[Finding]:
+    """`of_queues` are the namespaces of the queues that may use the shard."""
     check, namespace = f"shard {name}", settings.namespace
     is_source = settings.standalone and name == STANDALONE_SHARD
     copies = settings.syncs and not is_source
@@ -47,6 +50,8 @@ def check_shard(settings: Settings, name: str, cluster: Cluster) -> Iterator[Fin
             rights.denied(cluster, namespace, {**rights.RUN_JOBS, **(rights.WRITE_COPIES if copies else {})})
         )
         findings = [*_check_launching(check, cluster, namespace)]
+        for each in sorted(of_queues):
+            findings += _check_queues_namespace(settings, check, cluster, each)
         if unseen := list(rights.denied(cluster, "", rights.SEE_NODES)):
             detail = f"We may not {'; '.join(unseen)} cluster-wide, so runs go there unchecked for fit."
             findings.append(
@@ -67,15 +72,30 @@ def check_shard(settings: Settings, name: str, cluster: Cluster) -> Iterator[Fin
     if int(str(version.get("minor")).rstrip("+") or MIN_MINOR_VERSION) < MIN_MINOR_VERSION:
         fix = f"Upgrade it to 1.{MIN_MINOR_VERSION} or later."
         findings.append(failure(check, f"Kubernetes {version.get('gitVersion')} is too old.", fix))
+    also = f", in {', '.join(sorted(of_queues))} too" if of_queues else ""
     yield from findings or [
-        fine(check, f"Kubernetes {version.get('gitVersion')}, with every right that we need.")
+        fine(check, f"Kubernetes {version.get('gitVersion')}, with every right that we need{also}.")
     ]
+
+
+def _check_queues_namespace(
+    settings: Settings, check: str, cluster: Cluster, namespace: str
+) -> Iterator[Finding]:
+    needed = {**rights.RUN_JOBS, **(rights.WRITE_QUEUES_COPIES if settings.syncs else {})}
+    if lacking := list(rights.denied(cluster, namespace, needed)):
+        what = "do anything" if len(lacking) == len(needed) else "; ".join(lacking)
+        fix = (
+            "Create it there, and add it to the chart's `queueNamespaces`. Or limit its queue's `workgroups`."
+        )
+        yield failure(check, f"In namespace {namespace}, which is a queue's, we may not {what}.", fix)
+    else:
+        yield from _check_launching(check, cluster, namespace)
 
 
 def _check_launching(check: str, cluster: Cluster, namespace: str) -> Iterator[Finding]:
     error = refusal_of_jobs(cluster, namespace, {})
     if error and error.status == 404:
-        fix = f"Run `kubectl create namespace {namespace}` there, or correct --namespace."
+        fix = f"Run `kubectl create namespace {namespace}` there, or correct its name."
         yield failure(check, f"It has no namespace {namespace}.", fix)
     elif error and ' cannot create resource "jobs"' not in str(error):
         # A missing right is reported by another check.

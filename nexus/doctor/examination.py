@@ -35,7 +35,10 @@ def examine(settings: Settings) -> Iterator[Finding]:
         services.check_access(settings, records),
         check_templates(settings, known),
         _check_placement(settings, known),
-        *(check_shard(settings, name, cluster) for name, cluster in clusters.items()),
+        *(
+            check_shard(settings, name, cluster, records.namespaces_on(name))
+            for name, cluster in clusters.items()
+        ),
         _check_other_shards(sources, records),
         services.check_copies(records),
         check_public_url(settings, records, keys, remote),

@@ -19,11 +19,12 @@ from nexus.store import migrate
 from nexus.store.database import Database
 from nexus.store.objects import DRAFT_PREFIX, open_object_store
 from nexus.store.queries import space
-from nexus.store.queries.fleet import bindings, members, sync_statuses, tokens
+from nexus.store.queries.fleet import bindings, members, queues, sync_statuses, tokens
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.members import Profile, Role
 from nexus.store.queries.work import gates
 from nexus.sync.rules.statuses import MissingDependency, State
+from nexus.templates.tenancy import Tenant
 
 COPYING_SECONDS = 30
 
@@ -39,6 +40,10 @@ class Records:
     bound: dict[str, bindings.Bound] = field(default_factory=dict)
     used: space.Space | None = None
     held_runs: int = 0  # These runs have been held since a restore.
+    tenants: dict[str, Tenant] = field(default_factory=dict)
+
+    def namespaces_on(self, shard: str) -> set[str]:
+        return {each.namespace for each in self.tenants.values() if each.namespace and each.may_use(shard)}
 
 
 def check_database(settings: Settings) -> tuple[Finding, Records]:
@@ -70,6 +75,7 @@ def check_database(settings: Settings) -> tuple[Finding, Records]:
                 database.read(bindings.of_all),
                 used=database.read(space.used),
                 held_runs=database.read(gates.count_restored),
+                tenants=database.read(queues.tenants),
             )
             return fine(check, f"{database.description} has a schema that this release can use."), records
     except NexusError as error:
@@ -186,7 +192,7 @@ def check_access(settings: Settings, records: Records) -> Iterator[Finding]:
 def check_copies(records: Records) -> Iterator[Finding]:
     """Check the copies on each shard, as the shards' workers last reported them."""
     for shard in records.shards:
-        if not shard.synced_at or shard.problem:
+        if shard.problem or not (shard.synced_at or records.copies.get(shard.terms.name)):
             continue
         check, items = f"copies on {shard.terms.name}", records.copies.get(shard.terms.name, {})
         missing_dependencies = [

@@ -39,16 +39,18 @@ def no_crd(kind: str) -> str:
 class ObjectCache:
     """The cache of one namespace. Nothing is watched until the first call of `view`."""
 
-    def __init__(self, cluster: Cluster, namespace: str) -> None:
+    def __init__(self, cluster: Cluster, namespace: str, *, with_resources: bool = True) -> None:
+        """Without `with_resources`, templates and workgroups are left out."""
+        kinds = [kind for kind in CONTENT if with_resources or kind not in RESOURCE_KINDS]
         self.namespace = namespace
         self._listeners: WeakSet[threading.Event] = WeakSet()  # Each listener is set on any change.
         self._cluster = cluster
         self._lock = threading.Lock()
         self._stop = threading.Event()
-        self._unwatched = list(CONTENT)
-        self._digests: dict[str, dict[str, ObjectDigest]] = {kind: {} for kind in CONTENT}
-        self._outages = dict.fromkeys(CONTENT, NOT_YET_LISTED)
-        self._never_listed = frozenset(CONTENT)
+        self._unwatched = list(kinds)
+        self._digests: dict[str, dict[str, ObjectDigest]] = {kind: {} for kind in kinds}
+        self._outages = dict.fromkeys(kinds, NOT_YET_LISTED)
+        self._never_listed = frozenset(kinds)
         self._revision = 0
         self._view = View(-1, {}, {}, frozenset())
 

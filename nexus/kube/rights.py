@@ -27,6 +27,7 @@ RUN_JOBS: Rights = {
     ("", "configmaps"): ("get", "list"),
 }
 WRITE_COPIES: Rights = dict.fromkeys(_COPIED, ("get", "list", "watch", "create", "update", "delete"))
+WRITE_QUEUES_COPIES: Rights = {key: verbs for key, verbs in WRITE_COPIES.items() if key not in _RESOURCES}
 # These are the only rights that are not confined to a namespace, and they are optional.
 SEE_NODES: Rights = dict.fromkeys([("", "nodes"), ("", "pods")], ("list", "watch"))
 SEE_CPU_REPORTS: Rights = {(TOPOLOGY_GROUP, "noderesourcetopologies"): ("list", "watch")}

@@ -5,7 +5,7 @@ import time
 from nexus.runs.activity import KEPT_SECONDS, STEP_SECONDS
 from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.store.database import Transaction
-from nexus.store.queries.fleet import activity, usage
+from nexus.store.queries.fleet import activity, counts
 from nexus.store.queries.fleet.activity import Figures
 
 CATCH_UP_SECONDS = 3600
@@ -36,7 +36,7 @@ class Sampler:
 
 
 def _add_depths(tx: Transaction, figures: Figures, step: int) -> None:
-    for unplaced in usage.unplaced(tx):
+    for unplaced in counts.unplaced(tx):
         figures[step, unplaced.queue, unplaced.algorithm]["waiting"] += unplaced.count
-    for placed in usage.under_quota(tx):
+    for placed in counts.under_quota(tx):
         figures[step, placed.queue, placed.algorithm]["running"] += placed.count

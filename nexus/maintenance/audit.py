@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from nexus.runs.stages import AWAITING_REMOVAL, WITH_LIVE_JOB, AttemptState, Propagation
-from nexus.shards.protocol import AnyJob, Shard
+from nexus.shards.protocol import AnyJob, Jobs, Shard
 from nexus.store import migrate
 from nexus.store.database import Database
 from nexus.store.queries import attempts
 from nexus.store.queries.attempts import Recorded
+from nexus.store.queries.fleet.namespaces import of_shard
 from nexus.templates.labels import INSTALLATION, RUN_ID, attempt_of
 
 # Clean-up that is less late than this is taken to be under way.
@@ -31,10 +32,20 @@ class Discrepancy(Struct, frozen=True):
     run: str | None
     is_running: bool
     why: str
+    namespace: str | None = None  # This is set for a queue's own namespace.
 
 
 def audit(database: Database, shard: Shard) -> list[Discrepancy]:
-    installation, name = database.read(migrate.installation_id), shard.terms.name
+    namespaces = () if shard.terms.is_local else sorted(database.read(of_shard, shard.terms.name))
+    return [
+        structs.replace(found, namespace=namespace)
+        for namespace in (None, *namespaces)
+        for found in _audit(database, shard.terms.name, shard.within(namespace), namespace)
+    ]
+
+
+def _audit(database: Database, name: str, shard: Jobs, namespace: str | None) -> list[Discrepancy]:
+    installation = database.read(migrate.installation_id)
     # An attempt is stored before its Job is made, so in this order a new Job is never taken for unknown.
     jobs = shard.inventory()
     recorded = database.read(attempts.of_runs, list({job.labels.get(RUN_ID, "") for job in jobs}))
@@ -51,7 +62,7 @@ def audit(database: Database, shard: Shard) -> list[Discrepancy]:
         else:
             continue
         found.append(Discrepancy(kind, name, job.name, job.uid, run_id, not job.ended, why))
-    return [*found, *_runs_without_jobs(database, shard, {job.uid for job in jobs})]
+    return [*found, *_runs_without_jobs(database, name, shard, namespace, {job.uid for job in jobs})]
 
 
 def delete(shard: Shard, job: Discrepancy) -> bool:
@@ -59,7 +70,7 @@ def delete(shard: Shard, job: Discrepancy) -> bool:
 
     Call again until this returns True. Jobs that it owns are spared, since each is judged by itself.
     """
-    return shard.remove(job.job, job.uid, Propagation.ORPHAN)
+    return shard.within(job.namespace).remove(job.job, job.uid, Propagation.ORPHAN)
 
 
 def _whose(job: AnyJob, installation: str) -> str:
@@ -83,8 +94,10 @@ def _why_unwanted(job: AnyJob, record: Recorded, now: float) -> str | None:
     return None
 
 
-def _runs_without_jobs(database: Database, shard: Shard, listed: set[str]) -> Iterator[Discrepancy]:
-    for attempt, uid in database.read(attempts.with_live_jobs, shard.terms.name).items():
+def _runs_without_jobs(
+    database: Database, name: str, shard: Jobs, namespace: str | None, listed: set[str]
+) -> Iterator[Discrepancy]:
+    for attempt, uid in database.read(attempts.with_live_jobs, name, namespace).items():
         # A Job that is found only now is newer than the listing.
         if uid in listed or ((job := shard.find(attempt)) and job.uid == uid):
             continue
@@ -92,6 +105,4 @@ def _runs_without_jobs(database: Database, shard: Shard, listed: set[str]) -> It
         # Otherwise the attempt has ended since, and was cleaned up.
         if record and record.state in WITH_LIVE_JOB:
             why = "Its Job is gone. The run fails once a server or worker watches this shard."
-            yield Discrepancy(
-                Kind.RUN_WITHOUT_JOB, shard.terms.name, attempt.job_name, uid, attempt.run_id, False, why
-            )
+            yield Discrepancy(Kind.RUN_WITHOUT_JOB, name, attempt.job_name, uid, attempt.run_id, False, why)

@@ -27,6 +27,7 @@ class Demand(Struct, frozen=True):
     queue: str = ""
     annotations: Mapping[str, str] = {}
     fallback: Amounts = {}  # What it requests in place of `requests`, if its tier has no room.
+    namespace: str | None = None  # Its queue's own, if that has one.
 
     @classmethod
     def of_pod(cls, spec: Mapping[str, Any]) -> Self:
@@ -41,9 +42,9 @@ class Demand(Struct, frozen=True):
     @classmethod
     def of_run(cls, configuration: Configuration, queue: str, parent_shard: str | None = None) -> Self:
         try:
-            constrained = cls.of_pod(configuration.workgroup.as_manifest() if configuration.workgroup else {})
+            constrained = cls.of_pod(configuration.pod_template.get("spec", {}))
         except msgspec.ValidationError:
-            # A malformed workgroup must not stop the dispatcher. The cluster will refuse the Job and say why.
+            # A malformed constraint must not stop the dispatcher. The cluster refuses the Job and says why.
             constrained = cls()
         return structs.replace(
             constrained,
@@ -52,6 +53,7 @@ class Demand(Struct, frozen=True):
             parent_shard=parent_shard,
             algorithm=configuration.algorithm,
             queue=queue,
+            namespace=configuration.namespace,
             annotations=configuration.spec.runtime_environment.annotations,
             fallback=requests_of(configuration, has_fallen_back=True)
             if configuration.spec.dispatch.fallback
@@ -134,7 +136,22 @@ ANY_NODE = Node("*", is_real=False)
 
 
 def requests_of(configuration: Configuration, *, has_fallen_back: bool = False) -> Amounts:
-    return amounts_of(requests_in_effect(configuration.spec, has_fallen_back=has_fallen_back)) | {PODS: 1}
+    """Return what the run's whole pod requests, with the containers that a `podTemplate` adds."""
+    own = requests_in_effect(configuration.spec, has_fallen_back=has_fallen_back)
+    pod = configuration.pod_template.get("spec", {})
+    if not (pod.get("containers") or pod.get("initContainers")):
+        return amounts_of(own) | {PODS: 1}
+    added = {
+        field: list(map(_with_requests, pod.get(field, ()))) for field in ("containers", "initContainers")
+    }
+    added["containers"].append({"resources": {"requests": own}})
+    return dict.fromkeys(own, 0) | pod_requests(added)
+
+
+def _with_requests(container: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Kubernetes takes a limit without a request to be the request too."""
+    stated = container.get("resources", {})
+    return {**container, "resources": {"requests": stated.get("limits", {}) | stated.get("requests", {})}}
 
 
 def _plus(amounts: Amounts, more: Amounts) -> Amounts:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from nexus.runs.records import AttemptId, Usage
+from nexus.runs.usage import Span
 
 KILLED = 137  # This is the exit code after any SIGKILL, including an out-of-memory kill.
 
@@ -110,6 +111,8 @@ class JobState(Struct, frozen=True):
     assigned_at: str | None = None  # This comes from the Job's label. See `labels.is_outdated`.
     image_digest: str | None = None  # Only a cluster tells this, once a container has started.
     usage: Usage | None = None  # Only a local shard tells this, once the Job has ended.
+    namespace: str | None = None  # None is the installation's own.
+    spans: tuple[Span, ...] = ()  # These are of the pods or processes that the shard still knows of.
 
     @property
     def is_blocked(self) -> bool:

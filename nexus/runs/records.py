@@ -71,6 +71,7 @@ class Attempt(Struct, frozen=True):
     runner_id: str | None = None  # This is set if the attempt is on a runner, and has no Job.
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    namespace: str | None = None  # This is set if its Job is in its queue's own namespace.
 
 
 class Run(Struct, frozen=True):

@@ -49,6 +49,7 @@ class Controller(StrEnum):
     GATES = "release"
     WEBHOOKS = "webhooks"
     SAMPLE = "sample"
+    METER = "meter"
     # These run under a shard's lease.
     LAUNCH = "launch"
     SUPERVISE = "supervise"
@@ -104,6 +105,7 @@ class Context:
     periods: Periods
     source_cluster: SyncSource | None = None  # None if this process copies nothing.
     lease: leases.Lease | None = None
+    namespace: str = "nexus"  # Jobs go here, unless their queue has a namespace of its own.
     webhook_prefixes: tuple[str, ...] = ()
     log_limit: LogLimit = field(default_factory=LogLimit)
     memory: MemoryBudget = field(default_factory=MemoryBudget)

@@ -98,6 +98,7 @@ class Process(ExitStack):
                 reserve_after=settings.reserve_after_seconds,
                 move_after=settings.move_after_seconds,
             ),
+            namespace=settings.namespace,
             log_limit=settings.log_limit,
             memory=MemoryBudget(settings.max_bytes_in_flight),
             placement=self._placement,

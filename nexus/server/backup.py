@@ -14,17 +14,19 @@ import msgspec
 import structlog
 
 from nexus import __version__
+from nexus.access.tokens import local_user
 from nexus.admission.lanes import Lane
 from nexus.credentials import SigningKeys
 from nexus.disk import sync_folder, sync_to_disk
 from nexus.errors import SetupError
+from nexus.runs.changes import Change
 from nexus.runs.records import Run, timestamp
 from nexus.settings import Settings
 from nexus.store import copying, migrate
 from nexus.store.database import Database, Transaction
 from nexus.store.objects import FolderStore, open_object_store
 from nexus.store.queries import history, runs
-from nexus.store.queries.fleet import members, tokens
+from nexus.store.queries.fleet import changes, members, tokens
 from nexus.store.queries.work import gates
 from nexus.store.transitions.restore import hold_unfinished
 from nexus.templates.configuration import Configuration
@@ -203,6 +205,7 @@ def _hold(tx: Transaction) -> None:
     members.forget_all(tx)
     history.move_cursors_on(tx)
     hold_unfinished(tx, lane_of)
+    changes.record(tx, Change(local_user(), "restore", "database", migrate.installation_id(tx)))
 
 
 def _outcome(database: Database, needs_keys: bool) -> Restored:

@@ -19,6 +19,7 @@ import uvicorn
 from nexus.access.rates import RateLimit
 from nexus.api.app import create_app
 from nexus.api.auth.authentication import Authenticator
+from nexus.api.auth.login import Login
 from nexus.api.auth.oidc import Provider
 from nexus.api.auth.own_addresses import OwnAddresses
 from nexus.api.bodies import Bodies
@@ -37,6 +38,7 @@ from nexus.server.connections import Connection, drop_stalled, max_connections
 from nexus.service.exchange import Exchanges
 from nexus.service.explain import Explainer
 from nexus.service.feed import Feed
+from nexus.service.manifest_changes import ManifestRecorder
 from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake
 from nexus.service.submit.queue_publisher import QueuePublisher
@@ -82,10 +84,14 @@ def serve(settings: Settings, on_ready: Callable[[Context, str], None] = lambda 
         start = _start_beside_workers if settings.redis_url else _start_pipeline
         context = start(settings, process, waiters, public_url)
         queues = QueuePublisher(context, catalog)
-        _follow_catalog(catalog, queues, process)
+        _follow_catalog(catalog, queues, ManifestRecorder(context, catalog), process)
         buffer = process.enter_context(closing(Buffer(context, settings.max_buffered_runs)))
         bodies = Bodies(settings.max_body_size, context.memory, settings.max_file_size)
         Connection.limit = max_connections()
+        provider = Provider(settings) if settings.oidc_issuer else None
+        login = (
+            Login(settings, provider, context.credentials) if provider and settings.oidc_client_id else None
+        )
         services = Services(
             context,
             catalog,
@@ -93,14 +99,17 @@ def serve(settings: Settings, on_ready: Callable[[Context, str], None] = lambda 
             Explainer(context, SnapshotReader(context)),
             bodies,
             waiters,
-            Exchanges(context, catalog),
+            Exchanges(context, catalog, queues),
             Feed(process.database),
             process.health,
             Slots(Connection.limit),
             RateLimit(settings.rate_limit, settings.rate_burst) if settings.rate_limit else None,
             urlsplit(public_url).path.rstrip("/"),
+            login,
         )
-        app = create_app(services, _guard(settings, context, public_url, port))
+        app = create_app(
+            services, _guard(settings, context, Authenticator(context, provider, login), public_url, port)
+        )
         process.show_health()
         catalog.has_answered.wait(CATALOG_SECONDS)
         log.info(
@@ -111,12 +120,14 @@ def serve(settings: Settings, on_ready: Callable[[Context, str], None] = lambda 
         process.raise_if_evicted()
 
 
-def _guard(settings: Settings, context: Context, public_url: str, port: int) -> Authenticator | OwnAddresses:
+def _guard(
+    settings: Settings, context: Context, authenticator: Authenticator, public_url: str, port: int
+) -> Authenticator | OwnAddresses:
     if not settings.demands_tokens:
         return OwnAddresses(public_url, port, is_loopback(settings.host))
     if not (settings.oidc_issuer or context.database.read(tokens.issued)):
         log.warning("nobody_has_a_token", fix="run `nexus token create NAME --role operator`")
-    return Authenticator(context, Provider(settings) if settings.oidc_issuer else None)
+    return authenticator
 
 
 def _start_pipeline(settings: Settings, process: Process, waiters: Waiters, public_url: str) -> Context:
@@ -146,10 +157,13 @@ def _start_beside_workers(settings: Settings, process: Process, waiters: Waiters
     return context
 
 
-def _follow_catalog(catalog: Catalog, queues: QueuePublisher, process: Process) -> None:
+def _follow_catalog(
+    catalog: Catalog, queues: QueuePublisher, recorder: ManifestRecorder, process: Process
+) -> None:
     stop = threading.Event()
     loops = [ControlLoop("catalog", partial(catalog.follow, feed, stop)).start() for feed in catalog.feeds]
     loops.append(ControlLoop("queues", queues.publish).start())
+    loops.append(ControlLoop("changes", recorder.record).start())
 
     @process.callback
     def stop_following() -> None:

@@ -19,6 +19,7 @@ from nexus.runs.stages import LIVE
 from nexus.runtime.context import Context
 from nexus.service.reports import receive_result
 from nexus.service.runner_reports import store_output, store_reports
+from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.store.database import Transaction
 from nexus.store.objects import MAX_INLINE_BYTES
 from nexus.store.queries import pools
@@ -27,6 +28,7 @@ from nexus.store.transitions import lease, observe
 from nexus.store.transitions import pools as pool_transitions
 from nexus.store.transitions.finish import finish
 from nexus.templates.configuration import Configuration
+from nexus.templates.tenancy import why_barred
 
 MAX_PAYLOAD_BYTES = 2 << 20  # Of all the runs in one reply.
 # Near the end of a backlog a runner takes only its share. Counting is bounded by this many runners' shares.
@@ -52,9 +54,10 @@ class Answer(Struct, frozen=True):
 
 
 class Exchanges:
-    def __init__(self, context: Context, catalog: Catalog) -> None:
+    def __init__(self, context: Context, catalog: Catalog, queues: QueuePublisher) -> None:
         self._context = context
         self._catalog = catalog
+        self._queues = queues
         self._pools: dict[str, Pool] = {}  # By runner. Only the fields that never change are used.
 
     def known_pool_of(self, runner: AttemptId) -> Pool | None:
@@ -94,9 +97,15 @@ class Exchanges:
     def _standing(self, pool: Pool, configuration: Configuration) -> Standing:
         overrides = configuration.overrides and msgspec.json.encode(configuration.overrides)
         added = configuration.callers_requirements
+        tenants = self._queues.tenants
+        if (tenant := tenants.get(pool.lane.queue)) is None:
+            return Standing.UNKNOWN
         try:
+            terms = self._catalog.snapshot.terms.get(pool.algorithm)
+            if terms and why_barred(terms, pool.lane.queue, tenants):
+                return Standing.OUTDATED
             current = self._catalog.snapshot.configuration(
-                pool.algorithm, overrides or None, None if added is None else tuple(added)
+                pool.algorithm, overrides or None, None if added is None else tuple(added), tenant
             )
         except InvalidRequest:
             return Standing.OUTDATED

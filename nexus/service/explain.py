@@ -146,7 +146,7 @@ class Explainer:
             run.id: reason_on_shard(
                 attempt,
                 run.depth,
-                context.configuration(run.configuration_id).spec,
+                context.configuration(run.configuration_id),
                 by_name.get(attempt.shard),
                 tells_counts=reader.reads_all_runs,
             )

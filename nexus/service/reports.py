@@ -4,16 +4,21 @@ import uuid
 from functools import partial
 from typing import IO
 
+from nexus.access.rights import Caller
 from nexus.errors import Forbidden, NotFound
 from nexus.runs import outcomes
+from nexus.runs.changes import FieldChange
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, Blob, Run, Usage
 from nexus.runtime.context import Context
+from nexus.service.changes import changes_to_runs
+from nexus.store.database import Transaction
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES, discard
 from nexus.store.queries import runs
+from nexus.store.queries.fleet import changes
 from nexus.store.transitions.observe import SIGN_OF_LIFE
-from nexus.store.transitions.report import REPORT, Receipt, Report
+from nexus.store.transitions.report import REPORT, Receipt, Report, report
 
 
 def serve_payload(context: Context, run: Run, attempt: AttemptId | None) -> Blob:
@@ -42,6 +47,15 @@ def receive_outcome(context: Context, run: Run, outcome: Outcome, reporter: Atte
     receipt = context.writer.write(REPORT, Report(run.id, outcome, reporter))
     if reporter and receipt is Receipt.REFUSED:
         raise attempt_has_ended(reporter)
+
+
+def receive_from_operator(context: Context, operator: Caller, run: Run, outcome: Outcome) -> None:
+    def apply(tx: Transaction) -> None:
+        if report(tx, [Report(run.id, outcome, None)]) == [Receipt.STORED] and operator.name:
+            fields = [FieldChange("stage", run.stage, outcome.stage)]
+            changes.record(tx, *changes_to_runs(operator, "report", [run], fields))
+
+    context.write_together(apply)
 
 
 def receive_result(

@@ -16,11 +16,14 @@ from nexus.runs.code import Code
 from nexus.runs.ids import run_ids
 from nexus.runs.records import Blob, Run
 from nexus.runtime.context import Context
+from nexus.service.changes import changes_to_runs, of_others
 from nexus.service.permissions import require_managing
 from nexus.service.submit.intake import Intake
 from nexus.service.submit.preparation import Preparer, Submission, require_right
+from nexus.store.database import Transaction
 from nexus.store.objects import read_whole
 from nexus.store.queries import dependencies, runs
+from nexus.store.queries.fleet import changes
 from nexus.store.transitions.accept import NewRun, store_retries
 
 
@@ -77,8 +80,15 @@ def retry(
                 new, retry_of=run.id, sweep_id=run.sweep_id, sweep_row=run.sweep_row, remark=remark
             )
         )
+
+    def store(tx: Transaction) -> list[str]:
+        stored = store_retries(tx, prepared)
+        retried = (by_id[old] for old, new in zip(successors, stored, strict=True) if new == successors[old])
+        changes.record(tx, *changes_to_runs(caller, "retry", of_others(caller, retried)))
+        return stored
+
     if prepared:
-        stored = context.write(store_retries, prepared)
+        stored = context.write(store)
         intake.note_stored(prepared, stored)
         answers.update(zip(successors, stored, strict=True))
     return answers

@@ -4,16 +4,21 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from nexus.access.rights import Caller
-from nexus.errors import Conflict, NotFound
+from nexus.access.rights import Caller, Role
+from nexus.errors import Conflict, Forbidden, NotFound
+from nexus.runs.changes import FieldChange
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import Attempt, Blob, Event, Run
 from nexus.runs.stages import Stage
 from nexus.runtime.context import Context, Controller
+from nexus.service.changes import changes_to_runs, of_others
 from nexus.service.permissions import may_manage, require_managing, require_reading
+from nexus.store.database import Transaction
 from nexus.store.queries import dependencies, history, runs
+from nexus.store.queries.fleet import changes
 from nexus.store.transitions import edit
 from nexus.templates.job import OwnerJob
+from nexus.templates.overrides import why_forbidden
 
 PAGE = 1000
 
@@ -91,15 +96,35 @@ def stored_result(context: Context, run: Run) -> Blob | None:
     return context.database.read(runs.result, run.id)
 
 
-def set_tag(context: Context, run_id: str, tag: str | None) -> None:
+def set_tag(context: Context, caller: Caller, run: Run, tag: str | None) -> None:
     """Replace the run's tag. An empty tag removes it."""
-    context.database.write(edit.retag, run_id, tag or None)
+
+    def apply(tx: Transaction) -> None:
+        edit.retag(tx, run.id, tag or None)
+        _record_edit(tx, caller, run, FieldChange("tag", run.tag, tag or None))
+
+    context.database.write(apply)
 
 
-def set_priority(context: Context, run_id: str, priority: int) -> None:
-    if not context.database.write(edit.reprioritise, run_id, priority):
-        raise Conflict(f"Run {run_id} no longer waits in its queue, so its priority has no effect.")
+def set_priority(context: Context, caller: Caller, run: Run, priority: int) -> None:
+    # Without this, a priority that was forbidden at submission could be set a moment later.
+    operates_fleet = caller.holds_everywhere(Role.OPERATOR) and not caller.attempt
+    if context.configuration(run.configuration_id).spec.dispatch.forbids("priority") and not operates_fleet:
+        raise Forbidden(why_forbidden("priority"))
+
+    def apply(tx: Transaction) -> bool:
+        if is_waiting := edit.reprioritise(tx, run.id, priority):
+            _record_edit(tx, caller, run, FieldChange("priority", run.priority, priority))
+        return is_waiting
+
+    if not context.database.write(apply):
+        raise Conflict(f"Run {run.id} no longer waits in its queue, so its priority has no effect.")
     context.notifier.notify(Controller.SCHEDULE)
+
+
+def _record_edit(tx: Transaction, caller: Caller, run: Run, field: FieldChange) -> None:
+    if field.old != field.new:
+        changes.record(tx, *changes_to_runs(caller, "edit", of_others(caller, [run]), [field]))
 
 
 def owner_job_of(context: Context, run: Run, shard: str) -> OwnerJob | None:
@@ -110,6 +135,8 @@ def owner_job_of(context: Context, run: Run, shard: str) -> OwnerJob | None:
         return OwnerJob(run.parent.run_id, run.parent.run_id)
     parent = context.database.read(runs.get, run.parent.run_id)
     if not (parent and parent.attempt and parent.attempt.job_uid and parent.attempt.shard == shard):
+        return None
+    if run.attempt and run.attempt.namespace != parent.attempt.namespace:
         return None
     launched_at = (run.attempt and run.attempt.launched_at) or context.database.clock()
     was_live = parent.attempt.ended_at is None or parent.attempt.ended_at > launched_at

@@ -16,6 +16,7 @@ from nexus.runs.records import MAX_DEPENDENCIES, Run
 from nexus.runs.stages import FAILURES, UNFINISHED, Propagation, Stage
 from nexus.runtime.context import Context
 from nexus.service.cancel import cancel_all
+from nexus.service.changes import changes_to_runs
 from nexus.service.deletion import delete_runs
 from nexus.service.permissions import require_managing, require_releasing
 from nexus.service.retry import retry as retry_runs
@@ -23,6 +24,7 @@ from nexus.service.short_ids import full_run_ids, with_full_ids
 from nexus.service.submit.intake import Intake
 from nexus.store.database import Transaction
 from nexus.store.queries import dependencies, runs
+from nexus.store.queries.fleet import changes
 from nexus.store.transitions import restore
 
 log = structlog.get_logger()
@@ -51,8 +53,11 @@ def cancel(
 ) -> Page:
     found, page = _select(context, caller, selected, RunFilter(stages=UNFINISHED), newest_first=True)
     allowed = _permitted(found, partial(require_managing, context.database, caller), page)
-    cancel_all(context, allowed, outcome, propagation)
-    page.done = {run.id: run.stage for run in context.database.read(runs.get_many, allowed).values()}
+    cancel_all(context, caller, allowed, outcome, propagation)
+    page.done = {
+        run.id: run.stage
+        for run in context.database.read(runs.get_many, [run.id for run in allowed]).values()
+    }
     return page
 
 
@@ -68,28 +73,36 @@ def release(context: Context, caller: Caller, selected: Selected) -> Page:
     """Ungate the runs that have been held since the database was restored."""
     found, page = _select(context, caller, selected, RunFilter(only_held=True), newest_first=True)
     allowed = _permitted(found, partial(require_releasing, caller), page)
-    released = set(context.write(restore.release, allowed, caller.title))
+
+    def apply(tx: Transaction) -> set[str]:
+        released = set(restore.release(tx, [run.id for run in allowed], caller.title))
+        changes.record(
+            tx, *changes_to_runs(caller, "release", (run for run in allowed if run.id in released))
+        )
+        return released
+
+    released = context.write(apply)
     page.done = {run.id: run.stage for run in found if run.id in released}
-    page.refused |= {run_id: f"Run {run_id} is not held." for run_id in allowed if run_id not in released}
+    page.refused |= {run.id: f"Run {run.id} is not held." for run in allowed if run.id not in released}
     return page
 
 
 def delete(context: Context, caller: Caller, selected: Selected) -> Page:
     found, page = _select(context, caller, selected, RunFilter(), newest_first=True)
     allowed = _permitted(found, partial(require_managing, context.database, caller), page)
-    page.refused |= delete_runs(context, allowed)
+    page.refused |= delete_runs(context, caller, allowed)
     page.done = {run.id: run.stage for run in found if run.id not in page.refused}
     log.info("runs_deleted", count=len(page.done), by=caller.title)
     return page
 
 
-def _permitted(found: Sequence[Run], require: Callable[[Run], None], page: Page) -> list[str]:
+def _permitted(found: Sequence[Run], require: Callable[[Run], None], page: Page) -> list[Run]:
     for run in found:
         try:
             require(run)
         except Forbidden as error:
             page.refused[run.id] = str(error)
-    return [run.id for run in found if run.id not in page.refused]
+    return [run for run in found if run.id not in page.refused]
 
 
 def _select(

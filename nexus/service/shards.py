@@ -13,15 +13,24 @@ from nexus.errors import Conflict, NotFound, suggest
 from nexus.placement import Node
 from nexus.placement.amounts import Amounts, total
 from nexus.placement.tiers import TierUse, tier_uses
+from nexus.runs.changes import Change, differences
 from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
 from nexus.runtime.context import Context, Controller
 from nexus.store.database import Transaction
-from nexus.store.queries.fleet import bindings, nodes, usage
+from nexus.store.queries.fleet import bindings, changes, counts, nodes
 from nexus.store.queries.fleet import shards as shard_queries
 
 log = structlog.get_logger()
 
 State = Literal["ready", "unreachable", "refusing", "cordoned", "draining", "removing", "removed"]
+
+_EVENTS = {
+    "cordon": "shard_cordoned",
+    "drain": "shard_cordoned",
+    "uncordon": "shard_uncordoned",
+    "remove": "shard_removed",
+    "rebind": "shard_rebound",
+}
 
 
 class ShardReport(Struct, frozen=True):
@@ -42,7 +51,7 @@ def reports(context: Context, reader: Caller) -> list[ShardReport]:
     found = context.database.read(_reports)
     if reader.holds_everywhere(Role.VIEWER):
         return found
-    visible = context.database.read(usage.placed, reader)
+    visible = context.database.read(counts.placed, reader)
     return [_narrowed(report, visible) for report in found]
 
 
@@ -56,8 +65,8 @@ def count_unusable(context: Context) -> dict[str, int]:
 
 
 def set_cordon(context: Context, caller: Caller, name: str, cordon: Cordon | None) -> ShardReport:
-    event = "shard_cordoned" if cordon else "shard_uncordoned"
-    return _change(context, caller, name, event, lambda tx, _: _cordon(tx, name, cordon))
+    action = "uncordon" if cordon is None else "drain" if cordon.is_draining else "cordon"
+    return _change(context, caller, name, action, lambda tx, _: _cordon(tx, name, cordon))
 
 
 def remove(context: Context, caller: Caller, name: str) -> ShardReport:
@@ -69,7 +78,7 @@ def remove(context: Context, caller: Caller, name: str) -> ShardReport:
         _cordon(tx, name, Cordon(is_draining=True, by=caller.title))
         shard_queries.begin_removal(tx, name, has_copies=status.synced_at is not None)
 
-    return _change(context, caller, name, "shard_removed", begin_removal)
+    return _change(context, caller, name, "remove", begin_removal)
 
 
 def rebind(context: Context, caller: Caller, name: str) -> ShardReport:
@@ -79,7 +88,7 @@ def rebind(context: Context, caller: Caller, name: str) -> ShardReport:
                 f"Shard {name} has not been seen to lead to another cluster, so it stays as it is."
             )
 
-    return _change(context, caller, name, "shard_rebound", accept_cluster)
+    return _change(context, caller, name, "rebind", accept_cluster)
 
 
 def _cordon(tx: Transaction, name: str, cordon: Cordon | None) -> None:
@@ -93,20 +102,38 @@ def _change(
     context: Context,
     caller: Caller,
     name: str,
-    event: str,
+    action: str,
     change: Callable[[Transaction, shard_queries.ShardStatus], None],
 ) -> ShardReport:
     def apply(tx: Transaction) -> ShardReport:
         known = {status.terms.name: status for status in shard_queries.statuses(tx)}
         if name not in known:
             raise NotFound(f"There is no shard '{name[:64]}'.{suggest(name, known)}")
+        before = _settings_of(tx, name)
         change(tx, known[name])
+        if fields := differences(before, _settings_of(tx, name)):
+            changes.record(tx, Change(caller.name, action, "shard", name, fields))
         return _reports(tx, name)[0]
 
     report = context.database.write(apply)
-    log.info(event, shard=name, by=caller.title)
+    log.info(_EVENTS[action], shard=name, by=caller.title)
     context.notifier.notify(Controller.SCHEDULE)
     return report
+
+
+def _settings_of(tx: Transaction, name: str) -> dict[str, object]:
+    cordon, bound = shard_queries.cordoned(tx).get(name), bindings.of_shard(tx, name).identity
+    state = (
+        "open"
+        if cordon is None
+        else "removed"
+        if cordon.is_removed
+        else "draining"
+        if cordon.is_draining
+        else "cordoned"
+    )
+    cluster = bound and (bound.system_uid or bound.root_uid or bound.authority)
+    return {"state": state, "reason": cordon and cordon.reason, "cluster": cluster}
 
 
 def _reports(tx: Transaction, only: str | None = None) -> list[ShardReport]:
@@ -137,7 +164,7 @@ def _report(
     )
 
 
-def _narrowed(report: ShardReport, visible: list[usage.Placed]) -> ShardReport:
+def _narrowed(report: ShardReport, visible: list[counts.Placed]) -> ShardReport:
     here = [each for each in visible if each.shard == report.status.terms.name]
     requested = total(each.requests for each in here)
     return structs.replace(

@@ -15,7 +15,9 @@ from nexus.runs.sweeps import Resume
 from nexus.runtime.context import Context, Controller
 from nexus.service.submit.attachments import own_archive
 from nexus.service.submit.sources import current_sources
+from nexus.service.tenancy import visible_templates
 from nexus.store.queries import provenance, sweeps
+from nexus.store.queries.fleet import queues
 from nexus.store.queries.short_ids import full_sweep_id
 from nexus.store.queries.sweeps import IMAGE, TEMPLATE, Progress, Row, SweepStart
 from nexus.store.transitions.gate import start_sweep
@@ -58,7 +60,11 @@ class FailureGroup(Struct):
 
 
 def start_or_resume(context: Context, catalog: Snapshot, caller: Caller, wanted: Wanted) -> Sweep:
-    catalog.require_template(wanted.algorithm)
+    visible = visible_templates(caller, catalog, context.database.read(queues.tenants, with_retired=True))
+    if wanted.algorithm not in catalog.templates:
+        raise InvalidRequest(catalog.why_no_template(wanted.algorithm, visible))
+    if visible is not None and wanted.algorithm not in visible:
+        raise Forbidden(f"None of the queues of {caller} may run {wanted.algorithm}.")
     if wanted.id == LAST:
         raise InvalidRequest(f"`id` cannot be `{LAST}`, which names a caller's latest sweep.")
     new = Sweep(

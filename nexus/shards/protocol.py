@@ -43,6 +43,7 @@ class WatchUpdate(Struct, frozen=True):
     jobs: Sequence[JobState] = ()
     is_listing: bool = False  # A listing holds every Job that has not been reported as ended.
     problem: str | None = None  # This says why the shard cannot be watched. A listing ends the outage.
+    namespace: str | None = None  # An update is about one namespace. None is the installation's own.
 
 
 class NodeReport(Struct, frozen=True):
@@ -60,18 +61,8 @@ class AnyJob(Struct, frozen=True):
     ended: bool
 
 
-class Shard(Protocol):
-    """A place where Jobs run. Any call but the watches may raise `ShardUnavailable`."""
-
-    @property
-    def terms(self) -> ShardTerms: ...
-
-    @property
-    def calls_per_second(self) -> float: ...
-
-    @property
-    def starts_at_once(self) -> bool:
-        """Whether a Job's process is running by the time that `create` returns."""
+class Jobs(Protocol):
+    """A shard's Jobs in one namespace. Any call may raise `ShardUnavailable`."""
 
     @property
     def object_cache(self) -> ObjectCache | None:
@@ -99,6 +90,23 @@ class Shard(Protocol):
 
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         """Delete the Job with that UID and kill its processes. Call again until it returns True."""
+
+
+class Shard(Jobs, Protocol):
+    """A place where Jobs run. As `Jobs`, it stands for the installation's own namespace."""
+
+    @property
+    def terms(self) -> ShardTerms: ...
+
+    @property
+    def calls_per_second(self) -> float: ...
+
+    @property
+    def starts_at_once(self) -> bool:
+        """Whether a Job's process is running by the time that `create` returns."""
+
+    def within(self, namespace: str | None) -> Jobs:
+        """Return the Jobs of a queue's own namespace, which the shard's watch covers from then on."""
 
     def watch(self) -> Iterator[WatchUpdate]:
         """Watch this installation's Jobs: yield a listing, then changes and further listings, until `close`.

@@ -84,6 +84,7 @@ def _index_where_set(name: str, first: str, *rest: str, unique: bool = False) ->
 # A query has to repeat one of these, word for word, to be served by the index that has it as its condition.
 IS_IN_NAMED_QUEUE = "queue <> 'default'"
 IS_LEASED = "state = 'LEASED'"
+IS_UNMETERED = "is_metered IS NULL AND runner_id IS NULL"
 
 
 installation = Table(
@@ -398,6 +399,9 @@ attempts = Table(
     Column("code", Text),  # JSON: on a local shard, the version of the template's own files.
     Column("cpu_seconds", Double),
     Column("peak_memory_bytes", BigInteger),
+    Column("namespace", Text),  # Set if its Job is in its queue's own namespace.
+    Column("spans", Text),  # JSON: when each of its pods or processes held resources.
+    Column("is_metered", Boolean),  # Set once it has been added to `usage`.
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     _index_where("ix_attempts_log", "needs_log", "shard"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
@@ -405,6 +409,16 @@ attempts = Table(
     _index_where("ix_attempts_verdict", "verdict_due_at IS NOT NULL", "result_due_at"),
     _index_where("ix_attempts_reported", "reported_at IS NOT NULL", "shard", "reported_at"),
     _index_where("ix_attempts_runner", IS_LEASED, "runner_id"),
+    _index_where("ix_attempts_unmetered", IS_UNMETERED, "ended_at"),
+)
+
+# The seconds for which resources were held, times their amounts, for each quarter of an hour.
+usage = Table(
+    "usage",
+    metadata,
+    Column("at", BigInteger, primary_key=True, autoincrement=False),
+    *(Column(name, Text, primary_key=True) for name in ("queue", "submitter", "algorithm", "shard")),
+    *(Column(name, Double, nullable=False) for name in ("pods", "cpu", "memory", "gpu")),
 )
 
 # A pool has a row while it has waiting runs or runners, or is to keep runners warm.
@@ -526,6 +540,38 @@ queues = Table(
     Column("is_paused", Boolean, nullable=False, server_default=false()),
     # Its manifest has gone. It takes no more runs, and serves those that it has.
     Column("is_retired", Boolean, nullable=False, server_default=false()),
+    Column("tenant", Text),  # JSON: its namespace, and the workgroups and algorithms that it may use.
+)
+
+# A queue's namespace has a row from before its first copy is made until its last has been deleted.
+namespaces_with_copies = Table(
+    "namespaces_with_copies",
+    metadata,
+    Column("shard", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+)
+
+changes = Table(
+    "changes",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("actor", ForeignText),
+    Column("action", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("name", ForeignText, nullable=False),
+    Column("fields", Text, nullable=False),  # JSON: the old and the new value of each field that changed.
+    Index("ix_changes_subject", "kind", "name", "id"),
+)
+
+# The last recorded version of each manifest, with which the next is compared.
+manifests = Table(
+    "manifests",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("document", Text),  # Null once it has been deleted.
+    Column("version", Text),
 )
 
 reservations = Table(
@@ -557,6 +603,8 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
     Column("revoked_at", Double),
+    Column("created_by", Text),
+    Column("used_at", Double),  # To the minute.
 )
 
 leases = Table(

@@ -1,4 +1,4 @@
-"""Gives one shard current copies of the templates that may run there, and of all that they name.
+"""Gives one namespace of a shard current copies of the items that are wanted there.
 
 The object caches only show where to look. Every write follows a fresh read of both clusters, so a cache that
 lags can never have an original deleted or a stranger's object overwritten.
@@ -14,12 +14,7 @@ import structlog
 
 from nexus.kube.cluster import ClusterError, Object
 from nexus.kube.object_cache import NOT_YET_LISTED, ObjectCache, View, no_crd
-from nexus.runtime.context import Context, Controller, Pause, SyncSource
-from nexus.runtime.readiness import needs_of_lanes
-from nexus.store.queries import waiting
-from nexus.store.queries.fleet import bindings, sync_statuses
-from nexus.store.queries.fleet import shards as shard_queries
-from nexus.sync.rules.destinations import wanted_on
+from nexus.runtime.context import SyncSource
 from nexus.sync.rules.digests import CONTENT, ObjectDigest, copy_of, digest_object
 from nexus.sync.rules.statuses import (
     PENDING,
@@ -36,77 +31,37 @@ from nexus.templates.reserved import is_reserved
 
 log = structlog.get_logger()
 
-LOOK_SECONDS = 2  # Polling finds what no watch shows: the needs of runs whose template has changed since.
-BREATH_SECONDS = 0.05  # This pause lets a burst of changes make one pass.
 PASS_SECONDS = 2  # After this long a pass records what it has done so far, so that runs can start.
 RETRY_SECONDS = 10
 
 
-class Sync:
+class Copier:
     def __init__(
-        self, context: Context, source_cluster: SyncSource, shard: str, object_cache: ObjectCache
+        self, source_cluster: SyncSource, shard: str, object_cache: ObjectCache, news: threading.Event
     ) -> None:
-        self._context = context
         self._source_cluster = source_cluster
         self._shard = shard
         self._object_cache = object_cache
-        self._news = threading.Event()
-        self._news.set()
-        self._last_seen: object = None
+        self._news = news
         self._retry_at = math.inf
-        self._recorded: dict[str, SyncStatus] = {}
         # Each failure comes with the time to try again.
         self._failures: dict[str, tuple[float, SyncStatus]] = {}
         # A shard's older CRD drops fields, so a copy can be as good as it gets and still differ.
         # These are the digests of an original and of its copy.
         self._as_stored: dict[str, tuple[bytes, bytes]] = {}
 
-    def step(self) -> Pause:
-        """Wait for a change in either cluster, and act on it."""
-        self._news.wait(LOOK_SECONDS)
-        self._news.clear()
-        source, target = (
-            _cautious(each.view(self._news))
-            for each in (self._source_cluster.object_cache, self._object_cache)
-        )
-        database = self._context.database
-        # Two shards that are one cluster have one set of copies. Each would otherwise delete what only the
-        # other wants.
-        names = {self._shard, *database.read(bindings.aliases_of, self._shard)}
-        removed = database.read(shard_queries.removed)
-        in_service = names - removed.keys()
-        of_runs = self._needs_of_runs(in_service, names)
-        seen = (source.revision, target.revision, of_runs, in_service, removed.get(self._shard))
-        if seen != self._last_seen or time.monotonic() > self._retry_at:
-            self._last_seen = None
-            named = of_runs | wanted_on(in_service, source.digests)
-            reserved = source.reserved | target.reserved
-            wanted = {item for item in named if not is_reserved(item, reserved)}
-            self._record(self._mend(source, target, wanted) | dict.fromkeys(named - wanted, RESERVED))
-            if self._shard in removed:
-                kept = wanted if in_service else set()
-                self._context.write(
-                    shard_queries.note_removal, self._shard, self._why_not_empty(source, target, kept)
-                )
-            self._last_seen = seen
-        return BREATH_SECONDS
+    @property
+    def is_due(self) -> bool:
+        """Return whether a copy that failed, or was put off, is to be tried now."""
+        return time.monotonic() > self._retry_at
 
-    def _needs_of_runs(self, in_service: Collection[str], names: Collection[str]) -> set[str]:
-        """Collect the items that runs need.
+    def view(self) -> View:
+        return cautious(self._object_cache.view(self._news))
 
-        Waiting runs are read first, so that a run which leaves its lane meanwhile is not missed.
-        """
-        context = self._context
-        lanes = [
-            lane
-            for lane in context.database.read(waiting.lanes)
-            if any(not lane.shards or name in lane.shards for name in in_service)
-        ]
-        needs = list(needs_of_lanes(context, lanes).values())
-        for name in names:
-            in_use = context.database.read(sync_statuses.configurations_in_use, name)
-            needs += (context.configuration(each).needs for each in in_use if context.is_readable(each, ""))
-        return {item for each in needs for item in each}
+    def bring_up_to_date(self, source: View, target: View, named: set[str]) -> dict[str, SyncStatus]:
+        reserved = source.reserved | target.reserved
+        wanted = {item for item in named if not is_reserved(item, reserved)}
+        return self._mend(source, target, wanted) | dict.fromkeys(named - wanted, RESERVED)
 
     def _unwanted(self, source: View, target: View, wanted: Collection[str]) -> list[str]:
         return [
@@ -116,7 +71,7 @@ class Sync:
             and judge_unwanted(source.digests.get(item), digest, self._source_cluster.alias)
         ]
 
-    def _why_not_empty(self, source: View, target: View, kept: Collection[str]) -> str | None:
+    def why_not_empty(self, source: View, target: View, kept: Collection[str]) -> str | None:
         for kind, outage in target.outages.items():
             if outage != no_crd(kind):
                 return f"its copies cannot be listed: {outage}"
@@ -196,13 +151,13 @@ class Sync:
         action = self._judge(item, wanted, found) if is_wanted else judge_unwanted(wanted, found, alias)
         if action is Action.DELETE and present:
             self._object_cache.delete(item, present)
-            log.info("copy_deleted", shard=self._shard, item=item)
+            log.info("copy_deleted", shard=self._shard, namespace=self._object_cache.namespace, item=item)
         elif isinstance(action, Action) and original and wanted:
             self._as_stored[item] = (
                 wanted.digest,
                 digest_object(kind, self._write(item, original, present)).digest,
             )
-            log.info("copy_written", shard=self._shard, item=item)
+            log.info("copy_written", shard=self._shard, namespace=self._object_cache.namespace, item=item)
             return SyncStatus(State.CURRENT, wanted.version)
         return action if isinstance(action, SyncStatus) else SyncStatus(State.ABSENT)
 
@@ -215,24 +170,8 @@ class Sync:
             return self._object_cache.replace(item, copy_of(kind, original, alias, replaces=present))
         return self._object_cache.create(copy_of(kind, original, alias))
 
-    def _record(self, current: dict[str, SyncStatus]) -> None:
-        changes = {
-            item: current.get(item)
-            for item in current.keys() | self._recorded.keys()
-            if current.get(item) != self._recorded.get(item)
-        }
-        if not changes:
-            return
-        self._context.write(sync_statuses.record, self._shard, changes)
-        self._recorded = current
-        problems = {each.problem: item for item, each in changes.items() if each and each.problem}
-        for problem, item in problems.items():
-            log.warning("not_synced", shard=self._shard, item=item, reason=problem)
-        self._context.notifier.notify(Controller.SCHEDULE)
-        self._context.notifier.notify(Controller.STATUS)
 
-
-def _cautious(view: View) -> View:
+def cautious(view: View) -> View:
     """Treat Secrets as unknown until the ConfigMaps are listed.
 
     ConfigMaps say which Secrets are Nexus's own.

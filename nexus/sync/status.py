@@ -1,6 +1,7 @@
 """Writes on each template and workgroup whether it can run, and which shards have it."""
 
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -12,12 +13,14 @@ from nexus.errors import InvalidRequest
 from nexus.kube.cluster import ClusterError, Object
 from nexus.kube.object_cache import View
 from nexus.runtime.context import AT_ONCE, Context, Pause, SyncSource
-from nexus.store.queries.fleet import leases, sync_statuses
+from nexus.store.queries.fleet import leases, queues, sync_statuses
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.sync.rules.conditions import ShardCopies, Subject, status_of
+from nexus.sync.rules.destinations import needs_on
 from nexus.sync.rules.digests import RESOURCE_KINDS, ObjectDigest
 from nexus.templates.models import TEMPLATE_KIND
-from nexus.templates.needs import kind_and_name, needs_of
+from nexus.templates.needs import kind_and_name
+from nexus.templates.tenancy import Tenant
 
 log = structlog.get_logger()
 
@@ -42,8 +45,10 @@ class StatusWriter:
             return None
         removed = database.read(shard_queries.removed)
         shards = [shard for shard in database.read(shard_queries.statuses) if shard.terms.name not in removed]
+        tenants = database.read(queues.tenants)
         seen = (
             source.revision,
+            tenants,
             [(each.terms.name, each.problem, each.refusal, each.synced_at) for each in shards],
         )
         if seen == self._last_seen and not self._doubted_since:
@@ -63,7 +68,7 @@ class StatusWriter:
         ]
         began, failure = time.monotonic(), None
         doubts: dict[str, float] = {}
-        for subject in self._subjects(source):
+        for subject in self._subjects(source, [shard.name for shard in copies], tenants):
             digest = subject.digest
             if time.monotonic() > began + WRITING_SECONDS:
                 self._doubted_since |= doubts
@@ -88,14 +93,14 @@ class StatusWriter:
         )
         return RETRY_SECONDS if failure else None
 
-    def _subjects(self, source: View) -> list[Subject]:
+    def _subjects(self, source: View, names: Sequence[str], tenants: Mapping[str, Tenant]) -> list[Subject]:
         resources = [(digest, digest.resource) for digest in source.digests.values() if digest.resource]
         self._entries = {
             digest.version: self._entries.get(digest.version) or read_manifest(resource, "", "ignore")
             for digest, resource in resources
         }
         snapshot, subjects = Snapshot(self._entries.values()), []
-        for digest, resource in resources:
+        for digest, _ in resources:
             kind, name = kind_and_name(digest.item)
             fault = "; ".join(map(str, self._entries[digest.version].problems)) or None
             shards: tuple[str, ...] = ()
@@ -107,7 +112,8 @@ class StatusWriter:
                     ).shards
             except InvalidRequest as refusal:
                 fault = str(refusal)
-            subjects.append(Subject(digest, needs_of(resource.get("spec") or {}), shards, fault))
+            needs = {shard: needs_on(shard, digest, source.digests, tenants) for shard in names}
+            subjects.append(Subject(digest, needs, shards, fault))
         return subjects
 
     def _write(self, digest: ObjectDigest, status: Object) -> None:

@@ -8,6 +8,7 @@ from nexus.templates import code
 from nexus.templates.fields import Fault
 from nexus.templates.memory import limit_of
 from nexus.templates.models import MAX_REQUIREMENTS_BYTES, QueueSpec, TemplateSpec, WorkgroupSpec
+from nexus.templates.pods.checks import mismatches, pod_template_faults
 from nexus.templates.resources import declared_limits, declared_requests, is_resource, requests_above_limits
 from nexus.templates.schemas import ParameterSchema, misread_words
 from nexus.templates.tiers import RECLAIMED, RESOURCES, tier_faults
@@ -38,6 +39,10 @@ def template_faults(spec: TemplateSpec) -> Iterator[Fault]:
                 f"runtimeEnvironment.{path}.mountPropagation",
                 f"must be one of {', '.join(_MOUNT_PROPAGATIONS)}",
             )
+    if pod_template := spec.dispatch.pod_template:
+        faults = list(pod_template_faults(pod_template, volume_names - {code.VOLUME}))
+        for field, reason in faults or mismatches(spec, pod_template):
+            yield f"dispatch.podTemplate.{field}", reason
     yield from _dispatch_faults(spec)
     yield from _runner_faults(spec)
     yield from _code_faults(spec)
@@ -73,6 +78,8 @@ def _code_faults(spec: TemplateSpec) -> Iterator[Fault]:
 
 
 def _dispatch_faults(spec: TemplateSpec) -> Iterator[Fault]:
+    if spec.dispatch.queues and spec.dispatch.queue not in (None, *spec.dispatch.queues):
+        yield "dispatch.queue", "is not among `dispatch.queues`"
     if spec.dispatch.parameter_schema is not None:
         misread = list(misread_words(spec.dispatch.parameter_schema, "dispatch.parameterSchema"))
         try:
@@ -92,6 +99,8 @@ def _dispatch_faults(spec: TemplateSpec) -> Iterator[Fault]:
 def workgroup_faults(spec: WorkgroupSpec) -> Iterator[Fault]:
     if bool(spec.cluster) == bool(spec.clusters):
         yield "cluster", "give either `cluster` or `clusters`"
+    for field, reason in pod_template_faults(spec.pod_template or {}):
+        yield f"podTemplate.{field}", reason
 
 
 def queue_faults(spec: QueueSpec) -> Iterator[Fault]:

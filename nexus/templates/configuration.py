@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import msgspec
 
-from nexus.templates.fields import Model
+from nexus.templates.fields import KubernetesObject, Model
 from nexus.templates.models import TemplateSpec, WorkgroupSpec
-from nexus.templates.needs import Needs, needs_of
+from nexus.templates.needs import CLAIM, Needs, kind_and_name, needs_of, needs_on_shard, references_in
+from nexus.templates.pods.merging import merged
 from nexus.templates.schemas import ParameterSchema
 from nexus.templates.tiers import requests_in_effect
 from nexus.templates.units import parse_quantity
@@ -24,6 +25,7 @@ class Configuration(Model):
     overrides: dict[str, Any] | None = None
     workgroup: WorkgroupSpec | None = None
     folder: str | None = None  # This is the folder of the template's file, where a local process starts.
+    namespace: str | None = None  # This is the queue's own namespace, if it has one.
     is_runner: bool = False  # This is the configuration of a pool's runners, and not of its runs.
     # This is set, if only to an empty list, if each run brings its caller's code. The spec has them too.
     callers_requirements: list[str] | None = None
@@ -65,8 +67,32 @@ class Configuration(Model):
         return None if schema is None else ParameterSchema(schema)
 
     @cached_property
+    def pod_template(self) -> KubernetesObject:
+        """Return all that the template and the workgroup add to the pod. The workgroup has the last word."""
+        own, workgroup = self.spec.dispatch.pod_template or {}, self.workgroup
+        if workgroup is None:
+            return own
+        fields = {"affinity": workgroup.affinity, "tolerations": workgroup.tolerations}
+        constraints = {"spec": {name: value for name, value in fields.items() if value}}
+        whole: KubernetesObject = merged(merged(own, constraints), workgroup.pod_template or {})
+        return whole
+
+    @cached_property
+    def claims(self) -> list[str]:
+        """Return the names of the PersistentVolumeClaims that are mounted."""
+        named = (kind_and_name(item) for item, _ in references_in(self.pod_template))
+        mounted = self.spec.runtime_environment.storage_mounts.keys() - {"emptyDir"}
+        return sorted(mounted | {name for kind, name in named if kind == CLAIM})
+
+    @cached_property
+    def originals(self) -> Needs:
+        """Return the Secrets and ConfigMaps that the run needs, as they are named beside the templates."""
+        return needs_of(self.spec.as_manifest(), self.workgroup.as_manifest() if self.workgroup else {})
+
+    @cached_property
     def needs(self) -> Needs:
-        return needs_of(self.spec.as_manifest())
+        """Return what a shard must have before the run can start there."""
+        return needs_on_shard(self.originals, self.namespace)
 
     @cached_property
     def needs_id(self) -> str:
@@ -84,7 +110,7 @@ class Configuration(Model):
         """
         is_rough = "computeResources" in (self.overrides or ())
         requests = requests_in_effect(self.spec)
-        demand = [
+        demand: list[object] = [
             {
                 name: rough_size(amount) if is_rough else amount
                 for name, text in requests.items()
@@ -92,8 +118,12 @@ class Configuration(Model):
             },
             self.workgroup and [self.workgroup.tolerations, self.workgroup.affinity],
             *["fallback"] * self.spec.dispatch.fallback,
-            *sorted(self.spec.runtime_environment.claims),
+            *self.claims,
         ]
+        if self.spec.dispatch.pod_template or (self.workgroup and self.workgroup.pod_template):
+            demand.append(self.pod_template)
+        if self.namespace:  # A namespace has a quota and policies of its own.
+            demand.append({"namespace": self.namespace})
         digest = hashlib.blake2b(msgspec.json.encode(demand, order="sorted"), digest_size=6).hexdigest()
         return RUNNER_SHAPE_PREFIX * self.is_runner + digest
 

@@ -55,6 +55,9 @@ Name = Annotated[
     str,
     matching(rf"(?=.{{1,253}}\Z){_LABEL}(?:\.{_LABEL})*", "a name of lower-case letters, digits, - and ."),
 ]
+NamespaceName = Annotated[
+    str, matching(rf"(?=.{{1,63}}\Z){_LABEL}", "a namespace: up to 63 lower-case letters, digits and -")
+]
 ShardName = Annotated[str, matching(r"[\w-]{1,63}", "a shard's name: letters, digits, - and _")]
 ImagePart = Annotated[str, matching(r"[!-~]{1,255}", "part of an image's name")]
 VersionTag = Annotated[str, matching(r"(?a)\w[\w.-]{0,127}(?:@[a-z0-9]+:[0-9a-f]{32,128})?", "an image tag")]

@@ -11,14 +11,16 @@ from nexus.templates import code, runners
 from nexus.templates.configuration import Configuration
 from nexus.templates.labels import ASSIGNED_AT, job_labels, time_label
 from nexus.templates.memory import next_size
-from nexus.templates.models import TemplateSpec
+from nexus.templates.models import DEFAULT_QUEUE, TemplateSpec
+from nexus.templates.pods.merging import OUR_CONTAINER, REQUIRED_AFFINITY, merged
 from nexus.templates.tiers import QOS_LABEL, class_name, qos_of, resources_of
 
 Manifest = dict[str, Any]
 
 DEFAULT_BACKOFF_LIMIT = 6  # This is Kubernetes' own default.
 
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+# This puts a failure's last lines into the pod's status, which we see even if the pod then goes at once.
+_SHOWS_LAST_LINES = {"terminationMessagePolicy": "FallbackToLogsOnError"}
 
 
 class Access(Struct, frozen=True):
@@ -47,6 +49,7 @@ class Placement(Struct, frozen=True):
     constraints: PlacementConstraints = PlacementConstraints()
     assigned_at: float | None = None
     code: str | None = None
+    queue: str = DEFAULT_QUEUE
 
 
 def render_job(configuration: Configuration, placement: Placement, access: Access) -> Manifest:
@@ -55,10 +58,11 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
     It has no time-to-live, because it must stay until its outcome is stored, however long that takes.
     """
     environment = configuration.spec.runtime_environment
-    labels = job_labels(placement.installation, configuration.algorithm, placement.attempt)
+    labels = job_labels(placement.installation, configuration.algorithm, placement.queue, placement.attempt)
     qos = None if placement.constraints.has_fallen_back else qos_of(configuration.spec.dispatch)
     labels |= _filled(**{QOS_LABEL: qos, ASSIGNED_AT: time_label(placement.assigned_at)})
-    metadata = _filled(labels=labels, annotations=environment.annotations)
+    own = _filled(labels=labels, annotations=environment.annotations)
+    metadata = merged(own, configuration.pod_template.get("metadata", {}))
     owner, retry_budget = placement.owner, placement.retry_budget
     if configuration.is_runner:  # The template's deadline is for each run, and a runner has none.
         retry_budget = RetryBudget(0, None)
@@ -83,11 +87,11 @@ def full_retry_budget(spec: TemplateSpec) -> RetryBudget:
 
 
 def _pod(configuration: Configuration, placement: Placement, access: Access) -> Manifest:
-    spec, workgroup, run_id = configuration.spec, configuration.workgroup, placement.attempt.run_id
+    spec, run_id = configuration.spec, placement.attempt.run_id
     mounts, constraints = list(_mounts(spec)), placement.constraints
     tier = None if constraints.has_fallen_back else spec.dispatch.tier
     container = _filled(
-        name=run_id,
+        name=OUR_CONTAINER,
         image=spec.container.reference,
         imagePullPolicy="IfNotPresent",
         command=code.command_of(spec),
@@ -98,11 +102,9 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         envFrom=spec.runtime_environment.mapped_environment_variables,
         resources=_filled(**resources_of(spec, has_fallen_back=constraints.has_fallen_back)),
         volumeMounts=[mount for mount, _ in mounts],
-        # This puts a failure's last lines into the pod's status, which we see even if the pod then goes at
-        # once.
-        terminationMessagePolicy="FallbackToLogsOnError",
+        **_SHOWS_LAST_LINES,
     )
-    return _filled(
+    ours = _filled(
         restartPolicy="Never",
         # A Service named `nexus` would otherwise inject NEXUS_PORT and similar variables.
         enableServiceLinks=False,
@@ -110,8 +112,16 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         containers=[container],
         volumes=[{"name": mount["name"], **source} for mount, source in mounts],
         priorityClassName=tier and class_name(tier),
-        affinity=_kept_to(constraints.nodes, workgroup.affinity if workgroup else None),
-        tolerations=workgroup and workgroup.tolerations,
+    )
+    pod = merged(ours, configuration.pod_template.get("spec", {}))
+    algorithm, *sidecars = pod["containers"]
+    return _filled(
+        **pod
+        | {
+            "containers": [algorithm | {"name": run_id}, *sidecars],
+            "initContainers": [_SHOWS_LAST_LINES | each for each in pod.get("initContainers", ())],
+            "affinity": _kept_to(constraints.nodes, pod.get("affinity")),
+        }
     )
 
 
@@ -131,10 +141,10 @@ def _kept_to(nodes: Sequence[str], affinity: Manifest | None) -> Manifest | None
                 {"key": "metadata.name", "operator": "In", "values": [name]},
             ]
         }
-        for term in (of_nodes.get(_REQUIRED) or {}).get("nodeSelectorTerms") or [{}]
+        for term in (of_nodes.get(REQUIRED_AFFINITY) or {}).get("nodeSelectorTerms") or [{}]
         for name in nodes
     ]
-    return (affinity or {}) | {"nodeAffinity": of_nodes | {_REQUIRED: {"nodeSelectorTerms": terms}}}
+    return (affinity or {}) | {"nodeAffinity": of_nodes | {REQUIRED_AFFINITY: {"nodeSelectorTerms": terms}}}
 
 
 def _fill_placeholder(argument: str, run_id: str, payload_url: str) -> str:

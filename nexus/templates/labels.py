@@ -10,6 +10,8 @@ from nexus.templates.models import API_GROUP
 INSTALLATION = "nexus.runs/installation"
 RUN_ID = "nexus.runs/run-id"
 ATTEMPT = "nexus.runs/attempt"
+QUEUE = "nexus.runs/queue"
+OUR_ALGORITHM = "nexus.runs/algorithm"
 ASSIGNED_AT = "nexus.runs/assigned-at"
 FINISHED = "nexus.runs/finished"  # This is set on the Job once its run has ended by a report.
 ALGORITHM = f"{API_GROUP}/algorithm-template-name"
@@ -18,11 +20,13 @@ ANY_RUN = f"{API_GROUP}/nexus-component=algorithm-run"  # This selects upstream'
 _MAX_LABEL_VALUE = 63
 
 
-def job_labels(installation: str, algorithm: str, attempt: AttemptId) -> dict[str, str]:
+def job_labels(installation: str, algorithm: str, queue: str, attempt: AttemptId) -> dict[str, str]:
     return {
         ALGORITHM: _fit(algorithm),
         f"{API_GROUP}/nexus-component": "algorithm-run",
         f"{API_GROUP}/nexus-version": f"{__version__}-python",
+        OUR_ALGORITHM: _fit(algorithm),
+        QUEUE: _fit(queue),
         INSTALLATION: installation,
         RUN_ID: attempt.run_id,
         ATTEMPT: str(attempt.number),
@@ -49,7 +53,7 @@ def is_outdated(found: str | None, wanted: str | None) -> bool:
 
 
 def _fit(name: str) -> str:
-    """Shorten a template's name to fit a label. The digest keeps shortened names apart."""
+    """Shorten a name to fit a label. The digest keeps shortened names apart."""
     if len(name) <= _MAX_LABEL_VALUE:
         return name
     digest = hashlib.blake2b(name.encode(), digest_size=5).hexdigest()

@@ -15,6 +15,7 @@ from nexus.templates.fields import (
     KubernetesObject,
     Model,
     Name,
+    NamespaceName,
     NumberText,
     Priority,
     Quantity,
@@ -41,6 +42,11 @@ FunctionName = Annotated[
     str, matching(r"(?a)\w+(?:\.\w+)*:\w+(?:\.\w+)*", "a module and a function, such as algorithm:solve")
 ]
 Requirement = Annotated[str, matching(r"[ -~]+", "one line of a requirements file, in ASCII")]
+# An explicit empty list is refused, because it reads as "none" but would mean "all".
+Names = Annotated[list[Name], Field(min_length=1, max_length=1000)]
+Override = Literal[
+    "versionTag", "workgroupRef", "computeResources", "deadlineSeconds", "maximumRetries", "priority", "all"
+]
 ExitCodes = Annotated[list[Count], Field(max_length=255)]
 
 
@@ -79,11 +85,6 @@ class RuntimeEnvironment(Model):
     configuration_file_mounts: dict[str, KubernetesObject] = {}
     secret_file_mounts: dict[str, KubernetesObject] = {}
     storage_mounts: dict[str, KubernetesObject] = {}
-
-    @property
-    def claims(self) -> list[str]:
-        """Return the names of the PersistentVolumeClaims that are mounted."""
-        return sorted(self.storage_mounts.keys() - {"emptyDir"})
 
     def mounts_by_path(self) -> dict[str, KubernetesObject]:
         fields = {
@@ -134,7 +135,9 @@ class Dispatch(Model):
     """This project's additions to a template."""
 
     allowed_overrides: list[Literal["image", "registry", "code"]] = []
+    forbidden_overrides: list[Override] = []
     queue: Name | None = None
+    queues: Names = []
     priority: Priority | None = None
     max_wait_seconds: Seconds | None = None
     on_lost_shard: Literal["wait", "relaunch"] = "wait"
@@ -150,6 +153,10 @@ class Dispatch(Model):
     function: FunctionName | None = None
     runners: Runners | None = None
     code: OwnCode | None = None
+    pod_template: KubernetesObject | None = None
+
+    def forbids(self, override: Override) -> bool:
+        return override in self.forbidden_overrides or "all" in self.forbidden_overrides
 
     @property
     def pool(self) -> Runners | None:
@@ -195,6 +202,7 @@ class WorkgroupSpec(Model):
     capabilities: dict[str, bool] = {}
     tolerations: list[KubernetesObject] = []
     affinity: KubernetesObject | None = None
+    pod_template: KubernetesObject | None = None
 
     @property
     def shards(self) -> tuple[str, ...]:
@@ -205,3 +213,6 @@ class QueueSpec(Model):
     weight: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
     max_running: Count | None = None
     quota: dict[str, Quantity] = {}
+    namespace: NamespaceName | None = None
+    workgroups: Names = []
+    algorithms: Names = []

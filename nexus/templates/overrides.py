@@ -9,7 +9,7 @@ from pydantic import ConfigDict, ValidationError, ValidationInfo, model_validato
 
 from nexus.errors import InvalidRequest
 from nexus.templates.fields import Count, ImagePart, Model, Name, Quantity, Seconds, VersionTag, faults_of
-from nexus.templates.models import ComputeResources, TemplateSpec
+from nexus.templates.models import ComputeResources, Override, TemplateSpec
 from nexus.templates.resources import (
     declared_limits,
     declared_requests,
@@ -103,9 +103,28 @@ def apply_overrides(template: TemplateSpec, overrides: Overrides) -> TemplateSpe
         if fields:
             merged[section] = merged.get(section, {}) | fields
     applied = TemplateSpec.model_validate(merged)
+    before, after = _overridable(template), _overridable(applied)
+    for name in before:
+        if before[name] != after[name] and template.dispatch.forbids(name):
+            raise InvalidRequest(why_forbidden(name))
     for field, reason in tier_faults(applied):
         raise InvalidRequest(f"`{FIELD}.computeResources` does not suit the template's `{field}`: {reason}.")
     return applied
+
+
+def why_forbidden(override: Override) -> str:
+    return f"The template's `spec.dispatch.forbiddenOverrides` forbids another `{override}` than its own."
+
+
+def _overridable(spec: TemplateSpec) -> dict[Override, object]:
+    resources = spec.compute_resources
+    return {
+        "versionTag": spec.container.version_tag,
+        "workgroupRef": spec.workgroup_ref and spec.workgroup_ref.name,
+        "computeResources": (declared_limits(resources), declared_requests(resources)),
+        "deadlineSeconds": spec.runtime_environment.deadline_seconds,
+        "maximumRetries": spec.runtime_environment.maximum_retries,
+    }
 
 
 def _check_permitted(template: TemplateSpec, overrides: Overrides) -> None:

@@ -1,13 +1,12 @@
 """Keeps runs from using Nexus's own accounts, Secrets and volumes. Each is an item, written `KIND/NAME`."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from nexus.templates.job import Manifest
-from nexus.templates.needs import CONFIG_MAP, SECRET, item_of, kind_and_name
+from nexus.templates.needs import SECRET, item_of, kind_and_name, references_in
 
 ACCOUNT = "ServiceAccount"
-CLAIM = "PersistentVolumeClaim"
 
 # A ConfigMap with this label lists the reserved items of its namespace under the key `objects`.
 RESERVED_LABEL = "nexus.runs/reserved"
@@ -17,17 +16,6 @@ WHY_RESERVED = "it belongs to Nexus itself, and no run may use it"
 _HELM_RELEASE = item_of(SECRET, "sh.helm.release.")
 # A template may name these accounts without meaning ours. Upstream's manifests name the second.
 _USUAL_ACCOUNTS = ("default", "nexus")
-# For each field of a pod that refers to an object, this has the object's kind and the fields that may hold
-# its name.
-_REFERENCES = {
-    "secret": (SECRET, ("secretName", "name")),
-    "secretRef": (SECRET, ("name",)),
-    "secretKeyRef": (SECRET, ("name",)),
-    "configMap": (CONFIG_MAP, ("name",)),
-    "configMapRef": (CONFIG_MAP, ("name",)),
-    "configMapKeyRef": (CONFIG_MAP, ("name",)),
-    "persistentVolumeClaim": (CLAIM, ("claimName",)),
-}
 
 
 def listed_in(config_map: Mapping[str, Any]) -> frozenset[str]:
@@ -47,7 +35,7 @@ def why_refused(item: str) -> str:
 def items_named_by(job: Manifest) -> set[str]:
     pod = job["spec"]["template"]["spec"]
     account = pod.get("serviceAccountName")
-    return {*_references(pod), *([item_of(ACCOUNT, account)] if account else [])}
+    return {*(item for item, _ in references_in(pod)), *([item_of(ACCOUNT, account)] if account else [])}
 
 
 def without_our_account(job: Manifest, reserved: Collection[str]) -> Manifest:
@@ -59,18 +47,12 @@ def without_our_account(job: Manifest, reserved: Collection[str]) -> Manifest:
     account = template["spec"].get("serviceAccountName") or "default"
     if account not in _USUAL_ACCOUNTS or item_of(ACCOUNT, account) not in reserved:
         return job
+    volumes = template["spec"].get("volumes", ())
+    sources = (source for volume in volumes for source in volume.get("projected", {}).get("sources", ()))
+    # A pod that asks for a token in so many words keeps the account's name, and so is refused.
+    if any("serviceAccountToken" in source for source in sources):
+        pod = template["spec"] | {"serviceAccountName": account}
+        return job | {"spec": job["spec"] | {"template": template | {"spec": pod}}}
     pod = {field: value for field, value in template["spec"].items() if field != "serviceAccountName"}
     pod["automountServiceAccountToken"] = False
     return job | {"spec": job["spec"] | {"template": template | {"spec": pod}}}
-
-
-def _references(value: object) -> Iterator[str]:
-    if isinstance(value, list):
-        for element in value:
-            yield from _references(element)
-    elif isinstance(value, dict):
-        for field, inner in value.items():
-            if field in _REFERENCES and isinstance(inner, dict):
-                kind, name_fields = _REFERENCES[field]
-                yield from (item_of(kind, str(inner[each])) for each in name_fields if each in inner)
-            yield from _references(inner)

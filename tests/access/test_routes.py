@@ -16,7 +16,8 @@ ROUTES = [
 ]
 OPEN = {"/livez", "/healthz", "/readyz", "/openapi.json", "/", "/console/{file}"}
 SIGNED = ("/data/", "/attempts/")
-CLOSED = [(method, path) for method, path in ROUTES if path not in OPEN and not path.startswith(SIGNED)]
+LOGIN = {"/api/v1/login", "/api/v1/login/token", "/api/v1/login/refresh"}
+CLOSED = [each for each in ROUTES if each[1] not in OPEN | LOGIN and not each[1].startswith(SIGNED)]
 ABOUT_ONE_RUN = [(method, path) for method, path in CLOSED if "_id}" in path]
 
 
@@ -99,6 +100,8 @@ def test_an_attempts_token_opens_nothing_but_its_own_family(server, held):
             "/api/v1/shards",
             "/api/v1/queues",
             "/api/v1/templates",
+            "/api/v1/usage",
+            "/api/v1/changes",
         )
     ]
 

@@ -5,13 +5,15 @@ import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from random import Random
 
+from nexus.store.database import Database
 from tests.chaos.fleet import MAX_RUNNING, RELAUNCHED, Fleet
 from tests.chaos.pooled import PooledRuns
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
+from tests.support.usage import miscounted_usage
 
 EXPECTED = {"report": "COMPLETED", "clumsy": "COMPLETED", "silent": "COMPLETED"}
 EXPECTED |= {"fatal": "FAILED", "linger": "CANCELLED"}
@@ -94,7 +96,10 @@ class Trial:
         ran = {run_id for run_id, _ in jobs_served}
         peaks = dict(fleet.installation.query("SELECT queue, max(live) FROM levels GROUP BY queue"))
         audit = nexus("audit", "--database-url", fleet.postgresql.url(), "--shards", server.folder / "shards")
+        with closing(Database(fleet.postgresql.url())) as database:
+            miscounted = database.read(miscounted_usage)
         return self.pooled.violations() | {
+            "queues whose usage does not add up": miscounted,
             "accepted runs that were lost": sorted(algorithms.keys() - stored.keys()),
             "stored runs that nobody was given": sorted(stored.keys() - algorithms.keys()),
             "runs that no shard ran": [

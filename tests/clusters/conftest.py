@@ -3,12 +3,13 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.cluster.faults import FaultProxy
-from tests.support.manifests import STOPS_WHEN_ASKED, template, workgroup, write_manifests
+from tests.support.manifests import RESTRICTED, STOPS_WHEN_ASKED, template, workgroup, write_manifests
 from tests.support.nexus import Server
 from tests.support.processes import eventually, free_ports
 
 FETCH = 'until wget -qO /tmp/payload "$NEXUS_PAYLOAD_URL"; do sleep 1; done'
 RETURN = 'until wget -qO- --post-file /tmp/payload "$NEXUS_RESULT_URL"; do sleep 1; done'
+ENFORCE = "pod-security.kubernetes.io/enforce"
 
 MANIFESTS = [
     workgroup("east-pool", "east", description="Has a node"),
@@ -52,6 +53,15 @@ def start_fleet(cluster, control_plane, tmp_path):
         yield start
     for each in (cluster, control_plane):
         each.delete_all_jobs()
+
+
+@pytest.fixture
+def restricted(cluster):
+    """The cluster enforces Pod Security's `restricted`, which the workgroup of that name meets."""
+    cluster.apply(workgroup("restricted", "east", podTemplate=RESTRICTED))
+    cluster.kubectl("label", "namespace", "nexus", f"{ENFORCE}=restricted")
+    yield
+    cluster.kubectl("label", "namespace", "nexus", f"{ENFORCE}-")
 
 
 @pytest.fixture

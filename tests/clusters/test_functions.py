@@ -1,4 +1,4 @@
-"""Shipped functions on a real node, from an image that has only Python and pip."""
+"""Shipped functions on a real node, from an image that has only Python and pip, under `restricted`."""
 
 import pytest
 
@@ -14,7 +14,7 @@ from tests.support.processes import eventually
 def stock(cluster):
     with package_index(cluster.node, "matplotlib", "scikit-learn") as (variables, fetched):
         dispatch = {"allowedOverrides": ["code"], "runners": {"max": 1}}
-        spec = {"workgroup": "east-pool", "dispatch": dispatch, "computeResources": asking(1, "1Gi")}
+        spec = {"workgroup": "restricted", "dispatch": dispatch, "computeResources": asking(1, "1Gi")}
         environment = {"environmentVariables": variables}
         cluster.apply(
             python(
@@ -26,7 +26,7 @@ def stock(cluster):
 
 
 @pytest.fixture
-def server(stock, start_fleet):
+def server(stock, restricted, start_fleet):
     server = start_fleet("--auth")
     server.token = server.sign_in()
     return server

@@ -10,13 +10,15 @@ from tests.support.cluster.python_image import load_python_image
 from tests.support.manifests import asking, function, template
 from tests.support.processes import eventually
 
+pytestmark = pytest.mark.usefixtures("restricted")
+
 ONE = {"max": 1}
 
 
 @pytest.fixture(scope="module")
 def on_node(cluster):
     image = load_python_image(cluster.node, Path(__file__).parents[1] / "runners/work.py")
-    return {"container": image, "workgroup": "east-pool"}
+    return {"container": image, "workgroup": "restricted"}
 
 
 def start(start_fleet, cluster, *manifests, flags=()):
@@ -77,7 +79,7 @@ def test_an_idle_runner_gives_its_node_to_a_job_that_needs_it(start_fleet, clust
     most = asking("1200m", "100Mi")
     manifests = (
         function("large", "work:echo", computeResources=most, runners=ONE | {"idleSeconds": 600}, **on_node),
-        template("large-job", workgroup="east-pool", computeResources=most),
+        template("large-job", workgroup="restricted", computeResources=most),
     )
     server, nexus = start(start_fleet, cluster, *manifests)
     with nexus:

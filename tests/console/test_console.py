@@ -336,3 +336,27 @@ def test_a_runs_page_shows_its_reports_its_code_its_images_and_its_stack(blank, 
     with blank.expect_download() as saving:
         blank.get_by_role("link", name=image.name).click()
     assert Path(saving.value.path()).read_bytes() == image.read_bytes()
+
+
+def test_usage_and_changes_show_what_the_api_has(page, server):
+    server.finished(server.submit("echo", queue="research"))
+    eventually(lambda: "research" in server.http.get("/api/v1/usage").text)
+    write_manifests(server.folder / "templates", template("marked-up", MARKUP))
+    eventually(lambda: "marked-up" in server.template_names())
+
+    page.get_by_role("link", name="Usage").click()
+    page.get_by_label("Algorithm", exact=True).check()
+    button(page, "Show").click()
+    expect(page.get_by_role("row").filter(has_text="research").filter(has_text="echo")).to_be_visible()
+    with page.expect_download() as download:
+        button(page, "Download CSV").click()
+    assert "\nresearch,echo," in Path(download.value.path()).read_text()
+    page.get_by_label("Last day").fill("2020-01-01")
+    button(page, "Show").click()
+    expect(page.get_by_text("No run held anything in that time")).to_be_visible()
+
+    page.get_by_role("link", name="Changes").click()
+    page.get_by_label("Name").fill("marked-up")
+    button(page, "Show").click()
+    expect(page.get_by_role("row")).to_have_count(2)
+    expect(page.get_by_role("row").last).to_contain_text("<b>bold</b>")

@@ -33,6 +33,7 @@ def build_wheel(folder):
 
 
 def load_nexus_image(node, name, folder):
+    """Return its layers."""
     wheel, constraints = build_wheel(folder), ROOT / "constraints.txt"
 
     (extras,) = re.findall(r"'\.(\[.*\])'", (ROOT / "Dockerfile").read_text())
@@ -56,13 +57,18 @@ def load_nexus_image(node, name, folder):
     command.write_text("#!/usr/local/bin/python\n" + command.read_text().partition("\n")[2])
     (top / "etc/ssl/certs").mkdir(parents=True)  # The S3 client does not start without any authority.
     shutil.copy(base / "usr/local/ssl/cacert.pem", top / "etc/ssl/certs/ca-certificates.crt")
+    return load_layers(node, name, [base, node.add_busybox(top)])
+
+
+def load_layers(node, name, layers, folder=None):
     stage = final_stage()
     node.load_image(
         name,
-        [base, node.add_busybox(top)],
+        layers,
         Env=stage["ENV"].split(),
         User=stage["USER"],
-        WorkingDir=stage["WORKDIR"],
+        WorkingDir=folder or stage["WORKDIR"],
         Entrypoint=json.loads(stage["ENTRYPOINT"]),
         Cmd=json.loads(stage["CMD"]),
     )
+    return layers

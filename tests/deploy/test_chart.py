@@ -24,6 +24,8 @@ EVERYTHING = SCALED | {
         "oidc": {
             "issuer": "https://id.example.test",
             "audience": "nexus",
+            "clientId": "nexus",
+            "clientSecretName": "sign-in",
             "roles": {"a: b": {"role": "viewer", "algorithms": ["x"]}, "*": "viewer"},
             "requiredClaims": {"hd": "example.test"},
         }
@@ -94,6 +96,17 @@ def test_only_the_account_that_runs_jobs_sees_beyond_its_namespace(values, accou
     assert rights_by_account(render(values), "ClusterRole") == dict.fromkeys(
         accounts, flat(rights.SEE_NODES, rights.SEE_CPU_REPORTS)
     )
+
+
+@pytest.mark.parametrize(
+    ("values", "account"), [({"mode": "shard"}, "nexus-shard"), (SCALED, "nexus-worker")]
+)
+def test_in_a_queues_namespace_only_the_account_that_runs_jobs_has_rights(values, account):
+    manifests = render(values | {"queueNamespaces": ["pricing", "nexus"]})
+
+    there = [each for each in manifests if each["metadata"].get("namespace") == "pricing"]
+
+    assert rights_by_account(there) == {account: flat(rights.RUN_JOBS, rights.WRITE_QUEUES_COPIES)}
 
 
 @pytest.mark.parametrize("limits", [False, True])

@@ -11,11 +11,13 @@ from urllib.parse import urlsplit
 import httpx2
 import pytest
 
+from nexus import __version__
+from nexus.client import Client
 from nexus.placement import cpusets
 from tests.clusters.conftest import FETCH, RETURN
-from tests.deploy import with_agent
+from tests.deploy import three_teams, with_agent
 from tests.deploy.helm import CHART, helm
-from tests.deploy.image import ROOT, load_nexus_image
+from tests.deploy.image import ROOT, load_layers, load_nexus_image
 from tests.support.api import Api
 from tests.support.cluster.control_plane import kubernetes
 from tests.support.cluster.namespace import Namespace, secret
@@ -29,7 +31,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 SMALL = {"resources": {"requests": {"cpu": "10m"}}}
 VALUES = {
-    "image": {"repository": "localhost/nexus", "tag": "test", "pullPolicy": "Never"},
+    "image": {"repository": "localhost/nexus", "pullPolicy": "Never"},
     "api": SMALL,
     "worker": SMALL,
 }
@@ -45,8 +47,30 @@ def home(tmp_path_factory):
             "create", "clusterrolebinding", "api", "--clusterrole=system:kubelet-api-admin", "--user=test"
         )
         cluster.node.start_services()
-        load_nexus_image(cluster.node, "localhost/nexus:test", tmp_path_factory.mktemp("image"))
+        image = f"localhost/nexus:{__version__}"
+        cluster.layers = load_nexus_image(cluster.node, image, tmp_path_factory.mktemp("image"))
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def second():
+    with kubernetes(with_node=True, with_crds=False) as cluster:
+        yield cluster
+
+
+def add_volume(cluster, name):
+    """It stands in for a default storage class."""
+    (folder := cluster.kubeconfig.parent / name).mkdir()
+    anywhere = {
+        "nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]}]
+    }
+    volume = {
+        "capacity": {"storage": "10Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "local": {"path": str(folder)},
+    }
+    spec = volume | {"nodeAffinity": {"required": anywhere}}
+    cluster.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec})
 
 
 class Release(Api, ExitStack):
@@ -115,23 +139,7 @@ class Release(Api, ExitStack):
 def test_the_defaults_give_one_pod_on_a_volume_that_keeps_its_runs_and_keys_through_an_upgrade(
     home, tmp_path
 ):
-    (folder := home.kubeconfig.parent / "volume").mkdir()
-    anywhere = {
-        "nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]}]
-    }
-    volume = {
-        "capacity": {"storage": "10Gi"},
-        "accessModes": ["ReadWriteOnce"],
-        "local": {"path": str(folder)},
-    }
-    home.apply(
-        {
-            "apiVersion": "v1",
-            "kind": "PersistentVolume",
-            "metadata": {"name": "disk"},
-            "spec": volume | {"nodeAffinity": {"required": anywhere}},
-        }
-    )
+    add_volume(home, "disk")
     with Release(home, "single") as nexus:
         nexus.install({}, *free_ports(1))
         nexus.namespace.apply(template("echo", f"{FETCH}; {RETURN}"))
@@ -210,10 +218,9 @@ def submitting(nexus):
 
 
 def test_scaled_it_runs_on_two_clusters_with_a_synced_secret_and_loses_nothing_in_an_upgrade(
-    home, postgresql, redis, s3, tmp_path
+    home, second, postgresql, redis, s3, tmp_path
 ):
     with (
-        kubernetes(with_node=True, with_crds=False) as second,
         postgresql.database() as database_url,
         Release(home, "scaled") as nexus,
     ):
@@ -281,6 +288,46 @@ def test_scaled_it_runs_on_two_clusters_with_a_synced_secret_and_loses_nothing_i
         assert {stored[run_id]["stage"] for run_id in accepted} == {"COMPLETED"}
         launched = list(enumerate(accepted))[::25]
         assert [json.loads(nexus.result(run_id)) for _, run_id in launched] == [{"n": n} for n, _ in launched]
+
+
+def test_three_teams_share_two_clusters_as_the_manual_says_and_the_examples_run_there(
+    home, second, tmp_path, request
+):
+    add_volume(home, "teams")
+    request.addfinalizer(lambda: helm("uninstall", "nexus", "-n", "nexus-system", cluster=home))
+
+    output, url, token = three_teams.follow_the_page(home, second, tmp_path)
+
+    print(output)
+    for shown in three_teams.SHOWN:
+        assert re.search(".*".join(map(re.escape, shown.split("…"))), output), shown
+    assert "in pricing, routing too" in output
+    holders = [
+        "get",
+        "secrets",
+        "-A",
+        "--field-selector=metadata.name=warehouse",
+        "-o",
+        "jsonpath={..namespace}",
+    ]
+    assert [each.kubectl(*holders) for each in (home, second)] == ["nexus-system pricing", ""]
+
+    layers = [*home.layers, three_teams.examples_layer(tmp_path / "layer")]
+    load_layers(home.node, "registry.example.com/nexus-examples:1", layers, "/examples")
+    home.kubectl("apply", "-n", "nexus-system", "-f", ROOT / "examples")
+    requests = {
+        "word-frequency": {"text": "a b a"},
+        "prime-factors": {"number": 12},
+        "best-routes": {"tries": 1},
+    }
+    with (
+        Client(url, token) as nexus,
+        httpx2.Client(base_url=url, headers=bearer(token), trust_env=False) as http,
+    ):
+        eventually(lambda: len(http.get("/api/v1/templates").json()["items"]) == 6)
+        runs = [nexus.submit(*each, queue="pricing") for each in requests.items()]
+        words, factors, plan = (each.result(180) for each in runs)
+    assert (words, factors, len(plan["routes"]) > 1) == ("a 2\nb 1\n", [2, 2, 3], True)
 
 
 @pytest.fixture(scope="module")

@@ -42,6 +42,8 @@ def test_every_field_of_a_template_reaches_the_job():
         "nexus.runs/installation": "ours",
         "nexus.runs/run-id": "run",
         "nexus.runs/attempt": "1",
+        "nexus.runs/queue": "default",
+        "nexus.runs/algorithm": "new-form",
     }
     assert pod["metadata"] == {"labels": labels, "annotations": {"example.test/owner": "pricing"}}
     assert job["metadata"] == pod["metadata"] | {

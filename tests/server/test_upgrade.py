@@ -98,6 +98,8 @@ def test_what_a_release_wrote_opens_whole_and_carries_on(schema, start_server, d
             LARGE,
             "it broke\n",
         )
+        used = server.http.get("/api/v1/usage", params={"by": "algorithm"}).json()["items"]
+        assert "gated" in [each["algorithm"] for each in used if each["podHours"] > 0]
         assert server.finished(damaged)["error"]["kind"] == "retries-used-up"
         assert server.http.post("/api/v1/runs", **repeatable).json()["id"] == keyed
         server.reason_mentions(later[2], "paused")

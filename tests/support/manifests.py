@@ -9,6 +9,19 @@ IMAGE = {"registry": "localhost", "image": "busybox", "versionTag": "local"}
 
 STOPS_WHEN_ASKED = "trap 'exit 1' TERM; sleep 600 & wait"  # As process 1, a shell would ignore SIGTERM.
 
+# This `podTemplate` meets the `restricted` Pod Security Standard.
+CONFINED = {"securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
+RESTRICTED = {
+    "spec": {
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": 1000,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [{"name": "algorithm", **CONFINED}],
+    }
+}
+
 # Commands that need only a shell and Python.
 GET = "python3 -c 'import sys, urllib.request as u; sys.stdout.buffer.write(u.urlopen(sys.argv[1]).read())'"
 PUT = "python3 -c 'import sys, urllib.request as u; u.urlopen(u.Request(sys.argv[1], sys.stdin.buffer.read(), method=\"PUT\"))'"  # noqa: E501

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from nexus.access.rights import ANYONE
 from nexus.admission.capacity import ShardTerms
 from nexus.catalog.cache import Catalog
 from nexus.catalog.manifests import read_manifest
@@ -88,7 +89,7 @@ class Pipeline:
         self.define()
         self.buffer = Buffer(self.context, capacity=1000)
         self.intake = Intake(self.context, self.catalog, self.queues, self.buffer)
-        self.exchanges = Exchanges(self.context, self.catalog)
+        self.exchanges = Exchanges(self.context, self.catalog, self.queues)
         self._calls = ThreadPoolExecutor(4)
         self.shards, self._supervisors, self.collectors = {}, {}, {}
         self.shard = self.add_shard("local", slots)
@@ -122,8 +123,12 @@ class Pipeline:
             shard.close()
             end_local_jobs(self.folder / name)
 
-    def submitting(self, algorithm="sleep", parameters=b"{}", key=None, spawner=None, **fields):
-        return self.intake.submit(Submission(algorithm, msgspec.Raw(parameters), **fields), key, spawner)
+    def submitting(
+        self, algorithm="sleep", parameters=b"{}", key=None, spawner=None, caller=ANYONE, **fields
+    ):
+        return self.intake.submit(
+            Submission(algorithm, msgspec.Raw(parameters), **fields), key, spawner, caller
+        )
 
     def submit(self, *arguments, **fields):
         return asyncio.run(self.submitting(*arguments, **fields))

@@ -86,13 +86,18 @@ def sdk_python(pins="requirements.txt"):
     python = sys.executable if sys.version_info[:2] == (3, 11) else shutil.which("python3.11")
     if python is None or subprocess.run([python, "-V"], capture_output=True).returncode:
         pytest.skip("the official SDK needs Python 3.11 exactly, and there is none on the PATH")
+    return environment_with("sdk", requirements, python) / "python"
+
+
+def environment_with(name, requirements, python=sys.executable):
+    """Return the `bin` folder of a virtual environment for a program whose pins differ from ours."""
 
     def install(folder):
         run(python, "-m", "venv", "--without-pip", folder)
         uv_pip = [sys.executable, "-m", "uv", "pip", "install", "--compile-bytecode"]
         run(*uv_pip, "--python", folder / "bin/python", "-r", requirements)
 
-    return cached("sdk", requirements.read_text() + os.path.realpath(python), install) / "bin/python"
+    return cached(name, requirements.read_text() + os.path.realpath(python), install) / "bin"
 
 
 async def _install_from_conda_forge(folder, packages):

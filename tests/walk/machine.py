@@ -18,6 +18,7 @@ from nexus.admission.capacity import Cordon
 from nexus.errors import Forbidden, InvalidRequest
 from nexus.runs.jobs import KILLED, Condition, JobResult, Reason
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState, Propagation, Stage
+from nexus.runs.usage import Span
 from nexus.runtime.context import Periods
 from nexus.service.cancel import cancel
 from nexus.service.reports import receive_result, serve_payload
@@ -28,6 +29,7 @@ from nexus.templates import memory
 from nexus.workers.membership import LEASE_SECONDS
 from tests.support.manifests import queue, template
 from tests.support.processes import eventually
+from tests.support.usage import miscounted_usage
 from tests.walk.worker import Crash, Worker
 
 SLOTS = 3
@@ -76,7 +78,7 @@ class Machine:
         self.disguises = {}  # By attempt: how a cluster would describe its end, which no local shard does.
         self.blocked = set()  # Attempts whose pods a cluster would not start.
         self.after = {}  # The runs that each run is to start after.
-        self.last_seen = {}
+        self.last_seen, self.spans = {}, {}
         self.seen = Counter()  # What the walk has brought about.
         self.broken = None
 
@@ -260,6 +262,7 @@ class Machine:
             is_open += [row for row in self._attempts() if row.state != AttemptState.REMOVED]
             if not jobs and not is_open:
                 if not (owed := self.pipeline.database.read(deliveries.next_due)):
+                    assert self.pipeline.database.read(miscounted_usage) == [], "usage does not add up"
                     return self._check_webhooks()
                 # A jump makes the leases lapse, so a sender first gets a turn to store its last answer.
                 if owed == was_owed:
@@ -273,6 +276,9 @@ class Machine:
     def as_reported(self, job):
         if job and job.attempt in self.blocked and not job.ended:
             return structs.replace(job, started=False, condition=NO_CLAIM)
+        if job and job.started:  # A process's own times are from the real clock.
+            span = self.spans.setdefault(job.attempt, Span("0", self.pipeline.clock.now))
+            job = structs.replace(job, spans=(span,))
         disguise = job and job.ended and self.disguises.get(job.attempt)
         return structs.replace(job, **dict([disguise])) if disguise else job
 

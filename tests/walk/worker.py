@@ -16,6 +16,7 @@ from nexus.controllers.supervise import Supervisor
 from nexus.dispatcher.conclude import conclude
 from nexus.dispatcher.gates import GateController
 from nexus.dispatcher.schedule import Scheduler
+from nexus.maintenance.usage import meter
 from nexus.maintenance.webhooks import WebhookSender
 from nexus.runs.stages import AttemptState
 from nexus.shards.protocol import ShardUnavailable, WatchUpdate
@@ -91,6 +92,7 @@ class Worker:
                 GateController(context).step,
                 Scheduler(context).step,
                 partial(conclude, context),
+                partial(meter, context),
                 partial(_send_webhooks, WebhookSender(context)),
             ]
         shard = FaultyShard(self.machine, name)
@@ -154,6 +156,9 @@ class FaultyShard:
 
     def find(self, attempt):
         return self._call(lambda: self._machine.as_reported(self._real.find(attempt)))
+
+    def within(self, namespace):
+        return self
 
     def mark_finished(self, attempt, uid):
         return self._call(lambda: self._real.mark_finished(attempt, uid))

@@ -27,6 +27,7 @@ TASKS = {
     Controller.GATES: "nexus.release",
     Controller.WEBHOOKS: "nexus.webhooks",
     Controller.SAMPLE: "nexus.sample",
+    Controller.METER: "nexus.meter",
     Controller.LOGS: "nexus.relay",
 }
 

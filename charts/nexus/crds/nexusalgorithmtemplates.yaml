@@ -203,6 +203,20 @@ spec:
                       description: What a request may replace beyond the version, resources and limits. With `code`, callers run their own functions, with all that the template can reach.
                       type: array
                       items: {type: string, enum: [image, registry, code]}
+                    forbiddenOverrides:
+                      description: What a request may not replace, although it otherwise could.
+                      type: array
+                      items: {type: string, enum: [versionTag, workgroupRef, computeResources, deadlineSeconds, maximumRetries, priority, all]}
+                    podTemplate:
+                      description: Merged into the pod, in which the run's container is named `algorithm`.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    queues:
+                      description: The only queues that may run it.
+                      type: array
+                      minItems: 1
+                      maxItems: 1000
+                      items: {type: string, maxLength: 253}
                     queue:
                       description: Where its runs wait, unless a request names another.
                       type: string

@@ -62,6 +62,10 @@ spec:
                       value: *text
                       effect: *text
                       tolerationSeconds: &whole {type: integer}
+                podTemplate:
+                  description: Merged into the pod after the template's own `podTemplate`.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 affinity:
                   description: Copied to the pod.
                   type: object

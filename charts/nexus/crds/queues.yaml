@@ -19,6 +19,7 @@ spec:
         - {name: Weight, type: number, jsonPath: .spec.weight}
         - {name: Max-Running, type: integer, jsonPath: .spec.maxRunning}
         - {name: Quota, type: string, jsonPath: .spec.quota}
+        - {name: Jobs-Namespace, type: string, jsonPath: .spec.namespace}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
@@ -39,6 +40,23 @@ spec:
                   type: integer
                   format: int32
                   minimum: 0
+                namespace:
+                  description: The namespace of its Jobs and their Secrets, on every shard.
+                  type: string
+                  maxLength: 63
+                  pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'
+                workgroups:
+                  description: The only workgroups that it may use. A template that names none gets the first.
+                  type: array
+                  minItems: 1
+                  maxItems: 1000
+                  items: {type: string, maxLength: 253}
+                algorithms:
+                  description: The only templates that it may run.
+                  type: array
+                  minItems: 1
+                  maxItems: 1000
+                  items: {type: string, maxLength: 253}
                 quota:
                   description: The most that those runs may request together, by resource.
                   type: object

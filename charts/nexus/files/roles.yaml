@@ -32,6 +32,10 @@ write-copies:
     verbs: [get, list, watch, create, update, delete]
   - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch, create, update, delete]}
 
+# Sync needs this role in each queue's own namespace, in every shard.
+write-queue-copies:
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch, create, update, delete]}
+
 # This role is cluster-wide in every shard, because placement must see all that is on a node.
 see-nodes:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}

@@ -91,6 +91,10 @@ spec:
           valueFrom: {secretKeyRef: {name: {{ $store.existingSecret | default $name | quote }}, key: {{ $key }}}}
         {{- end }}
         {{- end }}
+        {{- with and $isApi .Values.auth.oidc.clientSecretName }}
+        - name: NEXUS_OIDC_CLIENT_SECRET
+          valueFrom: {secretKeyRef: {name: {{ quote . }}, key: client-secret}}
+        {{- end }}
         {{- with .Values.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
         {{- if $isApi }}

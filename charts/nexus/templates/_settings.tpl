@@ -18,6 +18,7 @@
 {{- $_ := merge $settings (dict
   "oidc-issuer" .issuer "oidc-name-claim" .nameClaim "oidc-roles-claim" .rolesClaim "oidc-roles" .roles
   "oidc-audience" .audience "oidc-required-claims" .requiredClaims "oidc-private-issuer" .privateIssuer) }}
+{{- if .clientId }}{{ $_ := merge $settings (dict "oidc-client-id" .clientId "oidc-scopes" .scopes) }}{{ end }}
 {{- end }}
 {{- end }}
 {{- toYaml (mergeOverwrite $settings .Values.settings) }}

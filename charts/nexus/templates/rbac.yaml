@@ -1,4 +1,4 @@
-{{- /* These roles are in the namespace of the runs. Only `see-nodes` is cluster-wide. */ -}}
+{{- /* These roles are in the namespaces of the runs. Only `see-nodes` is cluster-wide. */ -}}
 {{- $name := include "nexus.name" . }}
 {{- $pipeline := include "nexus.pipelineAccount" . }}
 {{- $api := include "nexus.isControl" . | empty | ternary $pipeline (include "nexus.apiAccount" .) }}
@@ -40,13 +40,20 @@ metadata:
   labels: {{- include "nexus.labels" . | nindent 4 }}
 {{- end }}
 {{- $rules := .Files.Get "files/roles.yaml" | fromYaml }}
-{{- range $role, $accounts := $holders }}
+{{- $byNamespace := dict $runsNamespace $holders }}
+{{- if hasKey $holders "run-jobs" }}
+{{- $ofQueues := dict "run-jobs" (list $pipeline) }}
+{{- if .Values.sync.enabled }}{{ $_ := set $ofQueues "write-queue-copies" (list $pipeline) }}{{ end }}
+{{- range without .Values.queueNamespaces $runsNamespace }}{{ $_ := set $byNamespace . $ofQueues }}{{ end }}
+{{- end }}
+{{- range $namespace, $roles := $byNamespace }}
+{{- range $role, $accounts := $roles }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: {{ $name }}-{{ $role }}
-  namespace: {{ include "nexus.runsNamespace" $ | quote }}
+  namespace: {{ quote $namespace }}
   labels: {{- include "nexus.labels" $ | nindent 4 }}
 rules: {{- get $rules $role | toYaml | nindent 2 }}
 ---
@@ -54,13 +61,14 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: {{ $name }}-{{ $role }}
-  namespace: {{ include "nexus.runsNamespace" $ | quote }}
+  namespace: {{ quote $namespace }}
   labels: {{- include "nexus.labels" $ | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-{{ $role }}}
 subjects:
   {{- range $accounts }}
   - {kind: ServiceAccount, name: {{ . }}, namespace: {{ $.Release.Namespace | quote }}}
   {{- end }}
+{{- end }}
 {{- end }}
 {{- if and .Values.seeNodes (hasKey $holders "run-jobs") }}
 {{- $role := printf "%s-%s-see-nodes" .Release.Namespace $name }}

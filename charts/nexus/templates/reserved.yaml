@@ -15,7 +15,7 @@
 {{- $secrets = concat $secrets (list
   (printf "%s-signing-keys" $name) (printf "%s-migrate" $name) (include "nexus.shardsSecret" .)
   .Values.signingKeys.existingSecret .Values.database.existingSecret .Values.redis.existingSecret
-  .Values.objectStore.existingSecret .Values.ingress.tlsSecret) }}
+  .Values.objectStore.existingSecret .Values.ingress.tlsSecret .Values.auth.oidc.clientSecretName) }}
 {{- if include "nexus.credentials" . }}{{ $secrets = append $secrets $name }}{{ end }}
 {{- range .Values.extraEnv }}
 {{- $secrets = append $secrets (dig "valueFrom" "secretKeyRef" "name" "" .) }}

@@ -4,6 +4,7 @@ import json
 import math
 import threading
 import time
+from collections.abc import Collection
 from typing import Any
 
 import jwt
@@ -38,27 +39,39 @@ class Provider:
         self._lock = threading.Lock()
         self._waiting_threads = threading.Semaphore(MAX_WAITING)
         self._keys: list[jwt.PyJWK] = []
+        self._discovery: dict[str, Any] = {}
         self._fetched_at = -math.inf
         self._outage: str | None = None
 
     def caller_of(self, token: str) -> Caller:
-        settings = self._settings
+        return self.caller_named(*self.identify(self.claims_of(token, self._settings.oidc_audience)))
+
+    def caller_named(self, name: str, groups: Collection[str]) -> Caller:
+        roles = self._settings.oidc_roles
+        return Caller(f"oidc:{name}", tuple(grant for group, grant in roles.items() if group in groups))
+
+    def claims_of(self, token: str, audience: str | None) -> dict[str, Any]:
+        """Verify a JWT. Without an `audience`, it may be meant for anyone."""
         try:
             key = self._key(jwt.get_unverified_header(token).get("kid"))
             # Cognito's access tokens have no `aud`, and name their application in `client_id`.
             unchecked = jwt.decode(token, options={"verify_signature": False})
-            is_for_client = "aud" not in unchecked and unchecked.get("client_id") == settings.oidc_audience
-            claims = jwt.decode(
+            is_for_client = "aud" not in unchecked and unchecked.get("client_id") == audience
+            return jwt.decode(
                 token,
                 key,
                 algorithms=[key.algorithm_name],  # The key's own algorithm counts, whatever the token says.
-                issuer=settings.oidc_issuer,
-                audience=None if is_for_client else settings.oidc_audience,
+                issuer=self._settings.oidc_issuer,
+                audience=None if is_for_client else audience,
                 leeway=LEEWAY_SECONDS,
-                options={"require": ["exp"], "verify_iat": False},
+                options={"require": ["exp"], "verify_iat": False, "verify_aud": audience is not None},
             )
         except jwt.PyJWTError as error:
             raise Unauthenticated(f"The JWT is refused: {str(error)[:200].rstrip('.')}.") from None
+
+    def identify(self, claims: dict[str, Any]) -> tuple[str, list[str]]:
+        """Return the caller's name, and those of its groups that have a role."""
+        settings = self._settings
         name = _claim(claims, settings.oidc_name_claim)
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()):
             raise Unauthenticated(f"The JWT has no usable name in its claim '{settings.oidc_name_claim}'.")
@@ -69,9 +82,16 @@ class Provider:
             ):
                 raise Unauthenticated(f"The JWT is refused: its claim '{claim}' lacks the required value.")
         groups = [EVERYONE, *self._groups_in(claims)]
-        return Caller(
-            f"oidc:{name}", tuple(grant for group, grant in settings.oidc_roles.items() if group in groups)
+        return name, [group for group in settings.oidc_roles if group in groups]
+
+    def discover(self) -> dict[str, Any]:
+        """Return the provider's description of itself, which is fetched along with its keys."""
+        self._refresh_if_older(
+            KEYS_SECONDS if self._discovery else REFETCH_SECONDS, waits=not self._discovery
         )
+        if not self._discovery:
+            raise Unavailable(self._outage or "The identity provider has not answered yet.")
+        return self._discovery
 
     def fetch_keys(self) -> list[jwt.PyJWK]:
         issuer = str(self._settings.oidc_issuer)
@@ -86,6 +106,7 @@ class Provider:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             problem = f"The keys of the identity provider {issuer} cannot be had ({cause})."
             raise Unavailable(without_credentials(problem)) from None
+        self._discovery = discovery
         # A symmetric key that is published lets anyone sign.
         return [key for key in keys.keys if key.public_key_use in (None, "sig") and key.key_type != "oct"]
 

@@ -35,6 +35,9 @@ class QueueSummary(Struct, rename="camel"):
     max_running: int | None
     used: Annotated[dict[str, str], Meta(description="The resources that the running runs request.")]
     quota: dict[str, str]
+    namespace: Annotated[str | None, Meta(description="Where its Jobs go, if it has a namespace of its own.")]
+    workgroups: Annotated[list[str], Meta(description="The workgroups that it may use. Empty means any.")]
+    algorithms: Annotated[list[str], Meta(description="The templates that it may run. Empty means any.")]
 
 
 class Queues(Struct):
@@ -89,6 +92,9 @@ def _summary(status: QueueStatus) -> QueueSummary:
         max_running=queue.limits.get(PODS),
         used=_resources(queue.used),
         quota=_resources(queue.limits),
+        namespace=status.tenant.namespace,
+        workgroups=list(status.tenant.workgroups),
+        algorithms=list(status.tenant.algorithms),
     )
 
 

@@ -85,8 +85,8 @@ async def cancel_run(request: Request, run_id: RunId) -> Response:
     """Cancels the run, and returns it as it then stands. A run that had already finished keeps its stage."""
     services = services_of(request)
     body = await services.bodies.decode(request, CancelRequest, when_empty=b"{}")
-    caller, propagation = caller_of(request).title, body.propagation
-    initiator, reason = body.initiator or caller or "anonymous", body.reason or "none given"
+    caller, propagation = caller_of(request), body.propagation
+    initiator, reason = body.initiator or caller.title or "anonymous", body.reason or "none given"
     await asyncio.to_thread(services.run_to_change, request, run_id)
     await asyncio.to_thread(cancel, services.context, run_id, initiator, reason, propagation, caller)
     return await asyncio.to_thread(_show, request, run_id)
@@ -107,8 +107,8 @@ async def reprioritise_run(request: Request, run_id: RunId) -> Response:
     """Changes the run's priority. The answer is 409 unless the run still waits in its queue."""
     services = services_of(request)
     body = await services.bodies.decode(request, PriorityChange)
-    await asyncio.to_thread(services.run_to_change, request, run_id)
-    await asyncio.to_thread(set_priority, services.context, run_id, body.priority)
+    run = await asyncio.to_thread(services.run_to_change, request, run_id)
+    await asyncio.to_thread(set_priority, services.context, caller_of(request), run, body.priority)
     return await asyncio.to_thread(_show, request, run_id)
 
 

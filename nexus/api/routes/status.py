@@ -22,6 +22,7 @@ from nexus.api.views.variables import spec_for
 from nexus.catalog.manifests import ManifestProblem
 from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.service.shards import count_unusable
+from nexus.service.tenancy import may_see
 
 router = APIRouter(tags=["status"], responses=PROBLEMS)
 
@@ -103,10 +104,11 @@ def list_templates(request: Request) -> Response:
     The values of variables are `[redacted]`, except for operators.
     """
     snapshot, caller = services_of(request).catalog.snapshot, caller_of(request)
+    tenants = services_of(request).intake.tenants
     items = [
         Template(name, spec_for(caller, name, spec).as_manifest())
         for name, (spec, _) in sorted(snapshot.templates.items())
-        if caller.holds(Role.VIEWER, name)
+        if may_see(caller, snapshot.terms[name], tenants)
     ]
     return manifest_response(
         Templates(items, snapshot.problems if caller.holds_everywhere(Role.VIEWER) else [])
@@ -118,7 +120,8 @@ def list_templates(request: Request) -> Response:
 def get_template(request: Request, template: str) -> Response:
     """Returns one template. An attempt's token is shown only the parameters' schema."""
     snapshot, caller = services_of(request).catalog.snapshot, caller_of(request)
-    if not caller.holds(Role.VIEWER, template):
+    terms, tenants = snapshot.terms.get(template), services_of(request).intake.tenants
+    if not (may_see(caller, terms, tenants) if terms else caller.holds(Role.VIEWER, template)):
         raise Forbidden(f"{caller} may not see the template {template[:253]}.")
     if template not in snapshot.templates:
         raise NotFound(f"There is no template {template[:253]}.")

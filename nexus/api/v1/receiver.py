@@ -26,7 +26,7 @@ from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.runs import outcomes
 from nexus.runs.records import Usage
 from nexus.service.permissions import require_reporting
-from nexus.service.reports import receive_outcome, receive_result, serve_payload
+from nexus.service.reports import receive_from_operator, receive_outcome, receive_result, serve_payload
 
 router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
 
@@ -133,5 +133,8 @@ async def _complete(request: Request, algorithm: str, run_id: str, reporter: Cal
     with suppress(NotFound):
         run = await asyncio.to_thread(services.find_run, run_id, algorithm)
         require_reporting(reporter, run)
-        await asyncio.to_thread(receive_outcome, services.context, run, outcome, reporter.attempt)
+        if reporter.attempt:
+            await asyncio.to_thread(receive_outcome, services.context, run, outcome, reporter.attempt)
+        else:
+            await asyncio.to_thread(receive_from_operator, services.context, reporter, run, outcome)
     return json_response({}, 202)

@@ -93,8 +93,8 @@ async def replace_tag(request: Request, algorithm: str, request_id: str) -> Resp
     """Gives a run another tag."""
     services = services_of(request)
     change = await services.bodies.decode(request, V1TagChange)
-    await asyncio.to_thread(services.run_to_change, request, request_id, algorithm)
-    await asyncio.to_thread(set_tag, services.context, request_id, change.new_tag)
+    run = await asyncio.to_thread(services.run_to_change, request, request_id, algorithm)
+    await asyncio.to_thread(set_tag, services.context, caller_of(request), run, change.new_tag)
     return json_response({})
 
 
@@ -113,7 +113,7 @@ async def cancel_request(request: Request, algorithm: str, request_id: str) -> R
         body.initiator or "",
         body.reason or "",
         propagation,
-        caller_of(request).title,
+        caller_of(request),
     )
     return PlainTextResponse("")
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from nexus.access.rights import Caller
 from nexus.api.requests import ParentRequest
-from nexus.api.views.variables import spec_for
+from nexus.api.views.variables import configuration_for, spec_for
 from nexus.runs.outcomes import as_v1
 from nexus.runs.records import AttemptId, PlacementConstraints, Run, timestamp
 from nexus.runs.stages import Stage
@@ -90,10 +90,7 @@ def checkpoint_of(context: Context, run: Run, reader: Caller) -> V1Checkpoint:
 
 def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
     """Return the Job that the run has or would get, without its credentials."""
-    configuration = context.configuration(run.configuration_id)
-    configuration = configuration.model_copy(
-        update={"spec": spec_for(reader, run.algorithm, configuration.spec)}
-    )
+    configuration = configuration_for(reader, context.configuration(run.configuration_id))
     attempt = run.attempt.id if run.attempt else AttemptId(run.id, 1)
     shard = run.attempt.shard if run.attempt else next(iter(configuration.shards), "")
     constraints = run.attempt.constraints if run.attempt else PlacementConstraints()
@@ -106,5 +103,6 @@ def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
         run.retry_budget,
         constraints,
         code=run.code,
+        queue=run.queue,
     )
     return render_job(configuration, placement, context.credentials.access_for_display(run.algorithm, run.id))

@@ -8,15 +8,18 @@ from functools import partial
 import msgspec
 import typer
 
+from nexus.access.tokens import local_user
 from nexus.cli.output import EXIT_ERROR, note, say, say_json, say_table
 from nexus.controllers.binding import refuse_other_clusters
 from nexus.errors import SetupError
 from nexus.maintenance.audit import Discrepancy, Kind, audit, delete
+from nexus.runs.changes import Change, FieldChange
 from nexus.settings import DEFAULT_LOCAL_SHARD, Settings
 from nexus.shards.discovery import Discovery
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store import migrate
 from nexus.store.database import Database
+from nexus.store.queries.fleet import changes
 from nexus.store.queries.fleet import shards as shard_queries
 
 EXIT_DISCREPANCIES = 1
@@ -70,6 +73,14 @@ def _compare(settings: Settings, deletes: bool) -> Report:
                     if deletes:
                         _delete(
                             [each for each in found if each.kind is not Kind.RUN_WITHOUT_JOB], shard, report
+                        )
+                        gone = [each.job for each in report.deleted if each.shard == name]
+                        database.write(
+                            changes.record,
+                            *(
+                                Change(local_user(), "delete", "job", job, [FieldChange("shard", name, name)])
+                                for job in gone
+                            ),
                         )
             except ShardUnavailable as error:
                 report.unchecked[name] = str(error)

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from nexus.cli.admin.usage import usage
+from nexus.cli.admin.amounts import usage
 from nexus.cli.connection import AsJson, Connection, Token, Url, named_path
 from nexus.cli.output import local_time, note, say, say_json, say_table
 
@@ -24,6 +24,7 @@ class _Queue(msgspec.Struct, rename="camel"):
     max_running: int | None
     used: dict[str, str]
     quota: dict[str, str]
+    namespace: str | None = None
 
 
 class _Queues(msgspec.Struct):
@@ -52,7 +53,11 @@ def queues(url: Url = None, token: Token = None, as_json: AsJson = False) -> Non
     ]
     for problem in found.problems:
         note(f"Not in force: {problem}")
-    return say_table([("QUEUE", "STATE", "WEIGHT", "WAITING", "SINCE", "RUNNING", "USAGE"), *rows])
+    table = [("QUEUE", "STATE", "WEIGHT", "WAITING", "SINCE", "RUNNING", "USAGE"), *rows]
+    if any(queue.namespace for queue in found.items):
+        namespaces = ["NAMESPACE", *(queue.namespace or "-" for queue in found.items)]
+        return say_table([(row[0], name, *row[1:]) for row, name in zip(table, namespaces, strict=True)])
+    return say_table(table)
 
 
 @commands.command()

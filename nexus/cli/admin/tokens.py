@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from nexus.access.rights import Grant, Role
-from nexus.access.tokens import NAME, TRUST_SECONDS, ApiToken, digest_of, mint
+from nexus.access.tokens import NAME, TRUST_SECONDS, ApiToken, digest_of, local_user, mint
 from nexus.cli.connection import AsJson
 from nexus.cli.options import with_settings
 from nexus.cli.output import local_time, note, say, say_json, say_table
@@ -55,7 +55,9 @@ def create(
     token_id, text = mint()
     with _opened(settings, creates=True) as database:
         now = database.clock()
-        token = ApiToken(token_id, name, grant, now, now + days * 86_400 if days else None)
+        token = ApiToken(
+            token_id, name, grant, now, now + days * 86_400 if days else None, created_by=local_user()
+        )
         database.write(tokens.add, token, digest_of(text))
         note(f"Token {token_id} for {name}, as {grant}, is stored in {database.description}.")
     if as_json:
@@ -80,11 +82,15 @@ def list_tokens(settings: Settings, *, as_json: AsJson = False) -> None:
             _state(token, now),
             local_time(timestamp(token.created_at)),
             local_time(timestamp(token.expires_at)) if token.expires_at else "-",
+            local_time(timestamp(token.used_at)) if token.used_at else "-",
+            token.created_by or "-",
             str(token.grant),
         )
         for token in issued
     ]
-    return say_table([("ID", "NAME", "STATE", "CREATED", "EXPIRES", "ROLE"), *rows])
+    return say_table(
+        [("ID", "NAME", "STATE", "CREATED", "EXPIRES", "LAST USED", "CREATED BY", "ROLE"), *rows]
+    )
 
 
 @with_settings(group, _WHERE)
@@ -94,7 +100,7 @@ def revoke(
     """Revoke a token. Once this returns, every server refuses it."""
     with _opened(settings) as database:
         token = _choose(database.read(tokens.issued), which, database.clock())
-        database.write(tokens.revoke, token.id)
+        database.write(tokens.revoke, token.id, local_user())
     time.sleep(TRUST_SECONDS)
     say(f"Token {token.id} of {token.name} is revoked. Runs that it submitted go on.")
 
@@ -152,4 +158,6 @@ def _shown(token: ApiToken, now: float) -> dict[str, object]:
         **msgspec.structs.asdict(token.grant),
         "createdAt": timestamp(token.created_at),
         "expiresAt": token.expires_at and timestamp(token.expires_at),
+        "createdBy": token.created_by,
+        "lastUsedAt": token.used_at and timestamp(token.used_at),
     }

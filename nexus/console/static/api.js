@@ -1,6 +1,6 @@
-// Calls /api/v1. The token goes in a header and never in a cookie, so no other site can act with it.
+// Calls /api/v1.
 
-const TOKEN = "nexus.token";
+import { currentToken } from "./session.js";
 
 export class ApiError extends Error {
   constructor(message, status) {
@@ -9,14 +9,9 @@ export class ApiError extends Error {
   }
 }
 
-export const token = {
-  get: () => sessionStorage.getItem(TOKEN) ?? localStorage.getItem(TOKEN),
-  keep: (value, isForGood) => (isForGood ? localStorage : sessionStorage).setItem(TOKEN, value),
-  forget: () => [sessionStorage, localStorage].forEach((storage) => storage.removeItem(TOKEN)),
-};
-
 export async function send(path, { headers = {}, ...options } = {}) {
-  if (token.get()) headers = { Authorization: `Bearer ${token.get()}`, ...headers };
+  const token = await currentToken();
+  if (token) headers = { Authorization: `Bearer ${token}`, ...headers };
   let response;
   try {
     response = await fetch(`api/v1/${path}`, { headers, cache: "no-store", ...options });
@@ -26,7 +21,8 @@ export async function send(path, { headers = {}, ...options } = {}) {
   }
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({}));
-  throw new ApiError(problem.detail ?? `The server answered ${response.status}.`, response.status);
+  const error = new ApiError(problem.detail ?? `The server answered ${response.status}.`, response.status);
+  throw Object.assign(error, { hasLogin: response.headers.has("Nexus-Login") });
 }
 
 export async function get(path, signal) {

@@ -1,6 +1,6 @@
 // Chooses the page for an address, and signs the user in.
 
-import { ApiError, get, token } from "./api.js";
+import { ApiError, get } from "./api.js";
 import { h } from "./dom.js";
 import { queueList, shardList } from "./fleet.js";
 import { overview } from "./overview.js";
@@ -9,7 +9,9 @@ import { problems } from "./parts.js";
 import { runPage } from "./run.js";
 import { runnerList } from "./runners.js";
 import { runList } from "./runs.js";
+import { finishLogin, mayRedirect, noteSignedIn, providerLogin, stopRedirecting, token } from "./session.js";
 import { sweepList, sweepPage } from "./sweeps.js";
+import { changeList, usagePage } from "./teams.js";
 import { templateList, templatePage } from "./templates.js";
 
 // Each section has a page for its list, and a page for one item.
@@ -20,6 +22,8 @@ const PAGES = new Map([
   ["runners", [runnerList]],
   ["queues", [queueList]],
   ["shards", [shardList]],
+  ["usage", [usagePage]],
+  ["changes", [changeList]],
   ["templates", [templateList, templatePage]],
 ]);
 const TITLES = { 0: "The server cannot be reached", 400: "This address is not valid", 403: "You may not see this", 404: "Not found" };
@@ -32,8 +36,9 @@ async function open() {
   const { signal } = (visit = new AbortController());
   const [, section = "", item, query] = location.hash.match(/^#\/?([^/?]*)\/?([^?]*)\??(.*)/s) ?? [];
   const [root, focusedId] = [h("main.stack", { tabindex: -1 }), document.activeElement.id];
-  const onFailure = (error) => {
-    if (!signal.aborted) present(error.status === 401 ? signInForm(error) : failurePage(error));
+  const onFailure = async (error) => {
+    const main = signal.aborted ? null : error.status === 401 ? await signInPage(token.get() && error.message, error.hasLogin) : failurePage(error);
+    if (main && !signal.aborted) present(main);
   };
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
   document.querySelector("main").ariaBusy = "true";
@@ -41,6 +46,7 @@ async function open() {
   try {
     user ??= await get("me", signal);
     showAccount();
+    noteSignedIn();
     const draw = PAGES.get(section)?.[item ? 1 : 0];
     if (!draw || (item && !/^\w[\w.-]*$/.test(item))) throw new ApiError("The console has no such page.", 404);
     await draw(new Page(root, new URLSearchParams(query), user, signal, onFailure), item);
@@ -65,14 +71,18 @@ function failurePage(error) {
   return h("main", { tabindex: -1 }, h("div.empty", { role: "alert" }, h("h1", title), h("p", error.message), ways));
 }
 
-function signInForm(error) {
-  const wasRefused = Boolean(token.get());
+/** Resolves to null if the user is sent on to the identity provider. */
+async function signInPage(refusal, hasLogin) {
   signOut();
+  const causes = refusal ? [refusal] : [];
+  const goToProvider = hasLogin && (await providerLogin().catch((error) => void causes.push(error.message)));
+  if (goToProvider && mayRedirect()) return goToProvider() ?? null;
   document.title = "Sign in · Nexus";
-  const input = h("input", { type: "password", required: true, autofocus: true, autocomplete: "current-password", pattern: "\\s*[!-~]+\\s*" });
+  const input = h("input", { type: "password", required: true, autofocus: !goToProvider, autocomplete: "current-password", pattern: "\\s*[!-~]+\\s*" });
   const remember = h("input", { type: "checkbox" });
   const onsubmit = (event) => {
     event.preventDefault();
+    stopRedirecting();
     token.keep(input.value.trim(), remember.checked);
     open();
   };
@@ -84,10 +94,11 @@ function signInForm(error) {
       "form.card.sign-in",
       { onsubmit },
       h("h1", "Sign in"),
-      wasRefused && h("div", { role: "alert" }, problems([error.message])),
+      causes.length > 0 && h("div", { role: "alert" }, problems(causes)),
+      goToProvider && h("button.primary", { type: "button", onclick: goToProvider, autofocus: true }, "Use your organisation's account"),
       h("label", "Token", input, hint),
       h("label.switch", remember, "Stay signed in on this device"),
-      h("button.primary", "Sign in"),
+      h(goToProvider ? "button" : "button.primary", "Sign in"),
     ),
   );
 }
@@ -99,11 +110,12 @@ function signOut() {
 }
 
 function showAccount() {
-  const leave = h("button.quiet", { onclick: () => (signOut(), open()) }, "Sign out");
+  const leave = h("button.quiet", { onclick: () => (signOut(), stopRedirecting(), open()) }, "Sign out");
   const roles = [...new Set(user?.grants.map((grant) => grant.role))].join(", ");
+  document.getElementById("to-changes").hidden = !user?.grants.some((grant) => grant.role === "operator" && !grant.algorithms && !grant.queues);
   document.getElementById("account").replaceChildren(...(user?.name ? [h("span", `${user.name} (${roles})`), leave] : []));
 }
 
 document.getElementById("skip").onclick = () => document.querySelector("main").focus();
 addEventListener("hashchange", () => open().then(() => scrollTo(0, 0)));
-open();
+finishLogin().then(open, async (error) => present(await signInPage(error.message, true)));

@@ -12,7 +12,11 @@ export async function queueList(page) {
     const queues = await get("queues", page.signal);
     const runs = (queue, stage, amount) => h("a", { href: runsAddress({ queue: queue.name, stage }) }, count(amount));
     const columns = {
-      Queue: (queue) => h("strong", queue.name),
+      Queue: (queue) => [
+        h("strong", queue.name),
+        queue.namespace && h("small", `namespace ${queue.namespace}`),
+        ["workgroups", "algorithms"].map((name) => queue[name].length > 0 && h("small", `${name} ${queue[name].join(", ")}`)),
+      ],
       State: (queue) => stateBadge(queue.state),
       Weight: (queue) => queue.weight,
       Waiting: (queue) => [

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import structs
@@ -21,6 +21,8 @@ from nexus.store.transitions.accept import Idempotency, NewRun, as_refusal, earl
 
 __all__ = ["Batch", "Intake", "Submission"]
 
+from nexus.templates.tenancy import Tenant
+
 
 class Batch(msgspec.Struct, frozen=True):
     submissions: Sequence[Submission | InvalidRequest]  # An error stands for an entry that cannot be read.
@@ -36,6 +38,10 @@ class Intake:
         self._queues = queues
         self._buffer = buffer
         self._ids = run_ids()
+
+    @property
+    def tenants(self) -> Mapping[str, Tenant]:
+        return self._queues.tenants
 
     def preparer(self, caller: Caller, spawner: AttemptId | None) -> Preparer:
         return Preparer(self._context, self._catalog.snapshot, self._queues, caller, spawner)

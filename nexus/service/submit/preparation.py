@@ -23,6 +23,7 @@ from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.service.submit.schema_check import check_schema
 from nexus.service.submit.sources import Sources, current_sources
 from nexus.service.submit.upstreams import Upstreams
+from nexus.service.tenancy import usual_queue, visible_templates, why_refused
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES
 from nexus.store.queries import provenance, recommendations, runs
 from nexus.store.queries.memos import Memo
@@ -30,6 +31,7 @@ from nexus.store.queries.short_ids import full_run_id
 from nexus.store.transitions.accept import Idempotency, NewRun
 from nexus.templates.configuration import Configuration
 from nexus.templates.models import DEFAULT_QUEUE
+from nexus.templates.overrides import why_forbidden
 
 MAX_DEPTH = 1000
 MAX_DELAY_DAYS = 366
@@ -141,18 +143,23 @@ class Preparer:
         if submission.parent_id and is_short(submission.parent_id):
             parent_id = self._context.database.read(full_run_id, submission.parent_id, caller)
             submission = msgspec.structs.replace(submission, parent_id=parent_id)
-        requirements = (submission.requirements or ()) if submission.code else None
-        configuration = self._snapshot.configuration(submission.algorithm, submission.overrides, requirements)
-        parameters, dispatch = memoryview(submission.parameters), configuration.spec.dispatch
-        check_parameters(parameters)
-        check_schema(self._context.memory, configuration, parameters)
+        if submission.algorithm not in self._snapshot.templates:
+            visible = visible_templates(caller, self._snapshot, self._queues.tenants)
+            raise InvalidRequest(
+                self._snapshot.why_no_template(submission.algorithm, visible, for_code=bool(submission.code))
+            )
         parent, ancestors = self._lineage(submission)
         depth = max(ancestor.depth for ancestor in ancestors) + 1 if ancestors else 0
         if depth > MAX_DEPTH:
             raise InvalidRequest(f"Runs may be nested at most {MAX_DEPTH} deep.")
-        queue = submission.queue or dispatch.queue or (ancestors[0].queue if ancestors else DEFAULT_QUEUE)
-        if not submission.queue:
-            require_right(caller, submission.algorithm, queue)
+        queue = self._queue_of(submission, ancestors[0].queue if ancestors else DEFAULT_QUEUE)
+        requirements = (submission.requirements or ()) if submission.code else None
+        configuration = self._snapshot.configuration(
+            submission.algorithm, submission.overrides, requirements, self._queues.tenants[queue]
+        )
+        parameters, dispatch = memoryview(submission.parameters), configuration.spec.dispatch
+        check_parameters(parameters)
+        check_schema(self._context.memory, configuration, parameters)
         self._check_fit(configuration, queue)
         self._check_conditions(submission, now)
         after = self.upstreams.resolve(submission.after) if submission.after else ()
@@ -160,8 +167,11 @@ class Preparer:
             raise InvalidRequest("`despiteFailures` is for a run that comes `after` a sweep.")
         code = self._attachments.code_for(configuration, submission.code)
         priority = dispatch.priority if submission.priority is None else submission.priority
-        if priority is None:
-            priority = ancestors[0].priority if ancestors else 0
+        if dispatch.forbids("priority"):
+            if (priority or 0) != (dispatch.priority or 0):
+                raise InvalidRequest(why_forbidden("priority"))
+        elif priority is None and ancestors:
+            priority = ancestors[0].priority
         memo, remark = None, None
         # A run with `after` has inputs besides its parameters.
         if dispatch.memoize_seconds and not (submission.after or submission.dry_run):
@@ -180,7 +190,7 @@ class Preparer:
             lane=Lane.of(queue, configuration, depth, owner).key,
             received_at=now,
             received_by_host=_HOST,
-            priority=priority,
+            priority=priority or 0,
             tag=submission.tag,
             dry_run=submission.dry_run,
             parent=parent,
@@ -201,10 +211,24 @@ class Preparer:
             remark=remark,
         )
 
+    def _queue_of(self, submission: Submission, inherited: str) -> str:
+        caller, tenants = self._caller, self._queues.tenants
+        template = self._snapshot.terms[submission.algorithm]
+        queue = submission.queue or template.queue or usual_queue(caller, template, tenants, inherited)
+        if not submission.queue and not caller.holds(Role.SUBMITTER, template.name, queue):
+            # The template's queue may be another team's, so the refusal does not name it.
+            raise Forbidden(
+                f"{caller} may not submit {template.name} to its usual queue. Name one of your own."
+            )
+        if queue not in self._queues.limits:
+            known = [name for name in self._queues.limits if caller.holds(Role.VIEWER, template.name, name)]
+            raise InvalidRequest(self._snapshot.why_no_queue(queue, known))
+        if why := why_refused(caller, template, queue, tenants):
+            raise Forbidden(f"Queue {queue} may not run {template.name}: {why}.")
+        return queue
+
     def _check_fit(self, configuration: Configuration, queue: str) -> None:
         limits = self._queues.limits.get(queue)
-        if limits is None:
-            raise InvalidRequest(self._snapshot.why_no_queue(queue, self._queues.limits))
         if limits and (never := never_within_quota(queue, limits, configuration)):
             raise InvalidRequest(f"This run of {configuration.algorithm} could never start: {never}.")
         template, _ = self._snapshot.templates[configuration.algorithm]

@@ -15,6 +15,7 @@ from nexus.placement.amounts import Amounts
 from nexus.runtime.context import Context, Controller, Pause
 from nexus.store.queries.fleet import queues
 from nexus.templates.models import DEFAULT_QUEUE
+from nexus.templates.tenancy import Tenant
 
 
 class QueuePublisher:
@@ -22,21 +23,27 @@ class QueuePublisher:
         """The publisher must be made before the catalog is followed."""
         # This has the limits of each queue that takes runs.
         self.limits: dict[str, Amounts] = {DEFAULT_QUEUE: {}}
+        # This has retired queues too, so that a team's templates stay its own when its queue goes.
+        self.tenants: dict[str, Tenant] = {DEFAULT_QUEUE: Tenant()}
         self._context = context
         self._lock = threading.Lock()
         self._unpublished: Snapshot | None = None
-        catalog.before_swap = self._adopt
+        catalog.before_swap.append(self._adopt)
 
     def publish(self) -> Pause:
         """Store any unpublished queues.
 
         Call this periodically, in case the database was down when the catalog changed.
         """
+        database = self._context.database
         with self._lock:
             if snapshot := self._unpublished:
-                self.limits = self._context.database.write(
-                    queues.publish, snapshot.queues, snapshot.broken_queues
+                limits = database.write(
+                    queues.publish, snapshot.queues, snapshot.broken_queues, self._tenants_of(snapshot)
                 )
+                # The tenants come first, since each queue that has limits is looked up among them.
+                self.tenants = database.read(queues.tenants, with_retired=True)
+                self.limits = limits
                 self._unpublished = None
                 self._context.notifier.notify(Controller.SCHEDULE)
         return None
@@ -44,6 +51,11 @@ class QueuePublisher:
     def _adopt(self, snapshot: Snapshot) -> None:
         with self._lock:
             self._unpublished = snapshot
+            self.tenants = self.tenants | self._tenants_of(snapshot)
             self.limits = self.limits | {name: limits_of(spec) for name, spec in snapshot.queues.items()}
         with suppress(Unavailable):
             self.publish()
+
+    def _tenants_of(self, snapshot: Snapshot) -> dict[str, Tenant]:
+        namespace = self._context.namespace
+        return {name: snapshot.tenant_of(spec, namespace) for name, spec in snapshot.queues.items()}

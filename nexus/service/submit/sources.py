@@ -21,7 +21,7 @@ from nexus.store.transitions.edit import withdraw_memos_without
 from nexus.sync.rules.digests import digest_object
 from nexus.sync.rules.statuses import PENDING, State, SyncStatus
 from nexus.templates.configuration import Configuration
-from nexus.templates.needs import kind_and_name
+from nexus.templates.needs import in_namespace, kind_and_name
 
 log = structlog.get_logger()
 
@@ -101,12 +101,13 @@ def _key_part_on(context: Context, shard: ShardTerms, configuration: Configurati
 
 def _object_versions(context: Context, configuration: Configuration, shards: Sequence[str]) -> Versions:
     """Return each object's version, which is known only if all of these shards have the same one."""
-    if not configuration.needs:
+    if not configuration.originals:
         return {}
     by_shard = context.database.read(sync_statuses.of_items, list(configuration.needs))
     versions = {}
-    for item in configuration.needs:
-        seen = {_version_of(by_shard[shard].get(item, PENDING)) for shard in shards}
+    for item in configuration.originals:
+        copy = in_namespace(item, configuration.namespace)
+        seen = {_version_of(by_shard[shard].get(copy, PENDING)) for shard in shards}
         versions[item] = seen.pop() if len(seen) == 1 else None
     return versions
 

@@ -27,6 +27,8 @@ _WAITING = {
     "SignatureValidationFailed": Reason.IMAGE_PULL,
     "CreateContainerConfigError": Reason.CONTAINER_REFUSED,
     "CreateContainerError": Reason.CONTAINER_REFUSED,
+    # Only a sidecar is ever started again in its pod. The algorithm waits until that has started.
+    "CrashLoopBackOff": Reason.CONTAINER_REFUSED,
 }
 # These are the events that resolve a warning. Images are pulled after volumes are mounted, but a pod's status
 # may not show that until a long pull has ended.
@@ -70,6 +72,9 @@ class PodState(Struct, frozen=True):
     condition: Condition | None = None
     activity: str | None = None
     image_digest: str | None = None
+    # A pod holds its room from when its node accepts it, while its images are pulled too.
+    accepted_at: float | None = None
+    released_at: float | None = None
 
 
 class WarningEvent(Struct, frozen=True):
@@ -125,7 +130,25 @@ def read_pod(pod: Object) -> PodState:
         condition=condition,
         activity=_words(waiting) if waiting else None,
         image_digest=_image_digest(status, labels.get(RUN_ID)),
+        accepted_at=_seconds(status.get("startTime")),
+        released_at=None if is_live else _last_exit(status),
     )
+
+
+def _exits(status: Object, *fields: str) -> list[tuple[str, Object]]:
+    entries = (entry for field in fields for entry in status.get(field) or ())
+    return [
+        (each["name"], ended) for each in entries if (ended := (each.get("state") or {}).get("terminated"))
+    ]
+
+
+def _last_exit(status: Object) -> float | None:
+    """A pod that its node rejected has no container that ended, and held nothing."""
+    exits = _exits(status, "containerStatuses", "initContainerStatuses")
+    times = [ended["finishedAt"] for _, ended in exits if ended.get("finishedAt")]
+    if times:
+        return _seconds(max(times))
+    return None if exits else _seconds(status.get("startTime"))
 
 
 def _image_digest(status: Object, container: str | None) -> str | None:
@@ -248,6 +271,10 @@ def _failure(pod: Object, conditions: dict[str, Object], ended: Object | None) -
     elif status.get("phase") == "Failed" and status.get("reason"):
         # For example, a node has rejected the pod.
         sentences.append(f"Pod {name} failed ({_words(status)}).")
+    if not ended and not sentences and (failed := _failed_init_container(pod)):
+        how = f"exited with code {failed[1]['exitCode']} ({failed[1].get('reason', 'no reason given')})"
+        text = f"Init container {failed[0]} of pod {name} {how}."
+        return Condition(Reason.EXIT, text, failed[1].get("message", ""))
     if ended:
         container = pod["metadata"]["labels"][RUN_ID]
         how = f"exited with code {ended['exitCode']} ({ended.get('reason', 'no reason given')})"
@@ -258,6 +285,13 @@ def _failure(pod: Object, conditions: dict[str, Object], ended: Object | None) -
     # Our Jobs have the kubelet put the end of a failed container's log into that message.
     last_lines, exit_code = (ended.get("message", ""), ended["exitCode"]) if ended else ("", None)
     return Condition(kind, " ".join(sentences), last_lines, exit_code) if sentences else None
+
+
+def _failed_init_container(pod: Object) -> tuple[str, Object] | None:
+    """A sidecar is not to blame, since it is started again, and is only stopped when the pod has failed."""
+    sidecars = {each["name"] for each in pod["spec"].get("initContainers", ()) if each.get("restartPolicy")}
+    exits = _exits(pod.get("status") or {}, "initContainerStatuses")
+    return next((each for each in exits if each[1]["exitCode"] and each[0] not in sidecars), None)
 
 
 def _memory_limit(pod: Object, container: str) -> str:

@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from nexus.kube.cluster import Object
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
+from nexus.runs.usage import Span
 from nexus.shards.kubernetes.pods import PodState, WarningEvent
 from nexus.templates.labels import ASSIGNED_AT, FINISHED, attempt_of
 
@@ -19,7 +20,7 @@ class JobRecord(Struct, frozen=True):
     is_being_deleted: bool
 
 
-def read_job(job: Object, installation: str) -> JobRecord | None:
+def read_job(job: Object, installation: str, namespace: str | None = None) -> JobRecord | None:
     labels = job["metadata"].get("labels") or {}
     attempt = attempt_of(labels, installation)
     if attempt is None:
@@ -50,6 +51,7 @@ def read_job(job: Object, installation: str) -> JobRecord | None:
         failures=status.get("failed") or 0,
         is_marked_finished=FINISHED in labels,
         assigned_at=labels.get(ASSIGNED_AT),
+        namespace=namespace,
     )
     transient_codes = (
         code
@@ -78,8 +80,13 @@ def state_of(
     job: JobRecord, pods: Collection[PodState], warnings_about: Callable[[str], Iterable[WarningEvent]]
 ) -> JobState:
     pod = newest_of(pods)
-    if pod and pod.image_digest:
-        job = structs.replace(job, state=structs.replace(job.state, image_digest=pod.image_digest))
+    if pod:
+        spans = tuple(
+            Span(each.uid[:8], each.accepted_at, each.released_at) for each in pods if each.accepted_at
+        )
+        job = structs.replace(
+            job, state=structs.replace(job.state, image_digest=pod.image_digest, spans=spans)
+        )
     state = job.state
     succeeded = [each for each in pods if each.exit_code == 0 and each.exited_by_itself]
     if state.result is JobResult.SUCCEEDED:

@@ -1,9 +1,9 @@
-"""Follows a cluster's Jobs, pods and events, and hands over the Jobs whose state has changed."""
+"""Follows a namespace's Jobs, pods and events, and hands over the Jobs whose state has changed."""
 
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import structlog
@@ -14,7 +14,7 @@ from nexus.kube.informer import Changed, Listed, follow
 from nexus.runs.jobs import JobState, Reason
 from nexus.shards.kubernetes.pods import PodState, WarningEvent, is_overdue, node_lost, read_event, read_pod
 from nexus.shards.kubernetes.status import JobRecord, newest_of, read_job, state_of
-from nexus.shards.protocol import GATHER_SECONDS, TICK_SECONDS, WatchUpdate
+from nexus.shards.protocol import WatchUpdate
 from nexus.templates.labels import INSTALLATION
 
 log = structlog.get_logger()
@@ -27,19 +27,35 @@ MAX_DEPARTED = 1000
 
 
 class JobWatch:
-    """Watches a cluster's Jobs.
+    """Watches a namespace's Jobs.
 
     Changes are merged by Job while the reader is busy, so a slow reader costs no memory.
     """
 
-    def __init__(self, cluster: Cluster, installation: str, jobs_path: str, core_path: str) -> None:
-        self._stop = threading.Event()
-        self._news = threading.Condition()
+    def __init__(
+        self,
+        cluster: Cluster,
+        installation: str,
+        namespace: str,
+        label: str | None,
+        news: threading.Condition,
+        stop: threading.Event,
+    ) -> None:
+        """`label` is the namespace as updates name it. The watches of one shard share `news` and `stop`."""
+        self._label, self._news, self._stop = label, news, stop
+        jobs_path, core_path = (
+            f"/apis/batch/v1/namespaces/{namespace}/jobs",
+            f"/api/v1/namespaces/{namespace}",
+        )
         self._follow = partial(follow, cluster, self._stop, self._news)
         ours = {"labelSelector": f"{INSTALLATION}={installation}"}
         self._unstarted: list[Callable[[], None]] = [
             partial(
-                self._follow, jobs_path, ours, partial(read_job, installation=installation), self._on_job
+                self._follow,
+                jobs_path,
+                ours,
+                partial(read_job, installation=installation, namespace=label),
+                self._on_job,
             ),
             partial(self._follow, f"{core_path}/pods", ours, read_pod, self._on_pod),
         ]
@@ -67,22 +83,18 @@ class JobWatch:
         self._health: WatchUpdate | None = None  # This is the last listing or outage.
         self._health_is_news = False
 
-    def updates(self) -> Iterator[WatchUpdate]:
+    @property
+    def has_news(self) -> bool:
+        return bool(self._changed or self._health_is_news or self._unstarted)
+
+    @property
+    def problem(self) -> str | None:
+        return self._health.problem if self._health else None
+
+    def begin_again(self) -> None:
+        """Make the next update a listing, or the outage that prevents one."""
         with self._news:
             self._health_is_news = self._health is not None
-            while self._unstarted:
-                threading.Thread(target=self._unstarted.pop(), name="watch", daemon=True).start()
-        while True:
-            with self._news:
-                self._news.wait_for(
-                    lambda: self._changed or self._health_is_news or self._stop.is_set(), TICK_SECONDS
-                )
-                if self._stop.is_set():
-                    return
-                update, taken_at = self._take(), time.monotonic()
-            yield update
-            if update.jobs:
-                self._stop.wait(taken_at + GATHER_SECONDS - time.monotonic())
 
     def is_reachable(self) -> bool:
         return self._health is not None and not self._health.problem
@@ -121,12 +133,10 @@ class JobWatch:
             merged = known | {pod.uid: _following(known.get(pod.uid), pod) for pod in pods}
             return state_of(record, merged.values(), self._warnings_about)
 
-    def close(self) -> None:
-        with self._news:
-            self._stop.set()
-            self._news.notify_all()
-
-    def _take(self) -> WatchUpdate:
+    def take(self) -> WatchUpdate:
+        """Return what has changed since the last call. The caller holds `news`."""
+        while self._unstarted:
+            threading.Thread(target=self._unstarted.pop(), name="watch", daemon=True).start()
         self._note_overdue_pods()
         health = self._health if self._health_is_news and self._health else WatchUpdate()
         uids = self._jobs.keys() if health.is_listing else self._changed & self._jobs.keys()
@@ -138,7 +148,7 @@ class JobWatch:
                 del self._jobs[job.uid]
                 self._forget_pods(job.uid)
         self._changed, self._health_is_news = set(), False
-        return structs.replace(health, jobs=jobs)
+        return structs.replace(health, jobs=jobs, namespace=self._label)
 
     def _note_overdue_pods(self) -> None:
         """Mark overdue pods as lost.
@@ -198,7 +208,8 @@ class JobWatch:
             case Changed(pod):
                 # At a deadline the pods are deleted first, so the newest is remembered for as long as its Job
                 # is.
-                self._remember(structs.replace(pod, is_deleted=True, is_killed=True, stop_by=None))
+                pod = structs.replace(pod, is_deleted=True, is_killed=True, stop_by=None)
+                self._remember(structs.replace(pod, released_at=pod.released_at or time.time()))
                 of_job = list(self._pods[pod.job_uid].values())
                 kept = newest_of(of_job) if pod.job_uid in self._jobs else None
                 for each in of_job:

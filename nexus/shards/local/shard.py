@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import msgspec
 import structlog
@@ -23,6 +24,7 @@ from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.logs import LogLimit
 from nexus.runs.records import AttemptId, Usage
 from nexus.runs.stages import Propagation
+from nexus.runs.usage import Span
 from nexus.shards.local import shim, tree
 from nexus.shards.local.output import Outputs
 from nexus.shards.local.process_spec import process_spec_of
@@ -62,6 +64,7 @@ class _Status(msgspec.Struct):
     failures: int = 0
     unwritten: str = ""  # This is the end of the output, if the disk was too full to take it.
     usage: Usage | None = None
+    spans: tuple[Span, ...] = ()
 
 
 class LocalShard:
@@ -91,6 +94,10 @@ class LocalShard:
         self._closed = False
         self._fork_server: subprocess.Popen[bytes] | None = None
         self._fork_server_lock = threading.Lock()
+
+    def within(self, namespace: str | None) -> Self:
+        """Processes have no namespaces."""
+        return self
 
     def create(self, job: Manifest, folder: str | None) -> str:
         name = job["metadata"]["name"]
@@ -275,6 +282,7 @@ class LocalShard:
             (self._jobs / name / shim.FINISHED_FILE).exists(),
             status.labels.get(ASSIGNED_AT),
             usage=status.usage,
+            spans=status.spans,
         )
 
     def _condition(self, name: str, status: _Status) -> Condition | None:

@@ -40,6 +40,7 @@ KILL_SECONDS = 10  # A process of another user, or one that is stuck in the kern
 CHECK_SECONDS = 10
 RETRY_SECONDS = 0.5  # A write to a full disk is tried again after this long.
 LAST_LINES_BYTES = 4096
+MAX_SPANS = 20  # The server has stored any earlier ones.
 SPARE_BYTES = 32 << 10
 READ_BYTES = 1 << 20
 # Output that has outgrown its first file is read no faster than this, which slows the process that writes it.
@@ -60,6 +61,7 @@ class Shim:
         self._status = {"uid": os.urandom(16).hex(), "labels": spec["labels"], "runner": os.getpid()}
         self._deadline = time.monotonic() + (spec["deadline_seconds"] or float("inf"))
         self._removed = False
+        self._tries = 0
         self._wakeups, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -164,8 +166,10 @@ class Shim:
             return COULD_NOT_START
         finally:
             os.close(sink)
+        span: list[Any] = [str(self._tries), time.time(), None]
+        earlier, self._tries = self._status.get("spans", [])[-MAX_SPANS:], self._tries + 1
         try:
-            self.publish(group=process.pid, exit_code=None, is_transient=False)
+            self.publish(group=process.pid, exit_code=None, is_transient=False, spans=[*earlier, span])
             self._wait(self._deadline, lambda: process.returncode is not None)
             # A machine that shuts down signals both the shim and the command, and the command may then exit
             # with code 0.
@@ -179,6 +183,7 @@ class Shim:
         finally:
             self._kill_all()  # As in a container, all processes end with the main one.
             self._close_output()
+            span[-1] = time.time()
 
     def _members(self) -> set[int]:
         self._known = tree.members(os.getpid(), self._known)

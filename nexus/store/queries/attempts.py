@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from nexus.runs.records import AttemptId, Usage
-from nexus.runs.stages import UNDER_WAY, WITH_LIVE_JOB, AttemptState
+from nexus.runs.stages import AWAITING_REMOVAL, LIVE, UNDER_WAY, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.schema import attempts, runs
 
@@ -26,6 +26,7 @@ class Recorded(Struct, frozen=True):
     started_at: float | None
     failures: int
     image_digest: str | None
+    spans: str | None
     configuration_id: str
     is_restored: bool  # Whether its run is held since a restore of the database.
     has_run_before: bool  # Whether an earlier attempt started.
@@ -96,10 +97,17 @@ def lock(tx: Transaction, run_ids: Collection[str]) -> dict[AttemptId, Recorded]
     return _read(tx, _LOCK, run_ids)
 
 
-def with_live_jobs(tx: Transaction, shard: str) -> dict[AttemptId, str]:
+def with_live_jobs(tx: Transaction, shard: str, namespace: str | None = None) -> dict[AttemptId, str]:
     query = sa.select(runs.c.id, attempts.c.number, attempts.c.job_uid).join_from(attempts, runs)
     query = query.where(attempts.c.shard == shard, is_in(WITH_LIVE_JOB))
+    query = query.where(attempts.c.namespace.is_not_distinct_from(namespace))
     return {AttemptId(row.id, row.number): row.job_uid for row in tx.execute(query)}
+
+
+def namespaces_in_use(tx: Transaction, shard: str) -> set[str]:
+    """Return the queues' namespaces in which the shard may have Jobs."""
+    query = sa.select(attempts.c.namespace).distinct().where(attempts.c.shard == shard)
+    return set(filter(None, tx.execute(query.where(is_in((*LIVE, *AWAITING_REMOVAL)))).scalars()))
 
 
 def _read(tx: Transaction, query: sa.Executable, run_ids: Collection[str]) -> dict[AttemptId, Recorded]:

@@ -21,7 +21,7 @@ PIECES_PER_READ = 2  # A reader that has stopped holds these in memory.
 _RUN_SEQ = sa.select(runs.c.seq).where(runs.c.id == sa.bindparam("of_run")).scalar_subquery()
 _OF_ATTEMPT = (log_pieces.c.run_seq == _RUN_SEQ) & (log_pieces.c.number == sa.bindparam("of_number"))
 _UNFINISHED = (
-    sa.select(runs.c.id, *attempts.c["number", "job_uid", "state", "started_at", "failures"])
+    sa.select(runs.c.id, *attempts.c["number", "job_uid", "state", "started_at", "failures", "namespace"])
     .join_from(attempts, runs)
     .where(sa.text("needs_log"), attempts.c.shard == sa.bindparam("shard"))  # As in the index's condition.
 )
@@ -60,6 +60,7 @@ class Unfinished(Struct, frozen=True):
     job_uid: str
     state: AttemptState
     tries: int  # Its Job is known to have had at least this many pods or processes.
+    namespace: str | None = None
 
 
 class End(Struct, frozen=True):
@@ -100,9 +101,15 @@ class Progress(Struct, frozen=True):
 
 def unfinished(tx: Transaction, shard: str) -> list[Unfinished]:
     return [
-        Unfinished(AttemptId(run_id, number), uid, AttemptState(state), max(failures, int(bool(started_at))))
-        for run_id, number, uid, state, started_at, failures in tx.execute(_UNFINISHED, {"shard": shard})
-        if state not in NOT_STARTED
+        Unfinished(
+            AttemptId(row.id, row.number),
+            row.job_uid,
+            AttemptState(row.state),
+            max(row.failures, int(bool(row.started_at))),
+            row.namespace,
+        )
+        for row in tx.execute(_UNFINISHED, {"shard": shard})
+        if row.state not in NOT_STARTED
     ]
 
 

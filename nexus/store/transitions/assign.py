@@ -60,6 +60,7 @@ def _attempt_row(assignment: Assignment, number: int) -> dict[str, object]:
         "queue": assignment.queue,
         "requests": msgspec.json.encode(assignment.requests, order="sorted").decode(),
         "node": assignment.node,
+        "namespace": assignment.namespace,
         "constraints": assignment.constraints,
         "placement": msgspec.json.encode(assignment.explanation).decode(),
     }

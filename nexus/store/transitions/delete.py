@@ -23,6 +23,7 @@ from nexus.store.schema import (
 )
 from nexus.store.transitions import files
 from nexus.store.transitions.accept import USE_PRECISION_SECONDS
+from nexus.store.transitions.meter import meter_all
 
 
 def delete_expired_sweeps(tx: Transaction, sweep_ids: Sequence[str], cutoff: float) -> None:
@@ -45,6 +46,7 @@ def delete_runs(tx: Transaction, run_ids: Sequence[str]) -> dict[str, str]:
     sweep_ids = {row.sweep_id for row in going if row.sweep_id}
     forget_sizes(tx, sweep_ids)
     seqs = [row.seq for row in going]
+    meter_all(tx, seqs)
     keys = [row.payload_key for row in going]
     keys += tx.execute(results.delete().where(results.c.run_seq.in_(seqs)).returning(results.c.key)).scalars()
     insert_new(tx, deleted_objects, ("key",), [(key,) for key in keys if key])

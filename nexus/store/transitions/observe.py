@@ -137,11 +137,16 @@ def note_images(tx: Transaction, started: Mapping[AttemptId, tuple[str, str]]) -
         )
 
 
+def note_spans(tx: Transaction, spans: Mapping[AttemptId, str]) -> None:
+    _change_each(tx, _CHANGE_LIVE, {attempt: {"spans": document} for attempt, document in spans.items()})
+
+
 def mark_ended(
     tx: Transaction,
     keep_seconds: Mapping[AttemptId, float],
     recorded: Mapping[AttemptId, Recorded],
     usage: Mapping[AttemptId, Usage] | None = None,
+    spans: Mapping[AttemptId, str] | None = None,
 ) -> None:
     """Free the attempts' capacity. Each Job is then kept for inspection for that many seconds."""
     ended = {"state": AttemptState.ENDED, "ended_at": tx.now}
@@ -149,6 +154,7 @@ def mark_ended(
         attempt: ended
         | dict.fromkeys(("due_at", "kept_until"), tx.now + seconds)
         | usage_values((usage or {}).get(attempt))
+        | {"spans": (spans or {}).get(attempt, recorded[attempt].spans)}
         for attempt, seconds in keep_seconds.items()
     }
     _change_each(tx, _END, changes)

@@ -12,7 +12,7 @@ from nexus.sync.rules.destinations import belongs_on
 from nexus.sync.rules.digests import Document, ObjectDigest
 from nexus.sync.rules.statuses import PENDING, MissingDependency, State, SyncStatus, first_missing
 from nexus.templates.models import TEMPLATE_KIND
-from nexus.templates.needs import CONFIG_MAP, SECRET, Needs, kind_and_name
+from nexus.templates.needs import CONFIG_MAP, SECRET, Needs, kind_and_name, split_namespace
 
 MAX_MESSAGE = 4000
 
@@ -37,7 +37,7 @@ class ShardCopies(Struct, frozen=True):
 
 class Subject(Struct, frozen=True):
     digest: ObjectDigest
-    needs: Needs
+    needs: Mapping[str, Needs]  # The keys are the names of shards.
     shards: tuple[str, ...]  # Its runs may use these shards. Empty means any shard.
     fault: str | None  # This says why none of its runs is accepted.
 
@@ -53,11 +53,12 @@ def status_of(
     """Return the status of a template or a workgroup, without the times of its conditions."""
     kind, name = kind_and_name(subject.digest.item)
     title = f'{"Algorithm" if kind == TEMPLATE_KIND else "Workgroup"} "{name}"'
-    items = {**subject.needs, subject.digest.item: True}
+    items = {shard.name: {**subject.needs.get(shard.name, {}), subject.digest.item: True} for shard in shards}
     shards = [shard for shard in shards if belongs_on(shard.name, subject.digest, originals)]
     synced = {
         shard.name: {
-            item: _up_to_date(shard.sync_statuses.get(item, PENDING), originals.get(item)) for item in items
+            item: _up_to_date(shard.sync_statuses.get(item, PENDING), originals.get(split_namespace(item)[0]))
+            for item in items[shard.name]
         }
         for shard in shards
         if shard.sync_statuses is not None
@@ -65,7 +66,7 @@ def status_of(
     unsynced = {
         shard.name: problem
         for shard in shards
-        if not shard.is_local and (problem := _why_unsynced(shard, items, synced.get(shard.name)))
+        if not shard.is_local and (problem := _why_unsynced(shard, items[shard.name], synced.get(shard.name)))
     }
     status: Document = {
         "conditions": [
@@ -74,14 +75,15 @@ def status_of(
         ]
     }
     if kind == TEMPLATE_KIND:
-        reached = [
-            None if shard.problem else synced.get(shard.name) for shard in shards if not shard.is_local
-        ]
-        everywhere = [
-            kind_and_name(item)
-            for item in subject.needs
-            if reached and all(each and each[item].state is State.CURRENT for each in reached)
-        ]
+        is_current: dict[str, bool] = {}
+        for shard in shards:
+            for item in () if shard.is_local else subject.needs.get(shard.name, ()):
+                copy = None if shard.problem else synced.get(shard.name, {}).get(item)
+                original, _ = split_namespace(item)
+                is_current[original] = is_current.get(original, True) and bool(
+                    copy and copy.state is State.CURRENT
+                )
+        everywhere = [kind_and_name(item) for item in sorted(is_current) if is_current[item]]
         status["syncedSecrets"] = [name for kind, name in everywhere if kind == SECRET]
         status["syncedConfigurations"] = [name for kind, name in everywhere if kind == CONFIG_MAP]
         status["syncedToClusters"] = sorted(synced.keys() - unsynced.keys())
@@ -108,7 +110,9 @@ def _why_not_ready(
     problems = []
     for shard in shards:
         missing_dependency = (
-            first_missing(subject.needs, synced[shard.name]) if shard.name in synced else None
+            first_missing(subject.needs.get(shard.name, {}), synced[shard.name])
+            if shard.name in synced
+            else None
         )
         problem = _problem_of(shard, missing_dependency)
         if shard.refusal and not problem:

@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct
 
 from nexus.sync.rules.digests import OWNER_LABEL, ObjectDigest
-from nexus.templates.needs import Needs, kind_and_name
+from nexus.templates.needs import NAMESPACE, Needs, kind_and_name
 from nexus.templates.reserved import WHY_RESERVED
 
 
@@ -55,10 +55,19 @@ class MissingDependency(Struct, frozen=True):
     def __str__(self) -> str:
         kind, name = kind_and_name(self.item)
         why = {
-            State.PENDING: "it is being copied",
+            State.PENDING: "it has yet to be checked" if kind == NAMESPACE else "it is being copied",
             State.ABSENT: f'{kind.lower()} "{name}" not found there, nor beside the templates',
         }.get(self.sync_status.state)
         return f"{kind} {name} ({self.sync_status.problem or why})"
+
+
+def changes_between(
+    before: Mapping[str, SyncStatus], after: Mapping[str, SyncStatus]
+) -> dict[str, SyncStatus | None]:
+    """Return the statuses that differ. An item that has gone gets None."""
+    return {
+        item: after.get(item) for item in before.keys() | after.keys() if before.get(item) != after.get(item)
+    }
 
 
 def judge(original: ObjectDigest | None, found: ObjectDigest | None, alias: str) -> SyncStatus | Action:

@@ -53,10 +53,12 @@ def has_live_runs(tx: Transaction, shard: str) -> bool:
 
 
 def some_jobs(tx: Transaction, shard: str, count: int) -> dict[str, str]:
-    """Return the UIDs of some of the shard's live Jobs, by name."""
+    """Return the UIDs of some of the shard's live Jobs in the installation's namespace, by name."""
     query = sa.select(runs.c.id, attempts.c.number, attempts.c.job_uid).join_from(attempts, runs)
     rows = tx.execute(
-        query.where(attempts.c.shard == shard, attempts.c.state.in_(WITH_LIVE_JOB)).limit(count)
+        query.where(attempts.c.shard == shard, attempts.c.state.in_(WITH_LIVE_JOB))
+        .where(attempts.c.namespace.is_(None))
+        .limit(count)
     )
     return {AttemptId(run_id, number).job_name: uid for run_id, number, uid in rows}
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from types import MappingProxyType
 
 import msgspec
 import sqlalchemy as sa
@@ -16,6 +17,7 @@ from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState
 from nexus.store.database import Transaction
 from nexus.store.schema import IS_LEASED, attempts, queues, reservations, runs
 from nexus.templates.models import DEFAULT_QUEUE, QueueSpec
+from nexus.templates.tenancy import Tenant
 
 _child, _held, _lease = runs.alias("child"), runs.alias("held"), attempts.alias("lease")
 
@@ -50,7 +52,10 @@ _RESERVATIONS = reservations.select()
 
 
 def publish(
-    tx: Transaction, specs: Mapping[str, QueueSpec], spared: Collection[str] | None
+    tx: Transaction,
+    specs: Mapping[str, QueueSpec],
+    spared: Collection[str] | None,
+    new_tenants: Mapping[str, Tenant] = MappingProxyType({}),
 ) -> dict[str, Amounts]:
     """Store the queues in `specs`, and return the limits of every queue that is not retired.
 
@@ -64,6 +69,7 @@ def publish(
             "weight": spec.weight,
             "limits": msgspec.json.encode(limits_of(spec)).decode(),
             "is_retired": False,
+            "tenant": msgspec.json.encode(new_tenants.get(name, Tenant())).decode(),
         }
         if name not in stored or any(getattr(stored[name], column) != value for column, value in row.items()):
             insert = tx.upsert(queues).values(name=name, **row)
@@ -72,8 +78,18 @@ def publish(
     return {row.name: _amounts(row.limits) for row in tx.execute(_QUEUES) if not row.is_retired}
 
 
-def set_paused(tx: Transaction, name: str, is_paused: bool) -> None:
-    tx.execute(queues.update().where(queues.c.name == name).values(is_paused=is_paused))
+def tenants(tx: Transaction, *, with_retired: bool = False) -> dict[str, Tenant]:
+    return {
+        row.name: msgspec.json.decode(row.tenant or "{}", type=Tenant)
+        for row in tx.execute(_QUEUES)
+        if with_retired or not row.is_retired
+    }
+
+
+def set_paused(tx: Transaction, name: str, is_paused: bool) -> bool:
+    """Return whether that changed anything."""
+    change = queues.update().where(queues.c.name == name, queues.c.is_paused != is_paused)
+    return bool(tx.execute(change.values(is_paused=is_paused)).rowcount)
 
 
 def idle_loads(tx: Transaction) -> dict[str, QueueLoad]:

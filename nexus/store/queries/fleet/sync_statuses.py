@@ -39,7 +39,8 @@ def record(tx: Transaction, shard: str, changes: Mapping[str, SyncStatus | None]
     ]
     if rows:
         tx.execute(sync_statuses.insert().values(shard=shard, since=tx.now), rows)
-    tx.execute(shards.update().where(shards.c.name == shard).values(synced_at=tx.now))
+    is_synced = shards.c.synced_at.is_not(None)
+    tx.execute(shards.update().where(shards.c.name == shard, is_synced).values(synced_at=tx.now))
 
 
 def of_items(tx: Transaction, items: Sequence[str]) -> ByShard:

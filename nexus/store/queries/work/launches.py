@@ -22,6 +22,8 @@ _DUE = (
     .limit(sa.bindparam("limit"))
 )
 
+_LiveJobs = dict[tuple[str, str | None], OwnerJob]  # The keys are a run's id and its Job's namespace.
+
 
 class Launch(Struct, frozen=True):
     run: Run
@@ -29,27 +31,37 @@ class Launch(Struct, frozen=True):
     owner: OwnerJob | None
     expires_at: float
 
+    @property
+    def namespace(self) -> str | None:
+        return self.run.attempt.namespace if self.run.attempt else None
+
 
 def due(tx: Transaction, shard: str, limit: int) -> list[Launch]:
     found = [AttemptId(*row) for row in tx.execute(_DUE, {"shard": shard, "now": tx.now, "limit": limit})]
     by_id = run_queries.get_many(tx, [attempt.run_id for attempt in found])
     owners = _live_jobs(tx, shard, {run.parent.run_id for run in by_id.values() if run.parent})
     return [
-        Launch(run, attempt, owners.get(run.parent.run_id) if run.parent else None, tx.now + LAUNCH_SECONDS)
+        Launch(run, attempt, _owner_of(run, owners), tx.now + LAUNCH_SECONDS)
         for attempt in found
         if (run := by_id.get(attempt.run_id)) and run.is_live(attempt)
     ]
 
 
-def _live_jobs(tx: Transaction, shard: str, run_ids: set[str]) -> dict[str, OwnerJob]:
+def _owner_of(run: Run, live_jobs: _LiveJobs) -> OwnerJob | None:
+    """Kubernetes deletes a Job whose owner is in another namespace."""
+    return live_jobs.get((run.parent.run_id, run.attempt.namespace)) if run.parent and run.attempt else None
+
+
+def _live_jobs(tx: Transaction, shard: str, run_ids: set[str]) -> _LiveJobs:
     if not run_ids:
         return {}
     query = (
-        sa.select(runs.c.id, attempts.c.number, attempts.c.job_uid)
+        sa.select(runs.c.id, *attempts.c["number", "job_uid", "namespace"])
         .join_from(attempts, runs)
         .where(runs.c.id.in_(run_ids), attempts.c.shard == shard)
         .where(unindexed(attempts.c.state).in_(WITH_LIVE_JOB))
     )
     return {
-        row.id: OwnerJob(AttemptId(row.id, row.number).job_name, row.job_uid) for row in tx.execute(query)
+        (row.id, row.namespace): OwnerJob(AttemptId(row.id, row.number).job_name, row.job_uid)
+        for row in tx.execute(query)
     }

@@ -16,7 +16,7 @@ _child = runs.alias("child")
 _DUE = (
     sa.select(
         runs.c.id,
-        *attempts.c["number", "state", "job_uid", "propagation", "kept_until", "result_due_at"],
+        *attempts.c["number", "state", "job_uid", "propagation", "kept_until", "result_due_at", "namespace"],
         (attempts.c.needs_log & attempts.c.started_at.is_not(None)).label("needs_log"),
         sa.exists().where(_child.c.parent_id == runs.c.id, ~runs.c.refuses_children).label("spares_children"),
     )
@@ -32,6 +32,7 @@ _PARENTS_OF_LAUNCHES = (
 )
 _UNMARKED = (
     sa.select(runs.c.id, attempts.c.number, sa.case((is_in((*LIVE, AttemptState.ENDED)), attempts.c.job_uid)))
+    .add_columns(attempts.c.namespace)
     .join_from(attempts, runs)
     .where(IS_UNMARKED, attempts.c.shard == sa.bindparam("shard"))
     .order_by(attempts.c.reported_at)
@@ -46,6 +47,7 @@ class Removal(Struct, frozen=True):
     needs_log: bool  # It has started, and its log is not stored to its end.
     has_ended: bool
     stays_for: float | None  # The seconds for which the Job must stay, or None if it may go now.
+    namespace: str | None = None
 
 
 def due(tx: Transaction, shard: str, limit: int) -> list[Removal]:
@@ -68,12 +70,13 @@ def due(tx: Transaction, shard: str, limit: int) -> list[Removal]:
                 row.needs_log,
                 row.state == AttemptState.ENDED,
                 max(kept_for, 0) if stays else None,
+                row.namespace,
             )
         )
     return removals
 
 
-def unmarked(tx: Transaction, shard: str, limit: int) -> dict[AttemptId, str | None]:
-    """Return the attempts whose run has reported, each with its Job's UID if there is a Job to mark."""
+def unmarked(tx: Transaction, shard: str, limit: int) -> dict[AttemptId, tuple[str | None, str | None]]:
+    """Return the attempts whose run has reported, each with the UID and the namespace of any Job to mark."""
     rows = tx.execute(_UNMARKED, {"shard": shard, "limit": limit})
-    return {AttemptId(run_id, number): uid for run_id, number, uid in rows}
+    return {AttemptId(run_id, number): (uid, namespace) for run_id, number, uid, namespace in rows}

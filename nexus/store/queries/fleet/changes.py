@@ -1,0 +1,84 @@
+"""The record of changes. Each is stored in the transaction that makes it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+from msgspec import Struct
+
+from nexus.runs.changes import Change, ChangeFilter, FieldChange, differences
+from nexus.runs.records import timestamp
+from nexus.store.database import Transaction
+from nexus.store.schema import changes, installation, manifests
+
+Key = tuple[str, str]  # This is a manifest's kind and name.
+Version = tuple[str, int]
+
+
+class Seen(Struct, frozen=True):
+    """A manifest as one server has seen it."""
+
+    document: dict[str, Any] | None  # This is None if it has been deleted.
+    author: str | None = None
+    version: Version | None = None
+
+
+def record(tx: Transaction, *made: Change) -> None:
+    rows = [
+        {"actor": each.by, "action": each.action, "kind": each.kind, "name": each.name}
+        | {"fields": msgspec.json.encode(each.fields).decode(), "at": tx.now}
+        for each in made
+    ]
+    if rows:
+        tx.execute(changes.insert(), rows)
+
+
+def newest(tx: Transaction, matching: ChangeFilter, limit: int, before: int | None) -> dict[int, Change]:
+    query = changes.select().order_by(changes.c.id.desc()).limit(limit)
+    for column, value in (
+        (changes.c.kind, matching.kind),
+        (changes.c.name, matching.name),
+        (changes.c.actor, matching.by),
+    ):
+        query = query if value is None else query.where(column == value)
+    for bounded, bound in ((changes.c.id, before), (changes.c.at, matching.end)):
+        query = query if bound is None else query.where(bounded < bound)
+    return {
+        row.id: Change(
+            row.actor,
+            row.action,
+            row.kind,
+            row.name,
+            msgspec.json.decode(row.fields, type=list[FieldChange]),
+            timestamp(row.at),
+        )
+        for row in tx.execute(query.where(changes.c.at >= (matching.start or 0)))
+    }
+
+
+def record_manifests(tx: Transaction, seen: Mapping[Key, Seen], *, is_all: bool) -> None:
+    """Record how these manifests differ from the stored ones. With `is_all`, any other has been deleted.
+
+    Every server reports every change, so this lock puts them in line and only the first finds a difference.
+    """
+    tx.execute(sa.select(installation.c.id).with_for_update())
+    stored = {(row.kind, row.name): row for row in tx.execute(manifests.select())}
+    for (kind, name), new in sorted(({key: Seen(None) for key in stored if is_all} | dict(seen)).items()):
+        row = stored.get((kind, name))
+        old = msgspec.json.decode(row.document) if row and row.document else None
+        version = msgspec.json.decode(row.version, type=Version) if row and row.version else None
+        # A server whose watch lags must not take a resource back to an earlier version.
+        is_behind = (
+            version and new.version and (new.version < version or (new.version == version and old is None))
+        )
+        if is_behind or old == new.document:
+            continue
+        action = "create" if old is None else "delete" if new.document is None else "edit"
+        record(tx, Change(new.author, action, kind, name, differences(old, new.document)))
+        values = {
+            "document": None if new.document is None else msgspec.json.encode(new.document).decode(),
+            "version": msgspec.json.encode(latest).decode() if (latest := new.version or version) else None,
+        }
+        insert = tx.upsert(manifests).values(kind=kind, name=name, **values)
+        tx.execute(insert.on_conflict_do_update(index_elements=["kind", "name"], set_=values))
