@@ -48,8 +48,8 @@ def usual_queue(
 ) -> str:
     """Return the queue of a run whose request and template name none.
 
-    It is `otherwise`, unless that is closed to the run and exactly one other queue is open to it. A caller who
-    has only one queue gets that in any case, and so hears why it is closed.
+    It is `otherwise`, unless that is closed to the run and exactly one other queue is open to it. A caller
+    who has only one queue gets that in any case, and so hears why it is closed.
     """
 
     def is_own(queue: str) -> bool:

@@ -105,7 +105,11 @@ PLANTS = {
     without_owing_webhooks: "the webhooks are not",
 }
 # Few walks meet these bugs, so a seed that is known to is tried first.
-LUCKY_SEEDS = {without_asking_the_template: 27}
+LUCKY_SEEDS = {"without_asking_the_template": 27, "without_waiting_for_a_runners_end": 3}
+
+
+def seeds_for(plant):
+    return sorted(SEEDS, key=lambda seed: seed != LUCKY_SEEDS.get(plant.__name__))
 
 
 @pytest.mark.slow
@@ -114,7 +118,7 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
 
     with pytest.raises(AssertionError, match=PLANTS[plant]):
-        list(map(walk_afresh, sorted(SEEDS, key=lambda seed: seed != LUCKY_SEEDS.get(plant))))
+        list(map(walk_afresh, seeds_for(plant)))
 
 
 def without_refusing_late_requests(patch):
@@ -145,4 +149,4 @@ def test_a_planted_bug_in_pools_is_caught(plant, monkeypatch):
     plant(monkeypatch)
 
     with pytest.raises(AssertionError, match=POOL_PLANTS[plant]):
-        [walk_afresh(seed, kind=PoolMachine) for seed in SEEDS]
+        [walk_afresh(seed, kind=PoolMachine) for seed in seeds_for(plant)]

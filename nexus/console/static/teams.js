@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { bar, empty, heading, moment, table } from "./parts.js";
 
 const GROUPS = { queue: "Queue", submitter: "Submitter", algorithm: "Algorithm", shard: "Shard" };
-const HOURS = { podHours: "Pod-hours", cpuHours: "CPU-hours", memoryGibHours: "Memory, GiB-hours", gpuHours: "GPU-hours" };
+const HOURS = { podHours: "Pod-hours", cpuHours: "CPU-hours", memoryGibHours: "GiB-hours", gpuHours: "GPU-hours" };
 const KINDS = ["queue", "template", "workgroup", "shard", "token", "run", "job", "database"];
 const MAX_FIELDS_SHOWN = 6;
 
@@ -27,7 +27,7 @@ export async function usagePage(page) {
     "Usage",
     heading("Usage", page.action("Download CSV", () => download(`usage?${query}&format=csv`, "usage.csv"))),
     filterForm("usage", page.query, choices),
-    h("p.muted", "What runs requested, times how long they held it, from ", moment(report.from), " to ", moment(report.to), "."),
+    h("p.muted", `What runs requested, times how long they held it, from ${inFull(report.from)} to ${inFull(report.to)}.`),
     report.items.length ? table("Usage", report.items.length > 1 ? [...report.items, sums] : report.items, columns) : empty("No run held anything in that time"),
   );
 }
@@ -87,6 +87,8 @@ function filterForm(section, query, fields) {
   );
   return h("form.filters", { onsubmit, role: "search" }, days, fields, h("button", { id: "filter-apply" }, "Show"));
 }
+
+const inFull = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 
 function hours(amount) {
   const digits = amount >= 1 || amount === 0 ? 2 : 4;
