@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.dispatcher import Dispatcher, configuration
 from benchmarks.measuring import ratios, timed
 from nexus.runtime.snapshots import SnapshotReader
-from nexus.service.explain import Explainer
+from nexus.service.reading.explain import Explainer
 from nexus.store.queries import runs
 from tests.support.servers import postgresql
 

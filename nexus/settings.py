@@ -18,7 +18,7 @@ from nexus.access.webhooks import parse_address
 from nexus.errors import SetupError, suggest
 from nexus.loopback import is_loopback
 from nexus.runs.files import MAX_FILE_BYTES
-from nexus.runs.logs import DEFAULT_MAX_BYTES, LogLimit
+from nexus.runs.text.logs import DEFAULT_MAX_BYTES, LogLimit
 from nexus.templates.documents import discreet_fault_of, load
 from nexus.templates.fields import Name, ShardName, faults_of
 

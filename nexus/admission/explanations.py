@@ -2,7 +2,7 @@
 
 from nexus.admission.assigner import Explanation
 from nexus.placement.score_cache import ShardScore
-from nexus.runs.placements import FilterVerdict, Refusal, Score, ShardVerdict
+from nexus.runs.text.placements import FilterVerdict, Refusal, Score, ShardVerdict
 
 
 def verdicts_of(explanation: Explanation, chosen: str | None) -> list[ShardVerdict]:

@@ -10,7 +10,7 @@ from nexus.api.services import services_of
 from nexus.runs.filters import RunFilter
 from nexus.runs.ids import is_short
 from nexus.runs.stages import Stage
-from nexus.service.short_ids import with_full_ids
+from nexus.service.reading.short_ids import with_full_ids
 
 Cursor = Annotated[
     str | None, Query(pattern="^[0-9]{1,18}$", description="The `nextCursor` of the previous page.")

@@ -17,12 +17,12 @@ from nexus.api.slots import LongCall, Slots
 from nexus.catalog.cache import Catalog
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
-from nexus.service.exchange import Exchanges
-from nexus.service.explain import Explainer
-from nexus.service.feed import Feed
+from nexus.service.attempts.exchange import Exchanges
+from nexus.service.reading.explain import Explainer
+from nexus.service.reading.feed import Feed
+from nexus.service.reading.waiters import Waiters
 from nexus.service.runs import find_run, run_to_change, run_to_read
 from nexus.service.submit.intake import Intake
-from nexus.service.waiters import Waiters
 
 SCOPE_KEY = "nexus.services"
 

@@ -8,7 +8,7 @@ from fastapi import Depends, Request
 from nexus.api.auth.policy import caller_of
 from nexus.api.services import services_of
 from nexus.runs.ids import is_short
-from nexus.service.short_ids import full_run_ids
+from nexus.service.reading.short_ids import full_run_ids
 
 
 async def _run_id(request: Request, run_id: str) -> str:

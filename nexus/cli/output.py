@@ -13,7 +13,7 @@ import typer
 from rich.cells import cell_len, chop_cells
 
 from nexus import __version__
-from nexus.runs.terminal import REACH_LINES, Screen
+from nexus.runs.text.terminal import REACH_LINES, Screen
 
 EXIT_CODES = {"COMPLETED": 0, "FAILED": 1, "SCHEDULING_FAILED": 3, "DEADLINE_EXCEEDED": 4, "CANCELLED": 5}
 EXIT_INTERRUPTED = 130

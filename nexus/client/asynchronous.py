@@ -12,8 +12,8 @@ from nexus.client.models import PoolInfo, RunInfo, RunOptions
 from nexus.client.submitting import Algorithm
 from nexus.client.transport import PATIENCE_SECONDS, AsyncTransport
 from nexus.runner.files import File
-from nexus.runs.changes import Change
-from nexus.runs.usage import UsageReport
+from nexus.runs.accounting.changes import Change
+from nexus.runs.accounting.usage import UsageReport
 
 
 class AsyncRun(waiting.RunHandle):

@@ -10,8 +10,8 @@ from typing import Self
 
 import msgspec
 
+from nexus.access.sessions import Session
 from nexus.client.errors import Refused
-from nexus.runs.sessions import Session
 
 EARLY_SECONDS = 60
 

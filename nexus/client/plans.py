@@ -15,10 +15,10 @@ from nexus.client.models import FileInfo, Handled, PoolInfo, ReportPage, RowIds,
 from nexus.client.transport import BaseTransport, Call, Plan
 from nexus.errors import NexusError
 from nexus.runner.files import File
-from nexus.runs.changes import Change
+from nexus.runs.accounting.changes import Change
+from nexus.runs.accounting.usage import UsageReport
 from nexus.runs.files import FileKind
 from nexus.runs.ids import FULL_LENGTH
-from nexus.runs.usage import UsageReport
 
 T = TypeVar("T")
 

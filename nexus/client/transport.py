@@ -14,13 +14,13 @@ import httpx2
 import msgspec
 import tenacity
 
+from nexus.access.sessions import Session
 from nexus.client.errors import Refused
 from nexus.client.logins import SavedLogin
 from nexus.client.private import PrivateServer
 from nexus.errors import NexusError, Unavailable
 from nexus.loopback import direct_mounts
 from nexus.runner.files import File, first_bytes
-from nexus.runs.sessions import Session
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable
 
-from nexus.runs.logs import LogLimit, split, storable
 from nexus.runs.records import AttemptId
+from nexus.runs.text.logs import LogLimit, split, storable
 from nexus.shards.logs import Chunk
 from nexus.store.queries.logs import Addition, End, Piece
 

@@ -15,9 +15,9 @@ import structlog
 
 from nexus.controllers.log_buffer import LogBuffer
 from nexus.errors import Unavailable
-from nexus.runs.logs import notice
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
+from nexus.runs.text.logs import notice
 from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
 from nexus.shards.logs import Chunk, LogReader, LogRequest
 from nexus.shards.protocol import Shard, ShardUnavailable

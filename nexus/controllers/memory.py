@@ -5,7 +5,7 @@ import math
 from nexus.admission.lanes import Lane
 from nexus.runs.jobs import KILLED, JobResult, JobState, Reason
 from nexus.runs.records import RetryBudget, Run
-from nexus.service.growth import more_memory
+from nexus.service.attempts.growth import more_memory
 from nexus.store.database import Transaction
 from nexus.store.transitions.requeue import Requeue
 from nexus.templates import memory

@@ -8,12 +8,12 @@ from msgspec import structs
 
 from nexus.controllers.requeues import plan_requeues
 from nexus.metrics import Step
+from nexus.runs.accounting.usage import with_spans
 from nexus.runs.events import EventKind
 from nexus.runs.job_results import judged, patience
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE, AttemptState
-from nexus.runs.usage import with_spans
 from nexus.runtime.context import Context, Periods
 from nexus.store.database import Transaction
 from nexus.store.queries import attempts, history

@@ -14,7 +14,7 @@ from nexus.runs.outcomes import Outcome
 from nexus.runs.pooled_outcomes import MAX_RUNNER_DEATHS, runner_stopped
 from nexus.runs.stages import AttemptState, Stage
 from nexus.runtime.context import Context
-from nexus.service.runner_reports import store_reports
+from nexus.service.attempts.runner_reports import store_reports
 from nexus.store.database import Transaction
 from nexus.store.queries import pools
 from nexus.store.queries.fleet import members, sync_statuses

@@ -20,7 +20,7 @@ from nexus.dispatcher.pools import PoolManager
 from nexus.dispatcher.timeouts import end_missing_dependencies, end_overdue
 from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.runtime.snapshots import SnapshotReader
-from nexus.service.explain import Explainer
+from nexus.service.reading.explain import Explainer
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import queues

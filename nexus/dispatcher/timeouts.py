@@ -11,7 +11,7 @@ from nexus.runs.jobs import Reason
 from nexus.runs.records import Run
 from nexus.runs.stages import AttemptState
 from nexus.runtime.context import Context
-from nexus.service.explain import Explainer
+from nexus.service.reading.explain import Explainer
 from nexus.store.queries import runs, waiting
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.transitions.finish import finish, finish_overdue

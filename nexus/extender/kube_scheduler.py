@@ -17,7 +17,7 @@ from nexus.placement.engine import Engine
 from nexus.placement.plugins import Policy
 from nexus.plugins.extender import MAX_PRIORITY, QUEUE_LABEL, go_fields
 from nexus.plugins.policy_file import PolicyFile
-from nexus.runs.placements import NodeVerdict
+from nexus.runs.text.placements import NodeVerdict
 from nexus.shards.kubernetes.nodes import read_node
 from nexus.templates.labels import ALGORITHM
 

@@ -13,7 +13,7 @@ from nexus.extender.messages import ServerReply, ServerRequest
 from nexus.placement import Node, ShardFacts
 from nexus.placement.engine import examine_once
 from nexus.placement.plugins import PluginFailed, Policy
-from nexus.runs.placements import NodeVerdict
+from nexus.runs.text.placements import NodeVerdict
 
 _SHARD = ShardFacts("pipego")
 

@@ -2,7 +2,7 @@
 
 import time
 
-from nexus.runs.activity import KEPT_SECONDS, STEP_SECONDS
+from nexus.runs.accounting.activity import KEPT_SECONDS, STEP_SECONDS
 from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import activity, counts

@@ -13,7 +13,7 @@ from nexus.errors import NexusError
 from nexus.outgoing import CallFailed, HttpClient
 from nexus.runs.records import Run, timestamp
 from nexus.runtime.context import Context, Controller, Pause
-from nexus.service.links import result_link
+from nexus.service.reading.links import result_link
 from nexus.store.queries import deliveries, runs
 from nexus.store.queries.deliveries import Delivery, Receipt
 

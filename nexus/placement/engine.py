@@ -20,7 +20,7 @@ from nexus.placement.facts import ANY_NODE, Demand, Node, ShardFacts
 from nexus.placement.filters import fitting
 from nexus.placement.plugins import PluginFailed, Policy
 from nexus.placement.score_cache import ScoreCache, ShardScore
-from nexus.runs.placements import NodeVerdict
+from nexus.runs.text.placements import NodeVerdict
 
 if TYPE_CHECKING:
     from nexus.placement.node_table import Memo, NodeTable

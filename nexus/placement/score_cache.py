@@ -11,7 +11,7 @@ from msgspec import Struct
 from nexus.placement.defaults import REQUIRED_FILTERS
 from nexus.placement.facts import Demand, Node, ShardFacts
 from nexus.placement.plugins import PluginFailed, Policy, Scale
-from nexus.runs.placements import NodeVerdict
+from nexus.runs.text.placements import NodeVerdict
 
 # How long an answer is kept if its plugin declares no `reads`, or has failed.
 UNPROMISED_SECONDS = 2

@@ -2,11 +2,11 @@
 
 from msgspec import structs
 
-from nexus.runs.causes import OUTPUT_HEADING, error_line
 from nexus.runs.jobs import SHARD_BLOCKERS, Condition, JobResult, JobState, Reason
 from nexus.runs.outcomes import FATAL_ERROR, LAUNCH_FAILED, LIMIT_EXCEEDED, START_FAILED, Outcome
 from nexus.runs.stages import Stage
-from nexus.runs.terminal import as_shown
+from nexus.runs.text.causes import OUTPUT_HEADING, error_line
+from nexus.runs.text.terminal import as_shown
 
 # A pod past its deadline has 30 s to stop, and may report in that time.
 STOPPING_SECONDS = 40

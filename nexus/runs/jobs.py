@@ -4,8 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from nexus.runs.accounting.usage import Span
 from nexus.runs.records import AttemptId, Usage
-from nexus.runs.usage import Span
 
 KILLED = 137  # This is the exit code after any SIGKILL, including an out-of-memory kill.
 

@@ -11,7 +11,7 @@ from nexus.credentials import Credentials
 from nexus.kube.object_cache import ObjectCache
 from nexus.placement import Demand
 from nexus.plugins.policy_file import PolicyFile
-from nexus.runs.logs import LogLimit
+from nexus.runs.text.logs import LogLimit
 from nexus.runtime.budget import MemoryBudget
 from nexus.runtime.quarantine import Quarantine
 from nexus.store.database import Database, Transaction

@@ -19,7 +19,7 @@ from nexus.admission.lanes import Lane
 from nexus.credentials import SigningKeys
 from nexus.disk import sync_folder, sync_to_disk
 from nexus.errors import SetupError
-from nexus.runs.changes import Change
+from nexus.runs.accounting.changes import Change
 from nexus.runs.records import Run, timestamp
 from nexus.settings import Settings
 from nexus.store import copying, migrate

@@ -16,7 +16,7 @@ from nexus.errors import Unavailable
 from nexus.placement.amounts import CPU, PODS
 from nexus.placement.tiers import tier_uses
 from nexus.runs.stages import HOLDING_CAPACITY
-from nexus.service import pools
+from nexus.service.fleet import pools
 from nexus.store.database import Database, Transaction
 from nexus.store.queries import space, waiting
 from nexus.store.queries.fleet import members, nodes, queues, sync_statuses

@@ -35,14 +35,14 @@ from nexus.runtime.context import Context
 from nexus.runtime.snapshots import SnapshotReader
 from nexus.server.assembly import Process, listen, listening_url
 from nexus.server.connections import Connection, drop_stalled, max_connections
-from nexus.service.exchange import Exchanges
-from nexus.service.explain import Explainer
-from nexus.service.feed import Feed
-from nexus.service.manifest_changes import ManifestRecorder
+from nexus.service.attempts.exchange import Exchanges
+from nexus.service.fleet.manifest_changes import ManifestRecorder
+from nexus.service.reading.explain import Explainer
+from nexus.service.reading.feed import Feed
+from nexus.service.reading.waiters import Waiters
 from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake
 from nexus.service.submit.queue_publisher import QueuePublisher
-from nexus.service.waiters import Waiters
 from nexus.settings import Settings
 from nexus.shards.discovery import Discovery
 from nexus.store.queries.fleet import tokens

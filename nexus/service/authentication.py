@@ -7,7 +7,7 @@ from nexus.access import tokens as api_tokens
 from nexus.access.rights import Caller, inherited
 from nexus.errors import Forbidden, Unauthenticated, Unavailable
 from nexus.runtime.context import Context
-from nexus.service.reports import attempt_has_ended
+from nexus.service.attempts.reports import attempt_has_ended
 from nexus.store.queries import runs
 from nexus.store.queries.fleet import tokens
 

@@ -7,7 +7,7 @@ from nexus.runs import outcomes
 from nexus.runs.records import Run
 from nexus.runs.stages import Propagation
 from nexus.runtime.context import Context
-from nexus.service.changes import changes_to_runs, of_others
+from nexus.service.fleet.changes import changes_to_runs, of_others
 from nexus.store.database import Transaction
 from nexus.store.queries import runs
 from nexus.store.queries.fleet import changes

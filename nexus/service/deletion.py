@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from nexus.access.rights import Caller
 from nexus.runs.records import Run
 from nexus.runtime.context import Context, Controller
-from nexus.service.changes import changes_to_runs, of_others
+from nexus.service.fleet.changes import changes_to_runs, of_others
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import changes
 from nexus.store.queries.work import expiry

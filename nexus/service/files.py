@@ -10,7 +10,7 @@ from nexus.runner.files import check_name
 from nexus.runs.files import Content, FileKind, StoredFile
 from nexus.runs.records import AttemptId, Run
 from nexus.runtime.context import Context
-from nexus.service.reports import attempt_has_ended
+from nexus.service.attempts.reports import attempt_has_ended
 from nexus.service.runs import find_run
 from nexus.store.database import Transaction
 from nexus.store.objects import discard

@@ -16,7 +16,7 @@ from nexus.runs.code import Code
 from nexus.runs.ids import run_ids
 from nexus.runs.records import Blob, Run
 from nexus.runtime.context import Context
-from nexus.service.changes import changes_to_runs, of_others
+from nexus.service.fleet.changes import changes_to_runs, of_others
 from nexus.service.permissions import require_managing
 from nexus.service.submit.intake import Intake
 from nexus.service.submit.preparation import Preparer, Submission, require_right

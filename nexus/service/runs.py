@@ -6,12 +6,12 @@ from msgspec import Struct
 
 from nexus.access.rights import Caller, Role
 from nexus.errors import Conflict, Forbidden, NotFound
-from nexus.runs.changes import FieldChange
+from nexus.runs.accounting.changes import FieldChange
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import Attempt, Blob, Event, Run
 from nexus.runs.stages import Stage
 from nexus.runtime.context import Context, Controller
-from nexus.service.changes import changes_to_runs, of_others
+from nexus.service.fleet.changes import changes_to_runs, of_others
 from nexus.service.permissions import may_manage, require_managing, require_reading
 from nexus.store.database import Transaction
 from nexus.store.queries import dependencies, history, runs

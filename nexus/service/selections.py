@@ -16,11 +16,11 @@ from nexus.runs.records import MAX_DEPENDENCIES, Run
 from nexus.runs.stages import FAILURES, UNFINISHED, Propagation, Stage
 from nexus.runtime.context import Context
 from nexus.service.cancel import cancel_all
-from nexus.service.changes import changes_to_runs
 from nexus.service.deletion import delete_runs
+from nexus.service.fleet.changes import changes_to_runs
 from nexus.service.permissions import require_managing, require_releasing
+from nexus.service.reading.short_ids import full_run_ids, with_full_ids
 from nexus.service.retry import retry as retry_runs
-from nexus.service.short_ids import full_run_ids, with_full_ids
 from nexus.service.submit.intake import Intake
 from nexus.store.database import Transaction
 from nexus.store.queries import dependencies, runs

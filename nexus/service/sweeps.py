@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 from nexus.access.rights import ANYONE, Caller
 from nexus.catalog.snapshot import Snapshot
 from nexus.errors import Conflict, Forbidden, InvalidRequest, NotFound
-from nexus.runs.causes import gist_of
-from nexus.runs.failure_groups import shared_causes
 from nexus.runs.records import Sweep
 from nexus.runs.sweeps import Resume
+from nexus.runs.text.causes import gist_of
+from nexus.runs.text.failure_groups import shared_causes
 from nexus.runtime.context import Context, Controller
 from nexus.service.submit.attachments import own_archive
 from nexus.service.submit.sources import current_sources

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from nexus.runs.logs import notice
 from nexus.runs.records import AttemptId
+from nexus.runs.text.logs import notice
 
 
 class Chunk(Struct, frozen=True):

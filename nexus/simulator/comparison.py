@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nexus.placement.amounts import GPU
-from nexus.runs.result_cells import as_text
+from nexus.runs.text.result_cells import as_text
 from nexus.simulator.measures import Measures
 from nexus.simulator.replay import Outcome
 from nexus.simulator.workload import Arrival

@@ -19,7 +19,7 @@ from nexus.admission.snapshot import FleetSnapshot, Reservations, capacity_of
 from nexus.placement import Demand
 from nexus.placement.engine import Engine
 from nexus.placement.plugins import Policy
-from nexus.runs.placements import NodeVerdict, ShardVerdict
+from nexus.runs.text.placements import NodeVerdict, ShardVerdict
 from nexus.simulator.backlog import Backlog
 from nexus.simulator.fleet import Fleet
 from nexus.simulator.nodes import Nodes

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from xlsxwriter import Workbook
 
-from nexus.runs.result_cells import text_of_cell
+from nexus.runs.text.result_cells import text_of_cell
 
 MAX_ROWS = 1_048_575  # This many rows fit below the header.
 MAX_CHARACTERS = 32_767  # This many characters fit in a cell, counted in UTF-16.

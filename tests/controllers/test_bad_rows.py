@@ -15,9 +15,9 @@ from nexus.maintenance.retention import Retention
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import AttemptId
 from nexus.runtime import quarantine
-from nexus.service import export
-from nexus.service.links import payload_link
-from nexus.service.reports import receive_result
+from nexus.service.attempts.reports import receive_result
+from nexus.service.reading import export
+from nexus.service.reading.links import payload_link
 from nexus.service.retry import retry
 from nexus.store.queries import recommendations
 from nexus.store.queries.fleet import shards as shard_queries

@@ -12,8 +12,8 @@ from nexus.runs import outcomes
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.runtime.context import Controller
+from nexus.service.attempts.reports import receive_outcome, receive_result
 from nexus.service.cancel import cancel
-from nexus.service.reports import receive_outcome, receive_result
 from nexus.shards.protocol import ShardUnavailable, WatchUpdate
 from nexus.store.queries import runs, waiting
 from nexus.store.queries.fleet import leases

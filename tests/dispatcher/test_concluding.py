@@ -11,7 +11,7 @@ from nexus.runs.job_results import STOPPING_SECONDS
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
-from nexus.service.reports import receive_outcome, receive_result
+from nexus.service.attempts.reports import receive_outcome, receive_result
 from nexus.shards.protocol import WatchUpdate
 from nexus.store.queries.fleet import shards as shard_queries
 from tests.support.pipeline import PERIODS

@@ -7,7 +7,7 @@ from nexus.dispatcher.schedule import Scheduler
 from nexus.errors import Forbidden
 from nexus.runs.jobs import Reason
 from nexus.runs.records import AttemptId, RetryBudget
-from nexus.service.reports import receive_result
+from nexus.service.attempts.reports import receive_result
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.work import moves
 from nexus.store.transitions import observe

@@ -8,8 +8,8 @@ from nexus.runs import outcomes
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.runtime.snapshots import ALWAYS_COUNTED, MAX_REUSE_SECONDS
+from nexus.service.attempts.reports import receive_outcome
 from nexus.service.cancel import cancel
-from nexus.service.reports import receive_outcome
 from nexus.store import schema
 from nexus.store.queries.fleet import queues
 from nexus.store.queries.fleet import shards as shard_queries

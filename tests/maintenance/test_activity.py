@@ -1,5 +1,5 @@
 from nexus.maintenance.activity import Sampler
-from nexus.runs.activity import Point
+from nexus.runs.accounting.activity import Point
 from nexus.runtime.context import AT_ONCE
 from nexus.store.queries.fleet import activity
 from tests.dispatcher.test_gates import fail, succeed

@@ -14,8 +14,8 @@ from nexus.maintenance import retention
 from nexus.maintenance.retention import Retention
 from nexus.runs.records import AttemptId, Sweep
 from nexus.runs.stages import Propagation
+from nexus.service.attempts.reports import receive_result
 from nexus.service.cancel import cancel
-from nexus.service.reports import receive_result
 from nexus.service.submit.intake import Batch, Submission
 from nexus.store import schema
 from nexus.store.queries import deliveries

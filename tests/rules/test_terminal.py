@@ -1,7 +1,7 @@
 import pytest
 
-from nexus.runs.causes import last_line
-from nexus.runs.terminal import Screen, as_shown
+from nexus.runs.text.causes import last_line
+from nexus.runs.text.terminal import Screen, as_shown
 
 SHOWN = {
     "\x1b[1;32mok\x1b(B\x1b[m\r\nnext\r\n": "ok\nnext\n",

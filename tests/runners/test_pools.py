@@ -13,7 +13,7 @@ from nexus.runs.exchange import LogText, RunReport
 from nexus.runs.pooled_outcomes import MAX_RUNNER_DEATHS
 from nexus.runs.stages import Propagation, Stage
 from nexus.service.cancel import cancel
-from nexus.service.logs import Follower
+from nexus.service.reading.logs import Follower
 from nexus.store.queries import pools, runs
 from nexus.store.queries.fleet import members, queues
 from nexus.store.queries.fleet import shards as shard_queries

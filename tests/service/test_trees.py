@@ -8,8 +8,8 @@ from nexus.errors import Forbidden, InvalidRequest
 from nexus.runs import outcomes
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
+from nexus.service.attempts.reports import receive_outcome
 from nexus.service.cancel import cancel
-from nexus.service.reports import receive_outcome
 from nexus.store.queries.work import launches, removals
 from nexus.store.transitions import observe
 

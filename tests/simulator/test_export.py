@@ -6,7 +6,7 @@ import yaml
 
 from nexus.admission.capacity import ShardTerms
 from nexus.placement import Node, Taint
-from nexus.service.simulator_export import _fleet
+from nexus.service.fleet.simulator_export import _fleet
 from nexus.simulator.fleet import Fleet
 from nexus.store.queries.fleet import nodes
 from nexus.store.queries.fleet import shards as shard_queries

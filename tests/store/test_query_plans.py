@@ -13,8 +13,8 @@ from nexus.runs import outcomes
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation, Stage
+from nexus.service.attempts.reports import receive_result
 from nexus.service.cancel import cancel
-from nexus.service.reports import receive_result
 from nexus.store.queries import runs, sweeps
 from nexus.store.queries.work import launches
 from nexus.store.queries.work.shards import due_work

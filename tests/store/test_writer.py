@@ -14,7 +14,7 @@ import sqlalchemy as sa
 import nexus
 from nexus.errors import Forbidden, Unavailable
 from nexus.runs.records import AttemptId
-from nexus.service.reports import receive_result, serve_payload
+from nexus.service.attempts.reports import receive_result, serve_payload
 from nexus.store.queries import runs
 from nexus.store.queries.fleet import leases
 from nexus.store.writer import Operation

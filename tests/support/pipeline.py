@@ -22,9 +22,9 @@ from nexus.dispatcher.schedule import Scheduler
 from nexus.runs.records import AttemptId
 from nexus.runtime.context import AT_ONCE, Context, Periods
 from nexus.runtime.snapshots import SnapshotReader
-from nexus.service.exchange import Exchanges
-from nexus.service.explain import Explainer
-from nexus.service.logs import Follower
+from nexus.service.attempts.exchange import Exchanges
+from nexus.service.reading.explain import Explainer
+from nexus.service.reading.logs import Follower
 from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake, Submission
 from nexus.service.submit.queue_publisher import QueuePublisher

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from nexus.runs.failure_groups import shared_causes
+from nexus.runs.text.failure_groups import shared_causes
 from tests.support.manifests import write_manifests
 from tests.support.processes import eventually
 from tests.sweeps.conftest import quick

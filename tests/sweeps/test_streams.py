@@ -2,7 +2,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-from nexus.service import feed as feeds
+from nexus.service.reading import feed as feeds
 from nexus.store.queries import history
 from tests.support.manifests import template, write_manifests
 from tests.support.processes import eventually

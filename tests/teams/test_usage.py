@@ -11,11 +11,11 @@ from msgspec import structs
 from nexus.access.rights import ANYONE
 from nexus.client import Client
 from nexus.maintenance.usage import meter
+from nexus.runs.accounting.usage import Span, seconds_by_step
 from nexus.runs.stages import Propagation
-from nexus.runs.usage import Span, seconds_by_step
 from nexus.service.cancel import cancel
 from nexus.service.deletion import delete_runs
-from nexus.service.usage import usage_report
+from nexus.service.fleet.usage import usage_report
 from tests.runners.test_pools import new_runners
 from tests.support.manifests import asking, queue, template
 from tests.support.nexus import bearer

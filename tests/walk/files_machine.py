@@ -11,7 +11,8 @@ from nexus.access.rights import ANYONE
 from nexus.errors import Forbidden
 from nexus.runs.files import FileKind
 from nexus.runs.stages import Stage
-from nexus.service import files, progress, sweeps
+from nexus.service import files, sweeps
+from nexus.service.attempts import progress
 from nexus.service.submit.intake import Batch, Submission
 from tests.walk.machine import Machine
 

@@ -16,12 +16,12 @@ from msgspec import structs
 from nexus.access.rights import ANYONE
 from nexus.admission.capacity import Cordon
 from nexus.errors import Forbidden, InvalidRequest
+from nexus.runs.accounting.usage import Span
 from nexus.runs.jobs import KILLED, Condition, JobResult, Reason
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState, Propagation, Stage
-from nexus.runs.usage import Span
 from nexus.runtime.context import Periods
+from nexus.service.attempts.reports import receive_result, serve_payload
 from nexus.service.cancel import cancel
-from nexus.service.reports import receive_result, serve_payload
 from nexus.service.retry import retry
 from nexus.store.queries import deliveries, history, runs
 from nexus.store.queries.fleet import shards as shard_queries

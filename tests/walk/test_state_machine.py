@@ -9,7 +9,7 @@ from nexus.dispatcher import moves
 from nexus.runs.jobs import JobResult
 from nexus.runs.stages import LIVE
 from nexus.runtime import snapshots
-from nexus.service import exchange
+from nexus.service.attempts import exchange
 from nexus.store import schema
 from nexus.store.lists import is_listed
 from nexus.store.queries import attempts, deliveries

@@ -16,11 +16,11 @@ import httpx2
 import jwt
 
 from nexus.access.rights import Caller
+from nexus.access.sessions import Authorization, Session
 from nexus.api.auth.oidc import Provider
 from nexus.credentials import Credentials
 from nexus.errors import Forbidden, InvalidRequest, Unauthenticated, Unavailable
 from nexus.outgoing import client_options
-from nexus.runs.sessions import Authorization, Session
 from nexus.settings import Settings, is_private_channel
 
 TOKEN_PREFIX = "nxs."

@@ -9,9 +9,9 @@ from nexus.api.auth.policy import caller_of, reads_setup
 from nexus.api.openapi import PROBLEMS, documented
 from nexus.api.responses import json_response
 from nexus.api.services import services_of
-from nexus.runs.activity import KEPT_SECONDS, Point
+from nexus.runs.accounting.activity import KEPT_SECONDS, Point
 from nexus.runs.records import timestamp
-from nexus.service.activity import recent_activity
+from nexus.service.fleet.activity import recent_activity
 
 router = APIRouter(tags=["status"], responses=PROBLEMS)
 

@@ -24,10 +24,10 @@ from nexus.runs.files import SHA256_PATTERN, FileKind, StoredFile
 from nexus.runs.records import AttemptId, Run
 from nexus.runs.reports import Values
 from nexus.service import files
-from nexus.service.inputs import InputPage, all_upstreams, page_of_inputs
-from nexus.service.links import result_link
-from nexus.service.progress import receive_reports
-from nexus.service.reports import require_live
+from nexus.service.attempts.inputs import InputPage, all_upstreams, page_of_inputs
+from nexus.service.attempts.progress import receive_reports
+from nexus.service.attempts.reports import require_live
+from nexus.service.reading.links import result_link
 
 router = APIRouter(prefix="/attempts/{token}", tags=["attempts"], responses=TEXT_ERRORS)
 

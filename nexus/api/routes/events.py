@@ -26,7 +26,7 @@ from nexus.api.streams import (
 )
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import START, Cursor, Event, timestamp
-from nexus.service.feed import Feed
+from nexus.service.reading.feed import Feed
 
 router = APIRouter(tags=["events"], responses=PROBLEMS, dependencies=[counted_as(LongCall.WAIT)])
 

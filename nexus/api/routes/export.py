@@ -11,7 +11,7 @@ from nexus.api.openapi import PROBLEMS, documented, streamed
 from nexus.api.responses import INERT, json_response
 from nexus.api.services import counted_as, services_of
 from nexus.api.slots import LongCall
-from nexus.service.simulator_export import fleet_document, workload_csv
+from nexus.service.fleet.simulator_export import fleet_document, workload_csv
 
 router = APIRouter(tags=["export"], responses=PROBLEMS, dependencies=[counted_as(LongCall.EXPORT)])
 

@@ -18,7 +18,7 @@ from nexus.api.transfers import Incoming, file_response
 from nexus.credentials import file_path
 from nexus.runs.files import MAX_FILES, SHA256_PATTERN, FileKind, Sha256
 from nexus.service import files
-from nexus.service.links import file_link
+from nexus.service.reading.links import file_link
 
 router = APIRouter(tags=["files"], responses=PROBLEMS)
 link_router = APIRouter(tags=["signed links"], responses=TEXT_ERRORS)

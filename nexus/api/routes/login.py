@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
+from nexus.access.sessions import Authorization, Session
 from nexus.api.auth.login import Login
 from nexus.api.auth.policy import open_to_all
 from nexus.api.openapi import PROBLEMS, documented
@@ -14,7 +15,6 @@ from nexus.api.responses import json_response
 from nexus.api.services import services_of
 from nexus.api.slots import LongCall
 from nexus.errors import NotFound
-from nexus.runs.sessions import Authorization, Session
 
 router = APIRouter(tags=["login"], responses=PROBLEMS)
 

@@ -26,8 +26,8 @@ from nexus.api.streams import (
     stream_response,
 )
 from nexus.errors import NexusError, NotFound
-from nexus.runs.logs import notice
-from nexus.service.logs import Follower
+from nexus.runs.text.logs import notice
+from nexus.service.reading.logs import Follower
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS, dependencies=[counted_as(LongCall.LOG)])
 

@@ -16,7 +16,7 @@ from nexus.errors import Conflict
 from nexus.runs.exchange import stack_key
 from nexus.runs.records import timestamp
 from nexus.runs.reports import news_key
-from nexus.service import progress
+from nexus.service.attempts import progress
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
 

@@ -12,7 +12,7 @@ from nexus.api.responses import json_response
 from nexus.api.services import services_of
 from nexus.placement.amounts import PODS, Amounts, quantities_of
 from nexus.runs.records import timestamp
-from nexus.service.queues import QueueStatus, set_paused, visible_queues
+from nexus.service.fleet.queues import QueueStatus, set_paused, visible_queues
 
 router = APIRouter(tags=["queues"], responses=PROBLEMS)
 

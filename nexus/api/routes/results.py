@@ -20,8 +20,8 @@ from nexus.api.responses import INERT
 from nexus.api.services import counted_as, services_of
 from nexus.api.slots import LongCall
 from nexus.errors import InvalidRequest
-from nexus.runs.result_cells import as_text, cells_of, text_of_cell
-from nexus.service.export import Record, records
+from nexus.runs.text.result_cells import as_text, cells_of, text_of_cell
+from nexus.service.reading.export import Record, records
 from nexus.service.sweeps import sweep_to_read
 from nexus.tables import xlsx
 

@@ -13,7 +13,7 @@ from nexus.api.responses import json_response
 from nexus.api.services import await_event, services_of
 from nexus.runs.exchange import ExchangeReply, ExchangeRequest
 from nexus.runs.records import timestamp
-from nexus.service.pools import visible_pools
+from nexus.service.fleet.pools import visible_pools
 
 router = APIRouter(tags=["runners"], responses=PROBLEMS)
 work_router = APIRouter(tags=["runners"], responses=TEXT_ERRORS)

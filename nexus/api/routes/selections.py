@@ -22,10 +22,10 @@ from nexus.runs.filters import RunFilter
 from nexus.runs.ids import FULL_LENGTH
 from nexus.runs.stages import Stage
 from nexus.service import selections
-from nexus.service.outcomes import RunOutcome, outcomes_among
+from nexus.service.reading.outcomes import RunOutcome, outcomes_among
+from nexus.service.reading.short_ids import full_run_ids
 from nexus.service.retry import retry
 from nexus.service.runs import finished_among
-from nexus.service.short_ids import full_run_ids
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
 

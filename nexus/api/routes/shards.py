@@ -17,8 +17,8 @@ from nexus.api.services import services_of
 from nexus.placement.amounts import quantities_of, quantity_of
 from nexus.placement.tiers import TierUse
 from nexus.runs.records import timestamp
-from nexus.service import shards
-from nexus.service.shards import ShardReport, State
+from nexus.service.fleet import shards
+from nexus.service.fleet.shards import ShardReport, State
 
 router = APIRouter(tags=["shards"], responses=PROBLEMS)
 

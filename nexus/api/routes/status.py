@@ -21,7 +21,7 @@ from nexus.api.services import services_of
 from nexus.api.views.variables import spec_for
 from nexus.catalog.manifests import ManifestProblem
 from nexus.errors import Forbidden, NotFound, Unavailable
-from nexus.service.shards import count_unusable
+from nexus.service.fleet.shards import count_unusable
 from nexus.service.tenancy import may_see
 
 router = APIRouter(tags=["status"], responses=PROBLEMS)

@@ -14,11 +14,11 @@ from nexus.api.openapi import PROBLEMS, documented
 from nexus.api.responses import INERT, json_response
 from nexus.api.services import counted_as, services_of
 from nexus.api.slots import LongCall
-from nexus.runs.changes import Change, ChangeFilter
-from nexus.runs.result_cells import as_text
-from nexus.runs.usage import UsageReport
-from nexus.service.changes import page_of_changes
-from nexus.service.usage import usage_report
+from nexus.runs.accounting.changes import Change, ChangeFilter
+from nexus.runs.accounting.usage import UsageReport
+from nexus.runs.text.result_cells import as_text
+from nexus.service.fleet.changes import page_of_changes
+from nexus.service.fleet.usage import usage_report
 
 router = APIRouter(tags=["teams"], responses=PROBLEMS)
 

@@ -9,7 +9,7 @@ from nexus.api.openapi import TEXT_ERRORS, documented
 from nexus.api.responses import blob_response
 from nexus.api.services import services_of
 from nexus.credentials import payload_path, result_path
-from nexus.service.reports import serve_payload, serve_result
+from nexus.service.attempts.reports import serve_payload, serve_result
 
 router = APIRouter(tags=["signed links"], responses=TEXT_ERRORS)
 

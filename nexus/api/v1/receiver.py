@@ -25,8 +25,13 @@ from nexus.api.v1.views import V1Check
 from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.runs import outcomes
 from nexus.runs.records import Usage
+from nexus.service.attempts.reports import (
+    receive_from_operator,
+    receive_outcome,
+    receive_result,
+    serve_payload,
+)
 from nexus.service.permissions import require_reporting
-from nexus.service.reports import receive_from_operator, receive_outcome, receive_result, serve_payload
 
 router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
 

@@ -16,7 +16,7 @@ from nexus.api.v1 import views
 from nexus.api.v1.views import V1Accepted, V1Checkpoint, V1Result
 from nexus.errors import InvalidRequest, NotFound
 from nexus.service.cancel import cancel
-from nexus.service.links import payload_link
+from nexus.service.reading.links import payload_link
 from nexus.service.runs import runs_with_tag, set_tag
 
 

@@ -11,7 +11,7 @@ from nexus.runs.outcomes import as_v1
 from nexus.runs.records import AttemptId, PlacementConstraints, Run, timestamp
 from nexus.runs.stages import Stage
 from nexus.runtime.context import Context
-from nexus.service.links import payload_link, result_link
+from nexus.service.reading.links import payload_link, result_link
 from nexus.service.runs import owner_job_of
 from nexus.templates.job import Manifest, Placement, render_job
 

@@ -7,13 +7,13 @@ from msgspec import Meta, Raw, Struct
 
 from nexus.access.rights import Caller
 from nexus.api.services import Services
-from nexus.runs.causes import gist_of
 from nexus.runs.code import WhatRan
 from nexus.runs.records import SWEEP_PREFIX, Attempt, Run, timestamp
 from nexus.runs.stages import AttemptState, Stage
+from nexus.runs.text.causes import gist_of
 from nexus.runtime.context import Context
-from nexus.service.links import payload_link, result_link
-from nexus.service.provenance import what_ran
+from nexus.service.reading.links import payload_link, result_link
+from nexus.service.reading.provenance import what_ran
 from nexus.service.runs import details_of
 
 

@@ -5,10 +5,10 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from nexus.admission.explanations import verdicts_of
-from nexus.runs.placements import ShardVerdict
 from nexus.runs.records import Run
 from nexus.runs.stages import Stage
-from nexus.service.explain import Answer
+from nexus.runs.text.placements import ShardVerdict
+from nexus.service.reading.explain import Answer
 
 
 class Why(Struct, rename="camel"):

@@ -13,7 +13,7 @@ from nexus.cli.output import EXIT_ERROR, note, say, say_json, say_table
 from nexus.controllers.binding import refuse_other_clusters
 from nexus.errors import SetupError
 from nexus.maintenance.audit import Discrepancy, Kind, audit, delete
-from nexus.runs.changes import Change, FieldChange
+from nexus.runs.accounting.changes import Change, FieldChange
 from nexus.settings import DEFAULT_LOCAL_SHARD, Settings
 from nexus.shards.discovery import Discovery
 from nexus.shards.protocol import Shard, ShardUnavailable

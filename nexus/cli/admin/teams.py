@@ -11,8 +11,8 @@ from nexus.cli.moments import moment_of
 from nexus.cli.output import local_time, note, pass_on, say, say_json, say_table
 from nexus.client import plans
 from nexus.client.transport import Call
-from nexus.runs.changes import Change, FieldChange
-from nexus.runs.usage import UsageReport
+from nexus.runs.accounting.changes import Change, FieldChange
+from nexus.runs.accounting.usage import UsageReport
 
 commands = typer.Typer()
 

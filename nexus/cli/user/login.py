@@ -15,12 +15,12 @@ import msgspec
 import typer
 
 from nexus.access.rights import Caller
+from nexus.access.sessions import Authorization, Session
 from nexus.cli.connection import Connection, Url
 from nexus.cli.output import note, say
 from nexus.client.logins import SavedLogin
 from nexus.client.transport import DEFAULT_URL
 from nexus.errors import NexusError
-from nexus.runs.sessions import Authorization, Session
 
 commands = typer.Typer()
 

@@ -24,7 +24,7 @@ from nexus.client.models import RunInfo
 from nexus.client.transport import Call
 from nexus.runs.code import WhatRan
 from nexus.runs.stages import Stage
-from nexus.runs.terminal import as_shown
+from nexus.runs.text.terminal import as_shown
 
 commands = typer.Typer()
 

@@ -28,7 +28,7 @@ from nexus.client.keys import digest_of, is_in_run, key_for
 from nexus.client.transport import Call
 from nexus.client.uploads import Uploads
 from nexus.errors import InvalidRequest
-from nexus.runs.terminal import as_shown
+from nexus.runs.text.terminal import as_shown
 from nexus.tables.cells import Columns
 from nexus.tables.lines import Hints
 

@@ -7,7 +7,7 @@ import typer
 
 from nexus.cli.connection import AsJson, Connection, RunId, Token, Url, run_path
 from nexus.cli.output import say, say_json, say_table
-from nexus.runs.placements import NodeVerdict, ShardVerdict
+from nexus.runs.text.placements import NodeVerdict, ShardVerdict
 
 commands = typer.Typer(callback=lambda: None)
 

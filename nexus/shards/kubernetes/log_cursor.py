@@ -7,7 +7,7 @@ though, so a place in a log is the newest timestamp so far and the bytes read si
 import re
 from datetime import datetime
 
-from nexus.runs.logs import settled_length
+from nexus.runs.text.logs import settled_length
 
 LONG_LINE_BYTES = 64 << 10
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from msgspec import Struct, structs
 
 from nexus.kube.cluster import Object
+from nexus.runs.accounting.usage import Span
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
-from nexus.runs.usage import Span
 from nexus.shards.kubernetes.pods import PodState, WarningEvent
 from nexus.templates.labels import ASSIGNED_AT, FINISHED, attempt_of
 

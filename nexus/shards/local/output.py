@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from nexus.disk import is_locked
-from nexus.runs.logs import MAX_TOKEN_BYTES, settled_length
 from nexus.runs.records import AttemptId
+from nexus.runs.text.logs import MAX_TOKEN_BYTES, settled_length
 from nexus.shards.local.spool import HEADER, later_files
 from nexus.shards.logs import Chunk, LogRequest
 

@@ -20,11 +20,11 @@ import structlog
 from nexus.admission.capacity import ShardTerms
 from nexus.disk import is_full, is_locked
 from nexus.runner.variables import CACHE_FOLDER, SCRATCH_FOLDER
+from nexus.runs.accounting.usage import Span
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
-from nexus.runs.logs import LogLimit
 from nexus.runs.records import AttemptId, Usage
 from nexus.runs.stages import Propagation
-from nexus.runs.usage import Span
+from nexus.runs.text.logs import LogLimit
 from nexus.shards.local import shim, tree
 from nexus.shards.local.output import Outputs
 from nexus.shards.local.process_spec import process_spec_of

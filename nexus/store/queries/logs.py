@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 from msgspec import Struct
 
-from nexus.runs.logs import MAX_PIECE_BYTES, LogLimit
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import NOT_STARTED, AttemptState
+from nexus.runs.text.logs import MAX_PIECE_BYTES, LogLimit
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.queries.attempts import IS_ATTEMPT, key_of
 from nexus.store.schema import attempts, log_pieces, runs

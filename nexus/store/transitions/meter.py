@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from nexus.runs.usage import GROUPS, seconds_by_step
+from nexus.runs.accounting.usage import GROUPS, seconds_by_step
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet.usage import RESOURCES, UNMETERED, Sums, add, amounts_held, periods_of
 from nexus.store.schema import IS_UNMETERED, attempts, runs, usage

@@ -12,10 +12,10 @@ from msgspec import Struct
 from nexus.metrics import Step
 from nexus.runs.events import EventKind
 from nexus.runs.jobs import Reason
-from nexus.runs.logs import LogLimit
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, Usage
 from nexus.runs.stages import LIVE, UNDER_WAY, AttemptState, Stage
+from nexus.runs.text.logs import LogLimit
 from nexus.store.database import Transaction, unindexed
 from nexus.store.queries import history, logs
 from nexus.store.queries.attempts import IS_ATTEMPT, KNOWN_USAGE, Recorded, is_in, key_of, lock, usage_values

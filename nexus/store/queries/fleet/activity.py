@@ -6,7 +6,7 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from nexus.access.rights import Grants
-from nexus.runs.activity import KEPT_SECONDS, STEP_SECONDS, Point
+from nexus.runs.accounting.activity import KEPT_SECONDS, STEP_SECONDS, Point
 from nexus.runs.stages import Stage
 from nexus.store.database import Transaction, unindexed
 from nexus.store.schema import activity, algorithm_activity, runs

@@ -7,7 +7,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
-from nexus.runs.changes import Change, ChangeFilter, FieldChange, differences
+from nexus.runs.accounting.changes import Change, ChangeFilter, FieldChange, differences
 from nexus.runs.records import timestamp
 from nexus.store.database import Transaction
 from nexus.store.schema import changes, installation, manifests

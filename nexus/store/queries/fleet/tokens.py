@@ -6,7 +6,7 @@ import msgspec
 
 from nexus.access.rights import Grant
 from nexus.access.tokens import ApiToken
-from nexus.runs.changes import Change, FieldChange, differences
+from nexus.runs.accounting.changes import Change, FieldChange, differences
 from nexus.runs.records import timestamp
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import changes

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from nexus.access.rights import Caller
 from nexus.placement.amounts import CPU, MEMORY, RECLAIMED_RESOURCES
-from nexus.runs.usage import GROUPS, Span, decode_spans, periods_held
+from nexus.runs.accounting.usage import GROUPS, Span, decode_spans, periods_held
 from nexus.store.database import Transaction
 from nexus.store.schema import IS_UNMETERED, attempts, runs, usage
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from nexus.admission.pools import Pool
-from nexus.runs import logs as log_rules
 from nexus.runs import outcomes, pooled_outcomes
 from nexus.runs.exchange import Error, LogText, RunReport
-from nexus.runs.logs import LogLimit
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, RetryBudget
-from nexus.service.growth import more_memory
+from nexus.runs.text import logs as log_rules
+from nexus.runs.text.logs import LogLimit
+from nexus.service.attempts.growth import more_memory
 from nexus.store.database import Transaction
 from nexus.store.queries import logs
 from nexus.store.queries.pools import Lease

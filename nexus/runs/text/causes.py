@@ -3,7 +3,7 @@
 import re
 
 from nexus.runs.outcomes import FATAL_ERROR, LIMIT_EXCEEDED
-from nexus.runs.terminal import as_shown
+from nexus.runs.text.terminal import as_shown
 
 OUTPUT_HEADING = "Its output ended:\n"
 MAX_LINE = 500

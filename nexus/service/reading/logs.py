@@ -1,9 +1,9 @@
 """Reading a run's stored output from attempt to attempt, while more of it may be arriving."""
 
 from nexus.errors import NotFound
-from nexus.runs.logs import notice
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import UNDER_WAY
+from nexus.runs.text.logs import notice
 from nexus.runtime.context import Context
 from nexus.store.queries import logs, runs
 from nexus.store.queries.logs import Piece

@@ -9,14 +9,14 @@ from msgspec import Raw, structs
 from nexus.access.rights import Caller
 from nexus.errors import NotFound
 from nexus.runner.results import json_of, text_of
-from nexus.runs.causes import gist_of
 from nexus.runs.code import WhatRan
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import Blob, Run
-from nexus.runs.results import with_constants_quoted
+from nexus.runs.text.causes import gist_of
+from nexus.runs.text.results import with_constants_quoted
 from nexus.runtime.context import Context
-from nexus.service.links import payload_link, result_link
-from nexus.service.provenance import what_ran
+from nexus.service.reading.links import payload_link, result_link
+from nexus.service.reading.provenance import what_ran
 from nexus.store.objects import read_whole
 from nexus.store.queries import runs
 

@@ -13,7 +13,7 @@ from nexus.errors import Conflict, NotFound, suggest
 from nexus.placement import Node
 from nexus.placement.amounts import Amounts, total
 from nexus.placement.tiers import TierUse, tier_uses
-from nexus.runs.changes import Change, differences
+from nexus.runs.accounting.changes import Change, differences
 from nexus.runs.stages import LIVE, NOT_STARTED, AttemptState
 from nexus.runtime.context import Context, Controller
 from nexus.store.database import Transaction

@@ -7,12 +7,12 @@ from typing import IO
 from nexus.access.rights import Caller
 from nexus.errors import Forbidden, NotFound
 from nexus.runs import outcomes
-from nexus.runs.changes import FieldChange
+from nexus.runs.accounting.changes import FieldChange
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, Blob, Run, Usage
 from nexus.runtime.context import Context
-from nexus.service.changes import changes_to_runs
+from nexus.service.fleet.changes import changes_to_runs
 from nexus.store.database import Transaction
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES, discard
 from nexus.store.queries import runs

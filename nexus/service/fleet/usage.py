@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from nexus.access.rights import Caller
 from nexus.errors import InvalidRequest, suggest
+from nexus.runs.accounting.usage import GROUPS, STEP_SECONDS, UsageReport, UsageRow, step_of
 from nexus.runs.records import timestamp
-from nexus.runs.usage import GROUPS, STEP_SECONDS, UsageReport, UsageRow, step_of
 from nexus.runtime.context import Context
 from nexus.store.queries.fleet import usage
 

@@ -9,7 +9,7 @@ from nexus.access.rights import ANYONE, Caller, Role
 from nexus.admission.queues import QueueLoad
 from nexus.errors import NotFound, suggest
 from nexus.placement.amounts import total
-from nexus.runs.changes import Change, FieldChange
+from nexus.runs.accounting.changes import Change, FieldChange
 from nexus.runtime.context import Context, Controller
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting

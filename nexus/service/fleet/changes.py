@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from nexus.access.rights import Caller
-from nexus.runs.changes import Change, ChangeFilter, FieldChange
+from nexus.runs.accounting.changes import Change, ChangeFilter, FieldChange
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
 from nexus.store.queries.fleet import changes

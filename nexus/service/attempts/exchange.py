@@ -17,8 +17,8 @@ from nexus.runs.exchange import MAX_HELD, ExchangeReply, ExchangeRequest, Leased
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import LIVE
 from nexus.runtime.context import Context
-from nexus.service.reports import receive_result
-from nexus.service.runner_reports import store_output, store_reports
+from nexus.service.attempts.reports import receive_result
+from nexus.service.attempts.runner_reports import store_output, store_reports
 from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.store.database import Transaction
 from nexus.store.objects import MAX_INLINE_BYTES

@@ -9,8 +9,8 @@ from nexus.access.rights import ANYONE
 from nexus.runs.records import SWEEP_PREFIX, Run
 from nexus.runs.stages import Stage
 from nexus.runtime.context import Context
-from nexus.service.links import result_link
-from nexus.service.outcomes import RunOutcome, outcomes_among
+from nexus.service.reading.links import result_link
+from nexus.service.reading.outcomes import RunOutcome, outcomes_among
 from nexus.store.database import Transaction
 from nexus.store.queries import dependencies, runs, sweeps
 

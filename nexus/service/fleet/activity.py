@@ -1,7 +1,7 @@
 """Condenses the sampled activity of the queues into a fixed number of points."""
 
 from nexus.access.rights import Caller
-from nexus.runs.activity import STEP_SECONDS, Point
+from nexus.runs.accounting.activity import STEP_SECONDS, Point
 from nexus.runtime.context import Context
 from nexus.store.queries.fleet import activity
 

@@ -1,0 +1,1 @@
+"""What is recorded about all runs together: activity, usage and changes."""

@@ -1,0 +1,1 @@
+"""How the output, failures, results and placement of runs are put into text."""

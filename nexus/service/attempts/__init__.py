@@ -1,0 +1,1 @@
+"""What a running algorithm or a runner asks of Nexus, and tells it."""
