@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
 from nexus.catalog.manifests import Entry, ManifestProblem, Spec
 from nexus.errors import InvalidRequest, suggest
@@ -59,7 +60,8 @@ class Snapshot:
             if (kind, target) not in by_name and (kind, target) != (QUEUE_KIND, DEFAULT_QUEUE)
         ]
         self.terms = {
-            name: TemplateTerms.of(name, spec.as_manifest()) for name, (spec, _) in self.templates.items()
+            name: TemplateTerms.of(name, spec.as_manifest(), self._workgroup_document)
+            for name, (spec, _) in self.templates.items()
         }
         self.configuration = lru_cache(maxsize=256)(self._configuration)
 
@@ -110,6 +112,9 @@ class Snapshot:
             return f"There is no template {name[:253]} on which to run your code.{why}"
         return f"No valid configuration found for: {name[:253]}.{why}"
 
+    def _workgroup_document(self, name: str) -> dict[str, Any]:
+        return self.workgroups[name].as_manifest() if name in self.workgroups else {}
+
     def _may_be_queues(self) -> list[tuple[str | None, str | None]]:
         return [key for key in self._problems if key[0] not in (TEMPLATE_KIND, WORKGROUP_KIND)]
 
@@ -129,16 +134,20 @@ class Snapshot:
             spec = apply_overrides(spec, overrides)
         if callers_requirements is not None:
             spec = with_callers_code(algorithm, spec, callers_requirements)
-        if tenant.workgroups and not spec.workgroup_ref:
-            spec = spec.model_copy(update={"workgroup_ref": WorkgroupRef(name=tenant.workgroups[0])})
-        workgroup = spec.workgroup_ref.name if spec.workgroup_ref else None
-        if tenant.workgroups and workgroup not in tenant.workgroups:
+        workgroup = tenant.workgroup_for(spec.workgroup_ref.name if spec.workgroup_ref else None)
+        if workgroup and not spec.workgroup_ref:
+            spec = spec.model_copy(update={"workgroup_ref": WorkgroupRef(name=workgroup)})
+        if not tenant.allows(workgroup):
             raise InvalidRequest(
                 f"This run of {algorithm} is refused: its queue may not use the workgroup {workgroup}, "
                 f"only {', '.join(tenant.workgroups)}."
             )
         if workgroup and workgroup not in self.workgroups:
-            known = self.workgroups.keys() & (tenant.workgroups or self.workgroups.keys())
+            known = [
+                name
+                for name, each in self.workgroups.items()
+                if name in tenant.workgroups or not (tenant.workgroups or each.pod_template)
+            ]
             why = self._explain(WORKGROUP_KIND, workgroup, known)
             raise InvalidRequest(f"No valid workgroup named '{workgroup}' was found for {algorithm}.{why}")
         configuration = Configuration(
@@ -176,7 +185,7 @@ class Snapshot:
         Sync gives a shard what its waiting runs need, so a caller could otherwise send a Secret anywhere.
         """
         own = self.templates[configuration.algorithm][0].workgroup_ref
-        if own is None or not self.terms[configuration.algorithm].uses_secrets:
+        if own is None or not self.terms[configuration.algorithm].has_own_secrets:
             return
         allowed = self.workgroups[own.name].shards if own.name in self.workgroups else ()
         if beyond := [shard for shard in configuration.shards if shard not in allowed]:
@@ -188,7 +197,9 @@ class Snapshot:
     def _explain(self, kind: str, name: str, known: Iterable[str]) -> str:
         if problems := self._problems.get((kind, name)):
             return f" Its manifest is broken: {'; '.join(map(str, problems[:5]))}."
-        hint = suggest(name, known) or f" There is no {kind} at all."
+        # `known` may be only what the caller may know of.
+        is_none = kind != QUEUE_KIND and all(entry.kind != kind for entry in self.entries)
+        hint = f" There is no {kind} at all." if is_none else suggest(name, known)
         if unreadable := self._problems.get((None, None)):
             hint += f" It may be in a file that cannot be read: {unreadable[0]}."
         return hint

@@ -12,14 +12,17 @@ import msgspec
 
 from nexus.access.sessions import Session
 from nexus.client.errors import Refused
+from nexus.errors import Unavailable
 
 EARLY_SECONDS = 60
+RETRY_SECONDS = 10
 
 
 class _Saved(msgspec.Struct, frozen=True):
     url: str
     session: Session
     renew_at: float
+    expires_at: float
 
 
 class SavedLogin:
@@ -47,7 +50,7 @@ class SavedLogin:
 
     def save(self, session: Session) -> None:
         lasts = session.expires_in - min(EARLY_SECONDS, session.expires_in / 2)
-        self._saved = _Saved(self._url, session, time.time() + lasts)
+        self._saved = _Saved(self._url, session, time.time() + lasts, time.time() + session.expires_in)
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self.path.with_suffix(f".{os.getpid()}.draft")
         draft.touch(mode=0o600)
@@ -64,6 +67,11 @@ class SavedLogin:
                 self.save(refresh(self._saved.session.refresh_token))
             except Refused as refusal:
                 raise Refused(f"{refusal} Run `nexus login` again.", refusal.status) from None
+            except Unavailable:  # The old token is used for as long as it lasts.
+                if time.time() >= self._saved.expires_at:
+                    raise
+                soon = min(time.time() + RETRY_SECONDS, self._saved.expires_at)
+                self._saved = msgspec.structs.replace(self._saved, renew_at=soon)
 
     def _read(self) -> bool:
         try:

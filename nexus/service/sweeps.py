@@ -60,7 +60,7 @@ class FailureGroup(Struct):
 
 
 def start_or_resume(context: Context, catalog: Snapshot, caller: Caller, wanted: Wanted) -> Sweep:
-    visible = visible_templates(caller, catalog, context.database.read(queues.tenants, with_retired=True))
+    visible = visible_templates(caller, catalog, context.database.read(queues.tenants))
     if wanted.algorithm not in catalog.templates:
         raise InvalidRequest(catalog.why_no_template(wanted.algorithm, visible))
     if visible is not None and wanted.algorithm not in visible:

@@ -13,7 +13,8 @@ def why_refused(
     """Return why the caller may not run the template in a queue in which it has rights."""
     if why := why_barred(template, queue, tenants):
         return why
-    if template.uses_secrets and template.queue and not template.is_tied_to(queue, tenants[queue]):
+    tenant = tenants[queue]
+    if template.queue and template.brings_secrets_to(tenant) and not template.is_tied_to(queue, tenant):
         is_named = any(template.name in grant.algorithms for grant in caller.grants)
         if not (is_named or caller.holds(Role.VIEWER, template.name, template.queue)):
             return "it uses the Secrets of another queue. An operator can list yours in its `dispatch.queues`"
@@ -58,5 +59,6 @@ def usual_queue(
     if is_own(otherwise) and not why_refused(caller, template, otherwise, tenants):
         return otherwise
     own = list(filter(is_own, tenants))
-    candidates = [queue for queue in own if not why_refused(caller, template, queue, tenants)] or own
+    live = (queue for queue in own if not tenants[queue].is_retired)
+    candidates = [queue for queue in live if not why_refused(caller, template, queue, tenants)] or own
     return candidates[0] if len(candidates) == 1 else otherwise

@@ -80,6 +80,8 @@ class Sync:
             problem = copier.why_not_empty(source, target, wanted[namespace])
             if namespace and not wanted[namespace] and (not problem or _is_closed_to_us(target)):
                 emptied.append(namespace)
+                if problem:
+                    log.warning("copies_may_remain", shard=self._name, namespace=namespace, reason=problem)
             elif problem:
                 problems.append(problem)
         if emptied:

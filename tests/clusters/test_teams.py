@@ -63,6 +63,10 @@ class Fleet(ExitStack):
         eventually(lambda: server.http.get("/readyz").is_success)
         return server
 
+    def doctor(self, server):
+        """It would otherwise call the server's public URL, which is only for pods."""
+        return doctor(*self.flags, "--data", server.data, "--public-url", server.url)
+
 
 @pytest.fixture
 def fleet(control_plane, cluster, tmp_path):
@@ -105,6 +109,8 @@ def test_a_pod_has_its_init_container_sidecar_and_volumes_and_is_counted_with_th
     script = "until wget -qO- 127.0.0.1:8000; do sleep 1; done; sleep 2; id -u; "
     script += "df -m /dev/shm | awk 'NR > 1 {print $2}'"
 
+    mounting = {"name": "algorithm", "volumeMounts": [{"name": "a", "mountPath": "/a"}]}
+
     def using(spec, **more):
         return {"workgroup": "confined", "dispatch": {"podTemplate": {"spec": spec}, **more}}
 
@@ -115,6 +121,10 @@ def test_a_pod_has_its_init_container_sidecar_and_volumes_and_is_counted_with_th
         reporting("whole", script, computeResources=asking("100m", "200Mi"), **using(pod, queue="pricing")),
         template("failing", **using(failing)),
         template("stealing", **using(stealing)),
+        template(
+            "unmountable",
+            **using({"volumes": [{"name": "a", "csi": {"driver": "absent"}}], "containers": [mounting]}),
+        ),
         template("misplaced", **using({"nodeSelector": {"disk": "ssd"}})),
     )
     whole, failed, stolen = map(server.submit, ("whole", "failing", "stealing"))
@@ -126,8 +136,8 @@ def test_a_pod_has_its_init_container_sidecar_and_volumes_and_is_counted_with_th
     error = server.finished(failed)["error"]
     assert (error["cause"], "Init container prepare" in error["details"]) == ("no data", True)
     assert REFUSAL in server.finished(stolen)["error"]["details"]
-    refused = server.http.post("/api/v1/runs", json={"algorithm": "misplaced"})
-    server.reason_mentions(refused.json()["id"], "selector")
+    server.reason_mentions(server.submit("misplaced"), "selector")
+    server.reason_mentions(server.submit("unmountable"), "FailedMount")
     eventually(lambda: server.get(whole)["attempts"][0]["endedAt"])
     used = {each["algorithm"]: each for each in server.http.get("/api/v1/usage?by=algorithm").json()["items"]}
     assert used["whole"]["podHours"] * 3600 >= 2
@@ -152,8 +162,9 @@ def test_a_queues_secret_reaches_only_its_namespace_and_a_namespace_without_righ
     assert server.result(server.submit("price", queue="pricing")) == b"swordfish"
     assert [bool(each.secret("warehouse")) for each in spaces] == [True, False, False]
     fleet.home.status("price", Ready="AlgorithmReady", Synced="Synced")
+    fleet.home.status("hello", Ready="AlgorithmReady", Synced="Synced")
     server.reason_mentions(waiting, fleet.routing.name)
-    faults = doctor(*fleet.flags, "--data", server.data)["shard east"]
+    faults = fleet.doctor(server)["shard east"]
     assert (fleet.routing.name in faults, fleet.pricing.name in faults, "queueNamespaces" in faults) == (
         True,
         False,
@@ -162,7 +173,7 @@ def test_a_queues_secret_reaches_only_its_namespace_and_a_namespace_without_righ
 
     fleet.grant(fleet.pricing, fleet.routing)
     assert (server.result(waiting), server.logs(waiting)) == (b"hello", "said\n")
-    assert "shard east" not in doctor(*fleet.flags, "--data", server.data)
+    assert "shard east" not in fleet.doctor(server)
 
     held = server.started(server.submit("hold", queue="routing"))["id"]
     fleet.home.apply(queue("routing", workgroups=["confined"]))

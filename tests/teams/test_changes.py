@@ -35,6 +35,9 @@ def test_each_version_of_a_manifest_is_recorded_once_even_if_it_was_made_while_n
     await_changes(3)
     write_manifests(server.templates, queue("research", weight="heavy"))
     await_changes(4)
+    server.stop(), server.start()
+    write_manifests(server.templates, template("mark"))
+    eventually(server.template_names)
     (server.templates / "research.Queue.yaml").unlink()
 
     created, raised, offline, broken, deleted = await_changes(5)
@@ -82,7 +85,8 @@ def test_what_an_operator_does_is_recorded_and_what_a_submitter_does_to_its_own_
         action for _, action, _ in made
     ] == "pause cordon drain uncordon edit cancel delete retry resume".split()  # noqa: SIM905
     assert (made[0][2], made[4][2]["priority"]) == ({"paused": (False, True)}, (0, 7))
-    assert changes(server, by="token:member") == []
+    assert (changes(server, by="member"), changes(server, by="admin")) == ([], made)
+    assert server.http.get("/api/v1/changes?kind=queues").status_code == 400
     assert server.http.get("/api/v1/changes", headers=bearer(member)).status_code == 403
     with Client(server.url, server.token) as client:
         assert [each.name for each in client.changes(kind="run", limit=2)] == [first, second]

@@ -7,13 +7,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from nexus.access.sessions import Session
 from nexus.api.auth.login import RENEWABLE_SECONDS
+from nexus.client.logins import SavedLogin
+from nexus.errors import Unavailable
 from tests.console.conftest import browser  # noqa: F401
 from tests.support.manifests import queue, template, write_manifests
 from tests.support.nexus import NEXUS, Server, bearer, clean_environment, nexus
@@ -191,3 +195,19 @@ def test_the_command_signs_in_for_commands_and_clients_and_renews(
     assert login["renew_at"] < time.time() + RENEWABLE_SECONDS
     saved.write_text(json.dumps(login | {"renew_at": 0}))
     assert "has a role in Nexus. Run `nexus login` again." in command("list").stderr
+
+
+def test_a_saved_token_is_used_through_an_outage_for_as_long_as_it_lasts(tmp_path, monkeypatch):
+    def refresh(_):
+        raise Unavailable("The provider is down.")
+
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (login := SavedLogin("http://server")).save(Session("old", 900, "refresh"))
+    now = time.time()
+
+    monkeypatch.setattr("nexus.client.logins.time", SimpleNamespace(time=lambda: now + 850))
+    login.renew(refresh)
+    assert (login.token, login.is_due) == ("old", False)
+    monkeypatch.setattr("nexus.client.logins.time", SimpleNamespace(time=lambda: now + 901))
+    with pytest.raises(Unavailable):
+        login.renew(refresh)

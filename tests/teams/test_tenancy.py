@@ -2,11 +2,13 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
 from nexus.access.rights import Caller, Grant, Role
 from nexus.errors import Forbidden, InvalidRequest
+from nexus.sync.rules.destinations import wanted_on
 from tests.access.test_routes import CLOSED
 from tests.support.manifests import PUT, asking, queue, template, workgroup
 from tests.support.nexus import bearer
@@ -16,12 +18,14 @@ from tests.support.runners import pooled
 USES_SECRET = {"mappedEnvironmentVariables": [{"secretRef": {"name": "warehouse", "optional": True}}]}
 MANIFESTS = [
     *(workgroup(name, "local") for name in ("small", "large")),
+    workgroup("keyed", "local", podTemplate={"spec": {"imagePullSecrets": [{"name": "key"}]}}),
     queue("pricing", namespace="pricing"),
-    queue("routing", namespace="routing", workgroups=["small"]),
+    queue("routing", namespace="routing", workgroups=["small", "keyed"]),
     queue("research", algorithms=["open", "listed-by-queue"]),
     *(queue(name) for name in ("plain", "other")),
     template("open"),
     template("on-large", workgroup="large"),
+    template("on-keyed", workgroup="keyed"),
     template("for-pricing", dispatch={"queues": ["pricing"]}),
     template("pricings-usual", dispatch={"queue": "pricing"}),
     template("plains-secret", dispatch={"queue": "plain"}, runtimeEnvironment=USES_SECRET),
@@ -39,6 +43,7 @@ def member_of(name):
     [
         ("open", "pricing routing research plain other"),
         ("on-large", "pricing plain other"),
+        ("on-keyed", "routing"),
         ("for-pricing", "pricing"),
         ("pricings-usual", "pricing"),
         ("plains-secret", "plain"),
@@ -58,6 +63,31 @@ def test_a_template_runs_only_in_the_queues_that_may_have_it(pipeline, algorithm
     assert list(filter(is_accepted, ["pricing", "routing", "research", "plain", "other"])) == allowed.split()
 
 
+def test_secrets_are_wanted_only_where_a_queue_may_use_them_even_after_that_queue_is_deleted(pipeline):
+    manifests = [
+        each for each in MANIFESTS if each["metadata"]["name"] in ("keyed", "on-keyed", "routing", "pricing")
+    ]
+    manifests += [
+        template("labs", runtimeEnvironment=USES_SECRET),
+        queue("lab", namespace="lab", algorithms=["labs"]),
+    ]
+
+    def wanted():
+        pipeline.define(*manifests)
+        resources = (each for each in manifests if each["kind"] != "Queue")
+        originals = {
+            (item := f"{each['kind']}/{each['metadata']['name']}"): SimpleNamespace(item=item, resource=each)
+            for each in resources
+        }
+        return {item for item in wanted_on(["local"], originals, pipeline.queues.tenants) if "Secret" in item}
+
+    assert wanted() == {"Secret/routing/key", "Secret/lab/warehouse"}
+    manifests.pop()
+    assert wanted() == {"Secret/routing/key"}
+    with pytest.raises(InvalidRequest, match="its manifest was deleted"):
+        pipeline.submit("labs", caller=member_of("lab"))
+
+
 def test_a_members_run_goes_to_its_queue_namespace_and_workgroup_and_cannot_leave_them(pipeline):
     pipeline.define(*MANIFESTS)
     member = member_of("routing")
@@ -70,7 +100,7 @@ def test_a_members_run_goes_to_its_queue_namespace_and_workgroup_and_cannot_leav
         "routing",
         "small",
     )
-    with pytest.raises(InvalidRequest, match="may not use the workgroup large, only small"):
+    with pytest.raises(InvalidRequest, match="may not use the workgroup large, only small, keyed"):
         pipeline.submit("open", caller=member, overrides=b'{"workgroupRef": {"name": "large"}}')
 
 

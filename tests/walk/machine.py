@@ -6,6 +6,7 @@ cancelled and retried, a receiver of webhooks fails, and shards are lost, draine
 
 import asyncio
 import io
+import itertools
 import random
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from msgspec import structs
 from nexus.access.rights import ANYONE
 from nexus.admission.capacity import Cordon
 from nexus.errors import Forbidden, InvalidRequest
+from nexus.maintenance.usage import meter
 from nexus.runs.accounting.usage import Span
 from nexus.runs.jobs import KILLED, Condition, JobResult, Reason
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState, Propagation, Stage
@@ -81,6 +83,7 @@ class Machine:
         self.last_seen, self.spans = {}, {}
         self.seen = Counter()  # What the walk has brought about.
         self.broken = None
+        self._steps = itertools.count()
 
     def walk(self, steps):
         for _ in range(steps):
@@ -108,6 +111,8 @@ class Machine:
         weights = self.weights()
         with self.remembering_failure():
             self.random.choices(list(weights), list(weights.values()))[0]()
+        if next(self._steps) % 5 == 0:
+            meter(self.pipeline.context)
         self.check()
 
     def work(self):

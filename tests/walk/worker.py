@@ -16,7 +16,6 @@ from nexus.controllers.supervise import Supervisor
 from nexus.dispatcher.conclude import conclude
 from nexus.dispatcher.gates import GateController
 from nexus.dispatcher.schedule import Scheduler
-from nexus.maintenance.usage import meter
 from nexus.maintenance.webhooks import WebhookSender
 from nexus.runs.stages import AttemptState
 from nexus.shards.protocol import ShardUnavailable, WatchUpdate
@@ -92,7 +91,6 @@ class Worker:
                 GateController(context).step,
                 Scheduler(context).step,
                 partial(conclude, context),
-                partial(meter, context),
                 partial(_send_webhooks, WebhookSender(context)),
             ]
         shard = FaultyShard(self.machine, name)

@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+KINDS = ("queue", "template", "workgroup", "shard", "token", "run", "job", "database")
+
 
 class FieldChange(Struct, frozen=True):
     field: str

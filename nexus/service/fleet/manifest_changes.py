@@ -46,12 +46,12 @@ class ManifestRecorder:
         for entry in snapshot.entries:
             if entry.kind in _KINDS and entry.name:
                 problems = snapshot.problems_of(entry.kind, entry.name)
-                document = entry.spec.as_manifest() if entry.spec else {}
-                key = _KINDS[entry.kind], entry.name
-                if problems:  # It keeps its last good fields, so that the mended one is compared with those.
-                    earlier = self._recorded.get(key, Seen(None)).document or {}
-                    document = earlier | {"problems": [f"{each.field}: {each.reason}" for each in problems]}
-                current[key] = Seen(document, entry.author, entry.version)
+                current[_KINDS[entry.kind], entry.name] = Seen(
+                    entry.spec.as_manifest() if entry.spec else {},
+                    entry.author,
+                    entry.version,
+                    tuple(f"{each.field}: {each.reason}" for each in problems),
+                )
         # A file that cannot be read may hold any of the manifests that seem to be gone.
         is_whole = all(entry.kind in _KINDS and entry.name for entry in snapshot.entries)
         current = current if is_whole else self._recorded | current

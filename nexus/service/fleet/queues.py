@@ -54,7 +54,7 @@ def set_paused(context: Context, caller: Caller, name: str, *, is_paused: bool) 
 
 def _statuses(tx: Transaction, reader: Caller, even_if_gone: str | None = None) -> dict[str, QueueStatus]:
     loads = queues.loads(tx, shard_queries.loads(tx))
-    tenants = queues.tenants(tx, with_retired=True)
+    tenants = queues.tenants(tx)
     if reader.holds_everywhere(Role.VIEWER):
         backlogs, gated = waiting.backlogs(tx), gates.counts_by_queue(tx)
     else:

@@ -18,10 +18,9 @@ from nexus.service.submit.preparation import Preparer, Submission, require_right
 from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.store.objects import discard
 from nexus.store.transitions.accept import Idempotency, NewRun, as_refusal, earlier_submissions, store_all
+from nexus.templates.tenancy import Tenant
 
 __all__ = ["Batch", "Intake", "Submission"]
-
-from nexus.templates.tenancy import Tenant
 
 
 class Batch(msgspec.Struct, frozen=True):

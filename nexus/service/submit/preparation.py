@@ -220,6 +220,8 @@ class Preparer:
             raise Forbidden(
                 f"{caller} may not submit {template.name} to its usual queue. Name one of your own."
             )
+        if queue in tenants and tenants[queue].is_retired:
+            raise InvalidRequest(f"There is no queue '{queue}' any longer, because its manifest was deleted.")
         if queue not in self._queues.limits:
             known = [name for name in self._queues.limits if caller.holds(Role.VIEWER, template.name, name)]
             raise InvalidRequest(self._snapshot.why_no_queue(queue, known))

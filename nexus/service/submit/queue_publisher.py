@@ -42,7 +42,7 @@ class QueuePublisher:
                     queues.publish, snapshot.queues, snapshot.broken_queues, self._tenants_of(snapshot)
                 )
                 # The tenants come first, since each queue that has limits is looked up among them.
-                self.tenants = database.read(queues.tenants, with_retired=True)
+                self.tenants = database.read(queues.tenants)
                 self.limits = limits
                 self._unpublished = None
                 self._context.notifier.notify(Controller.SCHEDULE)

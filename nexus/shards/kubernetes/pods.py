@@ -87,6 +87,7 @@ class WarningEvent(Struct, frozen=True):
     subject_uid: str
     at: str
     condition: Condition | None
+    words: str = ""
 
 
 def read_pod(pod: Object) -> PodState:
@@ -177,6 +178,7 @@ def read_event(event: Object) -> WarningEvent:
         event["involvedObject"].get("uid", ""),
         _time_of(event),
         Condition(kind, _words(event)) if kind else None,
+        _words(event),
     )
 
 

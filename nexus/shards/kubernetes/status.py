@@ -100,8 +100,15 @@ def state_of(
     needs_a_pod = not job.has_active_pod and (pod is None or pod.is_deleted or pod.exit_code is not None)
     if refusal and needs_a_pod and (pod is None or refusal.at > pod.created):
         condition = refusal.condition if state.result in (None, JobResult.OUT_OF_TIME) else condition
-    message = state.message or (pod.activity if pod and not condition else None)
+    message = state.message or (_activity_of(pod, warnings_about) if pod and not condition else None)
     return structs.replace(state, started=started, message=message, condition=condition)
+
+
+def _activity_of(pod: PodState, warnings_about: Callable[[str], Iterable[WarningEvent]]) -> str | None:
+    """A volume may be slow to mount, so a warning that we do not know is shown but fails nothing."""
+    mounts = warnings_about(pod.uid) if pod.awaits_volumes else ()
+    latest = max(mounts, key=lambda warning: warning.at, default=None)
+    return latest.words if latest else pod.activity
 
 
 def _doubtful_success(job: JobRecord, pod: PodState | None) -> JobState:

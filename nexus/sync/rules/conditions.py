@@ -1,7 +1,7 @@
 """The status of a template or a workgroup.
 
-`Ready` says that one of its shards has all that a run names. `Synced` says that all of them have current
-copies.
+`Ready` says that one of its shards has all that a run of one queue needs. `Synced` says that all of them have
+current copies.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from nexus.sync.rules.destinations import belongs_on
 from nexus.sync.rules.digests import Document, ObjectDigest
 from nexus.sync.rules.statuses import PENDING, MissingDependency, State, SyncStatus, first_missing
 from nexus.templates.models import TEMPLATE_KIND
-from nexus.templates.needs import CONFIG_MAP, SECRET, Needs, kind_and_name, split_namespace
+from nexus.templates.needs import CONFIG_MAP, NAMESPACE, SECRET, Needs, kind_and_name, split_namespace
 
 MAX_MESSAGE = 4000
 
@@ -37,9 +37,12 @@ class ShardCopies(Struct, frozen=True):
 
 class Subject(Struct, frozen=True):
     digest: ObjectDigest
-    needs: Mapping[str, Needs]  # The keys are the names of shards.
+    needs: Mapping[str, Sequence[Needs]]  # For each shard, this has the needs of each queue that may run it.
     shards: tuple[str, ...]  # Its runs may use these shards. Empty means any shard.
     fault: str | None  # This says why none of its runs is accepted.
+
+    def all_needs(self, shard: str) -> Needs:
+        return {item: is_required for each in self.needs.get(shard, ()) for item, is_required in each.items()}
 
 
 class _Problem(Struct, frozen=True):
@@ -53,7 +56,7 @@ def status_of(
     """Return the status of a template or a workgroup, without the times of its conditions."""
     kind, name = kind_and_name(subject.digest.item)
     title = f'{"Algorithm" if kind == TEMPLATE_KIND else "Workgroup"} "{name}"'
-    items = {shard.name: {**subject.needs.get(shard.name, {}), subject.digest.item: True} for shard in shards}
+    items = {shard.name: {**subject.all_needs(shard.name), subject.digest.item: True} for shard in shards}
     shards = [shard for shard in shards if belongs_on(shard.name, subject.digest, originals)]
     synced = {
         shard.name: {
@@ -77,7 +80,7 @@ def status_of(
     if kind == TEMPLATE_KIND:
         is_current: dict[str, bool] = {}
         for shard in shards:
-            for item in () if shard.is_local else subject.needs.get(shard.name, ()):
+            for item in () if shard.is_local else subject.all_needs(shard.name):
                 copy = None if shard.problem else synced.get(shard.name, {}).get(item)
                 original, _ = split_namespace(item)
                 is_current[original] = is_current.get(original, True) and bool(
@@ -109,12 +112,9 @@ def _why_not_ready(
         return [_Problem("NoShard", f"There is no shard {' or '.join(subject.shards) or 'at all'}")]
     problems = []
     for shard in shards:
-        missing_dependency = (
-            first_missing(subject.needs.get(shard.name, {}), synced[shard.name])
-            if shard.name in synced
-            else None
-        )
-        problem = _problem_of(shard, missing_dependency)
+        by_queue = subject.needs.get(shard.name, ()) if shard.name in synced else ()
+        missing = [first_missing(needs, synced[shard.name]) for needs in by_queue]
+        problem = _problem_of(shard, missing[0] if missing and all(missing) else None)
         if shard.refusal and not problem:
             problem = _Problem("ShardRefusing", f"Shard {shard.name} refuses Jobs ({shard.refusal})")
         if not problem:
@@ -134,7 +134,8 @@ def _why_unsynced(
         for item, sync_status in sync_statuses.items()
         if sync_status.state is State.UNVERIFIED
     )
-    return _problem_of(shard, first_missing(items, sync_statuses) or next(doubts, None))
+    copies = {item: is_required for item, is_required in items.items() if kind_and_name(item)[0] != NAMESPACE}
+    return _problem_of(shard, first_missing(copies, sync_statuses) or next(doubts, None))
 
 
 def _problem_of(shard: ShardCopies, missing_dependency: MissingDependency | None) -> _Problem | None:

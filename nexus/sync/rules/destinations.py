@@ -27,28 +27,33 @@ def belongs_on(shard: str, resource: ObjectDigest, originals: Originals) -> bool
 
 def needs_on(
     shard: str, resource: ObjectDigest, originals: Originals, tenants: Mapping[str, Tenant]
-) -> Needs:
-    """Return what a template needs on the shard, in the namespace of each queue that may run it there."""
+) -> list[Needs]:
+    """Return what a template needs on the shard, once for each queue that may run it there."""
+
+    def find(workgroup: str) -> ObjectDigest | None:
+        return originals.get(item_of(WORKGROUP_KIND, workgroup))
+
     (kind, name), spec = kind_and_name(resource.item), _spec_of(resource)
-    terms, needs = TemplateTerms.of(name, spec), dict[str, bool]()
+    terms = TemplateTerms.of(name, spec, lambda workgroup: _spec_of(find(workgroup)))
     # A queue that is not known yet may turn out to have a namespace, to which these Secrets belong.
     if kind == WORKGROUP_KIND or (terms.queue and terms.queue not in tenants):
-        return needs
+        return []
+    needs = []
     for queue, tenant in tenants.items():
-        named = (spec.get("workgroupRef") or {}).get("name") or next(iter(tenant.workgroups), None)
-        workgroup = originals.get(item_of(WORKGROUP_KIND, str(named))) if named else None
+        named = tenant.workgroup_for((spec.get("workgroupRef") or {}).get("name"))
+        workgroup = find(named) if named else None
         is_here = not named or (workgroup and belongs_on(shard, workgroup, originals))
-        if is_here and named in (tenant.workgroups or [named]) and not why_barred(terms, queue, tenants):
-            needs |= needs_on_shard(needs_of(spec, _spec_of(workgroup)), tenant.namespace)
+        if is_here and tenant.allows(named) and not (tenant.is_retired or why_barred(terms, queue, tenants)):
+            needs.append(needs_on_shard(needs_of(spec, _spec_of(workgroup)), tenant.namespace))
     return needs
 
 
 def wanted_on(shards: Collection[str], originals: Originals, tenants: Mapping[str, Tenant]) -> set[str]:
-    items = set()
+    items: set[str] = set()
     for item, digest in originals.items():
         for shard in shards if digest.resource else ():
             if belongs_on(shard, digest, originals):
-                items |= {item, *needs_on(shard, digest, originals, tenants)}
+                items.update([item], *needs_on(shard, digest, originals, tenants))
     return items
 
 

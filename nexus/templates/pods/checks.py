@@ -33,7 +33,7 @@ _OUR_CONTAINERS_FIELDS = {
     "args": "is set by the template's `args`",
     "resources": "is set by the template's `computeResources`",
     **dict.fromkeys(
-        ("restartPolicy", "restartPolicyRules", "terminationMessagePolicy", "terminationMessagePath"),
+        ("restartPolicyRules", "terminationMessagePolicy", "terminationMessagePath"),
         "is set by Nexus, which relies on it to tell how a run ended",
     ),
 }
@@ -52,9 +52,27 @@ _OUR_LABELS = ("job-name", "controller-uid", QOS_LABEL, CLASS_LABEL)
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 _LABEL_NAME = re.compile(rf"(?:[a-z0-9][a-z0-9.-]{{0,252}}/)?{_LABEL_VALUE.pattern}", re.ASCII)
 _SHORT_NAME = re.compile("[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?")
+_RESOURCE = re.compile(r"cpu|memory|ephemeral-storage|hugepages-\w+|[\w.-]+/[\w.-]+", re.ASCII)
+_PROFILES = ("RuntimeDefault", "Localhost", "Unconfined")
+# Kubernetes' models take any text for these fields. Its API server lets some wrong values pass too, and then
+# the pod never starts. Each key is the end of a field's path.
 _CHOICES = {
-    "dnsPolicy": ("ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"),
-    "imagePullPolicy": ("Always", "IfNotPresent", "Never"),
+    "spec.dnsPolicy": ("ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"),
+    "spec.preemptionPolicy": ("PreemptLowerPriority", "Never"),
+    **dict.fromkeys(
+        ("containers.imagePullPolicy", "initContainers.imagePullPolicy"), ("Always", "IfNotPresent", "Never")
+    ),
+    "initContainers.restartPolicy": ("Always",),
+    "emptyDir.medium": ("Memory", "HugePages", "HugePages-2Mi", "HugePages-1Gi"),
+    "seccompProfile.type": _PROFILES,
+    "appArmorProfile.type": _PROFILES,
+    "securityContext.fsGroupChangePolicy": ("OnRootMismatch", "Always"),
+    "tolerations.operator": ("Equal", "Exists", "Gt", "Lt"),
+    "tolerations.effect": ("NoSchedule", "PreferNoSchedule", "NoExecute"),
+    "matchExpressions.operator": ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"),
+    "topologySpreadConstraints.whenUnsatisfiable": ("DoNotSchedule", "ScheduleAnyway"),
+    "volumeMounts.mountPropagation": ("None", "HostToContainer"),
+    "ports.protocol": ("TCP", "UDP", "SCTP"),
 }
 
 
@@ -67,6 +85,7 @@ def pod_template_faults(pod_template: KubernetesObject, volumes: Collection[str]
         (f"spec.{field}", _OPENS_NODE) for field in ("hostPID", "hostIPC", "hostNetwork") if pod.get(field)
     )
     yield from _under("spec", _common_faults(pod))
+    yield from _under("spec", _choice_faults(pod, "spec"))
     yield from _under("spec.nodeSelector", _label_faults(pod.get("nodeSelector", {})))
     for index, volume in enumerate(pod.get("volumes", ())):
         yield from _under(f"spec.volumes[{index}]", _volume_faults(volume))
@@ -75,6 +94,8 @@ def pod_template_faults(pod_template: KubernetesObject, volumes: Collection[str]
     for path, container in containers_of(pod_template):
         if "initContainers" in path and container["name"] in (*names, OUR_CONTAINER):
             yield f"{path}.name", f"another container is also named {container['name']!r}"
+        elif "initContainers" not in path and "restartPolicy" in container:
+            yield f"{path}.restartPolicy", "is only for a sidecar, which belongs under `initContainers`"
         else:
             yield from _under(path, _container_faults(container, known))
 
@@ -95,6 +116,18 @@ def mismatches(spec: TemplateSpec, pod_template: KubernetesObject) -> Iterator[F
                 f"{path}.resources",
                 "needs cpu and memory limits that equal its requests, for `exclusiveCpus`",
             )
+
+
+def _choice_faults(part: KubernetesObject, parent: str) -> Iterator[Fault]:
+    for field, value in part.items():
+        if value and (choices := _CHOICES.get(f"{parent}.{field}")) and value not in choices:
+            yield field, f"must be {' or '.join(choices)}"
+        elif isinstance(value, dict):
+            yield from _under(field, _choice_faults(value, field))
+        elif isinstance(value, list):
+            for index, entry in enumerate(value):
+                if isinstance(entry, dict):
+                    yield from _under(f"{field}[{index}]", _choice_faults(entry, field))
 
 
 def _metadata_faults(metadata: KubernetesObject) -> Iterator[Fault]:
@@ -124,9 +157,6 @@ def _common_faults(part: KubernetesObject) -> Iterator[Fault]:
                     field,
                     f"has two entries with the {key} {value!r}" if value else f"needs a {key} in each entry",
                 )
-    for field, choices in _CHOICES.items():
-        if part.get(field, choices[0]) not in choices:
-            yield field, f"must be one of {', '.join(choices)}"
     context = part.get("securityContext", {})
     for field, is_open in (
         ("privileged", context.get("privileged")),
@@ -169,12 +199,21 @@ def _container_faults(container: KubernetesObject, volumes: Collection[str]) -> 
         yield "name", "must have up to 63 lower-case letters, digits and -"
     if not container.get("image"):
         yield "image", f"is required. The run's own container is named `{OUR_CONTAINER}`"
-    resources = container.get("resources", {})
+    yield from _under("resources", _resource_faults(container.get("resources", {})))
+
+
+def _resource_faults(resources: KubernetesObject) -> Iterator[Fault]:
+    amounts = {}
     for side in ("limits", "requests"):
         for name, amount in resources.get(side, {}).items():
-            yield from _quantity_faults(f"resources.{side}.{name}", amount)
-            if name in (EXCLUSIVE_CPUS, "pods"):
-                yield f"resources.{side}.{name}", "is not a resource that a container can ask for"
+            if name == EXCLUSIVE_CPUS or not _RESOURCE.fullmatch(name):
+                yield f"{side}.{name}", "is not a resource such as cpu, memory or nvidia.com/gpu"
+            elif faults := list(_quantity_faults(f"{side}.{name}", amount)):
+                yield from faults
+            elif side == "limits":
+                amounts[name] = parse_quantity(str(amount))
+            elif name in amounts and parse_quantity(str(amount)) > amounts[name]:
+                yield f"{side}.{name}", "is above the limit"
 
 
 def _our_containers_faults(container: KubernetesObject) -> Iterator[Fault]:

@@ -34,6 +34,7 @@ class Node:
         self.kubelet_root = folder / "var/lib/kubelet"
         self._kubelet_settings = kubelet_settings
         self._folder = folder
+        self._exposed = set()
         self._debian = debian("node", "containerd", "containernetworking-plugins", "busybox-static")
         search_path = [
             kubernetes_programs,
@@ -83,7 +84,9 @@ class Node:
 
     def expose(self, port):
         """Let pods reach a port of this machine's loopback. Return the address that they use."""
-        self._relay(port, self._init, NODE_IP, "self")
+        if port not in self._exposed:  # A relay lasts as long as the node, and a later test may get its port.
+            self._relay(port, self._init, NODE_IP, "self")
+            self._exposed.add(port)
         return f"{NODE_IP}:{port}"
 
     def join_cluster(self, get):

@@ -22,6 +22,11 @@ class Seen(Struct, frozen=True):
     document: dict[str, Any] | None  # This is None if it has been deleted.
     author: str | None = None
     version: Version | None = None
+    problems: tuple[str, ...] = ()
+
+    def replacing(self, old: dict[str, Any] | None) -> dict[str, Any] | None:
+        """A broken manifest keeps its last good fields, so that the mended one is compared with those."""
+        return (old or {}) | {"problems": list(self.problems)} if self.problems else self.document
 
 
 def record(tx: Transaction, *made: Change) -> None:
@@ -36,12 +41,10 @@ def record(tx: Transaction, *made: Change) -> None:
 
 def newest(tx: Transaction, matching: ChangeFilter, limit: int, before: int | None) -> dict[int, Change]:
     query = changes.select().order_by(changes.c.id.desc()).limit(limit)
-    for column, value in (
-        (changes.c.kind, matching.kind),
-        (changes.c.name, matching.name),
-        (changes.c.actor, matching.by),
-    ):
+    for column, value in ((changes.c.kind, matching.kind), (changes.c.name, matching.name)):
         query = query if value is None else query.where(column == value)
+    if by := matching.by:
+        query = query.where((changes.c.actor == by) | changes.c.actor.endswith(f":{by}", autoescape=True))
     for bounded, bound in ((changes.c.id, before), (changes.c.at, matching.end)):
         query = query if bound is None else query.where(bounded < bound)
     return {
@@ -72,12 +75,12 @@ def record_manifests(tx: Transaction, seen: Mapping[Key, Seen], *, is_all: bool)
         is_behind = (
             version and new.version and (new.version < version or (new.version == version and old is None))
         )
-        if is_behind or old == new.document:
+        if is_behind or old == (document := new.replacing(old)):
             continue
-        action = "create" if old is None else "delete" if new.document is None else "edit"
-        record(tx, Change(new.author, action, kind, name, differences(old, new.document)))
+        action = "create" if old is None else "delete" if document is None else "edit"
+        record(tx, Change(new.author, action, kind, name, differences(old, document)))
         values = {
-            "document": None if new.document is None else msgspec.json.encode(new.document).decode(),
+            "document": None if document is None else msgspec.json.encode(document).decode(),
             "version": msgspec.json.encode(latest).decode() if (latest := new.version or version) else None,
         }
         insert = tx.upsert(manifests).values(kind=kind, name=name, **values)

@@ -78,11 +78,12 @@ def publish(
     return {row.name: _amounts(row.limits) for row in tx.execute(_QUEUES) if not row.is_retired}
 
 
-def tenants(tx: Transaction, *, with_retired: bool = False) -> dict[str, Tenant]:
+def tenants(tx: Transaction) -> dict[str, Tenant]:
     return {
-        row.name: msgspec.json.decode(row.tenant or "{}", type=Tenant)
+        row.name: msgspec.structs.replace(
+            msgspec.json.decode(row.tenant or "{}", type=Tenant), is_retired=row.is_retired
+        )
         for row in tx.execute(_QUEUES)
-        if with_retired or not row.is_retired
     }
 
 
