@@ -57,6 +57,8 @@ class Process(ExitStack):
     def open(self) -> None:
         settings = self._settings
         raise_file_limit()
+        # The locks are released last, so whoever waits for a folder finds its database closed.
+        self._locks = self.enter_context(ExitStack())
         self._placement = PolicyFile(settings.placement)
         self._placement.require_good()
         if settings.placement:
@@ -179,7 +181,7 @@ class Process(ExitStack):
 
     def _own(self, folder: Path, fix: str) -> None:
         folder.mkdir(exist_ok=True)
-        lock = self.enter_context((folder / "lock").open("w"))
+        lock = self._locks.enter_context((folder / "lock").open("w"))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -249,8 +249,8 @@ def test_scaled_it_runs_on_two_clusters_with_a_synced_secret_and_loses_nothing_i
             },
             port,
         )
-        uses_secret = {"mappedEnvironmentVariables": [{"secretRef": {"name": "warehouse"}}]}
-        runs.apply(secret("warehouse", PASSWORD="swordfish"), template("echo", f"{FETCH}; {RETURN}"))
+        uses_secret = {"mappedEnvironmentVariables": [{"secretRef": {"name": "ledger"}}]}
+        runs.apply(secret("ledger", PASSWORD="swordfish"), template("echo", f"{FETCH}; {RETURN}"))
         for shard in ("standalone", "east"):
             whisper = template(
                 f"on-{shard}", f"{WHISPER}; {RETURN}", workgroup=shard, runtimeEnvironment=uses_secret
@@ -262,7 +262,7 @@ def test_scaled_it_runs_on_two_clusters_with_a_synced_secret_and_loses_nothing_i
         large = {"rows": "x" * 20_000_000}
 
         assert results == [b"standalone swordfish\n", b"east swordfish\n"]
-        assert far_runs.secret("warehouse") == {"PASSWORD": "swordfish"}
+        assert far_runs.secret("ledger") == {"PASSWORD": "swordfish"}
         assert (json.loads(nexus.result(nexus.submit("echo", large))) == large) is True
         assert nexus.doubts("nexus-worker") == []
         assert "Succeeded" in nexus.helm("test", "nexus")

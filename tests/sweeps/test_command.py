@@ -115,6 +115,6 @@ def test_the_readmes_sweep_works_as_written(tmp_path):
             ["sh", "-c", second], cwd=tmp_path, env=variables, capture_output=True, text=True
         )
 
-    assert "4 FAILED: 45 years is beyond MAX_YEARS" in done.stderr
+    assert "4 FAILED: ValueError: 45 years is beyond MAX_YEARS" in done.stderr
     table = list(csv.DictReader(io.StringIO((tmp_path / "results.csv").read_text())))
     assert [(row["stage"], float(row["result.median"]) > 0) for row in table] == [("COMPLETED", True)] * 12
