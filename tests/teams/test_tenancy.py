@@ -63,6 +63,25 @@ def test_a_template_runs_only_in_the_queues_that_may_have_it(pipeline, algorithm
     assert list(filter(is_accepted, ["pricing", "routing", "research", "plain", "other"])) == allowed.split()
 
 
+def test_a_repeated_request_is_checked_again_for_another_caller_and_after_a_change(pipeline):
+    pipeline.define(*MANIFESTS)
+    pricing, plain = member_of("pricing"), member_of("plain")
+
+    first = pipeline.run(pipeline.submit("open", caller=pricing))
+    pipeline.clock.now += 5
+    again = pipeline.run(pipeline.submit("open", caller=pricing))
+    others = pipeline.run(pipeline.submit("open", caller=plain))
+
+    assert again.received_at == first.received_at + 5
+    assert [(run.queue, run.submitted_by) for run in (again, others)] == [
+        ("pricing", pricing.name),
+        ("plain", plain.name),
+    ]
+    pipeline.define(queue("plain"), queue("pricing"), template("open", dispatch={"queues": ["pricing"]}))
+    with pytest.raises(Forbidden, match="Queue plain may not run open"):
+        pipeline.submit("open", caller=plain)
+
+
 def test_secrets_are_wanted_only_where_a_queue_may_use_them_even_after_that_queue_is_deleted(pipeline):
     manifests = [
         each for each in MANIFESTS if each["metadata"]["name"] in ("keyed", "on-keyed", "routing", "pricing")

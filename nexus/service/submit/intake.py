@@ -9,12 +9,13 @@ from msgspec import structs
 
 from nexus.access.rights import ANYONE, Caller
 from nexus.catalog.cache import Catalog
+from nexus.catalog.snapshot import Snapshot
 from nexus.errors import BatchRefused, Conflict, Forbidden, InvalidRequest
 from nexus.runs.ids import run_ids
 from nexus.runs.records import SWEEP_PREFIX, AttemptId, Sweep
 from nexus.runtime.context import Context, Controller
 from nexus.service.submit.buffer import Buffer, BufferFull, note_accepted
-from nexus.service.submit.preparation import Preparer, Submission, require_right
+from nexus.service.submit.preparation import Preparer, Submission, may_block, require_right
 from nexus.service.submit.queue_publisher import QueuePublisher
 from nexus.store.objects import discard
 from nexus.store.transitions.accept import Idempotency, NewRun, as_refusal, earlier_submissions, store_all
@@ -37,6 +38,7 @@ class Intake:
         self._queues = queues
         self._buffer = buffer
         self._ids = run_ids()
+        self._last: tuple[object, Preparer] | None = None
 
     @property
     def tenants(self) -> Mapping[str, Tenant]:
@@ -56,7 +58,11 @@ class Intake:
         # Rights are checked before anything is said about the template. The template's own queue is checked
         # once it is known.
         require_right(caller, submission.algorithm, submission.queue or None)
-        preparer, run_id = self.preparer(caller, spawner), next(self._ids)
+        snapshot, run_id = self._catalog.snapshot, next(self._ids)
+        if blocks := bool(spawner) or may_block(submission, snapshot):
+            preparer = self.preparer(caller, spawner)
+        else:
+            preparer = self._lasting_preparer(snapshot, caller)
         key = key and _scoped(key, caller)
 
         def prepare() -> NewRun:
@@ -65,7 +71,7 @@ class Intake:
             )
 
         try:
-            run = await asyncio.to_thread(prepare) if preparer.may_block(submission) else prepare()
+            run = await asyncio.to_thread(prepare) if blocks else prepare()
         except InvalidRequest:
             # A repeat gets its run even if the request could not be made afresh, say with its template gone.
             if key and (
@@ -109,6 +115,16 @@ class Intake:
         for run in unstored:
             if run.payload.key:
                 discard(self._context.objects, run.payload.key)
+
+    def _lasting_preparer(self, snapshot: Snapshot, caller: Caller) -> Preparer:
+        """Return the last request's preparer, unless something that its checks depend on has changed.
+
+        A caller who submits in a loop is then checked once, like the rows of a batch.
+        """
+        checked_with = caller, snapshot, self._queues.tenants, self._queues.limits
+        if not self._last or self._last[0] != checked_with:
+            self._last = checked_with, Preparer(self._context, snapshot, self._queues, caller, None)
+        return self._last[1]
 
     def _store_all(self, prepared: Sequence[NewRun]) -> list[str]:
         try:

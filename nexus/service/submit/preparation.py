@@ -70,10 +70,21 @@ class Submission(msgspec.Struct, frozen=True, gc=False):
     despite_failures: bool | None = None
 
 
-class Preparer:
-    """Prepares the runs of one request.
+def may_block(submission: Submission, snapshot: Snapshot) -> bool:
+    """Return whether preparing the submission will touch the disk or the database, whoever makes it."""
+    template = snapshot.templates.get(submission.algorithm)
+    own = template and template[0].dispatch
+    looks_up = own and (own.memory_growth or own.memoize_seconds or own.code)
+    is_large = len(submission.parameters) > MAX_INLINE_BYTES
+    brings_more = submission.code or is_large or _FILE_KEY in bytes(submission.parameters)
+    return bool(brings_more or submission.parent_id or submission.after or looks_up)
 
-    It remembers what it has looked up, since the runs of a batch mostly ask the same.
+
+class Preparer:
+    """Prepares one caller's runs.
+
+    It remembers what it has looked up, since the runs of a batch mostly ask the same. So only a preparer that
+    looks nothing up may outlive its request.
     """
 
     def __init__(
@@ -96,15 +107,6 @@ class Preparer:
         self.upstreams = Upstreams(context, caller)
         self._sources: dict[str, Sources] = {}
         self._last: tuple[Submission, NewRun] | None = None
-
-    def may_block(self, submission: Submission) -> bool:
-        """Return whether `prepare` will touch the disk or the database."""
-        template = self._snapshot.templates.get(submission.algorithm)
-        own = template and template[0].dispatch
-        looks_up = own and (own.memory_growth or own.memoize_seconds or own.code)
-        is_large = len(submission.parameters) > MAX_INLINE_BYTES
-        brings_more = submission.code or is_large or _FILE_KEY in bytes(submission.parameters)
-        return bool(brings_more or submission.parent_id or self._spawner or submission.after or looks_up)
 
     def prepare(
         self,
@@ -131,6 +133,7 @@ class Preparer:
         return msgspec.structs.replace(
             alike,
             id=run_id,
+            received_at=self._context.database.clock(),
             idempotency=idempotency,
             content_hash=content_hash(parameters),
             files=alike.files + self._attachments.among(parameters),

@@ -174,8 +174,9 @@ def store_each(
     tx.effects.may_open_gates |= any(run.after or run.not_before or run.sweep_id for run in wanted)
     ids = [run.id for run in batch]
     stored = set(ids) if count == len(batch) else _stored_among(tx, ids)
-    if count:  # Otherwise any that are stored went in with an earlier commit, whose reply was lost.
-        _link(tx, [run for run in wanted if not run.is_plain and run.id in stored], recalled)
+    # With a count of zero, any that are stored went in with an earlier commit, whose reply was lost.
+    if count and (linked := [run for run in wanted if not run.is_plain and run.id in stored]):
+        _link(tx, linked, recalled)
     return ids if len(stored) == len(batch) else _explain_absences(tx, batch, stored, deleted)
 
 
