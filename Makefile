@@ -21,7 +21,7 @@ test: lint
 
 ## The inner loop: the linters, and the tests that need nothing installed or started.
 check: lint
-	$(BIN)/pytest -q -m "not slow" $(ARGS)
+	$(BIN)/pytest -q --numprocesses 3 --dist loadgroup -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
