@@ -293,6 +293,8 @@ def test_scaled_it_runs_on_two_clusters_with_a_synced_secret_and_loses_nothing_i
 def test_three_teams_share_two_clusters_as_the_manual_says_and_the_examples_run_there(
     home, second, tmp_path, request
 ):
+    # A runner outlives its server, and would keep the CPU that the pinned run of a later test needs.
+    request.addfinalizer(lambda: home.kubectl("delete", "jobs", "--all", "-n", "pricing"))
     add_volume(home, "teams")
     request.addfinalizer(lambda: helm("uninstall", "nexus", "-n", "nexus-system", cluster=home))
 

@@ -4,6 +4,7 @@ A runner's Job is a real process, which is ended, evicted and lost as any other.
 exchanges: it takes, reports, fails and gives back runs, loses replies, and delivers old requests late.
 """
 
+import asyncio
 from collections import Counter
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from nexus.runs.pooled_outcomes import MAX_RUNNER_DEATHS
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Stage
 from nexus.store.queries import history, runs
+from nexus.store.queries.fleet.leases import DISPATCHER
 from tests.support.runners import pooled, runners_of
 from tests.walk.machine import MANIFESTS, OBEY, Machine
 
@@ -190,3 +192,24 @@ class PoolMachine(Machine):
         assert is_earned.get(run.stage, bool)(), f"nothing that a runner did explains a run's end: {run}"
         self.seen[f"pooled runs {run.stage}"] += 1
         return None
+
+
+class TwoRunners(PoolMachine):
+    """A fixed walk that random ones seldom take: two runners ask for runs, with only a round in between."""
+
+    def walk(self, steps):
+        self.has_faults = False
+        self.accepted = [asyncio.run(self.pipeline.submitting("pooled")) for _ in range(6)]
+        self.after = dict.fromkeys(self.accepted, ())
+        for _ in range(steps):
+            if len(self._live_runners()) < MAX_RUNNERS:
+                self.work()
+        first, second = self._live_runners()
+        for attempt in (first, second):
+            self._call(attempt, self.processes.setdefault(attempt, Process()), 3)
+            for worker in self.workers:
+                worker.beat()
+                for lease, controller in worker.all_controllers():
+                    if lease == DISPATCHER:
+                        worker.perform(lease, controller)
+        self.settle()

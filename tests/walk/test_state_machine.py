@@ -7,7 +7,7 @@ from nexus.admission.queues import QueueLoad
 from nexus.controllers import reconcile
 from nexus.dispatcher import moves
 from nexus.runs.jobs import JobResult
-from nexus.runs.stages import LIVE
+from nexus.runs.stages import LIVE, Stage
 from nexus.runtime import snapshots
 from nexus.service.attempts import exchange
 from nexus.store import schema
@@ -16,7 +16,7 @@ from nexus.store.queries import attempts, deliveries
 from nexus.store.queries.fleet import leases
 from nexus.store.transitions import accept, finish, lease, observe, report
 from tests.walk.files_machine import FilesMachine
-from tests.walk.pool_machine import PoolMachine
+from tests.walk.pool_machine import PoolMachine, TwoRunners
 from tests.walk.walk import walk, walk_afresh
 
 SEEDS = range(30)
@@ -104,8 +104,8 @@ PLANTS = {
     without_gates: "was held got a shard",
     without_owing_webhooks: "the webhooks are not",
 }
-# Few walks meet these bugs, so a seed that is known to is tried first.
-LUCKY_SEEDS = {"without_asking_the_template": 27, "without_waiting_for_a_runners_end": 3}
+# Few walks meet this bug, so a seed that is known to is tried first.
+LUCKY_SEEDS = {"without_asking_the_template": 27}
 
 
 def seeds_for(plant):
@@ -138,7 +138,6 @@ def without_giving_back(patch):
 
 POOL_PLANTS = {
     without_refusing_late_requests: "lost a run that it was executing|two runners execute one run",
-    without_waiting_for_a_runners_end: "two runners execute one run",
     without_giving_back: "runner that is forgotten|stuck",
 }
 
@@ -150,3 +149,11 @@ def test_a_planted_bug_in_pools_is_caught(plant, monkeypatch):
 
     with pytest.raises(AssertionError, match=POOL_PLANTS[plant]):
         [walk_afresh(seed, kind=PoolMachine) for seed in seeds_for(plant)]
+
+
+def test_a_run_that_is_taken_from_a_live_runner_is_caught(monkeypatch):
+    assert walk_afresh(0, kind=TwoRunners)[f"pooled runs {Stage.COMPLETED}"]
+    without_waiting_for_a_runners_end(monkeypatch)
+
+    with pytest.raises(AssertionError, match="two runners execute one run"):
+        walk_afresh(0, kind=TwoRunners)
