@@ -302,7 +302,9 @@ def test_three_teams_share_two_clusters_as_the_manual_says_and_the_examples_run_
 
     print(output)
     for shown in three_teams.SHOWN:
-        assert re.search(".*".join(map(re.escape, shown.split("…"))), output), shown
+        # A table's columns are as wide as its rows, and a pod of under a second may add no row to the usage.
+        pattern = ".*".join(" +".join(map(re.escape, re.split(" +", part))) for part in shown.split("…"))
+        assert re.search(pattern, output), shown
     assert "in pricing, routing too" in output
     holders = [
         "get",
