@@ -60,8 +60,9 @@ class Catalog:
                 log.warning(
                     "manifest_broken", source=problem.source, field=problem.field, reason=problem.reason
                 )
-        log.info("catalog_loaded", templates=len(snapshot.templates), workgroups=len(snapshot.workgroups))
         for listener in self.before_swap:
             listener(snapshot)
         self._snapshot = snapshot
+        # Whoever reads this line may submit at once, and must then get the new templates.
+        log.info("catalog_loaded", templates=len(snapshot.templates), workgroups=len(snapshot.workgroups))
         self.has_answered.set()

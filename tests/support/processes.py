@@ -1,16 +1,32 @@
 """Starting, awaiting and ending the tests' own processes."""
 
+import fcntl
+import os
 import socket
 import subprocess
+import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
+
+# A port is free for a moment before its server binds it, and again while that server restarts. So the ports
+# lie below those that the kernel hands out, and all test processes take them in turn from one counter.
+PORTS = range(12_000, 30_000)
+PORT_COUNTER = Path(tempfile.gettempdir(), f"nexus-test-ports-{os.getuid()}")
 
 
 def free_ports(count):
-    with ExitStack() as held:
-        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
+    with PORT_COUNTER.open("a+") as counter:
+        fcntl.flock(counter, fcntl.LOCK_EX)
+        counter.seek(0)
+        turn, ports = int(counter.read() or 0), []
+        while len(ports) < count:
+            turn += 1
+            with suppress(OSError), socket.create_server(("127.0.0.1", PORTS[turn % len(PORTS)])) as probe:
+                ports.append(probe.getsockname()[1])
+        counter.truncate(0)
+        counter.write(str(turn))
+    return ports
 
 
 def is_listening(port):
