@@ -16,12 +16,14 @@ from urllib.parse import urlencode
 from nexus.disk import sync_folder, sync_to_disk
 from nexus.errors import Forbidden, SetupError
 from nexus.runs.records import AttemptId
+from nexus.templates.gangs import RANK_MARK
 from nexus.templates.job import Access
 
 TOKEN_PREFIX = "nxa."
 MIN_KEY_LENGTH = 32
 
 _TOKEN = re.compile(rf"{re.escape(TOKEN_PREFIX)}(\w+)\.([\w-]+)\.([0-9]{{1,9}})\.([\w-]+)", re.ASCII)
+_RANK = re.compile(rf"{RANK_MARK}([0-9]{{1,9}})\Z")
 _BAD_LINK = "The link's signature is missing or wrong."
 
 
@@ -81,6 +83,11 @@ def result_path(algorithm: str, run_id: str) -> str:
 
 def file_path(run_id: str, sha256: str) -> str:
     return f"/data/v1/files/{run_id}/{sha256}"
+
+
+def rank_in(token: str) -> int | None:
+    """Return which member of a gang is calling. The members share one token, and so trust each other."""
+    return int(match[1]) if (match := _RANK.search(token)) else None
 
 
 class Credentials:
@@ -164,7 +171,7 @@ class Credentials:
         }
 
     def attempt_of_token(self, token: str) -> AttemptId:
-        if match := _TOKEN.fullmatch(token):
+        if match := _TOKEN.fullmatch(_RANK.sub("", token)):
             attempt = AttemptId(match[2], int(match[3]))
             if self._keys.verifies(match[1], _attempt_message("token", attempt), match[4]):
                 return attempt

@@ -73,6 +73,7 @@ FINISHED = Counter(
     "Runs ended, without dry ones. The cause is the error's kind, or reported, cancelled or none.",
     ["stage", "cause"],
 )
+PREEMPTED = Counter("nexus_runs_preempted", "Attempts stopped to make room for another run.")
 FAILED_STEPS = Counter("nexus_duty_failures", "Steps of a controller that failed.", ["duty"])
 SKIPPED_PLUGINS = Counter(
     "nexus_plugin_skips",
@@ -84,7 +85,7 @@ _STEPS_LOCK = threading.Lock()
 _REQUESTS: dict[tuple[str, int], _Tally] = defaultdict(partial(_Tally, _REQUEST_BOUNDS))
 _TIMINGS = _Timings()
 REGISTRY.register(_TIMINGS)
-COLLECTORS = (ACCEPTED, FINISHED, FAILED_STEPS, SKIPPED_PLUGINS, _TIMINGS)
+COLLECTORS = (ACCEPTED, FINISHED, PREEMPTED, FAILED_STEPS, SKIPPED_PLUGINS, _TIMINGS)
 
 
 def note_durations(step: Step, seconds: Iterable[float]) -> None:

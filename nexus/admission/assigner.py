@@ -1,14 +1,17 @@
 """Finding a run its shard: the shards' own limits, the reservations, and then the placement engine."""
 
+import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import reduce
 
 from msgspec import Struct
 
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.lanes import Lane
 from nexus.placement import Demand, Node
-from nexus.placement.amounts import Amounts
+from nexus.placement.amounts import PODS
 from nexus.placement.engine import Engine
 from nexus.placement.filters import NOT_IN_WORKGROUP, ShardState, WorkgroupMembership
 from nexus.placement.score_cache import ShardScore
@@ -35,7 +38,7 @@ class Assignment(Struct, frozen=True):
     shard: str
     shape: str
     queue: str
-    requests: Amounts
+    demand: Demand
     node: str | None  # The node that we expect. The cluster's own scheduler chooses.
     explanation: Explanation
     constraints: PlacementConstraints = PlacementConstraints()
@@ -47,6 +50,13 @@ class Offer(Struct, frozen=True):
     load: ShardLoad
     shard_score: ShardScore
     shard_scores: Sequence[ShardScore]  # Of all the shards that were considered.
+    nodes: Sequence[str]  # One for each of the run's pods.
+
+
+class _Lack(Struct, frozen=True):
+    nodes: frozenset[str]
+    scarce: frozenset[str]
+    shortfall: float  # The part of its request that the run lacks.
 
 
 class _Reservation(Struct, frozen=True):
@@ -63,6 +73,7 @@ class Assigner:
         self._loads = loads
         self._engine = engine
         self._reservations: dict[str, _Reservation] = {}
+        self._kept_nodes: dict[str, list[str]] = {}  # By shard. See `keeping`.
         policy = engine.policy
         self._filters = tuple(each.name for each in policy.filters)
         self._scorers = tuple((each.name, each.weight) for each in policy.scorers)
@@ -80,7 +91,8 @@ class Assigner:
         return any(load.is_usable_by(lane) and self._homes(demand, load) for load in self._loads)
 
     def could_hold(self, shard: str, demand: Demand) -> bool:
-        return any(self._engine.fits_once_vacated(each, shard) for each in demand.forms)
+        loads = (load for load in self._loads if load.terms.name == shard)
+        return any(self._homes(each, load) for load in loads for each in demand.forms)
 
     def candidates(self, lane: Lane, demand: Demand) -> list[ShardLoad]:
         """The shards that the run may use.
@@ -105,10 +117,11 @@ class Assigner:
         """
         roomy = {
             load.terms.name: (load, room)
-            for load in self.candidates(lane, demand)
-            if (room := load.room_for(lane))
+            for load in self.open_to(lane, demand)
+            if (room := load.room_for(lane)) >= load.places_for(demand.pods)
             and load.terms.name != besides
-            and not self._is_kept_from(load, lane, demand)
+            # The cluster binds pods one by one, so two gangs that start together could each get half.
+            and not (demand.replicas and load.starting_gangs)
         }
         shard_scores = self._engine.score_shards(demand, roomy)
         fits = [
@@ -116,8 +129,40 @@ class Assigner:
             for each in shard_scores
             if each.best and (may_crowd or each.is_sure or not roomy[each.shard][0].is_crowded_by(lane))
         ]
-        best = max(fits, key=lambda each: (each.is_sure, each.total, roomy[each.shard][1]), default=None)
-        return Offer(roomy[best.shard][0], best, shard_scores) if best else None
+        for best in sorted(fits, key=lambda each: (not each.is_sure, -each.total, -roomy[each.shard][1])):
+            if len(nodes := self.nodes_for(demand, best)) == demand.pods:
+                return Offer(roomy[best.shard][0], best, shard_scores, nodes)
+        return None
+
+    def open_to(self, lane: Lane, demand: Demand) -> list[ShardLoad]:
+        """The candidates, without those that are reserved for another run."""
+        return [load for load in self.candidates(lane, demand) if not self._is_kept_from(load, lane, demand)]
+
+    def nodes_for(self, demand: Demand, shard_score: ShardScore) -> list[str]:
+        """A node for each of the run's pods, or for as many as the shard has room for."""
+        nodes: list[str] = []
+        with ExitStack() as so_far:
+            while shard_score.best:
+                nodes.append(shard_score.best)
+                if len(nodes) == demand.pods:
+                    break
+                so_far.enter_context(self._engine.supposing(demand, shard_score.shard, shard_score.best))
+                (shard_score,) = self._engine.score_shards(demand, [shard_score.shard])
+        return nodes
+
+    @contextmanager
+    def keeping(self, lane: Lane, demand: Demand, load: ShardLoad, nodes: Sequence[str]) -> Iterator[None]:
+        """For the length of the block, keep the room on these nodes for a run that is about to get it."""
+        shard, slots = load.terms.name, demand.pods * load.terms.is_local
+        kept = self._kept_nodes.setdefault(shard, [])
+        with ExitStack() as undo:
+            for node in nodes:
+                undo.enter_context(self._engine.supposing(demand, shard, node))
+                kept.append(node)
+                undo.callback(kept.remove, node)
+            load.held[lane.shape] += slots
+            undo.callback(load.held.subtract, {lane.shape: slots})
+            yield
 
     def accept(
         self, offer: Offer, lane: Lane, run_seq: int, demand: Demand, configuration_id: str
@@ -127,17 +172,22 @@ class Assigner:
         explanation = self._explain(offer, lane, demand)
         is_real = offer.shard_score.is_sure and not offer.load.terms.is_local
         is_pinned = is_real and EXCLUSIVE_CPUS in demand.requests
+        avoided = sorted(set(self._kept_nodes.get(shard, ()) if is_real else ()) - set(offer.nodes))
         constraints = PlacementConstraints(
-            demand.has_fallen_back, self._fitting(demand, shard) if is_pinned else ()
+            demand.has_fallen_back,
+            self._fitting(demand, shard) if is_pinned else (),
+            tuple(avoided[:MAX_ALLOWED_NODES]),
         )
-        offer.load.held[lane.shape] += 1
-        self._engine.assume(demand, shard, node)
+        offer.load.held[lane.shape] += offer.load.places_for(demand.pods)
+        offer.load.starting_gangs += bool(demand.replicas) and not offer.load.terms.is_local
+        for each in offer.nodes:
+            self._engine.assume(demand, shard, each)
         return Assignment(
             run_seq,
             shard,
             lane.shape,
             lane.queue,
-            demand.requests,
+            demand,
             node if is_real else None,
             explanation,
             constraints,
@@ -152,13 +202,9 @@ class Assigner:
             return  # The run is next in line for a shard that is already reserved.
         # Changing shards would throw away the room that has been saved up.
         same = [load for load in usable if load.terms.name == kept_so_far]
-        options = self._options(demand, same) or self._options(demand, usable)
-        if options:
-            shard = min(options, key=lambda name: min(_shortfall(demand, node) for node in options[name]))
-            nearest = min(options[shard], key=lambda node: _shortfall(demand, node))
-            scarce = frozenset(name for name, asked in demand.requests.items() if asked > nearest.free(name))
-            names = frozenset(node.name for node in options[shard])
-            self._reservations[shard] = _Reservation(run_seq, names, scarce)
+        if options := self._options(lane, demand, same) or self._options(lane, demand, usable):
+            shard = min(options, key=lambda name: options[name].shortfall)
+            self._reservations[shard] = _Reservation(run_seq, options[shard].nodes, options[shard].scarce)
 
     def _explain(self, offer: Offer, lane: Lane, demand: Demand) -> Explanation:
         scored = {each.shard for each in offer.shard_scores}
@@ -197,21 +243,23 @@ class Assigner:
             state = "is the one that the run left"
         return ShardScore(load.terms.name, rejections=((ShardState.__name__, f"the shard {state}", 0),))
 
-    def _options(self, demand: Demand, loads: Sequence[ShardLoad]) -> dict[str, list[Node]]:
-        """For each shard that is worth reserving, the nodes that could hold the run.
+    def _options(self, lane: Lane, demand: Demand, loads: Sequence[ShardLoad]) -> dict[str, _Lack]:
+        """For each shard that is worth reserving, what the run lacks there.
 
-        A shard where a node has room already is left out, since there the run waits for something else.
+        A shard that has room already is left out, since there the run waits for something else.
         """
-        homes = {load.terms.name: self._homes(demand, load) for load in loads}
-        return {
-            shard: real
-            for shard, nodes in homes.items()
-            if (real := [node for node in nodes if node.is_real])
-            and all(_shortfall(demand, node) for node in real)
-        }
+        lacks = ((load, _lack_on(load, lane, demand, self._homes(demand, load))) for load in loads)
+        return {load.terms.name: lack for load, lack in lacks if lack}
 
     def _homes(self, demand: Demand, load: ShardLoad) -> list[Node]:
-        return self._engine.fits_once_vacated(demand, load.terms.name)
+        """The nodes that could hold one of the run's pods, if together they could hold all."""
+        nodes = self._engine.fits_once_vacated(demand, load.terms.name)
+        if demand.pods == 1:
+            return nodes
+        if not all(node.is_real for node in nodes):
+            return nodes if load.places_for(demand.pods) <= load.terms.limit else []
+        most = sum(node.without_runs().count_fitting(demand.requests) for node in nodes)
+        return nodes if most >= demand.pods else []
 
     def _is_kept_from(self, load: ShardLoad, lane: Lane, demand: Demand) -> bool:
         """Whether the shard's reservation for another run keeps this one out.
@@ -230,6 +278,23 @@ class Assigner:
 def _why_not_chosen(shard_score: ShardScore) -> str:
     """If no node of the shard fits, this is the reason for which most of them were rejected."""
     return "the run would have fitted" if shard_score.best else shard_score.rejections[0][1]
+
+
+def _lack_on(load: ShardLoad, lane: Lane, demand: Demand, homes: Sequence[Node]) -> _Lack | None:
+    if load.terms.is_local and homes:
+        missing = demand.pods - load.room_for(lane)
+        names = frozenset(node.name for node in homes)
+        return _Lack(names, frozenset([PODS]), missing / demand.pods) if missing > 0 else None
+    real = [node for node in homes if node.is_real]
+    fitting = sum(node.count_fitting(demand.requests) for node in real)
+    if not real or fitting >= demand.pods:
+        return None
+    # These are the nodes as they would be with as many of the run's pods as fit now.
+    filled = [reduce(Node.with_run, [demand] * node.count_fitting(demand.requests), node) for node in real]
+    nearest = heapq.nsmallest(demand.pods - fitting, filled, key=lambda node: _shortfall(demand, node))
+    scarce = (name for node in nearest for name, asked in demand.requests.items() if asked > node.free(name))
+    shortfall = _shortfall(demand, nearest[0]) * (1 - fitting / demand.pods)
+    return _Lack(frozenset(node.name for node in real), frozenset(scarce), shortfall)
 
 
 def _shortfall(demand: Demand, node: Node) -> float:

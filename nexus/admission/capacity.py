@@ -26,6 +26,7 @@ class Cordon(Struct, frozen=True):
     at: float = 0
     is_removed: bool = False  # A removed shard's copies of Secrets and ConfigMaps are deleted.
     removal_problem: str | None = None  # Why a removed shard may still have copies.
+    requeues: bool = False  # The drain also stops the shard's preemptible runs.
 
 
 class NodeCache(Struct, frozen=True):
@@ -56,6 +57,7 @@ class ShardLoad(Struct):
     node_cache: NodeCache | None = None  # None for a shard without nodes of its own.
     has_only_lenders: bool = False  # Whether every run that holds room there has unfinished children.
     stalled: Counter[str] = field(default_factory=Counter)  # The part of `held` that may never start.
+    starting_gangs: int = 0  # Only on a cluster: gangs of which not all members have started.
 
     @property
     def facts(self) -> ShardFacts:
@@ -84,13 +86,21 @@ class ShardLoad(Struct):
             return f"is failing to create Jobs ({self.create_error})"
         return "has yet to list its nodes"
 
+    def places_for(self, pods: int) -> int:
+        """How much of the limit a run takes: a slot for each process, or one Job that has yet to start."""
+        return pods if self.terms.is_local else 1
+
     def room_for(self, lane: Lane) -> int:
+        return max(0, self.balance_for(lane))
+
+    def balance_for(self, lane: Lane) -> int:
+        """What is left of the limit. It is negative if more is held than the limit allows."""
         # A waiting parent lends its local slot, but only to deeper runs. If runs of its own depth could
         # borrow, all of them would start before any child did.
         borrowable = sum(depth < lane.depth for depth in self.lenders) if self.terms.is_local else 0
         # Stalled Jobs count against the limit only for runs of their own shape, which would stall too.
         given_back = self.stalled.total() - self.stalled[lane.shape]
-        return max(0, self.terms.limit + borrowable + given_back - self.held.total())
+        return self.terms.limit + borrowable + given_back - self.held.total()
 
     def is_crowded_by(self, lane: Lane) -> bool:
         """Whether the lane's shape takes half of the limit.

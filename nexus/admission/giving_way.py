@@ -5,18 +5,16 @@ only to a run that would have come before its pool's next run had each been a Jo
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from nexus.admission.capacity import ShardLoad
 from nexus.admission.lanes import Lane
 from nexus.admission.pools import Backlog, Runner
-from nexus.admission.queues import QueueLoad, beyond_quota
+from nexus.admission.room import Locator, Occupant, Occupants, cost_of, make_room
 from nexus.admission.shares import dominant_share
 from nexus.admission.snapshot import FleetSnapshot
-from nexus.placement import Demand, Node
-from nexus.placement.amounts import Amounts
+from nexus.placement import Demand
 
 # A busy runner first works for this long, and for this many times as long as it took to start.
 MIN_WORK_SECONDS, MIN_WORK_IN_STARTS = 2, 5
@@ -41,7 +39,7 @@ class Holder(Struct, frozen=True):
     """A runner that holds capacity."""
 
     runner: Runner
-    requests: Amounts
+    demand: Demand
     backlog: Backlog  # That of its pool.
 
     @property
@@ -54,16 +52,36 @@ def in_the_way(claim: Claim, holders: Sequence[Holder], snapshot: FleetSnapshot)
     queue = snapshot.queues.get(claim.lane.queue)
     if queue is None or queue.is_paused:
         return []
-    weaker = sorted(
-        (each for each in holders if each.runner.pool_id != claim.pool_id and _yields(each, claim, snapshot)),
-        key=lambda each: (not each.is_idle, not each.runner.dismissal, -each.runner.run.seq),
-    )
+    weaker = {
+        each.runner.run.seq: each
+        for each in sorted(
+            holders, key=lambda each: (not each.is_idle, not each.runner.dismissal, -each.runner.run.seq)
+        )
+        if each.runner.pool_id != claim.pool_id and _yields(each, claim, snapshot)
+    }
     if claim.pending_on:  # Only the cluster knows what the pod lacks, so one runner at a time makes room.
-        return [each for each in weaker if each.runner.shard == claim.pending_on][:1]
-    options = [
-        each for demand in claim.demand.forms for each in _options(claim, demand, queue, weaker, snapshot)
-    ]
-    return min(options, key=lambda some: (sum(not each.is_idle for each in some), len(some)), default=[])
+        return [each for each in weaker.values() if each.runner.shard == claim.pending_on][:1]
+    shards = {each.runner.shard for each in weaker.values()}
+    loads = [load for load in snapshot.shards if load.is_usable_by(claim.lane)]
+    locate = Locator(snapshot, [load for load in snapshot.shards if load.terms.name in shards])
+    occupants = Occupants(
+        Occupant(
+            seq,
+            attempt.shard,
+            locate(attempt.shard, attempt.id.job_name, 1),
+            each.demand,
+            # No work is lost. This only makes the search prefer a runner that has been dismissed already.
+            since=snapshot.now - (not each.runner.dismissal),
+            is_free=each.is_idle,
+        )
+        for seq, each in weaker.items()
+        if (attempt := each.runner.run.attempt)
+    )
+    rooms = (
+        make_room(claim.lane, form, loads, occupants, snapshot, lambda _: True) for form in claim.demand.forms
+    )
+    best = min(filter(None, rooms), key=lambda room: cost_of(room.victims, snapshot.now), default=None)
+    return [weaker[each.seq] for each in best.victims] if best else []
 
 
 def _yields(holder: Holder, claim: Claim, snapshot: FleetSnapshot) -> bool:
@@ -82,45 +100,15 @@ def _yields(holder: Holder, claim: Claim, snapshot: FleetSnapshot) -> bool:
         backlog = holder.backlog
         return bool(backlog.count) and (-claim.priority, claim.seq) < (-backlog.priority, backlog.seq)
     owed, holding = snapshot.queues[claim.lane.queue], snapshot.queues.get(run.queue)
-    if holding is None or (worked >= TURN_SECONDS and not +owed.used):
+    if holding and max(holding.above_guarantee(holding.used, holder.demand.total), default=1) <= 0:
+        return False
+    if (
+        holding is None
+        or owed.is_guaranteed(claim.demand.total)
+        or (worked >= TURN_SECONDS and not +owed.used)
+    ):
         return True
     # The comparison is with the share that the run's queue would then have, so the room is not taken back.
-    then = owed.used + Counter({} if claim.pending_on else claim.demand.requests)
+    then = owed.used + Counter({} if claim.pending_on else claim.demand.total)
     shares = (dominant_share(used, snapshot.capacity) for used in (then, holding.used))
     return next(shares) / owed.weight < next(shares) / holding.weight
-
-
-def _options(
-    claim: Claim, demand: Demand, queue: QueueLoad, weaker: Sequence[Holder], snapshot: FleetSnapshot
-) -> Iterator[list[Holder]]:
-    """Yield, for each node that could take the run, the runners that would have to go."""
-    if beyond_quota(queue.name, queue.limits, demand.requests):
-        return
-    for_quota, left = [], structs.replace(queue, used=queue.used.copy())
-    for holder in (each for each in weaker if each.runner.run.queue == queue.name):
-        if any(holder.requests.get(name) for name in left.short_of(demand.requests, claim.lane.depth)):
-            for_quota.append(holder)
-            left.used.subtract(holder.requests)
-    if left.short_of(demand.requests, claim.lane.depth):
-        return
-    for load in (each for each in snapshot.shards if each.is_usable_by(claim.lane)):
-        there = [each for each in (*for_quota, *weaker) if each.runner.shard == load.terms.name]
-        for node in snapshot.engine.fits_once_vacated(demand, load.terms.name):
-            if (for_room := _to_make_room(claim.lane, demand, load, node, there)) is not None:
-                yield list({each.runner.id: each for each in (*for_quota, *for_room)}.values())
-
-
-def _to_make_room(
-    lane: Lane, demand: Demand, load: ShardLoad, node: Node, on_shard: Sequence[Holder]
-) -> list[Holder] | None:
-    if not load.room_for(lane):  # A cluster's limit is on Jobs that have not started, and so not on runners.
-        return list(on_shard[:1]) if load.terms.is_local and on_shard else None
-    lacking = +Counter({name: asked - node.free(name) for name, asked in demand.requests.items()})
-    going: dict[str, Holder] = {}
-    for holder in on_shard if node.is_real else ():
-        attempt = holder.runner.run.attempt
-        is_here = attempt and attempt.id.job_name in node.jobs and holder.runner.id not in going
-        if is_here and any(holder.requests.get(name) for name in lacking):
-            going[holder.runner.id] = holder
-            lacking -= Counter(holder.requests)
-    return None if lacking and node.is_real else list(going.values())

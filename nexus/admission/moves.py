@@ -15,6 +15,9 @@ from nexus.templates.models import TemplateSpec
 # A shard without a worker is usually passing from one worker to another, which may take this long.
 HANDOVER_SECONDS = 20
 MAX_DOUBLINGS = 10
+# A gang whose pods all have nodes may take this many times `move_after` to start, since images can be large.
+GANG_PULL_FACTOR = 10
+MAX_GANG_PAUSE_SECONDS = 900
 
 
 class Placed(Struct, frozen=True):
@@ -37,6 +40,11 @@ class Placed(Struct, frozen=True):
     failures: int
     may_move: bool  # False once its run has finished or its Job has a result.
     condition_since: float | None = None
+    replicas: int | None = None
+
+    @property
+    def is_starting_gang(self) -> bool:
+        return bool(self.replicas) and self.state is AttemptState.PENDING
 
     @property
     def is_stuck(self) -> bool:
@@ -54,6 +62,7 @@ class Placed(Struct, frozen=True):
 class MoveReason(Struct, frozen=True):
     text: str
     is_urgent: bool = False  # If so, the run returns to its queue when no other shard has room.
+    pause: float = 0  # In that case, the run first stays out of its queue for so many seconds.
 
 
 class Watch(Struct, frozen=True):
@@ -97,6 +106,13 @@ def reason_to_move(
     if attempt.is_blocked:
         return MoveReason(f"it cannot start on shard {name} ({attempt.reason_code})")
     waited = watch.now - (attempt.assigned_at or watch.began_at)
+    if attempt.is_starting_gang:
+        if waited < watch.move_after * (1 if attempt.reason_code in LACK_OF_ROOM else GANG_PULL_FACTOR):
+            return None
+        # What kept it from starting may be unknown to placement, which would send it straight back.
+        pause = min(watch.move_after * 2 ** min(attempt.id.number - 1, MAX_DOUBLINGS), MAX_GANG_PAUSE_SECONDS)
+        text = f"its {attempt.replicas} members were not all running on shard {name} after {waited:.0f} s"
+        return MoveReason(text, is_urgent=True, pause=pause)
     # The wait doubles with each attempt, or a run that fits nowhere would keep moving at a steady pace.
     if not attempt.is_stuck or waited < watch.move_after * 2 ** min(attempt.id.number - 1, MAX_DOUBLINGS):
         return None
@@ -112,7 +128,7 @@ def retry_budget_after(
     attempt: Placed, shard: ShardLoad, spec: TemplateSpec, now: float
 ) -> RetryBudget | None:
     """The retries and seconds left for the next attempt. Time on a lost shard or node is not deducted."""
-    if attempt.started_at is None:
+    if attempt.started_at is None or attempt.is_starting_gang:
         return attempt.retry_budget
     had = attempt.retry_budget or full_retry_budget(spec)
     began_at = attempt.launched_at or attempt.started_at

@@ -4,7 +4,17 @@ from collections import Counter
 
 from msgspec import Struct, field
 
-from nexus.placement.amounts import CPU, MEMORY, PODS, STORAGE, Amounts, amounts_of, in_words
+from nexus.placement.amounts import (
+    CPU,
+    MEMORY,
+    PODS,
+    STORAGE,
+    Amounts,
+    amounts_of,
+    for_replicas,
+    in_words,
+    with_all_pods,
+)
 from nexus.placement.facts import requests_of
 from nexus.templates.configuration import Configuration
 from nexus.templates.models import QueueSpec, TemplateSpec
@@ -23,16 +33,30 @@ class QueueLoad(Struct):
     used: Counter[str] = field(default_factory=Counter)
     # The depth and the requests of each of its runs that has unfinished children.
     lenders: list[tuple[int, Amounts]] = []
+    guaranteed: Amounts = {}
 
-    def short_of(self, requests: Amounts, depth: int) -> list[str]:
-        """The resources whose limit a run would exceed. It may borrow from parents of a lesser depth."""
-        return [
-            name
+    def short_of(self, requests: Amounts, depth: int) -> dict[str, int]:
+        """By how much a run would exceed each limit. It may borrow from parents of a lesser depth."""
+        return {
+            name: excess - lent
             for name, limit in self.limits.items()
             if requests.get(name)
             and (excess := self.used[name] + requests[name] - limit) > 0
-            and excess > sum(held.get(name, 0) for lender, held in self.lenders if lender < depth)
+            and excess > (lent := sum(held.get(name, 0) for lender, held in self.lenders if lender < depth))
+        }
+
+    def above_guarantee(self, used: Amounts, requests: Amounts) -> list[int]:
+        """By how much `used` exceeds the guarantee, for each guaranteed resource that is among `requests`."""
+        counted = with_all_pods(used)
+        return [
+            counted.get(name, 0) - amount for name, amount in self.guaranteed.items() if requests.get(name)
         ]
+
+    def is_guaranteed(self, requests: Amounts) -> bool:
+        """Whether the queue would stay within its guarantee if it started a run with these requests."""
+        return bool(self.guaranteed) and (
+            max(self.above_guarantee(self.used + Counter(requests), requests), default=1) <= 0
+        )
 
     def lends_to(self, depth: int) -> bool:
         return any(lender < depth for lender, _ in self.lenders)
@@ -56,10 +80,14 @@ def beyond_quota(queue: str, limits: Amounts, requests: Amounts) -> str | None:
 
 def never_within_quota(queue: str, limits: Amounts, configuration: Configuration) -> str | None:
     """Why the run exceeds the whole quota, both in its tier and as a fallback. None if either fits."""
-    why = beyond_quota(queue, limits, requests_of(configuration))
-    if why and configuration.spec.dispatch.fallback:
-        return beyond_quota(queue, limits, requests_of(configuration, has_fallen_back=True)) and why
-    return why
+    dispatch = configuration.spec.dispatch
+
+    def why_not(*, has_fallen_back: bool) -> str | None:
+        of_pod = requests_of(configuration, has_fallen_back=has_fallen_back)
+        return beyond_quota(queue, limits, for_replicas(of_pod, dispatch.replicas))
+
+    why = why_not(has_fallen_back=False)
+    return why_not(has_fallen_back=True) and why if why and dispatch.fallback else why
 
 
 def escapes_quota(queue: str, limits: Amounts, spec: TemplateSpec, template: TemplateSpec) -> str | None:

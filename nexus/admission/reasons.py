@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from nexus.admission.assigner import Assigner
 from nexus.admission.capacity import ShardLoad
@@ -21,6 +21,7 @@ from nexus.runs.stages import AttemptState
 from nexus.templates.configuration import Configuration
 
 MAX_REASONS_PER_SHARD = 3
+MAX_NAMED_RUNS = 20
 
 _NO_SHARDS = (
     "there are no shards. The server, or with --redis-url a running `nexus worker`, "
@@ -49,6 +50,11 @@ class Wait(Struct, frozen=True):
     def reason(self, queue_name: str) -> str:
         of_queue = [f"queue {queue_name} {self.queue}"] if self.queue else []
         return f"Waiting: {'; '.join([*of_queue, *self.clauses()])}."
+
+
+def runs_in_words(run_ids: Sequence[str]) -> str:
+    rest = f" and {more:,} more" if (more := len(run_ids) - MAX_NAMED_RUNS) > 0 else ""
+    return f"run{'s' * (len(run_ids) > 1)} {', '.join(run_ids[:MAX_NAMED_RUNS])}{rest}"
 
 
 def wait_of(
@@ -95,7 +101,8 @@ def _wait_as(run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, 
     homes = [
         load
         for load in serving
-        if load.terms.name in candidates and snapshot.engine.fits_once_vacated(demand, load.terms.name)
+        if load.terms.name in candidates
+        and assigner.could_hold(load.terms.name, structs.replace(demand, fallback={}))
     ]
     is_deadlock = bool(homes and lane.depth) and all(
         load.has_only_lenders and not shard_scores[load.terms.name].best for load in homes
@@ -108,7 +115,12 @@ def _wait_as(run_seq: int, lane: Lane, demand: Demand, snapshot: FleetSnapshot, 
     elif lane.depth and not candidates and any(load.cordon and load.lenders for load in serving):
         otherwise = "a parent that waits for it there cannot end, so uncordon the shard or cancel the parent"
     elif candidates and not homes:
-        otherwise = "no node there would fit it even if all other runs ended"
+        what = (
+            f"its {demand.pods} members would not fit there"
+            if demand.pods > 1
+            else "no node there would fit it"
+        )
+        otherwise = f"{what} even if all other runs ended"
     else:
         otherwise = _deadlock(homes, tells_counts) if is_deadlock else None
     return Wait(of_queue, obstacles, otherwise, queue_will_pass and bool(homes) and not is_deadlock)
@@ -154,6 +166,9 @@ def reason_on_shard(
         return f"Waiting for news: shard {attempt.shard} {load.closure()}." + grace * (
             dispatch.on_lost_shard == "relaunch"
         )
+    if attempt.interruption:
+        grace = f"It has up to {configuration.grace_seconds:,} s to exit, and then returns to its queue."
+        return f"Stopping on shard {attempt.shard}: {attempt.interruption}. {attempt.note or grace}"
     if attempt.runner_id:
         activity = "Running on" if attempt.started_at else "It is next in line on"
         return f"{activity} runner {attempt.runner_id}, on shard {attempt.shard}."
@@ -166,7 +181,9 @@ def reason_on_shard(
         AttemptState.ASSIGNED: "Its Job is being created",
         AttemptState.PENDING: "Its Job is waiting to start",
     }.get(AttemptState.STARTED if attempt.started_at else attempt.state, "Running")
-    if attempt.started_at and attempt.reason_code in LACK_OF_ROOM:
+    if attempt.replicas and attempt.state is AttemptState.PENDING:
+        activity = f"Its {attempt.replicas} members are not all running yet"
+    elif attempt.started_at and attempt.reason_code in LACK_OF_ROOM:
         claims = configuration.claims
         tie = f", and its claim {claims[0]} keeps it from moving" if claims else ""
         activity = f"Its pod has ended{tie}. The next is waiting for room"
@@ -185,10 +202,10 @@ def _queue_obstacle(
         return "is not defined", False
     if queue.is_paused:
         return "is paused", False
-    if never := beyond_quota(queue.name, queue.limits, demand.requests):
+    if never := beyond_quota(queue.name, queue.limits, demand.total):
         return f"has become too small for it: {never}", False
-    if shortages := queue.short_of(demand.requests, lane.depth):
-        name = shortages[0]
+    if shortages := queue.short_of(demand.total, lane.depth):
+        name = next(iter(shortages))
         limit, used = queue.limits[name], queue.used[name]
         if name == PODS:
             return f"is at its maxRunning of {limit:,}", True
@@ -196,9 +213,9 @@ def _queue_obstacle(
             return f"has too little left of its quota of {in_words(name, limit)}", True
         if used >= limit:
             return f"is at its quota of {in_words(name, limit)}", True
-        left, asked = in_words(name, limit - used), in_words(name, demand.requests[name])
+        left, asked = in_words(name, limit - used), in_words(name, demand.total[name])
         return f"has {left} left of its quota of {in_words(name, limit)}, and the run asks for {asked}", True
-    if kept := snapshot.reservations.from_run(queue, demand.requests, lane.depth, run_seq):
+    if kept := snapshot.reservations.from_run(queue, demand.total, lane.depth, run_seq):
         what = "next place" if kept == PODS else f"quota of {kept}"
         return f"is saving its {what} for a run that has waited long", True
     return None, True
@@ -215,9 +232,16 @@ def _lack_of_room(
 ) -> str | None:
     name, limit = load.terms.name, load.terms.limit
     kept_for = snapshot.reservations.shards.get(name)
+    remark = " (reserved for this run)" * (kept_for == run_seq)
     if not shard_score.best:
-        remark = " (reserved for this run)" * (kept_for == run_seq)
         return f"shard {name}{remark}: {_misfit(demand, shard_score)}"
+    if demand.replicas:
+        fitting = len(Assigner([load], snapshot.engine).nodes_for(demand, shard_score))
+        if (fitting := min(fitting, load.room_for(lane)) if load.terms.is_local else fitting) < demand.pods:
+            slots = f" (--local-slots is {limit})" * load.terms.is_local
+            return f"shard {name}{remark} has room for {fitting} of its {demand.pods} members{slots}"
+        if load.starting_gangs:
+            return f"shard {name} is starting another gang, and starts one at a time"
     if not load.room_for(lane) and load.terms.is_local:
         # Callers share a snapshot, and one with limited rights must not learn the ids of others' runs.
         named = load.lingering[:3] if tells_counts else []

@@ -9,7 +9,7 @@ zero. With few, they make the queues take turns.
 from collections.abc import Collection, Mapping
 
 from nexus.admission.queues import QueueLoad
-from nexus.placement.amounts import PODS, Amounts
+from nexus.placement.amounts import PODS, Amounts, with_all_pods
 
 # A deficit only evens out rounding. A larger one would punish a queue for using what others left idle.
 MAX_DEFICIT_IN_RUNS = 2
@@ -17,7 +17,8 @@ MAX_DEFICIT_IN_RUNS = 2
 
 def dominant_share(used: Amounts, capacity: Amounts) -> float:
     """The largest fraction that is used of any resource whose amount in the fleet is known."""
-    return max((amount / capacity[name] for name, amount in used.items() if capacity.get(name)), default=0)
+    amounts = with_all_pods(used).items()
+    return max((amount / capacity[name] for name, amount in amounts if capacity.get(name)), default=0)
 
 
 class Deficits:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.queues import QueueLoad
-from nexus.placement.amounts import Amounts, total
+from nexus.placement.amounts import Amounts, total, with_all_pods
 from nexus.placement.engine import Engine
 
 
@@ -49,5 +49,5 @@ def capacity_of(shards: Iterable[Amounts], queues: Iterable[QueueLoad]) -> Amoun
 
     Each of `shards` is the sum of a shard's allocatable or, if its nodes are unseen, its limit on runs.
     """
-    used = total(queue.used for queue in queues)
+    used = total(with_all_pods(queue.used) for queue in queues)
     return {name: max(amount, used[name]) for name, amount in total(shards).items() if amount}

@@ -176,6 +176,16 @@ class CordonRequest(Body, forbid_unknown_fields=True):
     ) = None
 
 
+class DrainRequest(CordonRequest, forbid_unknown_fields=True):
+    requeue: Annotated[bool, Meta(description="Also stop the preemptible runs, and put them back.")] = False
+
+
+class RequeueRequest(Body, forbid_unknown_fields=True):
+    reason: (
+        Annotated[str, Meta(max_length=200, description="A reason, kept in the run's history.")] | None
+    ) = None
+
+
 class V1Report(Body):
     result_uri: Annotated[str, Meta(max_length=65_536)] | None = None
     error_cause: str | None = None

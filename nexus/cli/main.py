@@ -48,6 +48,7 @@ _MODULES = {
     "files": "user.files",
     "download": "user.files",
     "priority": "user.runs",
+    "requeue": "user.runs",
     "cancel": "user.selections",
     "retry": "user.selections",
     "release": "user.selections",

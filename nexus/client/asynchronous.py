@@ -35,6 +35,10 @@ class AsyncRun(waiting.RunHandle):
     async def cancel(self, reason: str | None = None) -> RunInfo:
         return await self._transport.run(plans.cancel(self.id, reason))
 
+    async def requeue(self, reason: str | None = None) -> RunInfo:
+        """Send the run SIGTERM. Once it has exited, it returns to its queue without spending a retry."""
+        return await self._transport.run(plans.requeue(self.id, reason))
+
     async def release(self) -> None:
         """Release the run, if it has been held since a restore. This is for operators."""
         await self._transport.run(plans.handle_whole("release", {"ids": [self.id]}))

@@ -98,6 +98,12 @@ def cancel(run_id: str, reason: str | None) -> Plan[RunInfo]:
     )
 
 
+def requeue(run_id: str, reason: str | None) -> Plan[RunInfo]:
+    return read(
+        (yield Call("POST", f"{path_of(RUNS, run_id)}/requeue", body=encode({"reason": reason}))), RunInfo
+    )
+
+
 def retry(run_id: str) -> Plan[str]:
     return read((yield Call("POST", f"{path_of(RUNS, run_id)}/retry")), dict[str, str])["id"]
 

@@ -42,6 +42,10 @@ class Run(waiting.RunHandle):
     def cancel(self, reason: str | None = None) -> RunInfo:
         return self._transport.run(plans.cancel(self.id, reason))
 
+    def requeue(self, reason: str | None = None) -> RunInfo:
+        """Send the run SIGTERM. Once it has exited, it returns to its queue without spending a retry."""
+        return self._transport.run(plans.requeue(self.id, reason))
+
     def release(self) -> None:
         """Release the run, if it has been held since a restore. This is for operators."""
         self._transport.run(plans.handle_whole("release", {"ids": [self.id]}))

@@ -6,7 +6,7 @@ from functools import partial
 import structlog
 
 from nexus.controllers.logs import LogCollector
-from nexus.controllers.marking import mark_finished_jobs
+from nexus.controllers.marking import mark_jobs
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
@@ -24,7 +24,7 @@ OUTAGE_SECONDS = 10
 
 
 def clean_up(context: Context, shard: Shard, calls: Executor, logs: LogCollector) -> Pause:
-    mark_finished_jobs(context, shard, calls)
+    mark_jobs(context, shard, calls)
     batch = int(min(BATCH, shard.calls_per_second))
     found = context.database.read(removals.due, shard.terms.name, batch + context.quarantine.size("removals"))
     due = [each for each in found if not context.quarantine.holds("removals", each.attempt.job_name)]

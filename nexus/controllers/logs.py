@@ -220,7 +220,7 @@ class LogCollector:
         """Return False if the read was cut short because the log has just passed its limit."""
         row, buffer = each.row, each.buffer
         reader = each.reader = each.reader or self._shard.within(row.namespace).logs.reader(
-            row.attempt, row.job_uid, buffer.bookmark
+            row.attempt, row.job_uid, buffer.bookmark, row.replicas
         )
         for chunk in reader.read(request):
             buffer.put(chunk)

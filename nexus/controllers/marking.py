@@ -1,4 +1,4 @@
-"""Mark the Jobs of runs that have ended by a report, so that their shard does not retry them."""
+"""Tell a shard which Jobs not to retry, since their runs have reported, and which to interrupt."""
 
 from concurrent.futures import Executor
 
@@ -15,7 +15,7 @@ log = structlog.get_logger()
 BATCH = 128
 
 
-def mark_finished_jobs(context: Context, shard: Shard, calls: Executor) -> None:
+def mark_jobs(context: Context, shard: Shard, calls: Executor) -> None:
     name, batch = shard.terms.name, int(min(BATCH, shard.calls_per_second))
     jobs = context.database.read(removals.unmarked, name, batch + context.quarantine.size("marking"))
 
@@ -23,14 +23,18 @@ def mark_finished_jobs(context: Context, shard: Shard, calls: Executor) -> None:
         """Return whether the Job could be marked, or None if that has to be tried again."""
         with context.quarantine.guard("marking", attempt.job_name):
             try:
-                uid, namespace = jobs[attempt]
-                return not uid or shard.within(namespace).mark_finished(attempt, uid)
+                due = jobs[attempt]
+                if due.job_uid and due.is_interrupted:
+                    shard.within(due.namespace).interrupt(attempt, due.job_uid)
+                if due.job_uid and due.is_finished:
+                    return shard.within(due.namespace).mark_finished(attempt, due.job_uid)
+                return True
             except ShardUnavailable as error:
                 log.debug("job_not_marked", shard=name, job=attempt.job_name, reason=str(error))
         return None
 
-    due = [attempt for attempt in jobs if not context.quarantine.holds("marking", attempt.job_name)]
-    answers = dict(zip(due, calls.map(mark, due), strict=True))
+    usable = [attempt for attempt in jobs if not context.quarantine.holds("marking", attempt.job_name)]
+    answers = dict(zip(usable, calls.map(mark, usable), strict=True))
     done = [attempt for attempt, answer in answers.items() if answer]
     refused = [attempt for attempt, answer in answers.items() if answer is False]
     if done or refused:

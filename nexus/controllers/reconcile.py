@@ -68,7 +68,12 @@ def reconcile(tx: Transaction, shard: str, jobs: Sequence[JobState], context: Co
 
     # 3. Record how the others stand.
     observe.set_failures(
-        tx, {job.attempt: job.failures for job in others if job.failures > recorded[job.attempt].failures}
+        tx,
+        {
+            job.attempt: job.failures
+            for job in others
+            if job.failures > recorded[job.attempt].failures and not recorded[job.attempt].interruption
+        },
     )
     _record_notes(tx, [job for job in others if not (job.result or job.gone)], recorded)
     over = [_with_record(job, recorded[job.attempt]) for job in others if job.result or job.gone]

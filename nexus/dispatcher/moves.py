@@ -10,6 +10,7 @@ from nexus.admission.capacity import ShardLoad
 from nexus.admission.lanes import Lane
 from nexus.admission.moves import MoveReason, Placed, Watch, reason_to_move, retry_budget_after
 from nexus.admission.snapshot import FleetSnapshot
+from nexus.dispatcher.preemption import requeue_from
 from nexus.placement import Demand
 from nexus.runs.jobs import Reason
 from nexus.runtime.context import Context
@@ -38,6 +39,9 @@ class Relocator:
     def look(self) -> None:
         loads, suspects, blocking = self._context.database.read(_suspects)
         now = self._context.database.clock()
+        for name, load in loads.items():
+            if load.cordon and load.cordon.requeues:
+                requeue_from(self._context, name)
         self._movers = {}
         for attempt in suspects:
             if (
@@ -77,7 +81,8 @@ class Relocator:
                 del self._movers[attempt]
                 spec = self._context.configuration(attempt.configuration_id).spec
                 retry_budget = retry_budget_after(attempt, load, spec, snapshot.now)
-                yield Withdrawal(attempt, lane.key, retry_budget, move_reason.text), assignment
+                pause = 0 if assignment else move_reason.pause
+                yield Withdrawal(attempt, lane.key, retry_budget, move_reason.text, pause), assignment
 
     def _reason_to_move(self, attempt: Placed, load: ShardLoad, now: float) -> MoveReason | None:
         return reason_to_move(

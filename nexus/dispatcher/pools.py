@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nexus.admission import giving_way
@@ -11,6 +11,7 @@ from nexus.admission.giving_way import Claim, Holder
 from nexus.admission.lanes import Lane
 from nexus.admission.pools import MAX_FAILURES, Backlog, Pool, Runner, RunnerState, change_in_size
 from nexus.admission.snapshot import FleetSnapshot
+from nexus.dispatcher.preemption import preempt_within_pool
 from nexus.dispatcher.runner_health import RunnerHealth
 from nexus.runs.ids import run_ids
 from nexus.runs.records import Blob
@@ -57,8 +58,11 @@ class PoolManager:
         self._gave_way_at: dict[str, float] = {}
         self._rest_until = -math.inf
 
-    def step(self, lanes: Sequence[Lane], snapshot: FleetSnapshot | None) -> Pause:
-        """`lanes` had runs before the round, and `snapshot` is the round's, if there was one."""
+    def step(self, lanes: Sequence[Lane], snapshot: FleetSnapshot | None, nominees: Collection[int]) -> Pause:
+        """`lanes` had runs before the round, and `snapshot` is the round's, if there was one.
+
+        `nominees` has the `seq` of each run for which a preemption is making room.
+        """
         context, began_at = self._context, time.thread_time()
         if (rest := self._rest_until - context.database.clock()) > 0:
             return rest
@@ -69,7 +73,7 @@ class PoolManager:
             states = self._read(lanes)
         self._dismiss_outdated(states)
         holders = self._holders(states)
-        claims = self._claims(states, lanes) if holders else []
+        claims = self._claims(states, lanes, nominees) if holders else []
         claims = [each for each in claims if any(one.runner.pool_id != each.pool_id for one in holders)]
         yielding = self._give_way(claims, holders, snapshot) if claims else set()
         for state in states.values():
@@ -119,9 +123,7 @@ class PoolManager:
 
     def _holders(self, states: Mapping[str, _State]) -> list[Holder]:
         return [
-            Holder(
-                runner, demand.forms[runner.run.attempt.constraints.has_fallen_back].requests, state.backlog
-            )
+            Holder(runner, demand.forms[runner.run.attempt.constraints.has_fallen_back], state.backlog)
             for state in states.values()
             for runner in state.runners
             if runner.shard and runner.run.attempt
@@ -146,17 +148,20 @@ class PoolManager:
             context.write(transitions.dismiss, reasons)
         return yielding
 
-    def _claims(self, states: Mapping[str, _State], lanes: Sequence[Lane]) -> list[Claim]:
+    def _claims(
+        self, states: Mapping[str, _State], lanes: Sequence[Lane], nominees: Collection[int]
+    ) -> list[Claim]:
         """Return the runs that are first in line for room. A runner is one only if its pool has work."""
         context, read, claims = self._context, self._context.database.read, []
         of_jobs = [lane for lane in lanes if not (lane.pool or lane.is_of_runners)]
         for lane, page in (read(waiting.first_pages, of_jobs, 1) if of_jobs else {}).items():
             for entry in page:
-                if context.is_readable(entry.configuration_id, lane.queue):
+                if entry.seq not in nominees and context.is_readable(entry.configuration_id, lane.queue):
                     demand = context.demand(entry.configuration_id, lane.queue, None)
                     claims.append(Claim(lane, demand, -entry.rank, entry.seq))
         for pool_id, state in states.items():
-            for runner in state.in_state(RunnerState.WAITING)[: bool(state.backlog.count)]:
+            waiting_runners = state.in_state(RunnerState.WAITING) if state.backlog.count else []
+            for runner in (each for each in waiting_runners[:1] if each.run.seq not in nominees):
                 run, backlog = runner.run, state.backlog
                 lane = Lane.of(run.queue, context.configuration(run.configuration_id), run.depth)
                 demand = context.demand(run.configuration_id, run.queue, None)
@@ -189,6 +194,13 @@ class PoolManager:
             self._gave_way_at.pop(pool.id, None)
             return False
         queued = state.in_state(RunnerState.WAITING)
+        is_preemptible = context.configuration(pool.configuration_id).spec.dispatch.preemptible
+        if (
+            is_preemptible
+            and state.backlog.count
+            and len(state.in_state(RunnerState.BUSY)) >= state.limits.max
+        ):
+            preempt_within_pool(context, pool, state.runners)
         is_kept_warm = wants_warmth and now > self._gave_way_at.get(pool.id, -math.inf) + STAY_COLD_SECONDS
         change = change_in_size(
             pool, state.limits, state.backlog, state.runners, now, is_kept_warm=is_kept_warm

@@ -12,11 +12,13 @@ from typing import TypeVar
 from nexus.admission.assigner import Assignment
 from nexus.admission.decide import Round
 from nexus.admission.lanes import Lane
+from nexus.admission.preemption import Nomination
 from nexus.admission.shares import Deficits
 from nexus.admission.snapshot import FleetSnapshot
 from nexus.dispatcher.lane_reader import LaneReader
 from nexus.dispatcher.moves import Relocator
 from nexus.dispatcher.pools import PoolManager
+from nexus.dispatcher.preemption import FleetPreemptor
 from nexus.dispatcher.timeouts import end_missing_dependencies, end_overdue
 from nexus.runtime.context import AT_ONCE, Context, Pause
 from nexus.runtime.snapshots import SnapshotReader
@@ -43,6 +45,7 @@ class Scheduler:
         self._relocator = Relocator(context)
         self._reader = LaneReader(context)
         self._pools = PoolManager(context, self._snapshots)
+        self._preemptor = FleetPreemptor(context)
         self._deficits = Deficits()
         self._chores_due_at = -math.inf
         self._has_more_overdue = False
@@ -59,10 +62,11 @@ class Scheduler:
         lanes = [lane for lane in all_lanes if not lane.pool]
         self._reader.forget_all_but(lanes)
         has_round = bool(lanes or self._relocator.lanes)
+        nominations = self._preemptor.read_nominations() if has_round else []
         snapshot = self._snapshots.snapshot({*lanes, *self._relocator.lanes}) if has_round else None
-        has_more = snapshot is not None and self._decide(lanes, snapshot)
+        has_more = snapshot is not None and self._decide(lanes, nominations, snapshot)
         # The pools come second, so that the room which a runner has given up goes to the run that it was for.
-        for_pools = self._pools.step(all_lanes, snapshot)
+        for_pools = self._pools.step(all_lanes, snapshot, self._preemptor.nominees if has_round else ())
         if has_more or self._has_more_overdue:
             return AT_ONCE
         # The notification that caused this step may concern a chore that was not yet due, or capacity that
@@ -73,28 +77,41 @@ class Scheduler:
             pauses.append(max(AT_ONCE, expires_at - context.database.clock()))
         return min(pauses, default=None)
 
-    def _decide(self, lanes: Sequence[Lane], snapshot: FleetSnapshot) -> bool:
+    def _decide(
+        self, lanes: Sequence[Lane], nominations: Sequence[Nomination], snapshot: FleetSnapshot
+    ) -> bool:
         """Run one round. Return True if there is more to do at once."""
         context = self._context
         # A lane's needs are unknown if it was empty a moment ago. A run that entered since has notified us.
         lanes = [lane for lane in lanes if not lane.needs or lane.needs in context.known_needs]
-        this_round = Round(snapshot, self._deficits, context.periods.reserve_after, self._reader.look_further)
-        moves, _ = _a_rounds_worth(self._relocator.moves(snapshot, this_round.assigner))
-        in_order = self._reader.open([lane for lane in lanes if this_round.is_open_to(lane)])
-        assignments, has_more = _a_rounds_worth(this_round.admit(in_order))
-        reservations = this_round.close()
+        self._preemptor.begin_round(snapshot)
+        this_round = Round(
+            snapshot,
+            self._deficits,
+            context.periods.reserve_after,
+            self._reader.look_further,
+            preemptor=self._preemptor,
+        )
+        try:
+            first = list(this_round.admit_nominees(nominations))
+            moves, _ = _a_rounds_worth(self._relocator.moves(snapshot, this_round.assigner))
+            in_order = self._reader.open([lane for lane in lanes if this_round.is_open_to(lane)])
+            assignments, has_more = _a_rounds_worth(this_round.admit(in_order))
+        finally:
+            reservations = this_round.close()
         is_reserving_anew = reservations != snapshot.reservations
-        decisions: list[_Decision] = [*moves, *((None, each) for each in assignments)]
+        decisions: list[_Decision] = [*moves, *((None, each) for each in (*first, *assignments))]
         recorded = context.quarantine.handle(
             "schedule", decisions, _key_of, lambda some: context.write(_record, some)
         )
+        is_outdated = self._preemptor.store(this_round.preemptions)
         if is_reserving_anew:
             context.write(queues.set_reserved, reservations)
         unfinished = [
             end_missing_dependencies(context, lane, snapshot.shards) for lane in lanes if lane.needs
         ]
         has_moved = any(withdrawal for withdrawal, _ in recorded)
-        return (has_more and bool(recorded)) or has_moved or any(unfinished)
+        return (has_more and bool(recorded)) or has_moved or is_outdated or any(unfinished)
 
 
 def _a_rounds_worth(decisions: Iterator[T]) -> tuple[list[T], bool]:

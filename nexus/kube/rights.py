@@ -23,6 +23,7 @@ RUN_JOBS: Rights = {
     ("", "pods"): ("list", "watch", "deletecollection"),
     ("", "pods/log"): ("get",),
     ("", "events"): ("list", "watch"),
+    ("", "services"): ("get", "create"),  # One headless Service gives the members of gangs their names.
     # ConfigMaps tell which cluster this is, and which objects are our own.
     ("", "configmaps"): ("get", "list"),
 }

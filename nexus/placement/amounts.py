@@ -16,6 +16,8 @@ MEMORY = "memory"
 STORAGE = "ephemeral-storage"
 GPU = "nvidia.com/gpu"
 PODS = "pods"  # Every pod asks for one, so a limit on pods or runs is a limit on a resource.
+# A queue counts a gang as one run under `PODS`, and its other members here.
+MORE_PODS = "more-pods"
 
 # What the allocation scorers take a container to use of a resource for which it states no request.
 UNSTATED: Amounts = {CPU: 100, MEMORY: 200 << 20}
@@ -65,6 +67,20 @@ def total(parts: Iterable[Amounts]) -> Counter[str]:
     for part in parts:
         summed.update(part)
     return summed
+
+
+def with_all_pods(amounts: Amounts) -> Amounts:
+    """Return a queue's amounts with each member of a gang counted as a pod."""
+    if not amounts.get(MORE_PODS):
+        return amounts
+    return {**amounts, PODS: amounts.get(PODS, 0) + amounts[MORE_PODS], MORE_PODS: 0}
+
+
+def for_replicas(requests: Amounts, replicas: int | None) -> Amounts:
+    """Return what a run counts for in its queue, if each of its pods has these requests."""
+    if not replicas or replicas == 1:
+        return requests
+    return {name: amount * replicas for name, amount in requests.items()} | {PODS: 1, MORE_PODS: replicas - 1}
 
 
 def pod_requests(

@@ -6,8 +6,8 @@ caches, which call the plugins and keep their answers.
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import TYPE_CHECKING, Any
@@ -112,6 +112,21 @@ class Engine:
     def node(self, shard_name: str, node_name: str) -> Node:
         shard = self._shards[shard_name]
         return shard.nodes[shard.positions[node_name]]
+
+    def nodes(self, shard_name: str) -> Sequence[Node]:
+        return self._shards[shard_name].nodes
+
+    @contextmanager
+    def supposing(self, demand: Demand, shard_name: str, node_name: str) -> Iterator[None]:
+        """Count one pod on the node for the length of the block, if the node is still there."""
+        is_known = node_name in self._shards[shard_name].positions and node_name != ANY_NODE.name
+        if is_known:
+            self.update(shard_name, self.node(shard_name, node_name).with_run(demand))
+        try:
+            yield
+        finally:
+            if is_known:
+                self.update(shard_name, self.node(shard_name, node_name).without_run(demand))
 
     def update(self, shard_name: str, node: Node) -> None:
         """Replaces the node of that name until the shard is shown again."""

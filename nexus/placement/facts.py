@@ -6,7 +6,7 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct, structs
 
-from nexus.placement.amounts import PODS, UNSTATED, Amounts, amounts_of, pod_requests
+from nexus.placement.amounts import PODS, UNSTATED, Amounts, amounts_of, for_replicas, pod_requests
 from nexus.placement.constraints import NodeAffinity, Toleration
 from nexus.placement.constraints import Taint as Taint
 from nexus.templates.configuration import Configuration
@@ -28,6 +28,8 @@ class Demand(Struct, frozen=True):
     annotations: Mapping[str, str] = {}
     fallback: Amounts = {}  # What it requests in place of `requests`, if its tier has no room.
     namespace: str | None = None  # Its queue's own, if that has one.
+    replicas: int | None = None  # Set for a gang, each of whose members has `requests`.
+    is_preemptible: bool = False
 
     @classmethod
     def of_pod(cls, spec: Mapping[str, Any]) -> Self:
@@ -54,11 +56,22 @@ class Demand(Struct, frozen=True):
             algorithm=configuration.algorithm,
             queue=queue,
             namespace=configuration.namespace,
+            replicas=configuration.spec.dispatch.replicas,
+            is_preemptible=configuration.spec.dispatch.preemptible,
             annotations=configuration.spec.runtime_environment.annotations,
             fallback=requests_of(configuration, has_fallen_back=True)
             if configuration.spec.dispatch.fallback
             else {},
         )
+
+    @property
+    def pods(self) -> int:
+        return self.replicas or 1
+
+    @property
+    def total(self) -> Amounts:
+        """What the whole run counts for in its queue."""
+        return for_replicas(self.requests, self.replicas)
 
     @property
     def forms(self) -> tuple[Self, ...]:
@@ -108,6 +121,10 @@ class Node(Struct, frozen=True, omit_defaults=True):
 
     def free(self, resource: str) -> int:
         return self.allocatable.get(resource, 0) - self.requested.get(resource, 0)
+
+    def count_fitting(self, requests: Amounts) -> int:
+        """How many more pods with these requests the node has the resources for."""
+        return max(0, min(self.free(name) // asked for name, asked in requests.items() if asked))
 
     def with_run(self, demand: Demand) -> Self:
         return structs.replace(

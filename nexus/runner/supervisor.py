@@ -87,7 +87,7 @@ class Supervisor:
         if self._interrupt_at < math.inf:
             self._leave()
         if current and child:
-            if now > self._interrupt_at:
+            if now > min(self._interrupt_at, current.kill_at or math.inf):
                 self._interrupt()
             elif now > current.deadline + DEADLINE_GRACE_SECONDS:
                 child.signal(signal.SIGKILL)
@@ -155,6 +155,7 @@ class Supervisor:
                 take=take,
                 wait=wait,
                 leaving=self._is_leaving,
+                stopping=[self._current.run["id"]] if self._current and self._current.kill_at else [],
                 stack=self._stack,
             )
             self._stack = None
@@ -201,10 +202,12 @@ class Supervisor:
         elif current is None:
             child.ready_by = time.time() + self._import_seconds
         elif kind in (messages.PREPARING, messages.PREPARED):
-            if not current.is_overdue:
+            if not (current.is_overdue or current.kill_at):
                 current.allow(
                     PREPARE_SECONDS if kind == messages.PREPARING else current.run.get("deadlineSeconds")
                 )
+        elif current.kill_at:  # Whatever it returns now may be only the answer to our signal.
+            self._interrupt()
         elif kind == messages.STALE:
             print("The code has changed, and is imported again.")
             self._current = None
@@ -224,7 +227,7 @@ class Supervisor:
             self._fail_import(error)
         elif current is None:  # The next run starts a new child, so one that keeps dying causes no loop.
             self._end_child(gently=False)
-        elif self._interrupt_at < math.inf and not current.is_overdue:
+        elif current.kill_at or (self._interrupt_at < math.inf and not current.is_overdue):
             self._interrupt()  # A machine that shuts down signals all of its processes.
         else:
             self._replace_child(gently=False)
@@ -246,7 +249,7 @@ class Supervisor:
             self._fetched = deque(run for run in self._fetched if run["id"] not in stop)
             self._exchanger.has_news = True
             if self._current and self._current.run["id"] in stop:
-                self._interrupt()
+                self._stop_current(reply.get("graceSeconds", {}).get(self._current.run["id"]))
         if run_id := reply.get("stackOf"):
             current, child = self._current, self._child
             self._stack = child.read_stack() if child and current and current.run["id"] == run_id else ""
@@ -268,6 +271,15 @@ class Supervisor:
         now = time.monotonic()
         self._pace.note(now - self._free_since)  # This includes any time that a new child took to start.
         self._free_since = now
+
+    def _stop_current(self, grace: float | None) -> None:
+        if not (grace and self._current and self._child):
+            self._interrupt()
+        elif not self._current.kill_at:
+            self._current.kill_at = time.monotonic() + grace
+            self._current.allow(None)
+            self._child.signal(signal.SIGTERM)
+            self._hurry()
 
     def _interrupt(self) -> None:
         """Stop the current run without a report. The server has cancelled it, or takes it back."""

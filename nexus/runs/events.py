@@ -13,6 +13,8 @@ class EventKind(StrEnum):
     JOB_CREATED = "job-created"
     STARTED = "started"
     CONDITION = "condition"  # Its Job has met a problem, such as an image that cannot be pulled.
+    INTERRUPTED = "interrupted"  # Its attempt has been asked to stop, by a preemption or by hand.
+    PREEMPTING = "preempting"  # Other runs have been asked to stop, so that it gets their room.
     REQUEUED = "requeued"
     FINISHED = "finished"
     RETRIED = "retried"

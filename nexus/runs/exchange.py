@@ -63,6 +63,10 @@ class ExchangeRequest(Struct, forbid_unknown_fields=True):
         float, Meta(ge=0, le=MAX_WAIT_SECONDS, description="The most seconds to wait for something to say.")
     ] = 0
     leaving: Annotated[bool, Meta(description="The runner will exit when it holds no more runs.")] = False
+    stopping: Annotated[
+        list[str],
+        Meta(max_length=MAX_HELD, description="The runs that it holds only for their `graceSeconds`."),
+    ] = []
     stack: Annotated[str, Meta(description="The answer to `stackOf`.")] | None = None
 
 
@@ -91,6 +95,10 @@ class ExchangeReply(Struct, rename="camel", omit_defaults=True):
     stack_of: Annotated[str | None, Meta(description="A run whose stack the Python runner is to send.")] = (
         None
     )
+    grace_seconds: Annotated[
+        dict[str, float],
+        Meta(description="For runs in `stop` that will run again, the time to save their work."),
+    ] = {}
 
 
 def stack_key(runner_id: str) -> str:

@@ -112,6 +112,8 @@ def _exit(job: JobState, summary: str, v1_cause: str, kind: Reason) -> Outcome:
     )
     if not cause and condition and condition.exit_code:
         cause = f"The algorithm exited with code {condition.exit_code}."
+    if cause and condition and condition.rank is not None:
+        cause = f"Rank {condition.rank}: {cause}"
     return structs.replace(outcome, cause=cause or summary, v1_cause=outcome.cause)
 
 

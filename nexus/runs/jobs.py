@@ -15,7 +15,7 @@ class JobResult(StrEnum):
     FATAL_EXIT = "fatal-exit"
     OUT_OF_RETRIES = "out-of-retries"
     OUT_OF_TIME = "out-of-time"
-    # The algorithm exited with code 0, but only because its pod was being stopped.
+    # The algorithm was stopped: by `Shard.interrupt`, or by its cluster and then with exit code 0.
     INTERRUPTED = "interrupted"
     # The algorithm exited with code 0, and its pod went before we saw whether it was stopped.
     UNKNOWN = "unknown"
@@ -93,12 +93,13 @@ class Condition(Struct, frozen=True):
     text: str  # The text is in the shard's own words, as far as it has any.
     last_lines: str = ""  # These are the last lines of a container that has ended.
     exit_code: int | None = None
+    rank: int | None = None  # In a gang, this is the member that it concerns.
 
 
 class JobState(Struct, frozen=True):
     attempt: AttemptId
     uid: str
-    started: bool = False
+    started: bool = False  # A gang has started once all of its members have.
     result: JobResult | None = None
     # This can lag the result, because a pod past its deadline gets a grace period to stop.
     ended: bool = False

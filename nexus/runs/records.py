@@ -53,6 +53,7 @@ class PlacementConstraints(Struct, frozen=True, omit_defaults=True):
 
     has_fallen_back: bool = False  # The attempt fell back from its tier to ordinary resources.
     nodes: tuple[str, ...] = ()  # The attempt's pods may use only these nodes. Empty means any node.
+    avoided: tuple[str, ...] = ()  # Room on these nodes was being freed for other runs.
 
 
 class Attempt(Struct, frozen=True):
@@ -72,6 +73,9 @@ class Attempt(Struct, frozen=True):
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
     namespace: str | None = None  # This is set if its Job is in its queue's own namespace.
+    replicas: int | None = None  # This is set for a gang.
+    interruption: str | None = None  # This says why it was asked to stop, so that its run is requeued.
+    preempted_for: str | None = None  # This is the id of the run that was to get its room.
 
 
 class Run(Struct, frozen=True):

@@ -8,7 +8,7 @@ Reuse cannot exceed a limit. Only the dispatcher opens attempts, and a round add
 snapshot that it was given. A reused snapshot therefore errs only by counting attempts that have moved on.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -56,7 +56,7 @@ class _View:
     by_name: dict[str, Node] = field(default_factory=dict)
     nodes: Sequence[Node] = ()
     allocatable: Amounts = field(default_factory=dict)
-    jobs: frozenset[str] = frozenset()
+    jobs: Counter[str] = field(default_factory=Counter)  # How many pods of each Job are on nodes.
 
 
 class SnapshotReader:
@@ -112,7 +112,7 @@ class SnapshotReader:
 
     def _count(self, with_lenders: bool) -> FleetSnapshot:
         """Count the live attempts, and show the engine each shard's nodes. Only changed nodes are read."""
-        context = self._context
+        context, now = self._context, self._context.database.clock()
         loads, by_queue = context.database.read(_loads, with_lenders, context.periods.move_after)
         self._live_attempts = sum(queue.used[PODS] for queue in by_queue.values())
         if (policy := context.placement.policy) is not self._engine.policy:
@@ -122,7 +122,7 @@ class SnapshotReader:
             for load in loads
             if load.node_cache and load.node_cache.id
         }
-        now, unbound = context.database.clock(), self._unbound()
+        unbound = self._unbound()
         for load in loads:
             view = self._views.get(load.terms.name)
             self._engine.show(load.facts, view.nodes if view else None, unbound[load.terms.name], now)
@@ -144,17 +144,18 @@ class SnapshotReader:
             by_name,
             list(by_name.values()),
             total(node.allocatable for node in by_name.values()) if is_resized else known.allocatable,
-            frozenset(job for node in by_name.values() for job in node.jobs),
+            Counter(job for node in by_name.values() for job in node.jobs),
         )
 
     def _unbound(self) -> dict[str, list[Unbound]]:
-        context, by_shard = self._context, defaultdict(list)
+        context, by_shard = self._context, defaultdict[str, list[Unbound]](list)
         if with_nodes := [name for name, view in self._views.items() if view.nodes]:
             for each in context.database.read(moves.unbound, with_nodes):
-                is_bound = each.job_name in self._views[each.shard].jobs
-                if not is_bound and context.is_readable(each.configuration_id, each.queue):
+                if context.is_readable(each.configuration_id, each.queue):
                     demand = context.demand(each.configuration_id, each.queue, None)
-                    by_shard[each.shard].append((demand.forms[each.constraints.has_fallen_back], each.node))
+                    unbound = demand.pods - self._views[each.shard].jobs[each.job_name]
+                    form = demand.forms[each.constraints.has_fallen_back]
+                    by_shard[each.shard] += [(form, each.node)] * unbound
         return by_shard
 
     def _size_of(self, load: ShardLoad) -> Amounts:

@@ -63,7 +63,10 @@ class Logs(Protocol):
         A pod's log goes with the pod, and is followed.
         """
 
-    def reader(self, attempt: AttemptId, uid: str, bookmark: str | None) -> LogReader: ...
+    def reader(
+        self, attempt: AttemptId, uid: str, bookmark: str | None, replicas: int | None = None
+    ) -> LogReader:
+        """The output of a gang has each member's rank before each of its lines."""
 
     def leftovers(self) -> list[AttemptId]:
         """Return the attempts whose Job has been removed, and whose output the shard still has."""

@@ -86,6 +86,12 @@ class Jobs(Protocol):
         The mark also outlasts a restore of the database. Return False if we lack the right to set it.
         """
 
+    def interrupt(self, attempt: AttemptId, uid: str) -> None:
+        """Send the Job's processes SIGTERM, and SIGKILL after their grace. None is started again.
+
+        Once all have ended, the Job's result is INTERRUPTED, unless it had succeeded by itself.
+        """
+
     def inventory(self) -> list[AnyJob]: ...
 
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:

@@ -28,7 +28,8 @@ class Backlog:
         demand = run.demand
         sizes = {name: rough_size(amount * 1000) for name, amount in demand.requests.items()}
         shape = msgspec.json.encode(
-            [sizes, demand.tolerations, demand.affinity, demand.node_selector], order="sorted"
+            [sizes, demand.tolerations, demand.affinity, demand.node_selector, demand.replicas],
+            order="sorted",
         )
         lane = Lane(demand.queue, shape.decode(), depth, demand.shards)
         insort(self.lanes.setdefault(lane, []), run, key=_turn)

@@ -10,6 +10,7 @@ from nexus.simulator.measures import Measures
 from nexus.simulator.replay import Outcome
 from nexus.simulator.workload import Arrival
 
+MAX_PRIORITIES = 5
 _PERCENTILES = {
     "p50": "median",
     "p90": "90th percentile",
@@ -43,6 +44,12 @@ def _cells(measures: Measures) -> Iterator[tuple[str, str]]:
         yield f"Wait, {title}", span(getattr(measures.wait, field))
     for queue, wait in measures.wait_by_queue.items() if len(measures.wait_by_queue) > 1 else ():
         yield f"Wait in {queue}, 90th percentile", span(wait.p90)
+    for priority, wait in list(measures.wait_by_priority.items())[:MAX_PRIORITIES]:
+        if len(measures.wait_by_priority) > 1:
+            yield f"Wait at priority {priority}, 95th percentile", span(wait.p95)
+    if measures.preemptions:
+        yield "Preemptions", f"{measures.preemptions:,}"
+        yield "Work lost to preemption", f"{measures.work_lost:.2f}%"
     for name, percent in measures.utilisation.items():
         yield f"Utilisation of {resource_title(name)}", f"{percent:.1f}%"
         if contended := measures.utilisation_while_runs_wait.get(name):

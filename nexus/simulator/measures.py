@@ -8,6 +8,8 @@ from typing import Self
 
 from msgspec import Struct
 
+from nexus.admission.shares import dominant_share
+from nexus.placement.amounts import PODS
 from nexus.simulator.replay import Outcome
 from nexus.simulator.workload import Arrival
 
@@ -19,13 +21,14 @@ class Spread(Struct):
     mean: float
     p50: float
     p90: float
+    p95: float
     p99: float
     max: float
 
     @classmethod
     def of(cls, values: Sequence[float]) -> Self:
         ordered = sorted(values)
-        ranks = (ordered[math.ceil(percent * len(ordered) / 100) - 1] for percent in (50, 90, 99, 100))
+        ranks = (ordered[math.ceil(percent * len(ordered) / 100) - 1] for percent in (50, 90, 95, 99, 100))
         return cls(len(ordered), *(round(each, 3) for each in (statistics.fmean(ordered), *ranks)))
 
 
@@ -48,6 +51,9 @@ class Measures(Struct):
     fairness: float | None
     runs_by_shard: dict[str, int]
     fidelity: Fidelity | None
+    wait_by_priority: dict[int, Spread]
+    preemptions: int
+    work_lost: float  # This is in percent of the work that was done. Work is time, times a run's size.
 
 
 def waits_of(runs: Sequence[Arrival], outcome: Outcome) -> list[tuple[Arrival, float]]:
@@ -56,8 +62,10 @@ def waits_of(runs: Sequence[Arrival], outcome: Outcome) -> list[tuple[Arrival, f
 
 def measure(runs: Sequence[Arrival], outcome: Outcome) -> Measures:
     waits, by_queue, timeline = waits_of(runs, outcome), defaultdict(list), outcome.timeline
+    by_priority = defaultdict(list)
     for run, wait in waits:
         by_queue[run.demand.queue].append(wait)
+        by_priority[run.priority].append(wait)
     fairness = timeline.mean_of(timeline.fairness)
     return Measures(
         Spread.of([wait for _, wait in waits]) if waits else None,
@@ -73,7 +81,22 @@ def measure(runs: Sequence[Arrival], outcome: Outcome) -> Measures:
         fairness and round(fairness, 4),
         dict(sorted(Counter(each.shard for each in outcome.placings if each).items())),
         _fidelity(waits),
+        {priority: Spread.of(by_priority[priority]) for priority in sorted(by_priority, reverse=True)},
+        len(outcome.preempted),
+        round(_work_lost(runs, outcome), 2),
     )
+
+
+def _work_lost(runs: Sequence[Arrival], outcome: Outcome) -> float:
+    """A run's size is the largest part of any of the fleet's resources that it holds."""
+
+    def size(run: Arrival) -> float:
+        return dominant_share(run.demand.total, outcome.timeline.usable) or dominant_share(
+            run.demand.total, {PODS: 1}
+        )
+
+    lost = sum(size(runs[each.victim]) * each.lost_seconds for each in outcome.preempted)
+    return lost and 100 * lost / sum(size(run) * run.duration for run, _ in waits_of(runs, outcome))
 
 
 def _fidelity(waits: Sequence[tuple[Arrival, float]]) -> Fidelity | None:

@@ -4,9 +4,12 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from msgspec import structs
+
 from nexus.admission.capacity import ShardLoad
 from nexus.placement import Demand, Node
 from nexus.placement.amounts import PODS, Amounts, total
+from nexus.placement.constraints import Preferred, Requirement, Term
 from nexus.placement.defaults import DEFAULT_POLICY
 from nexus.placement.engine import Engine
 from nexus.placement.plugins import Policy
@@ -45,18 +48,25 @@ class Nodes:
         for engine in self._engines:
             engine.now = now
 
-    def bind(self, demand: Demand, shard: str, *, is_extender: bool) -> str | None:
+    def bind(self, demand: Demand, shard: str, avoided: Sequence[str], *, is_extender: bool) -> str | None:
         """Choose the run's node.
 
         An extender outweighs kube-scheduler's own scores, which then settle its ties.
         """
+        if avoided:
+            preference = Preferred(
+                100, Term(match_fields=(Requirement("metadata.name", "NotIn", tuple(avoided)),))
+            )
+            affinity = structs.replace(demand.affinity, preferred=(*demand.affinity.preferred, preference))
+            demand = structs.replace(demand, affinity=affinity)
         if not is_extender:
             return self.kube_scheduler.score_shards(demand, [shard])[0].best
         ours, its_own = (
             engine.examine(demand, [shard])[shard] for engine in (self.engine, self.kube_scheduler)
         )
         passing = (pair for pair in zip(ours, its_own, strict=False) if not pair[0].rejection)
-        return max(passing, key=lambda pair: (pair[0].total, pair[1].total))[0].name
+        best = max(passing, key=lambda pair: (pair[0].total, pair[1].total), default=None)
+        return best[0].name if best else None
 
     def occupy(self, shard: str, name: str, demand: Demand, *, is_leaving: bool) -> None:
         for engine in self._engines:

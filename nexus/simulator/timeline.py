@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 
 from nexus.admission.shares import dominant_share
 from nexus.admission.snapshot import FleetSnapshot
-from nexus.placement.amounts import CPU, MEMORY, Amounts
+from nexus.placement.amounts import CPU, MEMORY, PODS, Amounts
 
 SLOTS = "slots"  # This resource is the slots of local shards.
 
 
 class Timeline:
     def __init__(self, usable: Amounts) -> None:
+        self.usable = {**usable, PODS: usable.get(PODS, 0) + usable.get(SLOTS, 0)}
         self._usable = {
             name: usable[name] for name in sorted(usable) if name in (CPU, MEMORY, SLOTS) or "/" in name
         }

@@ -17,7 +17,7 @@ from nexus.simulator.rows import Reader, Row
 from nexus.tables.cells import OR_TEXT
 from nexus.tables.lines import BadLine
 from nexus.templates.fields import Priority, Quantity
-from nexus.templates.models import DEFAULT_QUEUE
+from nexus.templates.models import DEFAULT_QUEUE, MAX_REPLICAS
 from nexus.templates.units import parse_duration
 
 MAX_SECONDS = 1e10
@@ -43,6 +43,8 @@ class Arrival(Struct):
     parent: int | None = None  # This is the parent's index.
     depth: int = 0
     really_started_at: float | None = None
+    exit_seconds: float = 0  # After SIGTERM it holds its room for this long.
+    checkpoint_seconds: float = 0  # It saves its work this often. With 0, it never does.
 
 
 class _Constraints(Struct, rename="camel", forbid_unknown_fields=True):
@@ -126,6 +128,10 @@ class _Row(Row):
     parent: str = ""
     startup: _Span = 0
     started: _Moment = None
+    preemptible: bool = False
+    replicas: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] = 0
+    shutdown: _Span = 0
+    checkpoint: _Span = 0
 
 
 def read_workload(path: Path, reader: Reader | None = None) -> list[Arrival]:
@@ -151,6 +157,7 @@ def read_workload(path: Path, reader: Reader | None = None) -> list[Arrival]:
             demand = demands.setdefault(msgspec.json.encode(demand), demand)
             run = Arrival(name, _seconds(row.submitted), row.duration, demand, row.priority, row.startup)
             run.really_started_at = None if row.started is None else _seconds(row.started)
+            run.exit_seconds, run.checkpoint_seconds = row.shutdown, row.checkpoint
             found[name] = run, line, row.parent
         in_order = sorted(found.values(), key=lambda each: each[0].at)
         if kinds == {False} and _may_be_dates([run.at for run, *_ in in_order]):
@@ -201,4 +208,6 @@ def _demand(row: _Row) -> Demand:
         algorithm=row.algorithm,
         queue=row.queue.lower() or DEFAULT_QUEUE,
         annotations=constraints.annotations,
+        replicas=row.replicas or None,
+        is_preemptible=row.preemptible,
     )

@@ -175,6 +175,7 @@ runs = Table(
     Column("code", Text),  # JSON: the code that is shipped with it.
     Column("despite_failures", Boolean),  # The sweeps that it comes after need only have finished.
     Column("reported", ForeignText),  # JSON: the latest value of each name in its reports.
+    Column("preemptions", Integer),  # Only those that count towards its protection.
     CheckConstraint(
         "(finished_at IS NULL) = (stage IN ('NEW', 'BUFFERED', 'RUNNING'))", name="ck_runs_finished"
     ),
@@ -392,7 +393,8 @@ attempts = Table(
     Column("failures", Integer, nullable=False, server_default="0"),  # Of its Job's pods, so far.
     Column("seat", StoredConstraints, key="constraints"),
     Column("trouble_since", Double, key="condition_since"),
-    Column("reported_at", Double),  # Set from its run's report until its Job has been marked as finished.
+    # Set from its run's report, or from its interruption, until its shard has been told of that.
+    Column("reported_at", Double, key="untold_since"),
     # Set if it is on a runner. It then has no Job, and a `due_at` means that the runner is to stop it.
     Column("runner_id", Text),
     Column("image_digest", Text),
@@ -402,14 +404,26 @@ attempts = Table(
     Column("namespace", Text),  # Set if its Job is in its queue's own namespace.
     Column("spans", Text),  # JSON: when each of its pods or processes held resources.
     Column("is_metered", Boolean),  # Set once it has been added to `usage`.
+    Column("replicas", Integer),  # Set for a gang.
+    Column("victim_priority", Integer),  # Set if it may be preempted, to the priority that it has at least.
+    Column("saved_at", Double),  # When it last saved a checkpoint.
+    Column("interruption", ForeignText),  # Why it has been asked to stop, so that its run is requeued.
+    Column("stop_by", Double),  # When it should have stopped, after an interruption or a dismissal.
+    Column("preempted_for", Text),  # The id of the run that is to get its room.
+    Column("nomination", Text),  # JSON: where that room is.
     CheckConstraint("job_uid IS NOT NULL OR state NOT IN ('PENDING', 'STARTED')", name="ck_attempts_job"),
     _index_where("ix_attempts_log", "needs_log", "shard"),
     Index("ix_attempts_work", "state", "shard", "due_at"),
     Index("ix_attempts_queue", "queue", "assigned_at"),
     _index_where("ix_attempts_verdict", "verdict_due_at IS NOT NULL", "result_due_at"),
-    _index_where("ix_attempts_reported", "reported_at IS NOT NULL", "shard", "reported_at"),
+    _index_where("ix_attempts_reported", "reported_at IS NOT NULL", "shard", "untold_since"),
     _index_where("ix_attempts_runner", IS_LEASED, "runner_id"),
     _index_where("ix_attempts_unmetered", IS_UNMETERED, "ended_at"),
+    _index_where(
+        "ix_attempts_preemptible", "victim_priority IS NOT NULL", "state", "queue", "victim_priority"
+    ),
+    _index_where_set("ix_attempts_stop_by", "stop_by"),
+    _index_where_set("ix_attempts_preempted_for", "preempted_for"),
 )
 
 # The seconds for which resources were held, times their amounts, for each quarter of an hour.
@@ -529,6 +543,7 @@ cordons = Table(
     Column("set_at", Double, nullable=False),
     Column("is_removed", Boolean, nullable=False, server_default=false()),
     Column("removal_problem", ForeignText),  # Why a removed shard may still have copies.
+    Column("requeues", Boolean, nullable=False, server_default=false()),
 )
 
 queues = Table(
@@ -541,6 +556,7 @@ queues = Table(
     # Its manifest has gone. It takes no more runs, and serves those that it has.
     Column("is_retired", Boolean, nullable=False, server_default=false()),
     Column("tenant", Text),  # JSON: its namespace, and the workgroups and algorithms that it may use.
+    Column("guaranteed", Text),
 )
 
 # A queue's namespace has a row from before its first copy is made until its last has been deleted.

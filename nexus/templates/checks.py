@@ -46,6 +46,7 @@ def template_faults(spec: TemplateSpec) -> Iterator[Fault]:
     yield from _dispatch_faults(spec)
     yield from _runner_faults(spec)
     yield from _code_faults(spec)
+    yield from _gang_faults(spec)
     yield from tier_faults(spec)
 
 
@@ -77,6 +78,18 @@ def _code_faults(spec: TemplateSpec) -> Iterator[Fault]:
         yield "dispatch.code.requirements", f"may have {MAX_REQUIREMENTS_BYTES:,} characters in all"
 
 
+def _gang_faults(spec: TemplateSpec) -> Iterator[Fault]:
+    dispatch = spec.dispatch
+    if dispatch.replicas and (dispatch.pool or "code" in dispatch.allowed_overrides):
+        yield (
+            "dispatch.replicas",
+            "starts the template's command once for each member, so it cannot go with `function`, `runners` "
+            "or callers' own code. To ship a script, use `dispatch.code.path`",
+        )
+    if dispatch.replicas and dispatch.exclusive_cpus:
+        yield "dispatch.replicas", "cannot go with `exclusiveCpus`, since its pods may all get the same node"
+
+
 def _dispatch_faults(spec: TemplateSpec) -> Iterator[Fault]:
     if spec.dispatch.queues and spec.dispatch.queue not in (None, *spec.dispatch.queues):
         yield "dispatch.queue", "is not among `dispatch.queues`"
@@ -104,8 +117,13 @@ def workgroup_faults(spec: WorkgroupSpec) -> Iterator[Fault]:
 
 
 def queue_faults(spec: QueueSpec) -> Iterator[Fault]:
-    for name, amount in spec.quota.items():
-        if not is_resource(name):  # No run would ask for such a resource, so the quota would limit nothing.
-            yield f"quota.{name[:64]}", "is not a resource such as cpu, memory or nvidia.com/gpu"
-        elif name in (RESOURCES[tier]["cpu"] for tier in RECLAIMED) and amount.endswith("m"):
-            yield f"quota.{name}", f"is in millicores already: write {amount.removesuffix('m')}"
+    for field, amounts in (("quota", spec.quota), ("guaranteed", spec.guaranteed)):
+        for name, amount in amounts.items():
+            # No run would ask for an unknown resource, so its amount would have no effect.
+            if not is_resource(name) and (field, name) != ("guaranteed", "pods"):
+                yield f"{field}.{name[:64]}", "is not a resource such as cpu, memory or nvidia.com/gpu"
+            elif name in (RESOURCES[tier]["cpu"] for tier in RECLAIMED) and amount.endswith("m"):
+                yield f"{field}.{name}", f"is in millicores already: write {amount.removesuffix('m')}"
+    for name in sorted(spec.guaranteed.keys() & spec.quota.keys()):
+        if parse_quantity(spec.guaranteed[name]) > parse_quantity(spec.quota[name]):
+            yield f"guaranteed.{name}", f"{spec.guaranteed[name]} is above the quota of {spec.quota[name]}"

@@ -17,6 +17,7 @@ from nexus.templates.units import parse_quantity
 
 SIZES_PER_DOUBLING = 8
 RUNNER_SHAPE_PREFIX = "runner-"
+DEFAULT_GRACE_SECONDS = 30  # This is Kubernetes' own default.
 
 
 class Configuration(Model):
@@ -77,6 +78,12 @@ class Configuration(Model):
         whole: KubernetesObject = merged(merged(own, constraints), workgroup.pod_template or {})
         return whole
 
+    @property
+    def grace_seconds(self) -> int:
+        """Return how long the algorithm has between SIGTERM and SIGKILL."""
+        pod = self.pod_template.get("spec", {})
+        return int(pod.get("terminationGracePeriodSeconds", DEFAULT_GRACE_SECONDS))
+
     @cached_property
     def claims(self) -> list[str]:
         """Return the names of the PersistentVolumeClaims that are mounted."""
@@ -124,6 +131,8 @@ class Configuration(Model):
             demand.append(self.pod_template)
         if self.namespace:  # A namespace has a quota and policies of its own.
             demand.append({"namespace": self.namespace})
+        if self.spec.dispatch.replicas:
+            demand.append({"replicas": self.spec.dispatch.replicas})
         digest = hashlib.blake2b(msgspec.json.encode(demand, order="sorted"), digest_size=6).hexdigest()
         return RUNNER_SHAPE_PREFIX * self.is_runner + digest
 

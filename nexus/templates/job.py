@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from nexus.runs.jobs import KILLED
 from nexus.runs.records import AttemptId, Parent, PlacementConstraints, RetryBudget
-from nexus.templates import code, runners
+from nexus.templates import code, gangs, runners
 from nexus.templates.configuration import Configuration
 from nexus.templates.labels import ASSIGNED_AT, job_labels, time_label
 from nexus.templates.memory import next_size
@@ -21,6 +21,7 @@ DEFAULT_BACKOFF_LIMIT = 6  # This is Kubernetes' own default.
 
 # This puts a failure's last lines into the pod's status, which we see even if the pod then goes at once.
 _SHOWS_LAST_LINES = {"terminationMessagePolicy": "FallbackToLogsOnError"}
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 class Access(Struct, frozen=True):
@@ -61,6 +62,8 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
     labels = job_labels(placement.installation, configuration.algorithm, placement.queue, placement.attempt)
     qos = None if placement.constraints.has_fallen_back else qos_of(configuration.spec.dispatch)
     labels |= _filled(**{QOS_LABEL: qos, ASSIGNED_AT: time_label(placement.assigned_at)})
+    replicas = configuration.spec.dispatch.replicas
+    labels |= gangs.labels_of(replicas) if replicas else {}
     own = _filled(labels=labels, annotations=environment.annotations)
     metadata = merged(own, configuration.pod_template.get("metadata", {}))
     owner, retry_budget = placement.owner, placement.retry_budget
@@ -76,7 +79,8 @@ def render_job(configuration: Configuration, placement: Placement, access: Acces
             activeDeadlineSeconds=retry_budget.seconds if retry_budget else environment.deadline_seconds,
             podFailurePolicy={"rules": list(_failure_rules(configuration, placement.attempt.run_id))},
             template={"metadata": metadata, "spec": _pod(configuration, placement, access)},
-        ),
+        )
+        | (gangs.job_fields(replicas) if replicas else {}),
     }
 
 
@@ -112,6 +116,7 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         containers=[container],
         volumes=[{"name": mount["name"], **source} for mount, source in mounts],
         priorityClassName=tier and class_name(tier),
+        subdomain=spec.dispatch.replicas and gangs.SERVICE_NAME,
     )
     pod = merged(ours, configuration.pod_template.get("spec", {}))
     algorithm, *sidecars = pod["containers"]
@@ -120,7 +125,7 @@ def _pod(configuration: Configuration, placement: Placement, access: Access) -> 
         | {
             "containers": [algorithm | {"name": run_id}, *sidecars],
             "initContainers": [_SHOWS_LAST_LINES | each for each in pod.get("initContainers", ())],
-            "affinity": _kept_to(constraints.nodes, pod.get("affinity")),
+            "affinity": _kept_from(constraints.avoided, _kept_to(constraints.nodes, pod.get("affinity"))),
         }
     )
 
@@ -145,6 +150,16 @@ def _kept_to(nodes: Sequence[str], affinity: Manifest | None) -> Manifest | None
         for name in nodes
     ]
     return (affinity or {}) | {"nodeAffinity": of_nodes | {REQUIRED_AFFINITY: {"nodeSelectorTerms": terms}}}
+
+
+def _kept_from(nodes: Sequence[str], affinity: Manifest | None) -> Manifest | None:
+    """Add a preference for any other node. A requirement could strand the pod, long after its reason."""
+    if not nodes:
+        return affinity
+    of_nodes = (affinity or {}).get("nodeAffinity") or {}
+    others = [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in nodes]
+    terms = [*of_nodes.get(_PREFERRED, ()), {"weight": 100, "preference": {"matchFields": others}}]
+    return (affinity or {}) | {"nodeAffinity": of_nodes | {_PREFERRED: terms}}
 
 
 def _fill_placeholder(argument: str, run_id: str, payload_url: str) -> str:
@@ -176,7 +191,10 @@ def _own_variables(spec: TemplateSpec) -> list[Manifest]:
 
 
 def _variables(configuration: Configuration, placement: Placement, access: Access) -> list[Manifest]:
-    parent = placement.parent
+    parent, replicas = placement.parent, configuration.spec.dispatch.replicas
+    if replicas and access.receiver_url:
+        of_member = f"{access.receiver_url}{gangs.RANK_MARK}$(RANK)"
+        access = structs.replace(access, receiver_url=of_member, result_url=f"{of_member}/result")
     variables = _filled(
         NEXUS__ALGORITHM_NAME=configuration.algorithm,
         NEXUS__SHARD_NAME=placement.shard,
@@ -203,7 +221,8 @@ def _variables(configuration: Configuration, placement: Placement, access: Acces
         work_url = access.receiver_url and f"{access.receiver_url}/work"
         variables |= _filled(NEXUS_WORK_URL=work_url, **runners.variables_of(configuration.spec))
     variables |= _filled(**code.variables_of(configuration, placement.code))
-    return [{"name": name, "value": str(value)} for name, value in variables.items()]
+    of_gang = gangs.variables_of(placement.attempt, replicas) if replicas else []
+    return [*of_gang, *({"name": name, "value": str(value)} for name, value in variables.items())]
 
 
 def _mounts(spec: TemplateSpec) -> Iterator[tuple[Manifest, Manifest]]:
@@ -230,12 +249,13 @@ def _failure_rules(configuration: Configuration, container: str) -> Iterator[Man
     # Kubernetes would retry a pod that ran out of memory at the same size. Its rules can match only the exit
     # code.
     left_to_us = [KILLED] if next_size(spec) else []
-    # A runner's leases belong to one process, so no second pod may take its place.
-    on_eviction = "FailJob" if configuration.is_runner else "Ignore"
+    # A runner's leases belong to one process, and a gang restarts whole. So no second pod may replace theirs.
+    is_irreplaceable = configuration.is_runner or spec.dispatch.replicas
+    on_eviction = "FailJob" if is_irreplaceable else "Ignore"
     yield {"action": on_eviction, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     for action, codes in (
         ("FailJob", [*behaviour.fatal_exit_codes, *left_to_us]),
-        ("Ignore", behaviour.transient_exit_codes),
+        ("Ignore", [] if is_irreplaceable else behaviour.transient_exit_codes),
     ):
         # Kubernetes wants the codes sorted, without duplicates or 0.
         if values := sorted(set(codes) - {0}):

@@ -14,6 +14,8 @@ QUEUE = "nexus.runs/queue"
 OUR_ALGORITHM = "nexus.runs/algorithm"
 ASSIGNED_AT = "nexus.runs/assigned-at"
 FINISHED = "nexus.runs/finished"  # This is set on the Job once its run has ended by a report.
+INTERRUPTED = "nexus.runs/interrupted"  # This is set on a Job that Nexus has suspended, to requeue its run.
+GANG = "nexus.runs/gang"  # This is set on a gang's Job and pods, to the number of members.
 ALGORITHM = f"{API_GROUP}/algorithm-template-name"
 ANY_RUN = f"{API_GROUP}/nexus-component=algorithm-run"  # This selects upstream's Jobs too.
 

@@ -35,6 +35,7 @@ API_VERSIONS = {TEMPLATE_KIND: API_VERSION, WORKGROUP_KIND: API_VERSION, QUEUE_K
 
 DEFAULT_QUEUE = "default"
 MAX_RUNNERS = 10_000
+MAX_REPLICAS = 256
 MAX_REQUIREMENTS = 1000
 MAX_REQUIREMENTS_BYTES = 100_000  # They go in one variable, which Linux limits to 128 KiB.
 
@@ -154,6 +155,8 @@ class Dispatch(Model):
     runners: Runners | None = None
     code: OwnCode | None = None
     pod_template: KubernetesObject | None = None
+    preemptible: bool = False
+    replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)] | None = None
 
     def forbids(self, override: Override) -> bool:
         return override in self.forbidden_overrides or "all" in self.forbidden_overrides
@@ -213,6 +216,7 @@ class QueueSpec(Model):
     weight: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
     max_running: Count | None = None
     quota: dict[str, Quantity] = {}
+    guaranteed: dict[str, Quantity] = {}
     namespace: NamespaceName | None = None
     workgroups: Names = []
     algorithms: Names = []

@@ -228,7 +228,7 @@ def test_a_run_falls_back_only_when_its_tier_is_full_and_then_within_the_ordinar
 
     found = decide({lane(): waiting(*range(6), asks=asked)}, given)
 
-    assert [(each.constraints.has_fallen_back, "cpu" in each.requests) for each in found] == [
+    assert [(each.constraints.has_fallen_back, "cpu" in each.demand.requests) for each in found] == [
         (False, False)
     ] * 2 + [(True, True)] * 2
     assert wait_of(5, lane(), asked, given).reason("default") == (

@@ -50,7 +50,7 @@ def test_priority_startup_and_the_figures_of_a_workload_that_can_be_worked_by_ha
 
     found = json.loads(done.stdout)["default"]
     assert done.waits == [1, 13, 7]
-    assert found["wait"] == {"runs": 3, "mean": 7, "p50": 7, "p90": 13, "p99": 13, "max": 13}
+    assert found["wait"] == {"runs": 3, "mean": 7, "p50": 7, "p90": 13, "p95": 13, "p99": 13, "max": 13}
     assert (found["makespan"], found["utilisation"]) == (20, {"slots": 100})
     assert (found["fidelity"]["wait_error"]["mean"], found["fidelity"]["most_places_off"]) == (3, 1)
 

@@ -281,6 +281,14 @@ spec:
                     fallback:
                       description: Use ordinary resources when its tier has no room.
                       type: boolean
+                    preemptible:
+                      description: Its runs may be stopped to make room for others. They get SIGTERM and their grace, and run again without spending a retry.
+                      type: boolean
+                    replicas:
+                      description: Makes each run a gang of so many pods, which start, fail and are retried together.
+                      type: integer
+                      minimum: 1
+                      maximum: 256
                     function:
                       description: A Python function, as MODULE:NAME, that warm runners call with each run's parameters. The command is then only the interpreter.
                       type: string

@@ -63,3 +63,9 @@ spec:
                   additionalProperties:
                     x-kubernetes-preserve-unknown-fields: true  # Only a field without a type takes both 0.5 and 500m.
                     pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                guaranteed:
+                  description: What it may take back from other queues' preemptible runs, whatever the weights. `pods` counts runs, each member of a gang too.
+                  type: object
+                  additionalProperties:
+                    x-kubernetes-preserve-unknown-fields: true  # Only a field without a type takes both 0.5 and 500m.
+                    pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'

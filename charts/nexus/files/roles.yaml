@@ -22,6 +22,8 @@ run-jobs:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, deletecollection]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+  # One headless Service gives the members of gangs their names.
+  - {apiGroups: [""], resources: [services], verbs: [get, create]}
   # ConfigMaps tell which cluster this is, and which objects are Nexus's own.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list]}
 

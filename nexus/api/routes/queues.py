@@ -10,7 +10,7 @@ from nexus.api.auth.policy import caller_of, operates_fleet, reads_setup
 from nexus.api.openapi import PROBLEMS, documented
 from nexus.api.responses import json_response
 from nexus.api.services import services_of
-from nexus.placement.amounts import PODS, Amounts, quantities_of
+from nexus.placement.amounts import MORE_PODS, PODS, Amounts, quantities_of
 from nexus.runs.records import timestamp
 from nexus.service.fleet.queues import QueueStatus, set_paused, visible_queues
 
@@ -35,6 +35,7 @@ class QueueSummary(Struct, rename="camel"):
     max_running: int | None
     used: Annotated[dict[str, str], Meta(description="The resources that the running runs request.")]
     quota: dict[str, str]
+    guaranteed: Annotated[dict[str, str], Meta(description="What it may take back from other queues.")]
     namespace: Annotated[str | None, Meta(description="Where its Jobs go, if it has a namespace of its own.")]
     workgroups: Annotated[list[str], Meta(description="The workgroups that it may use. Empty means any.")]
     algorithms: Annotated[list[str], Meta(description="The templates that it may run. Empty means any.")]
@@ -92,6 +93,7 @@ def _summary(status: QueueStatus) -> QueueSummary:
         max_running=queue.limits.get(PODS),
         used=_resources(queue.used),
         quota=_resources(queue.limits),
+        guaranteed=quantities_of(queue.guaranteed),
         namespace=status.tenant.namespace,
         workgroups=list(status.tenant.workgroups),
         algorithms=list(status.tenant.algorithms),
@@ -99,4 +101,6 @@ def _summary(status: QueueStatus) -> QueueSummary:
 
 
 def _resources(amounts: Amounts) -> dict[str, str]:
-    return quantities_of({name: amount for name, amount in sorted(amounts.items()) if name != PODS})
+    return quantities_of(
+        {name: amount for name, amount in sorted(amounts.items()) if name not in (PODS, MORE_PODS)}
+    )

@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse
 from nexus.api.auth.policy import caller_of, changes_runs, reads_runs
 from nexus.api.filters import Cursor, Matching
 from nexus.api.openapi import PROBLEMS, documented
-from nexus.api.requests import CancelRequest, PriorityChange, RunRequest
+from nexus.api.requests import CancelRequest, PriorityChange, RequeueRequest, RunRequest
 from nexus.api.responses import blob_response, json_response
 from nexus.api.services import await_end, services_of
 from nexus.api.short_ids import RunId
@@ -19,6 +19,7 @@ from nexus.api.views.runs import Accepted, RunDetail, RunPage, detail_of, summar
 from nexus.api.views.why import Why, why_of
 from nexus.errors import NotFound
 from nexus.service.cancel import cancel
+from nexus.service.requeue import requeue
 from nexus.service.runs import page_of_runs, set_priority, stored_result
 
 router = APIRouter(tags=["runs"], responses=PROBLEMS)
@@ -89,6 +90,22 @@ async def cancel_run(request: Request, run_id: RunId) -> Response:
     initiator, reason = body.initiator or caller.title or "anonymous", body.reason or "none given"
     await asyncio.to_thread(services.run_to_change, request, run_id)
     await asyncio.to_thread(cancel, services.context, run_id, initiator, reason, propagation, caller)
+    return await asyncio.to_thread(_show, request, run_id)
+
+
+@router.post(
+    RUNS_PATH + "/{run_id}/requeue", **documented(RunDetail, body=RequeueRequest, body_required=False)
+)
+@changes_runs
+async def requeue_run(request: Request, run_id: RunId) -> Response:
+    """Sends the run SIGTERM. Once it has exited, it returns to its queue without spending a retry.
+
+    The answer does not wait for that, and is 409 if the run is waiting or has ended.
+    """
+    services = services_of(request)
+    body = await services.bodies.decode(request, RequeueRequest, when_empty=b"{}")
+    run = await asyncio.to_thread(services.run_to_change, request, run_id)
+    await asyncio.to_thread(requeue, services.context, caller_of(request), run, body.reason)
     return await asyncio.to_thread(_show, request, run_id)
 
 

@@ -11,7 +11,7 @@ from nexus.access.rights import Role
 from nexus.admission.capacity import Cordon
 from nexus.api.auth.policy import caller_of, operates_fleet, reads_setup
 from nexus.api.openapi import PROBLEMS, documented
-from nexus.api.requests import CordonRequest
+from nexus.api.requests import CordonRequest, DrainRequest
 from nexus.api.responses import json_response
 from nexus.api.services import services_of
 from nexus.placement.amounts import quantities_of, quantity_of
@@ -31,6 +31,7 @@ class CordonSummary(Struct):
     reason: str | None
     by: str | None
     at: str
+    requeue: Annotated[bool, Meta(description="Whether the drain stops preemptible runs.")]
 
 
 class TierSummary(Struct):
@@ -95,16 +96,23 @@ def list_shards(request: Request) -> Response:
 @operates_fleet
 async def cordon_shard(request: Request, name: str) -> Response:
     """Sends the shard no more runs. The runs that it already has stay there."""
-    return await _close(request, name, is_draining=False)
+    body = await services_of(request).bodies.decode(request, CordonRequest, when_empty=b"{}")
+    cordon = Cordon(is_draining=False, reason=body.reason or None, by=caller_of(request).title)
+    return await asyncio.to_thread(_set_cordon, request, name, cordon)
 
 
 @router.post(
-    SHARDS_PATH + "/{name}/drain", **documented(ShardSummary, body=CordonRequest, body_required=False)
+    SHARDS_PATH + "/{name}/drain", **documented(ShardSummary, body=DrainRequest, body_required=False)
 )
 @operates_fleet
 async def drain_shard(request: Request, name: str) -> Response:
-    """Cordons the shard, and takes back its runs that have not started. The others run to their end."""
-    return await _close(request, name, is_draining=True)
+    """Cordons the shard, and takes back its runs that have not started.
+
+    With `requeue`, its preemptible runs are stopped and put back too. The others run to their end.
+    """
+    body = await services_of(request).bodies.decode(request, DrainRequest, when_empty=b"{}")
+    cordon = Cordon(True, body.reason or None, caller_of(request).title, requeues=body.requeue)
+    return await asyncio.to_thread(_set_cordon, request, name, cordon)
 
 
 @router.post(SHARDS_PATH + "/{name}/uncordon", **documented(ShardSummary))
@@ -133,12 +141,6 @@ def rebind_shard(request: Request, name: str) -> Response:
     Runs whose Jobs are not in that cluster fail. The answer is 409 unless the shard has `needsRebind`.
     """
     return json_response(_summary(shards.rebind(services_of(request).context, caller_of(request), name)))
-
-
-async def _close(request: Request, name: str, *, is_draining: bool) -> Response:
-    body = await services_of(request).bodies.decode(request, CordonRequest, when_empty=b"{}")
-    cordon = Cordon(is_draining, body.reason or None, caller_of(request).title)
-    return await asyncio.to_thread(_set_cordon, request, name, cordon)
 
 
 def _set_cordon(request: Request, name: str, cordon: Cordon | None) -> Response:
@@ -180,4 +182,4 @@ def _tier_summary(use: TierUse) -> TierSummary:
 
 
 def _cordon_summary(cordon: Cordon) -> CordonSummary:
-    return CordonSummary(cordon.is_draining, cordon.reason, cordon.by, timestamp(cordon.at))
+    return CordonSummary(cordon.is_draining, cordon.reason, cordon.by, timestamp(cordon.at), cordon.requeues)

@@ -22,6 +22,7 @@ from nexus.api.responses import blob_response, json_response
 from nexus.api.services import services_of
 from nexus.api.v1.scheduler import RUN
 from nexus.api.v1.views import V1Check
+from nexus.credentials import rank_in
 from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.runs import outcomes
 from nexus.runs.records import Usage
@@ -29,6 +30,7 @@ from nexus.service.attempts.reports import (
     receive_from_operator,
     receive_outcome,
     receive_result,
+    require_live,
     serve_payload,
 )
 from nexus.service.permissions import require_reporting
@@ -41,7 +43,7 @@ _CURL_DEFAULT_TYPE = "application/x-www-form-urlencoded"
 
 
 class ResultReceipt(Struct):
-    """`stored` is false if the run had finished with another outcome."""
+    """`stored` is false if the run had another outcome already, or the caller is not a gang's rank 0."""
 
     stored: bool
 
@@ -68,7 +70,9 @@ def check(request: Request, algorithm: str, request_id: str) -> Response:
 @signed_address
 async def complete_as_attempt(request: Request, token: str, algorithm: str, request_id: str) -> Response:
     """The receiver's report, as an algorithm sends it with the token of its attempt."""
-    return await _complete(request, algorithm, request_id, _bearer_of(request, token, request_id))
+    return await _complete(
+        request, algorithm, request_id, _bearer_of(request, token, request_id), rank_in(token)
+    )
 
 
 @router.get(f"/attempts/{{token}}/algorithm/v1/check/{RUN}", **documented(V1Check))
@@ -91,6 +95,9 @@ async def store_result(
     """Stores any body as the result, and completes the run. POST is for BusyBox's wget, which cannot PUT."""
     services = services_of(request)
     attempt = services.context.credentials.attempt_of_token(token)
+    if rank_in(token):
+        await asyncio.to_thread(lambda: require_live(services.find_run(attempt.run_id), attempt))
+        return json_response(ResultReceipt(stored=False))
     content_type = request.headers.get("content-type", "")
     if content_type == _CURL_DEFAULT_TYPE or not _MEDIA_TYPE.fullmatch(content_type):
         content_type = "application/octet-stream"
@@ -128,13 +135,21 @@ def _bearer_of(request: Request, token: str, run_id: str) -> Caller:
     return Caller(None, (), attempt)
 
 
-async def _complete(request: Request, algorithm: str, run_id: str, reporter: Caller) -> Response:
+async def _complete(
+    request: Request, algorithm: str, run_id: str, reporter: Caller, rank: int | None = None
+) -> Response:
+    """Any member of a gang may report an error, but only rank 0 a success."""
     services = services_of(request)
     report = await services.bodies.decode(request, V1Report)
     operator = None if reporter.attempt else reporter.name
-    outcome = outcomes.reported(
-        report.result_uri or "", report.error_cause or "", report.error_details or "", operator
+    if rank and not report.error_cause:
+        return json_response({}, 202)
+    cause = (
+        f"Rank {rank}: {report.error_cause}"
+        if rank is not None and report.error_cause
+        else report.error_cause
     )
+    outcome = outcomes.reported(report.result_uri or "", cause or "", report.error_details or "", operator)
     with suppress(NotFound):
         run = await asyncio.to_thread(services.find_run, run_id, algorithm)
         require_reporting(reporter, run)

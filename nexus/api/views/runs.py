@@ -87,6 +87,11 @@ class AttemptSummary(Struct, rename="camel"):
     ended_at: str | None
     cpu_seconds: float | None
     peak_memory_bytes: int | None
+    replicas: Annotated[int | None, Meta(description="The number of its members, if it is a gang.")]
+    interruption: Annotated[
+        str | None, Meta(description="Why it was asked to stop, so that the run is requeued.")
+    ]
+    preempted_for: Annotated[str | None, Meta(description="The run that was to get its room.")]
 
 
 class RunDetail(RunSummary):
@@ -151,6 +156,9 @@ def _attempt(attempt: Attempt) -> AttemptSummary:
         ended_at,
         attempt.cpu_seconds,
         attempt.peak_memory_bytes,
+        attempt.replicas,
+        attempt.interruption,
+        attempt.preempted_for,
     )
 
 

@@ -168,13 +168,19 @@ def drain(
     name: Name,
     reason: Reason = None,
     wait: Annotated[bool, typer.Option("--wait", help="Return once the shard has no run left.")] = False,
+    requeue: Annotated[
+        bool,
+        typer.Option("--requeue", help="Also stop its preemptible runs, and put them back in their queues."),
+    ] = False,
     url: Url = None,
     token: Token = None,
     as_json: AsJson = False,
 ) -> None:
     """Cordon a shard, and take back its runs that have not started. The others run to their end."""
     server = Connection(url, token)
-    document = server.call("POST", f"{named_path('shards', name)}/drain", json={"reason": reason})
+    document = server.call(
+        "POST", f"{named_path('shards', name)}/drain", json={"reason": reason, "requeue": requeue}
+    )
     if wait:
         _await_empty(server, name)
     return say_json(document) if as_json else say(f"Shard {name} is {'empty' if wait else 'being drained'}.")

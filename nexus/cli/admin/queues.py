@@ -25,6 +25,7 @@ class _Queue(msgspec.Struct, rename="camel"):
     used: dict[str, str]
     quota: dict[str, str]
     namespace: str | None = None
+    guaranteed: dict[str, str] = {}
 
 
 class _Queues(msgspec.Struct):
@@ -53,7 +54,13 @@ def queues(url: Url = None, token: Token = None, as_json: AsJson = False) -> Non
     ]
     for problem in found.problems:
         note(f"Not in force: {problem}")
-    table = [("QUEUE", "STATE", "WEIGHT", "WAITING", "SINCE", "RUNNING", "USAGE"), *rows]
+    table: list[tuple[str, ...]] = [
+        ("QUEUE", "STATE", "WEIGHT", "WAITING", "SINCE", "RUNNING", "USAGE"),
+        *rows,
+    ]
+    if any(queue.guaranteed for queue in found.items):
+        amounts = ["GUARANTEED", *(usage(queue.guaranteed, {}) or "-" for queue in found.items)]
+        table = [(*row[:-1], amount, row[-1]) for row, amount in zip(table, amounts, strict=True)]
     if any(queue.namespace for queue in found.items):
         namespaces = ["NAMESPACE", *(queue.namespace or "-" for queue in found.items)]
         return say_table([(row[0], name, *row[1:]) for row, name in zip(table, namespaces, strict=True)])

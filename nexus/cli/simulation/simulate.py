@@ -62,6 +62,9 @@ def replay(
             "--extender", help="Let the policy choose nodes too, as through `nexus placement serve`."
         ),
     ] = False,
+    no_preemption: Annotated[
+        bool, typer.Option("--no-preemption", help="Play the workload as if no run were preemptible.")
+    ] = False,
     explain: Annotated[str | None, typer.Option(metavar="RUN", help="Show how this run was decided.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with plots to this file.")] = None,
     runs_file: Annotated[
@@ -103,7 +106,16 @@ def replay(
                 note(f"{each.name} calls the shard {name} autoscaled, but the fleet has none of that name.")
         for each in candidates:
             queues, load = {**fleet.queues, **each.queues}, partial(each.load, seed, typical)
-            played = Replay(fleet, queues, runs, load, seed=seed, is_extender=extender, explained=explained)
+            played = Replay(
+                fleet,
+                queues,
+                runs,
+                load,
+                seed=seed,
+                is_extender=extender,
+                explained=explained,
+                preempts=not no_preemption,
+            )
             outcomes[each.name] = played.play(partial(show, each.name, len(runs)))
     chooser = "the policy" if extender else "kube-scheduler"
     measures = {name: measure(runs, outcome) for name, outcome in outcomes.items()}

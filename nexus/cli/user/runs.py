@@ -192,3 +192,16 @@ def priority(
     """Change the priority of a run that waits in its queue."""
     document = Connection(url, token).call("POST", f"{run_path(run_id)}/priority", json={"priority": value})
     return say_json(document) if as_json else say(f"{run_id} has priority {value}.")
+
+
+@commands.command()
+def requeue(
+    run_id: RunId,
+    reason: Annotated[str | None, typer.Option(help="A reason, which is kept in the run's history.")] = None,
+    url: Url = None,
+    token: Token = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stop a run with SIGTERM and its grace, and put it back in its queue. That costs no retry."""
+    document = Connection(url, token).call("POST", f"{run_path(run_id)}/requeue", json={"reason": reason})
+    return say_json(document) if as_json else say(f"{read_run(document).id} is stopping, and will run again.")

@@ -18,7 +18,10 @@ export async function queueList(page) {
         ["workgroups", "algorithms"].map((name) => queue[name].length > 0 && h("small", `${name} ${queue[name].join(", ")}`)),
       ],
       State: (queue) => stateBadge(queue.state),
-      Weight: (queue) => queue.weight,
+      Weight: (queue) => [
+        queue.weight,
+        Object.entries(queue.guaranteed).map(([name, amount]) => h("small", `guaranteed ${name} ${wordsFor(name)(amountOf(amount))}`)),
+      ],
       Waiting: (queue) => [
         runs(queue, "BUFFERED", queue.waiting),
         queue.waitingSince && h("small", `oldest ${between(queue.waitingSince)}`),
@@ -90,11 +93,12 @@ function tierTable({ name, tiers }) {
 
 function shardActions(page, { name, state, cordon, needsRebind, starting, running }) {
   const confirmed = (verb, question) => page.action(verb, () => post(`shards/${name}/${verb.toLowerCase()}`).then(() => null), { question });
-  const close = (verb, question) =>
-    page.action(verb, (reason) => post(`shards/${name}/${verb.toLowerCase()}`, { reason }).then(() => null), { question, field: "Reason (optional)" });
+  const close = (verb, question, route = verb.toLowerCase(), more = {}) =>
+    page.action(verb, (reason) => post(`shards/${name}/${route}`, { reason, ...more }).then(() => null), { question, field: "Reason (optional)" });
   return [
     cordon ? page.action("Uncordon", () => post(`shards/${name}/uncordon`).then(() => null)) : close("Cordon", `Give shard ${name} no more runs?`),
     !cordon?.draining && close("Drain", `Give shard ${name} no more runs, and move those that have not started?`),
+    cordon?.draining && !cordon.requeue && running > 0 && close("Requeue", `Stop the preemptible runs on shard ${name}, and put them back in their queues?`, "drain", { requeue: true }),
     cordon && !state.startsWith("remov") && starting + running === 0 && confirmed("Remove", `Remove shard ${name}, and delete the Secrets and other copies that it was given?`),
     needsRebind && confirmed("Rebind", `Bind shard ${name} to the cluster that its kubeconfig leads to now? Runs whose Jobs are not there will fail.`),
   ];

@@ -54,7 +54,11 @@ function actions(page, run, known) {
   if (!run.finished) {
     const cancel = (reason) => post(`runs/${run.id}/cancel`, { reason }).then(() => null);
     const readStack = async () => void (known.stack = (await post(`runs/${run.id}/stack`)).stack);
+    const requeue = (reason) => post(`runs/${run.id}/requeue`, { reason }).then(() => null);
+    const latest = run.attempts.at(-1);
+    const mayRequeue = run.shard && latest.startedAt && !latest.endedAt && !latest.interruption;
     return [
+      mayRequeue && page.action("Requeue", requeue, { question: `Stop run ${shortId(run.id)}, and put it back in its queue?`, field: "Reason (optional)" }),
       run.code.function && run.stage === "RUNNING" && page.action("Show stack", readStack),
       run.held && page.holds("operator", run.algorithm) && page.action("Release", () => handle("release"), { kind: "primary" }),
       page.action("Cancel run", cancel, { question: "Cancel this run and its descendants?", field: "Reason (optional)", kind: "danger" }),
@@ -128,8 +132,12 @@ function attempts(run) {
   if (!run.attempts.length) return h("p.muted", run.finished ? "It had none." : "It has no shard yet.");
   return table("Attempts", run.attempts, {
     "No.": (each) => each.number,
-    Shard: (each) => [each.shard, each.runner && h("small", "runner ", runLink(each.runner))],
-    State: (each) => [each.state.toLowerCase(), each.note && h("small", each.note)],
+    Shard: (each) => [each.shard, each.runner && h("small", "runner ", runLink(each.runner)), each.replicas && h("small", `gang of ${each.replicas}`)],
+    State: (each) => [
+      each.state.toLowerCase(),
+      each.preemptedFor ? h("small", "preempted for ", runLink(each.preemptedFor)) : each.interruption && h("small", each.interruption),
+      each.note && h("small", each.note),
+    ],
     Started: (each) => moment(each.startedAt),
     Time: (each) => each.startedAt && between(each.startedAt, each.endedAt),
   });

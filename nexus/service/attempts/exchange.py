@@ -145,7 +145,17 @@ class _Exchange:
         kept = {run_id: leases.pop(run_id) for run_id in request.holding if run_id in leases}
         if leases:
             self._take_back(tx, leases)
-        stop = [run_id for run_id in request.holding if run_id not in kept or kept[run_id].stop_since]
+        graces = {
+            run_id: max(0, held.stop_since - tx.now)
+            for run_id, held in kept.items()
+            if held.stop_since and held.finished_at is None
+        }
+        stop = [
+            run_id
+            for run_id in request.holding
+            if (run_id not in kept or kept[run_id].stop_since)
+            and not (run_id in graces and run_id in request.stopping)
+        ]
         first = next(iter(kept.values()), None)
         if first and not (first.started_at or first.finished_at or first.run_id in tx.effects.finished_runs):
             lease.mark_started(tx, first)
@@ -181,7 +191,7 @@ class _Exchange:
             pool_transitions.change_pool(tx, self.pool.id, keeps_warm=not caller.keeps_warm)
             tx.effects.may_admit_more = True
         has_news = taken or stop or stack_of or (dismissal and not (request.leaving and holding))
-        reply = ExchangeReply(taken, stop, left_runs, bool(dismissal), stack_of)
+        reply = ExchangeReply(taken, stop, left_runs, bool(dismissal), stack_of, graces)
         return Answer(reply, 0 if has_news else may_wait, idle_since)
 
     def _admit(self, tx: Transaction) -> Caller:

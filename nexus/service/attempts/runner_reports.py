@@ -18,7 +18,7 @@ from nexus.store.database import Transaction
 from nexus.store.queries import logs
 from nexus.store.queries.pools import Lease
 from nexus.store.transitions import lease
-from nexus.store.transitions.requeue import Requeue
+from nexus.store.transitions.requeue import Requeue, put_back
 from nexus.templates.configuration import Configuration
 
 # New output is added to a last piece of less than this, or a slow writer would make a row for each line.
@@ -78,7 +78,8 @@ def store_reports(
             results[held.run_id] = report.content_type, report.result.encode()
     lease.close(tx, ended)
     # The retries go first, since a failure in this batch may cancel one of them as its child.
-    lease.retry(tx, retries)
+    if retries:
+        put_back(tx, retries)
     lease.conclude(tx, runner_id, ends, results)
 
 
@@ -103,7 +104,8 @@ def _plan_retry(
     if retries is None:
         return None
     message = f"Attempt {held.number} {news}"
-    return Requeue(held.attempt, "", lane.key, message, RetryBudget(retries, seconds), grown, recommendation)
+    left, pause = RetryBudget(retries, seconds), pooled_outcomes.pause_after(held.number)
+    return Requeue(held.attempt, "", lane.key, message, left, grown, recommendation, pause)
 
 
 def _pieces(last: logs.Piece | None, output: bytes, limit: LogLimit) -> list[logs.Piece]:

@@ -133,7 +133,8 @@ def _settings_of(tx: Transaction, name: str) -> dict[str, object]:
         else "cordoned"
     )
     cluster = bound and (bound.system_uid or bound.root_uid or bound.authority)
-    return {"state": state, "reason": cordon and cordon.reason, "cluster": cluster}
+    requeue = (cordon and cordon.requeues) or None
+    return {"state": state, "reason": cordon and cordon.reason, "requeue": requeue, "cluster": cluster}
 
 
 def _reports(tx: Transaction, only: str | None = None) -> list[ShardReport]:

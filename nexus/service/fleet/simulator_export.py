@@ -9,7 +9,7 @@ import msgspec
 
 from nexus.admission.queues import QueueLoad
 from nexus.placement import Node
-from nexus.placement.amounts import CPU, GPU, MEMORY, PODS, quantities_of
+from nexus.placement.amounts import CPU, GPU, MEMORY, MORE_PODS, PODS, quantities_of
 from nexus.runs.records import timestamp
 from nexus.runtime.context import Context
 from nexus.store.database import Transaction
@@ -18,7 +18,7 @@ from nexus.store.queries.fleet import nodes, queues
 from nexus.store.queries.fleet import shards as shard_queries
 
 COLUMNS = """name submitted started startup duration queue priority algorithm
-    cpu memory gpu resources shards constraints parent"""
+    cpu memory gpu resources shards constraints parent preemptible replicas"""
 
 
 def workload_csv(context: Context, since: float) -> Iterator[str]:
@@ -44,7 +44,8 @@ def _workload(context: Context, last_seq: int, since: float) -> Iterator[str]:
 def _row(context: Context, record: traces.TraceRecord) -> dict[str, object]:
     demand = context.demand(record.configuration_id, record.queue, None)
     asked = msgspec.json.decode(record.requests, type=dict[str, int])
-    quantities = quantities_of({name: amount for name, amount in asked.items() if name not in (PODS, GPU)})
+    asked = {name: amount // demand.pods for name, amount in asked.items() if name not in (PODS, MORE_PODS)}
+    quantities = quantities_of({name: amount for name, amount in asked.items() if name != GPU})
     constraints = {
         "nodeSelector": demand.node_selector,
         "nodeAffinity": msgspec.to_builtins(demand.affinity),
@@ -67,6 +68,8 @@ def _row(context: Context, record: traces.TraceRecord) -> dict[str, object]:
         "shards": "|".join(demand.shards),
         "constraints": _json(constraints),
         "parent": record.parent,
+        "preemptible": "true" if demand.is_preemptible else "",
+        "replicas": demand.replicas,
     }
 
 
@@ -110,4 +113,8 @@ def _node(node: Node) -> dict[str, Any]:
 def _queue(queue: QueueLoad) -> dict[str, Any]:
     quota = quantities_of({name: amount for name, amount in queue.limits.items() if name != PODS})
     most = {"maxRunning": queue.limits[PODS]} if PODS in queue.limits else {}
-    return {"weight": queue.weight, **most, **_given({"quota": quota})}
+    return {
+        "weight": queue.weight,
+        **most,
+        **_given({"quota": quota, "guaranteed": quantities_of(queue.guaranteed)}),
+    }

@@ -3,24 +3,26 @@
 import threading
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from nexus.access.rights import ANYONE, Caller
 from nexus.admission.assigner import Explanation
 from nexus.admission.estimates import ordinal, roughly, seconds_to_start
 from nexus.admission.lanes import Lane, parse_lane
 from nexus.admission.pools import RunnerState
-from nexus.admission.reasons import Wait, reason_on_shard, wait_in_pool, wait_of
+from nexus.admission.reasons import Wait, reason_on_shard, runs_in_words, wait_in_pool, wait_of
 from nexus.admission.snapshot import FleetSnapshot
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.records import Run
+from nexus.runs.stages import UNDER_WAY
 from nexus.runtime.context import Context
 from nexus.runtime.snapshots import SnapshotReader
 from nexus.store.database import Transaction
 from nexus.store.queries import pools, waiting
 from nexus.store.queries.fleet import queues
 from nexus.store.queries.fleet import shards as shard_queries
-from nexus.store.queries.work import gates, job_results
+from nexus.store.queries.runs import attempts_of
+from nexus.store.queries.work import gates, job_results, victims
 
 UNREADABLE = (
     "Its stored configuration cannot be read, and the server's log says why. "
@@ -54,6 +56,11 @@ class Explainer:
         return [waits[run.id].reason(run.queue) if run.id in waits else others.get(run.id) for run in runs]
 
     def why(self, run: Run, reader: Caller = ANYONE) -> Answer:
+        answer = self._answer(run, reader)
+        remarks = [] if run.stage.is_final else self._context.database.read(_preemptions, run)
+        return structs.replace(answer, text=" ".join([answer.text, *remarks]))
+
+    def _answer(self, run: Run, reader: Caller) -> Answer:
         database = self._context.database
         if not run.lane or self._is_unreadable(run):
             placement = database.read(waiting.explanation, run.attempt.id) if run.attempt else None
@@ -152,6 +159,18 @@ class Explainer:
             )
             for run, attempt in placed
         }
+
+
+def _preemptions(tx: Transaction, run: Run) -> list[str]:
+    """Name the runs that were preempted for this one, and say why this one was last stopped."""
+    remarks, stopping = [], victims.preempted_for(tx, run.id)
+    if stopping:
+        plan = ", and gets that room when it is free" if run.lane and any(stopping.values()) else ""
+        remarks.append(f"It preempted {runs_in_words(list(stopping))}{plan}.")
+    attempts = attempts_of(tx, run) if run.attempt else []
+    if stopped := [each for each in attempts if each.interruption and each.state not in UNDER_WAY]:
+        remarks.append(f"Attempt {stopped[-1].id.number} was stopped: {stopped[-1].interruption}.")
+    return remarks
 
 
 def _estimate(tx: Transaction, queue: str, position: int) -> float | None:

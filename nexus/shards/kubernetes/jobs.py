@@ -25,7 +25,7 @@ from nexus.shards.kubernetes.pods import (
     reason_named_in,
     was_last_pod_stopped,
 )
-from nexus.shards.kubernetes.status import has_ended, newest_of, read_job, state_of
+from nexus.shards.kubernetes.status import has_ended, has_lost_member, newest_of, read_job, state_of
 from nexus.shards.kubernetes.watch import JobWatch
 from nexus.shards.protocol import (
     AnyJob,
@@ -35,8 +35,18 @@ from nexus.shards.protocol import (
     ShardUnavailable,
     WatchUpdate,
 )
+from nexus.templates import gangs
 from nexus.templates.job import Manifest
-from nexus.templates.labels import ANY_RUN, ASSIGNED_AT, FINISHED, INSTALLATION, attempt_of, is_outdated
+from nexus.templates.labels import (
+    ANY_RUN,
+    ASSIGNED_AT,
+    FINISHED,
+    GANG,
+    INSTALLATION,
+    INTERRUPTED,
+    attempt_of,
+    is_outdated,
+)
 
 T = TypeVar("T")
 
@@ -69,6 +79,8 @@ class NamespaceJobs:
         self._examined: set[str] = set()
 
     def create(self, job: Manifest, folder: str | None) -> str:
+        if GANG in job["metadata"]["labels"]:
+            self._ensure_gang_service()
         try:
             return str(
                 self._cluster.call("POST", self._jobs, body=self._reserved.vet(job))["metadata"]["uid"]
@@ -104,7 +116,8 @@ class NamespaceJobs:
         pods = self._list_pods(record.state.uid)
         state = state_of(record, pods, lambda uid: current_warnings(self._list_events(uid)))
         state = self._with_stop_events(state)
-        pod, kind = newest_of(pods), state.condition and state.condition.kind
+        rank, kind = (state.condition.rank, state.condition.kind) if state.condition else (None, None)
+        pod = newest_of(each for each in pods if each.rank == rank)
         if pod and kind is Reason.IMAGE_PULL and is_pulling(self._list_events(pod.uid)):
             return structs.replace(state, condition=None, message="Its image is being pulled.")
         return state
@@ -122,6 +135,15 @@ class NamespaceJobs:
                 raise _unavailable(error) from None
             return error.status == 404
         return True
+
+    def interrupt(self, attempt: AttemptId, uid: str) -> None:
+        """The controller of a suspended Job deletes its pods with their grace, and starts no others."""
+        change = {"metadata": {"uid": uid, "labels": {INTERRUPTED: "true"}}, "spec": {"suspend": True}}
+        try:
+            self._cluster.call("PATCH", f"{self._jobs}/{attempt.job_name}", body=change)
+        except ClusterError as error:
+            if error.status not in (404, 409):
+                raise _unavailable(error) from None
 
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:
         options = {"propagationPolicy": propagation, "gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
@@ -161,6 +183,9 @@ class NamespaceJobs:
             for job in jobs:
                 if job.result is None and job.condition:
                     self._stop_sidecars(job.uid)
+                is_whole = job.result or job.gone or not has_lost_member(self.job_watch.pods_of(job.uid))
+                if not (is_whole or job.failures or self.job_watch.is_interrupted(job.uid)):
+                    self.interrupt(job.attempt, job.uid)
             # The garbage collector would give these pods a grace period, in which they run.
             for job_uid in self.job_watch.take_stragglers():
                 self._kill_pods(job_uid)
@@ -168,6 +193,15 @@ class NamespaceJobs:
     def begin_again(self) -> None:
         self._examined = set()
         self.job_watch.begin_again()
+
+    def _ensure_gang_service(self) -> None:
+        """Look first, since a full quota of Services would refuse even a create that conflicts."""
+        if not self._call_if_present("GET", f"{self._core}/services/{gangs.SERVICE_NAME}"):
+            try:
+                self._cluster.call("POST", f"{self._core}/services", body=gangs.SERVICE)
+            except ClusterError as error:
+                if error.status != 409:
+                    raise _unavailable(error) from None
 
     def _with_last_pods(self, jobs: Sequence[JobState], examined: set[str]) -> list[JobState]:
         """Read the pods of failed or doubtful Jobs afresh.

@@ -10,15 +10,17 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 import urllib3
 
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.runs.records import AttemptId
+from nexus.shards.kubernetes.gang_logs import GangReader
 from nexus.shards.kubernetes.log_cursor import Cursor, time_of
 from nexus.shards.kubernetes.pods import PodState
-from nexus.shards.logs import Chunk, LogRequest
+from nexus.shards.logs import Chunk, LogReader, LogRequest
 from nexus.shards.protocol import ShardUnavailable
 
 READ_BYTES = 256 << 10
@@ -43,7 +45,11 @@ class KubernetesLogs:
         self.watched_pods = watched_pods
         self.listed_pods = listed_pods
 
-    def reader(self, attempt: AttemptId, uid: str, bookmark: str | None) -> "JobReader":
+    def reader(
+        self, attempt: AttemptId, uid: str, bookmark: str | None, replicas: int | None = None
+    ) -> LogReader:
+        if replicas:
+            return GangReader(partial(JobReader, self, attempt, uid), replicas, bookmark)
         return JobReader(self, attempt, uid, bookmark)
 
     def leftovers(self) -> list[AttemptId]:
@@ -80,8 +86,17 @@ class _Evidence(msgspec.Struct):
 
 
 class JobReader:
-    def __init__(self, logs: KubernetesLogs, attempt: AttemptId, uid: str, bookmark: str | None) -> None:
+    def __init__(
+        self,
+        logs: KubernetesLogs,
+        attempt: AttemptId,
+        uid: str,
+        bookmark: str | None,
+        rank: int | None = None,
+    ) -> None:
+        """With a `rank`, only that member of a gang is read."""
         self.is_complete = False
+        self._rank = rank
         self._logs = logs
         self._container = attempt.run_id
         self._uid = uid
@@ -96,6 +111,10 @@ class JobReader:
     @property
     def is_attached(self) -> bool:
         return self._stream is not None and not self._has_ended(self._place.pod)
+
+    @property
+    def has_read_a_pod(self) -> bool:
+        return self._place.pods_done > 0
 
     def read(self, request: LogRequest) -> Iterator[Chunk]:
         self._interrupted.clear()
@@ -148,7 +167,7 @@ class JobReader:
 
         The watch may lag or may not have started, so it is not trusted to say that no pod is left.
         """
-        pods = self._logs.watched_pods(self._uid)
+        pods = [pod for pod in self._logs.watched_pods(self._uid) if pod.rank == self._rank]
         if request.is_removed:
             return pods
         lacks_current = self._place.pod and all(pod.name != self._place.pod for pod in pods)
@@ -156,7 +175,8 @@ class JobReader:
         may_lack_last = request.is_over and not has_all
         if not (lacks_current or may_lack_last):
             return pods
-        return list({pod.name: pod for pod in (*pods, *self._logs.listed_pods(self._uid))}.values())
+        listed = (pod for pod in self._logs.listed_pods(self._uid) if pod.rank == self._rank)
+        return list({pod.name: pod for pod in (*pods, *listed)}.values())
 
     def _read_pod(self, pod: PodState, request: LogRequest) -> Iterator[Chunk]:
         has_ended = _has_ended(pod)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from nexus.kube.cluster import Object
 from nexus.runs.jobs import Condition, Reason
+from nexus.templates.gangs import INDEX
 from nexus.templates.labels import RUN_ID
 from nexus.templates.tiers import RESOURCES
 from nexus.templates.units import parse_quantity
@@ -75,6 +76,14 @@ class PodState(Struct, frozen=True):
     # A pod holds its room from when its node accepts it, while its images are pulled too.
     accepted_at: float | None = None
     released_at: float | None = None
+    rank: int | None = None  # This is set for a member of a gang.
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a process of the pod runs, or may yet start."""
+        return self.stop_by is not None or not (
+            self.is_deleted or self.has_failed or self.exit_code is not None
+        )
 
 
 class WarningEvent(Struct, frozen=True):
@@ -133,6 +142,7 @@ def read_pod(pod: Object) -> PodState:
         image_digest=_image_digest(status, labels.get(RUN_ID)),
         accepted_at=_seconds(status.get("startTime")),
         released_at=None if is_live else _last_exit(status),
+        rank=int(rank) if (rank := (metadata.get("annotations") or {}).get(INDEX, "")).isdecimal() else None,
     )
 
 

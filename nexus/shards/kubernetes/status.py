@@ -1,5 +1,6 @@
 """Derives a Job's state from its status, its pods and their events."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 
 from msgspec import Struct, structs
@@ -8,7 +9,7 @@ from nexus.kube.cluster import Object
 from nexus.runs.accounting.usage import Span
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.shards.kubernetes.pods import PodState, WarningEvent
-from nexus.templates.labels import ASSIGNED_AT, FINISHED, attempt_of
+from nexus.templates.labels import ASSIGNED_AT, FINISHED, GANG, INTERRUPTED, attempt_of
 
 _FAILURES = {"DeadlineExceeded": JobResult.OUT_OF_TIME, "BackoffLimitExceeded": JobResult.OUT_OF_RETRIES}
 
@@ -18,6 +19,9 @@ class JobRecord(Struct, frozen=True):
     transient_codes: tuple[int, ...]
     has_active_pod: bool
     is_being_deleted: bool
+    replicas: int | None = None
+    is_interrupted: bool = False
+    is_at_rest: bool = False  # Its controller has suspended or ended it, and counts no pod that may run.
 
 
 def read_job(job: Object, installation: str, namespace: str | None = None) -> JobRecord | None:
@@ -29,7 +33,7 @@ def read_job(job: Object, installation: str, namespace: str | None = None) -> Jo
     conditions = {
         entry["type"]: entry for entry in status.get("conditions") or () if entry["status"] == "True"
     }
-    result, message = None, None
+    result, message, replicas = None, None, spec.get("completions") if GANG in labels else None
     # The second condition of each pair is set as soon as the result is decided, and the first once the pods
     # have stopped.
     if "Complete" in conditions or "SuccessCriteriaMet" in conditions:
@@ -41,14 +45,16 @@ def read_job(job: Object, installation: str, namespace: str | None = None) -> Jo
             JobResult.OUT_OF_RETRIES: f" (maximumRetries is {spec.get('backoffLimit')})",
         }.get(result, "")
         message = f"{failure.get('message') or failure.get('reason')}{limit}."
+        # A gang's Job has no retries of its own, so its message would only mislead.
+        message = None if replicas and result is not JobResult.OUT_OF_TIME else message
     state = JobState(
         attempt,
         job["metadata"]["uid"],
-        started=bool(status.get("ready") or status.get("succeeded")),
+        started=(status.get("ready") or 0) + (status.get("succeeded") or 0) >= (replicas or 1),
         result=result,
         ended=has_ended(job),
         message=message,
-        failures=status.get("failed") or 0,
+        failures=min(status.get("failed") or 0, 1) if replicas else status.get("failed") or 0,
         is_marked_finished=FINISHED in labels,
         assigned_at=labels.get(ASSIGNED_AT),
         namespace=namespace,
@@ -60,7 +66,19 @@ def read_job(job: Object, installation: str, namespace: str | None = None) -> Jo
         for code in (rule.get("onExitCodes") or {}).get("values", ())
     )
     is_being_deleted = "deletionTimestamp" in job["metadata"]
-    return JobRecord(state, tuple(transient_codes), bool(status.get("active")), is_being_deleted)
+    has_active_pod = bool(status.get("active"))
+    is_at_rest = (state.ended or "Suspended" in conditions) and not (
+        has_active_pod or status.get("terminating")
+    )
+    return JobRecord(
+        state,
+        tuple(transient_codes),
+        has_active_pod,
+        is_being_deleted,
+        replicas,
+        INTERRUPTED in labels,
+        is_at_rest,
+    )
 
 
 def has_ended(job: Object) -> bool:
@@ -79,6 +97,80 @@ def newest_of(pods: Iterable[PodState]) -> PodState | None:
 def state_of(
     job: JobRecord, pods: Collection[PodState], warnings_about: Callable[[str], Iterable[WarningEvent]]
 ) -> JobState:
+    state = (_state_of_gang if job.replicas else _state_of_one)(job, pods, warnings_about)
+    return _after_interruption(job, state, pods) if job.is_interrupted else state
+
+
+def has_lost_member(pods: Collection[PodState]) -> bool:
+    """Return whether a gang's member answered SIGTERM with code 0, which Kubernetes takes for success."""
+    return any(pod.rank is not None and pod.exit_code == 0 and not pod.exited_by_itself for pod in pods)
+
+
+def _after_interruption(job: JobRecord, state: JobState, pods: Collection[PodState]) -> JobState:
+    """Any exit from now on may be the answer to our signal, and so is no failure."""
+    is_lost = state.condition is not None and state.condition.kind is Reason.NODE_LOST
+    has_stopped = job.is_at_rest and not any(pod.is_live for pod in pods)
+    has_succeeded = len({pod.rank for pod in _succeeded(pods)}) >= (job.replicas or 1)
+    result = JobResult.SUCCEEDED if has_succeeded else JobResult.INTERRUPTED if has_stopped else None
+    return structs.replace(
+        state, result=result, ended=has_stopped, message=None, condition=state.condition if is_lost else None
+    )
+
+
+def _succeeded(pods: Collection[PodState]) -> list[PodState]:
+    return [each for each in pods if each.exit_code == 0 and each.exited_by_itself]
+
+
+def _state_of_gang(
+    job: JobRecord, pods: Collection[PodState], warnings_about: Callable[[str], Iterable[WarningEvent]]
+) -> JobState:
+    replicas, state = job.replicas or 1, job.state
+    if accepted := [each for each in pods if each.accepted_at]:
+        ends = [each.released_at or 0 for each in accepted]
+        span = Span("gang", min(each.accepted_at or 0 for each in accepted), max(ends) if all(ends) else None)
+        state = structs.replace(state, spans=(span,), image_digest=accepted[0].image_digest)
+    state = structs.replace(state, started=state.started or sum(each.started for each in pods) >= replicas)
+    if len(_succeeded(pods)) >= replicas:  # A sidecar that lives on would keep the Job from completing.
+        return structs.replace(state, started=True, result=JobResult.SUCCEEDED, message=None)
+    if state.result is JobResult.SUCCEEDED:
+        stopped = (each for each in pods if not each.exited_by_itself)
+        return _doubtful_success(structs.replace(job, state=state), next(stopped, None))
+    troubled = [
+        (pod, structs.replace(condition, text=f"Rank {pod.rank}: {condition.text}", rank=pod.rank))
+        for pod in pods
+        if (condition := _condition_of(pod, job, warnings_about))
+    ]
+    _, condition = min(troubled, key=lambda pair: _order_of_blame(*pair), default=(None, None))
+    if not condition and len(pods) < replicas and not state.result:
+        refusal = max(warnings_about(state.uid), key=lambda warning: warning.at, default=None)
+        condition = refusal.condition if refusal else None
+    # The other members get their grace before the gang is started again.
+    is_failing = state.result in (JobResult.FATAL_EXIT, JobResult.OUT_OF_RETRIES)
+    if is_failing and not state.gone and not (job.is_at_rest and not any(pod.is_live for pod in pods)):
+        state = structs.replace(state, result=None, ended=False)
+    return structs.replace(
+        state,
+        condition=condition,
+        started=state.started or (is_failing and any(each.started for each in pods)),
+    )
+
+
+def _order_of_blame(pod: PodState, condition: Condition) -> tuple[bool, bool, bool, float, bool, int]:
+    """One member's end brings down the others, and Kubernetes gives their times only in whole seconds."""
+    return (
+        not (condition.kind is Reason.NODE_LOST and pod.is_live),
+        condition.kind is not Reason.EVICTION,
+        pod.is_deleted and not pod.exited_by_itself,
+        pod.ended_at or math.inf,
+        # A member that loses its peer usually raises an exception, which gives exit code 1.
+        condition.exit_code == 1,
+        pod.rank or 0,
+    )
+
+
+def _state_of_one(
+    job: JobRecord, pods: Collection[PodState], warnings_about: Callable[[str], Iterable[WarningEvent]]
+) -> JobState:
     pod = newest_of(pods)
     if pod:
         spans = tuple(
@@ -88,7 +180,7 @@ def state_of(
             job, state=structs.replace(job.state, image_digest=pod.image_digest, spans=spans)
         )
     state = job.state
-    succeeded = [each for each in pods if each.exit_code == 0 and each.exited_by_itself]
+    succeeded = _succeeded(pods)
     if state.result is JobResult.SUCCEEDED:
         return state if succeeded else _doubtful_success(job, pod)
     started = state.started or any(each.started for each in pods)

@@ -111,6 +111,10 @@ class JobWatch:
         with self._news:
             return self._jobs[job_uid].state.failures if job_uid in self._jobs else 0
 
+    def is_interrupted(self, job_uid: str) -> bool:
+        with self._news:
+            return job_uid in self._jobs and self._jobs[job_uid].is_interrupted
+
     def show_again(self, job_uid: str) -> None:
         with self._news:
             self._changed.add(job_uid)
@@ -210,7 +214,7 @@ class JobWatch:
                 # is.
                 pod = structs.replace(pod, is_deleted=True, is_killed=True, stop_by=None)
                 self._remember(structs.replace(pod, released_at=pod.released_at or time.time()))
-                of_job = list(self._pods[pod.job_uid].values())
+                of_job = [each for each in self._pods[pod.job_uid].values() if each.rank == pod.rank]
                 kept = newest_of(of_job) if pod.job_uid in self._jobs else None
                 for each in of_job:
                     if each.is_deleted and each is not kept:

@@ -43,7 +43,9 @@ class Outputs:
             return _read(files, _first_kept(files, start), size).decode(errors="replace")
         return ""
 
-    def reader(self, attempt: AttemptId, uid: str, bookmark: str | None) -> "OutputReader":
+    def reader(
+        self, attempt: AttemptId, uid: str, bookmark: str | None, replicas: int | None = None
+    ) -> "OutputReader":
         return OutputReader(self.path(attempt.job_name), int(bookmark or 0))
 
     def leftovers(self) -> list[AttemptId]:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import socket
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from nexus.loopback import LOOPBACK_HOSTS
-from nexus.runner.variables import SHARED_FOLDER
+from nexus.runner.variables import SCRATCH_FOLDER, SHARED_FOLDER
 from nexus.shards.protocol import JobRefused
+from nexus.templates.configuration import DEFAULT_GRACE_SECONDS
+from nexus.templates.gangs import INDEX_FIELD
 from nexus.templates.job import DEFAULT_BACKOFF_LIMIT, Manifest
 
+_LOOPBACK = "127.0.0.1"
 _INHERITED = re.compile(r"HOME|LANG|LANGUAGE|LC_\w+")
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _CHECK_URL = "{NEXUS__CLIENT__RECEIVER}/algorithm/v1/check/{NEXUS__ALGORITHM_NAME}/requests/{NEXUS_RUN_ID}"
@@ -23,16 +27,23 @@ def process_spec_of(
     job: Manifest, folder: Path, namespace: str, places: Mapping[str, Path]
 ) -> dict[str, Any]:
     """`places` has variables that name folders of the shard's, in place of a pod's volume."""
-    spec = job["spec"]
-    container = spec["template"]["spec"]["containers"][0]
-    variables = _variables(
-        container, {"metadata.name": job["metadata"]["name"], "metadata.namespace": namespace}
-    )
-    inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-    environment = inherited | {"PATH": default_path()} | variables | _proxy_exceptions(variables)
-    environment |= {name: str(path) for name, path in {**places, SHARED_FOLDER: folder}.items()}
-    command = [_expand(word, variables) for word in (*container["command"], *container.get("args", ()))]
-    _check_runnable(command[0], folder, environment["PATH"])
+    spec, replicas = job["spec"], job["spec"].get("completions")
+    pod = spec["template"]["spec"]
+    fields = {"metadata.name": job["metadata"]["name"], "metadata.namespace": namespace}
+    if replicas:
+        container = _on_loopback(pod["containers"][0], replicas)
+        members = [
+            _member(
+                container,
+                fields | {INDEX_FIELD: str(rank)},
+                folder,
+                {**places, SCRATCH_FOLDER: places[SCRATCH_FOLDER] / str(rank)},
+            )
+            for rank in range(replicas)
+        ]
+    else:
+        members = [_member(pod["containers"][0], fields, folder, places)]
+    _check_runnable(members[0]["command"][0], folder, members[0]["environment"]["PATH"])
     codes = {
         rule["action"]: rule["onExitCodes"]["values"]
         for rule in spec["podFailurePolicy"]["rules"]
@@ -40,15 +51,42 @@ def process_spec_of(
     }
     return {
         "labels": job["metadata"]["labels"],
-        "command": command,
-        "environment": environment,
+        "members": members,
+        "is_gang": bool(replicas),
+        "grace_seconds": pod.get("terminationGracePeriodSeconds", DEFAULT_GRACE_SECONDS),
         "folder": str(folder),
-        "check_url": _CHECK_URL.format_map(defaultdict(str, variables)),
+        "check_url": _CHECK_URL.format_map(defaultdict(str, members[0]["environment"])),
         "deadline_seconds": spec.get("activeDeadlineSeconds"),
         "retries": spec.get("backoffLimit", DEFAULT_BACKOFF_LIMIT),
         "fatal_codes": codes.get("FailJob", []),
         "transient_codes": codes.get("Ignore", []),
     }
+
+
+def _member(
+    container: Manifest, pod_fields: dict[str, str], folder: Path, places: Mapping[str, Path]
+) -> dict[str, Any]:
+    variables = _variables(container, pod_fields)
+    inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    environment = inherited | {"PATH": default_path()} | variables | _proxy_exceptions(variables)
+    environment |= {name: str(path) for name, path in {**places, SHARED_FOLDER: folder}.items()}
+    command = [_expand(word, variables) for word in (*container["command"], *container.get("args", ()))]
+    return {"command": command, "environment": environment}
+
+
+def _on_loopback(container: Manifest, replicas: int) -> Manifest:
+    """All the members of all gangs share this machine's address, so each gang needs a port of its own."""
+    with socket.create_server((_LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+    ours = {
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port),
+        "NEXUS_PEERS": ",".join([_LOOPBACK] * replicas),
+    }
+    replaced = [
+        each | {"value": ours[each["name"]]} if each["name"] in ours else each for each in container["env"]
+    ]
+    return container | {"env": replaced}
 
 
 def default_path() -> str:

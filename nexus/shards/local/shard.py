@@ -26,9 +26,9 @@ from nexus.runs.records import AttemptId, Usage
 from nexus.runs.stages import Propagation
 from nexus.runs.text.logs import LogLimit
 from nexus.shards.local import shim, tree
+from nexus.shards.local.member import LAST_LINES_BYTES
 from nexus.shards.local.output import Outputs
 from nexus.shards.local.process_spec import process_spec_of
-from nexus.shards.local.shim import LAST_LINES_BYTES
 from nexus.shards.protocol import (
     TICK_SECONDS,
     AnyJob,
@@ -65,6 +65,8 @@ class _Status(msgspec.Struct):
     unwritten: str = ""  # This is the end of the output, if the disk was too full to take it.
     usage: Usage | None = None
     spans: tuple[Span, ...] = ()
+    rank: int | None = None  # This member of a gang was the first to fail.
+    last_lines: str = ""  # These are that member's own.
 
 
 class LocalShard:
@@ -133,6 +135,18 @@ class LocalShard:
                 raise ShardUnavailable(str(error)) from None
             shim.notify_server(self._notification_pipe, attempt.job_name)
         return True
+
+    def interrupt(self, attempt: AttemptId, uid: str) -> None:
+        home = self._jobs / attempt.job_name
+        if (status := self._status(home.name)) and status.uid == uid and not status.ended:
+            try:
+                (home / shim.INTERRUPTED_FILE).touch()
+            except OSError as error:
+                raise ShardUnavailable(str(error)) from None
+            if is_locked(home / shim.LOCK_FILE):
+                tree.send(
+                    [status.shim], signal.SIGCHLD
+                )  # This only wakes the shim, which then sees the file.
 
     def inventory(self) -> list[AnyJob]:
         jobs = []
@@ -286,10 +300,15 @@ class LocalShard:
         )
 
     def _condition(self, name: str, status: _Status) -> Condition | None:
-        if status.result is JobResult.SUCCEEDED or not (status.result or status.exit_code):
+        if status.result in (JobResult.SUCCEEDED, JobResult.INTERRUPTED) or not (
+            status.result or status.exit_code
+        ):
             return None
         kind = Reason.TRANSIENT_EXIT if status.is_transient else Reason.EXIT
         text = f"The process exited with code {status.exit_code}." if status.exit_code else ""
+        if status.rank is not None:
+            text = f"Rank {status.rank} exited with code {status.exit_code}."
+            return Condition(kind, text, status.last_lines, status.exit_code, status.rank)
         last_lines = (
             self.logs.tail(name, LAST_LINES_BYTES - len(status.unwritten.encode())) + status.unwritten
         )

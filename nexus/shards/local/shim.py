@@ -1,8 +1,8 @@
 """Does the work of the Job controller and the kubelet for local Jobs.
 
 The server starts `main` once, as a fork server, and writes one process spec per line to it. Each spec is
-forked into a shim of its own, which owns that Job to its end and needs no server. This module, `spool` and
-`tree` import only the standard library, so that a fork is cheap.
+forked into a shim of its own, which owns that Job to its end and needs no server. This module, `member`,
+`spool` and `tree` import only the standard library, so that a fork is cheap.
 
 A Job exists once its folder has a status file, and its shim lives while the folder's lock is held. The
 process spec, which has the credentials, never touches the disk.
@@ -14,7 +14,6 @@ import os
 import resource
 import select
 import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -24,25 +23,23 @@ from pathlib import Path
 from typing import Any
 
 from nexus.shards.local import tree
+from nexus.shards.local.member import LAST_LINES_BYTES, Member
 from nexus.shards.local.spool import Spool, later_files
 
 STATUS_FILE = "status.json"
 LOCK_FILE = "lock"
 SPARE_FILE = "spare"  # This file holds space for the last status, in case the disk is full by then.
 FINISHED_FILE = "finished"  # The server makes this file once the Job's run has finished.
+INTERRUPTED_FILE = "interrupted"  # The server makes this file to have the Job stopped with its grace.
 
-GRACE_SECONDS = 30  # A pod gets the same by default.
 # Kubernetes pauses 10 s, doubling up to 6 minutes, which is too slow for debugging on a laptop.
 FIRST_PAUSE_SECONDS = 0.5
 MAX_PAUSE_SECONDS = 10
-COULD_NOT_START = 128
 KILL_SECONDS = 10  # A process of another user, or one that is stuck in the kernel, may outlast SIGKILL.
 CHECK_SECONDS = 10
 RETRY_SECONDS = 0.5  # A write to a full disk is tried again after this long.
-LAST_LINES_BYTES = 4096
 MAX_SPANS = 20  # The server has stored any earlier ones.
-SPARE_BYTES = 32 << 10
-READ_BYTES = 1 << 20
+SPARE_BYTES = 64 << 10
 # Output that has outgrown its first file is read no faster than this, which slows the process that writes it.
 OVERFLOW_BYTES_PER_SECOND = 32 << 20
 
@@ -53,9 +50,9 @@ class Shim:
         self._home = Path(spec["home"])
         self._spool = spool
         self._output_lock = output_lock
-        self._output: int | None = None  # This is the pipe from the current process.
         self._read_at = 0.0
-        self._process: subprocess.Popen[bytes] | None = None
+        self._current: list[Member] = []
+        self._failed: Member | None = None  # This is the first of them that failed.
         self._known: set[int] = set()
         self._is_published = False
         self._status = {"uid": os.urandom(16).hex(), "labels": spec["labels"], "runner": os.getpid()}
@@ -108,13 +105,20 @@ class Shim:
     def run(self) -> None:
         failures, pause = 0, FIRST_PAUSE_SECONDS
         while not self._removed:
-            if time.monotonic() >= self._deadline:
+            if time.monotonic() >= self._deadline and not self._is_interrupted():
                 return self._publish_deadline(ended=True)
-            if (self._home / FINISHED_FILE).exists() or (self._process and self._has_reported()):
+            if self._is_interrupted():
+                return self.publish(verdict="interrupted", ended=True, exit_code=None)
+            if (self._home / FINISHED_FILE).exists() or (self._current and self._has_reported()):
                 return self.publish(verdict="out-of-retries", ended=True, message="Its run has finished.")
             code = self._run_once()
             if code is None:
                 continue
+            if (failed := self._failed) and failed.rank is not None:
+                self._status |= {
+                    "rank": failed.rank,
+                    "last_lines": failed.last_lines.decode(errors="replace"),
+                }
             if code == 0:
                 return self.publish(verdict="succeeded", ended=True)
             if code in self._spec["fatal_codes"]:
@@ -122,12 +126,16 @@ class Shim:
             is_transient = code in self._spec["transient_codes"]
             failures += not is_transient
             if failures > self._spec["retries"]:
-                message = f"It failed too often (maximumRetries is {self._spec['retries']})."
+                too_often = f"It failed too often (maximumRetries is {self._spec['retries']})."
+                message = None if self._spec["is_gang"] else too_often  # The server retries a gang.
                 return self.publish(verdict="out-of-retries", ended=True, exit_code=code, message=message)
             self.publish(exit_code=code, is_transient=is_transient, failures=failures)
-            self._wait(min(time.monotonic() + pause, self._deadline))
+            self._wait(min(time.monotonic() + pause, self._deadline), self._is_interrupted)
             pause = min(pause * 2, MAX_PAUSE_SECONDS)
         return None
+
+    def _is_interrupted(self) -> bool:
+        return (self._home / INTERRUPTED_FILE).exists()
 
     def _has_reported(self) -> bool:
         """Ask the server whether the algorithm has reported.
@@ -142,48 +150,43 @@ class Shim:
         return (self._home / FINISHED_FILE).exists()
 
     def _run_once(self) -> int | None:
-        """Run the command once.
+        """Run the command once, in each member.
 
-        Return the exit code as a container would have it, or None if the process had to be stopped.
+        Return the exit code of the first that failed, or else 0, or None if they had to be stopped.
         """
         if self._spool.is_in_line:
             self._spool.write(b"\n")
-        self._output, sink = os.pipe()
-        os.set_blocking(self._output, False)
-        try:
-            process = self._process = subprocess.Popen(
-                self._spec["command"],
-                cwd=self._spec["folder"],
-                env=self._spec["environment"],
-                stdout=sink,
-                stderr=sink,
-                process_group=0,
-                pass_fds=[self._output_lock],
-            )
-        except (OSError, ValueError) as error:
-            self._spool.write(f"{error}\n".encode())
-            self._close_output()
-            return COULD_NOT_START
-        finally:
-            os.close(sink)
+        self._current = [
+            Member(each, self._spec["folder"], self._output_lock, rank if self._spec["is_gang"] else None)
+            for rank, each in enumerate(self._spec["members"])
+        ]
+        self._failed = next((each for each in self._current if each.exit_code), None)
         span: list[Any] = [str(self._tries), time.time(), None]
         earlier, self._tries = self._status.get("spans", [])[-MAX_SPANS:], self._tries + 1
         try:
-            self.publish(group=process.pid, exit_code=None, is_transient=False, spans=[*earlier, span])
-            self._wait(self._deadline, lambda: process.returncode is not None)
+            if process := self._current[0].process:
+                self.publish(group=process.pid, exit_code=None, is_transient=False, spans=[*earlier, span])
+            self._wait(self._deadline, lambda: self._exit_code() is not None or self._is_interrupted())
             # A machine that shuts down signals both the shim and the command, and the command may then exit
             # with code 0.
-            if process.returncode is not None and not self._removed:
-                return process.returncode if process.returncode >= 0 else 128 - process.returncode
-            if not self._removed:
+            if self._removed:
+                return None
+            if (code := self._exit_code()) is None and not self._is_interrupted():
                 self._publish_deadline(ended=False)
+            if any(each.exit_code is None for each in self._current):
                 tree.send(self._members(), signal.SIGTERM)
-                self._wait(time.monotonic() + GRACE_SECONDS, self._is_alone)
-            return None
+                self._wait(time.monotonic() + self._spec["grace_seconds"], self._is_alone)
+            return code
         finally:
             self._kill_all()  # As in a container, all processes end with the main one.
-            self._close_output()
+            for each in self._current:
+                self._copy(each.read(is_last=True))
             span[-1] = time.time()
+
+    def _exit_code(self) -> int | None:
+        if self._failed:
+            return self._failed.exit_code
+        return 0 if all(each.exit_code == 0 for each in self._current) else None
 
     def _members(self) -> set[int]:
         self._known = tree.members(os.getpid(), self._known)
@@ -207,31 +210,19 @@ class Shim:
         """Collect the children that have ended, adopted ones too. Return whether any is left."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self._process and self._process.pid == ended[0] and self._process.returncode is None:
-                    self._process.returncode = os.waitstatus_to_exitcode(ended[1])
+                for each in self._current:
+                    if each.process and each.process.pid == ended[0] and each.exit_code is None:
+                        each.note_exit(ended[1])
+                        self._failed = self._failed or (each if each.exit_code else None)
         except ChildProcessError:
             return False
         return True
 
-    def _read_output(self, pipe: int) -> None:
-        try:
-            output = os.read(pipe, READ_BYTES)
-        except BlockingIOError:
-            return
-        if not output:
-            os.close(pipe)
-            self._output = None
+    def _copy(self, output: bytes) -> None:
         self._spool.write(output)
         if self._spool.is_overflowing or self._spool.unwritten:
             earliest = time.monotonic() - 0.01
             self._read_at = max(self._read_at, earliest) + len(output) / OVERFLOW_BYTES_PER_SECOND
-
-    def _close_output(self) -> None:
-        if self._output is not None:
-            self._read_output(self._output)  # One read takes all that a pipe can hold.
-        if self._output is not None:
-            os.close(self._output)
-            self._output = None
 
     def _publish_deadline(self, *, ended: bool) -> None:
         message = f"The Job was active for too long (deadlineSeconds is {self._spec['deadline_seconds']})."
@@ -246,18 +237,17 @@ class Shim:
                 return
             is_owing = self._spool.unwritten or not self._is_published
             timeout = min(until - now, RETRY_SECONDS if is_owing or self._known else 3600)
-            pipes = [self._wakeups]
+            news = select.poll()
+            news.register(self._wakeups, select.POLLIN)
             if self._read_at > now:
                 timeout = min(timeout, self._read_at - now)
-            elif self._output is not None:
-                pipes.append(self._output)
-            ready = select.select(pipes, [], [], timeout)[0]
+            for each in self._current if self._read_at <= now else ():
+                if each.pipe is not None:
+                    news.register(each.pipe, select.POLLIN)
+            ready = dict(news.poll(timeout * 1000))
             if self._wakeups in ready:
                 os.read(self._wakeups, 4096)
-            if self._output is not None and self._output in ready:
-                self._read_output(self._output)
-            else:
-                self._spool.write()
+            self._copy(b"".join(each.read() for each in self._current if each.pipe in ready))
             if not self._is_published:
                 self.publish()
 

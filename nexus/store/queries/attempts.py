@@ -27,6 +27,9 @@ class Recorded(Struct, frozen=True):
     failures: int
     image_digest: str | None
     spans: str | None
+    replicas: int | None
+    interruption: str | None
+    runner_id: str | None
     configuration_id: str
     is_restored: bool  # Whether its run is held since a restore of the database.
     has_run_before: bool  # Whether an earlier attempt started.

@@ -21,7 +21,10 @@ PIECES_PER_READ = 2  # A reader that has stopped holds these in memory.
 _RUN_SEQ = sa.select(runs.c.seq).where(runs.c.id == sa.bindparam("of_run")).scalar_subquery()
 _OF_ATTEMPT = (log_pieces.c.run_seq == _RUN_SEQ) & (log_pieces.c.number == sa.bindparam("of_number"))
 _UNFINISHED = (
-    sa.select(runs.c.id, *attempts.c["number", "job_uid", "state", "started_at", "failures", "namespace"])
+    sa.select(
+        runs.c.id,
+        *attempts.c["number", "job_uid", "state", "started_at", "failures", "namespace", "replicas"],
+    )
     .join_from(attempts, runs)
     .where(sa.text("needs_log"), attempts.c.shard == sa.bindparam("shard"))  # As in the index's condition.
 )
@@ -61,6 +64,7 @@ class Unfinished(Struct, frozen=True):
     state: AttemptState
     tries: int  # Its Job is known to have had at least this many pods or processes.
     namespace: str | None = None
+    replicas: int | None = None
 
 
 class End(Struct, frozen=True):
@@ -107,6 +111,7 @@ def unfinished(tx: Transaction, shard: str) -> list[Unfinished]:
             AttemptState(row.state),
             max(row.failures, int(bool(row.started_at))),
             row.namespace,
+            row.replicas,
         )
         for row in tx.execute(_UNFINISHED, {"shard": shard})
         if row.state not in NOT_STARTED

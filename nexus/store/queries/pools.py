@@ -52,7 +52,7 @@ class Lease(Struct, frozen=True, gc=False):
     number: int
     leased_at: float
     started_at: float | None
-    stop_since: float | None
+    stop_since: float | None  # For an interruption, this is the end of its grace.
     finished_at: float | None
     retries_left: int | None
     seconds_left: int | None
@@ -208,6 +208,12 @@ def lock_candidates(tx: Transaction, lane: Lane, count: int) -> list[Candidate]:
 
 def count_waiting(tx: Transaction, lane: Lane, at_most: int = 2**62) -> int:
     return int(tx.execute(_COUNT, {"key": lane.key, "count": at_most}).scalar_one())
+
+
+def first_waiting(tx: Transaction, lane: Lane, count: int) -> list[tuple[str, int]]:
+    """Return the id and the priority of each of the lane's first runs."""
+    query = _IN_ORDER.with_only_columns(runs.c.id, runs.c.rank)
+    return [(run_id, -rank) for run_id, rank in tx.execute(query, {"key": lane.key, "count": count})]
 
 
 def backlog(tx: Transaction, lane: Lane, at_most: int) -> Backlog:

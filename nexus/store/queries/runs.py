@@ -85,6 +85,12 @@ def by_row(tx: Transaction, matching: RunFilter, limit: int, after_row: int, rea
     return _search(tx, query.limit(limit), matching, reader)
 
 
+def ids_of(tx: Transaction, seqs: Sequence[int]) -> dict[int, str]:
+    return {
+        row.seq: row.id for row in tx.execute(sa.select(*runs.c["seq", "id"]).where(runs.c.seq.in_(seqs)))
+    }
+
+
 def next_seq(tx: Transaction) -> int:
     return (tx.execute(sa.select(sa.func.max(runs.c.seq))).scalar() or 0) + 1
 

@@ -11,6 +11,7 @@ from msgspec import structs
 from nexus.errors import TooLarge
 from nexus.runs.files import MAX_FILES, Attachment, Content, FileKind
 from nexus.runs.records import AttemptId
+from nexus.store import schema
 from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.queries import attempts
@@ -20,6 +21,7 @@ UPLOAD_SECONDS = 24 * 3600  # An upload waits this long for the submission that 
 TEMPLATES = "templates"  # The owner of the code that templates ship. No caller has such a name.
 
 _COLUMNS = ("run_id", "kind", "name", "sha256")
+_NOTE_CHECKPOINT = schema.attempts.update().where(attempts.IS_ATTEMPT)
 _LOCK = sa.select(contents.c.sha256).order_by(contents.c.sha256)
 
 
@@ -80,6 +82,8 @@ def save(
     row = attempt.run_id, kind.value, name, new.sha256, attempt.number if is_output else None
     insert_new(tx, files, (*_COLUMNS, "attempt"), [row])
     delete_unused(tx, replaced)
+    if not is_output:
+        tx.execute(_NOTE_CHECKPOINT, attempts.key_of(attempt) | {"saved_at": tx.now})
     return key
 
 

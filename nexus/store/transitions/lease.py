@@ -14,7 +14,6 @@ from nexus.admission.pools import Pool
 from nexus.metrics import Step
 from nexus.runs.events import EventKind
 from nexus.runs.outcomes import Outcome
-from nexus.runs.pooled_outcomes import pause_after
 from nexus.runs.stages import AttemptState, Stage
 from nexus.store.bulk import insert_all, update_each
 from nexus.store.database import Transaction
@@ -25,7 +24,7 @@ from nexus.store.queries.pools import Lease
 from nexus.store.schema import attempts, results, runs
 from nexus.store.transitions import telemetry
 from nexus.store.transitions.finish import finish
-from nexus.store.transitions.requeue import IN_LANE, Requeue, put_back
+from nexus.store.transitions.requeue import IN_LANE
 
 _THESE = runs.update().where(is_listed(runs.c.seq, "seqs"))
 _LEAVE_LANE = _THESE.values(lane=None, attempt=sa.func.coalesce(runs.c.attempt, 0) + 1).returning(
@@ -35,11 +34,6 @@ _LEAVE_LANE = _THESE.values(lane=None, attempt=sa.func.coalesce(runs.c.attempt, 
 _GIVE_BACK = _THESE.values(IN_LANE)
 _SUSPECT = _GIVE_BACK.values(
     runner_deaths=sa.func.coalesce(runs.c.runner_deaths, 0) + sa.bindparam("deaths", type_=sa.Integer)
-)
-_PAUSE = (
-    runs.update()
-    .where(runs.c.id == sa.bindparam("of_run"))
-    .values(gated_lane=sa.func.coalesce(runs.c.lane, runs.c.gated_lane), lane=None, has_slot_of=None)
 )
 _START = attempts.update().where(IS_ATTEMPT)
 _OPENED = ("run_seq", "number", "shard", "shape", "state", "queue", "runner_id", "assigned_at", "started_at")
@@ -118,18 +112,6 @@ def conclude(
         (seqs[run_id], kind, len(body), body) for run_id, (kind, body) in stored.items() if run_id in seqs
     ]
     insert_all(tx, results, _RESULT, rows)
-
-
-def retry(tx: Transaction, requeues: Sequence[Requeue]) -> None:
-    """Put runs that failed back, behind a gate that opens after a pause. Their attempts have been closed."""
-    if requeues:
-        put_back(tx, requeues)
-        pauses = [
-            {"of_run": each.attempt.run_id, "review_at": tx.now + pause_after(each.attempt.number)}
-            for each in requeues
-        ]
-        tx.execute(_PAUSE, pauses)
-        tx.effects.may_open_gates = True
 
 
 def give_back(

@@ -28,7 +28,14 @@ _CHANGE = attempts.update().where(IS_ATTEMPT)
 _CHANGE_LIVE = _CHANGE.where(is_in(LIVE))
 _CHANGE_ASSIGNED = _CHANGE.where(attempts.c.state == AttemptState.ASSIGNED)
 _POSTPONE = _CHANGE_ASSIGNED.values(failed_launches=attempts.c.failed_launches + 1)
-_SIGN_OF_LIFE = _CHANGE_LIVE.values(started_at=sa.func.coalesce(attempts.c.started_at, sa.bindparam("now")))
+# A call from one member of a gang does not show that the others have overcome their problems.
+_SIGN_OF_LIFE = _CHANGE_LIVE.values(
+    started_at=sa.func.coalesce(attempts.c.started_at, sa.bindparam("now")),
+    **{
+        name: sa.case((attempts.c.replicas.is_not(None), attempts.c[name]))
+        for name in ("note", "reason_code")
+    },
+)
 _STORE_RESULT = _CHANGE_LIVE.values(
     result=sa.func.coalesce(sa.bindparam("outcome", type_=attempts.c.result.type), attempts.c.result)
 )
@@ -105,7 +112,7 @@ def note_signs_of_life(tx: Transaction, asking: Sequence[AttemptId]) -> list[boo
     """Lock attempts that ask for their payload, note that they are running, and return which are live."""
     recorded = lock(tx, {attempt.run_id for attempt in asking})
     live = {attempt for attempt in asking if attempt in recorded and recorded[attempt].state in UNDER_WAY}
-    _change(tx, _SIGN_OF_LIFE, live, now=tx.now, needs_log=True, note=None, reason_code=None)
+    _change(tx, _SIGN_OF_LIFE, live, now=tx.now, needs_log=True)
     return [attempt in live for attempt in asking]
 
 
@@ -192,11 +199,11 @@ def store_logs(tx: Transaction, additions: Sequence[logs.Addition], limit: LogLi
 
 
 def settle_marks(tx: Transaction, marked: Collection[AttemptId], refused: Collection[AttemptId]) -> None:
-    """Record which Jobs now carry the mark that their run has finished. This needs no lock.
+    """Record which Jobs have been marked as finished, or interrupted. This needs no lock.
 
     A Job that cannot be marked is deleted as soon as it ends, because a restored database would misread it.
     """
-    _change(tx, _CHANGE, [*marked, *refused], reported_at=None)
+    _change(tx, _CHANGE, [*marked, *refused], untold_since=None)
     _change(tx, _CHANGE, refused, kept_until=tx.now)
     _change(tx, _CHANGE.where(attempts.c.state == AttemptState.ENDED), refused, due_at=tx.now)
 

@@ -62,7 +62,7 @@ def report(tx: Transaction, reports: Sequence[Report]) -> list[Receipt]:
     latest = {attempt.run_id: attempt for attempt in sorted(recorded) if attempt.run_id in stored}
     if rows := [
         key_of(attempt)
-        | {"reported_at": tx.now, "seen_at": stored[run_id].attempt and tx.now}
+        | {"untold_since": tx.now, "seen_at": stored[run_id].attempt and tx.now}
         | usage_values(stored[run_id].usage)
         for run_id, attempt in latest.items()
     ]:

@@ -43,6 +43,11 @@ _BACK_IN_LINE = (
         }
     )
 )
+_PAUSE = (
+    runs.update()
+    .where(runs.c.id == sa.bindparam("of_run"))
+    .values(gated_lane=sa.func.coalesce(runs.c.lane, runs.c.gated_lane), lane=None, has_slot_of=None)
+)
 
 
 class Requeue(Struct, frozen=True):
@@ -55,6 +60,7 @@ class Requeue(Struct, frozen=True):
     retry_budget: RetryBudget | None = None
     configuration: Configuration | None = None
     recommendation: MemoryRecommendation | None = None
+    pause: float = 0  # The run waits behind its gate for so many seconds first.
 
 
 class Withdrawal(Struct, frozen=True):
@@ -64,6 +70,7 @@ class Withdrawal(Struct, frozen=True):
     lane: str
     retry_budget: RetryBudget | None
     move_reason: str
+    pause: float = 0
 
 
 def requeue(tx: Transaction, requeues: Sequence[Requeue]) -> None:
@@ -92,6 +99,11 @@ def put_back(tx: Transaction, requeues: Sequence[Requeue]) -> None:
         for each in requeues
     ]
     tx.execute(_BACK_IN_LINE, rows)
+    if pauses := [
+        {"of_run": each.attempt.run_id, "review_at": tx.now + each.pause} for each in requeues if each.pause
+    ]:
+        tx.execute(_PAUSE, pauses)
+        tx.effects.may_open_gates = True
     history.append_each(tx, EventKind.REQUEUED, {each.attempt.run_id: each.message for each in requeues})
     tx.effects.may_admit_more = True
 
@@ -108,4 +120,6 @@ def withdraw(tx: Transaction, withdrawals: Sequence[Withdrawal]) -> list[Withdra
 def _as_requeue(withdrawal: Withdrawal) -> Requeue:
     attempt = withdrawal.attempt
     message = f"Attempt {attempt.id.number} was withdrawn: {withdrawal.move_reason}."
-    return Requeue(attempt.id, attempt.shard, withdrawal.lane, message, withdrawal.retry_budget)
+    return Requeue(
+        attempt.id, attempt.shard, withdrawal.lane, message, withdrawal.retry_budget, pause=withdrawal.pause
+    )

@@ -44,3 +44,14 @@ def finished(tx: Transaction, run_ids: Sequence[str], outcome: Outcome, runner_i
 
     if run_ids:
         tx.after_commit.append(tell)
+
+
+def preempted(tx: Transaction, preemptors: Mapping[str, str]) -> None:
+    """`preemptors` has, for each victim, the run that is to get its room."""
+
+    def tell() -> None:
+        metrics.PREEMPTED.inc(len(preemptors))
+        for run_id, preemptor in preemptors.items():
+            log.info("run_preempted", run=run_id, by=preemptor)
+
+    tx.after_commit.append(tell)

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from nexus.admission.capacity import ShardLoad
 from nexus.admission.queues import QueueLoad, limits_of
 from nexus.admission.snapshot import Reservations
-from nexus.placement.amounts import PODS, Amounts
+from nexus.placement.amounts import PODS, Amounts, amounts_of
 from nexus.runs.jobs import LACK_OF_ROOM
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState
 from nexus.store.database import Transaction
@@ -22,19 +22,19 @@ from nexus.templates.tenancy import Tenant
 _child, _held, _lease = runs.alias("child"), runs.alias("held"), attempts.alias("lease")
 
 
-def _has_unfinished_child(run_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+def has_unfinished_child(run_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     links = (_child.c.parent_id, _child.c.spawned_by)
     return sa.or_(*(sa.exists().where(link == run_id, _child.c.finished_at.is_(None)) for link in links))
 
 
 # A runner lends its room while the run that it executes has unfinished children.
 _has_unfinished_children = sa.case(
-    (runs.c.runner_of.is_(None), _has_unfinished_child(runs.c.id)),
+    (runs.c.runner_of.is_(None), has_unfinished_child(runs.c.id)),
     else_=sa.exists().where(
         sa.text(f"lease.{IS_LEASED}"),
         _lease.c.runner_id == runs.c.id,
         _held.c.seq == _lease.c.run_seq,
-        _has_unfinished_child(_held.c.id),
+        has_unfinished_child(_held.c.id),
     ),
 )
 _HOLDERS = (
@@ -68,6 +68,7 @@ def publish(
         row = {
             "weight": spec.weight,
             "limits": msgspec.json.encode(limits_of(spec)).decode(),
+            "guaranteed": msgspec.json.encode(amounts_of(spec.guaranteed)).decode(),
             "is_retired": False,
             "tenant": msgspec.json.encode(new_tenants.get(name, Tenant())).decode(),
         }
@@ -96,7 +97,14 @@ def set_paused(tx: Transaction, name: str, is_paused: bool) -> bool:
 def idle_loads(tx: Transaction) -> dict[str, QueueLoad]:
     """Each queue's weight, limits and state, as if it had no attempts. No attempt is read."""
     return {
-        row.name: QueueLoad(row.name, row.weight, _amounts(row.limits), row.is_paused, row.is_retired)
+        row.name: QueueLoad(
+            row.name,
+            row.weight,
+            _amounts(row.limits),
+            row.is_paused,
+            row.is_retired,
+            guaranteed=_amounts(row.guaranteed or "{}"),
+        )
         for row in tx.execute(_QUEUES)
     }
 

@@ -41,7 +41,9 @@ _REFUSALS = (
 
 _its_lease = leases.c.name == SHARD_LEASE_PREFIX + shards.c.name
 _LEASED_SHARDS = shards.outerjoin(leases, _its_lease)
-_CORDON_FIELDS = cordons.c["is_draining", "reason", "set_by", "set_at", "is_removed", "removal_problem"]
+_CORDON_FIELDS = cordons.c[
+    "is_draining", "reason", "set_by", "set_at", "is_removed", "removal_problem", "requeues"
+]
 _STATE_FIELDS = (*_CORDON_FIELDS, *shards.c, leases.c.expires_at)
 _WITH_CORDONS = _LEASED_SHARDS.outerjoin(cordons, cordons.c.shard == shards.c.name)
 _STATES = sa.select(*_STATE_FIELDS).select_from(_WITH_CORDONS).order_by(shards.c.name)
@@ -50,6 +52,8 @@ _LOADS = (
         *_STATE_FIELDS,
         attempts.c.shape,
         sa.func.count(attempts.c.shape).label("held"),
+        sa.func.count(attempts.c.replicas).label("gangs"),
+        sa.func.sum(attempts.c.replicas).label("members"),
         sa.func.count(attempts.c.shape).filter(_IS_STALLED).label("stalled"),
         sa.func.max(attempts.c.note).filter(attempts.c.state == AttemptState.ASSIGNED).label("create_error"),
     )
@@ -140,6 +144,7 @@ def set_cordon(tx: Transaction, shard: str, cordon: Cordon | None) -> None:
         tx.execute(cordons.delete().where(cordons.c.shard == shard))
         return
     row = {"is_draining": cordon.is_draining, "reason": cordon.reason, "set_by": cordon.by, "set_at": tx.now}
+    row["requeues"] = cordon.requeues
     insert = tx.upsert(cordons).values(shard=shard, **row)
     tx.execute(insert.on_conflict_do_update(index_elements=[cordons.c.shard], set_=row))
 
@@ -190,6 +195,10 @@ def loads(tx: Transaction, patience: float = math.inf) -> list[ShardLoad]:
         load.create_error = load.create_error or row.create_error
         if row.held:
             load.held[row.shape] = row.held
+        if row.gangs and row.is_local:
+            load.held[row.shape] += row.members - row.gangs
+        elif row.gangs:
+            load.starting_gangs += row.gangs
         if row.stalled and not row.is_local:
             load.stalled[row.shape] = row.stalled
     return list(by_name.values())

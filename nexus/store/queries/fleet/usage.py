@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from nexus.access.rights import Caller
-from nexus.placement.amounts import CPU, MEMORY, RECLAIMED_RESOURCES
+from nexus.placement.amounts import CPU, MEMORY, MORE_PODS, RECLAIMED_RESOURCES
 from nexus.runs.accounting.usage import GROUPS, Span, decode_spans, periods_held
 from nexus.store.database import Transaction
 from nexus.store.schema import IS_UNMETERED, attempts, runs, usage
@@ -45,13 +45,14 @@ def periods_of(row: Any, now: float) -> Iterator[tuple[float, float]]:
 
 @lru_cache(maxsize=4096)
 def amounts_held(requests: str | None) -> tuple[float, ...]:
-    """Return one pod, and its cores, GiB and GPUs. Every tier's CPU and memory count alike."""
+    """Return the pods, and their cores, GiB and GPUs. Every tier's CPU and memory count alike."""
     cpu = memory = gpu = 0
-    for name, amount in msgspec.json.decode(requests or "{}", type=dict[str, int]).items():
+    amounts = msgspec.json.decode(requests or "{}", type=dict[str, int])
+    for name, amount in amounts.items():
         plain = RECLAIMED_RESOURCES.get(name, ("", name))[1]
         cpu, memory = cpu + amount * (plain == CPU), memory + amount * (plain == MEMORY)
         gpu += amount * (name.endswith("/gpu") or name.startswith(("nvidia.com/mig-", "gpu.intel.com/")))
-    return 1, cpu / 1000, memory / 2**30, gpu
+    return 1 + amounts.get(MORE_PODS, 0), cpu / 1000, memory / 2**30, gpu
 
 
 def add(sums: Sums, key: tuple[Any, ...], amounts: Sequence[float], seconds: float) -> None:

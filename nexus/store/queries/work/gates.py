@@ -80,7 +80,7 @@ def reasons(tx: Transaction, gated: Sequence[Run]) -> dict[str, str]:
             return f"It is not to start before {timestamp(run.not_before)[:19]}Z."
         if run.awaits_slot_of in limits:
             return f"Waiting for its turn: its sweep runs at most {limits[run.awaits_slot_of]:,} at a time."
-        if run.attempt and run.attempt.runner_id:
+        if run.attempt and (run.attempt.runner_id or run.attempt.replicas):
             return "Its last attempt failed, and it is tried again after a pause."
         return f"It is about to join queue {run.queue}."
 

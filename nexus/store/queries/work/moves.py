@@ -34,7 +34,7 @@ _PLACED = (
         attempts.c.note.is_not(None),
         *attempts.c["reason_code", "assigned_at", "launched_at", "started_at", "failures"],
         runs.c.finished_at.is_(None) & attempts.c.result_due_at.is_(None),
-        attempts.c.condition_since,
+        *attempts.c["condition_since", "replicas"],
     )
     .join_from(attempts, runs)
     .order_by(runs.c.rank, attempts.c.run_seq)
@@ -43,6 +43,7 @@ _IS_LIVE = attempts.c.state.in_(LIVE)
 _IS_STUCK = attempts.c.reason_code.in_([*LACK_OF_ROOM, *SHARD_BLOCKERS, Reason.NODE_LOST]) | (
     (attempts.c.state == AttemptState.ASSIGNED) & attempts.c.note.is_not(None)
 )
+_IS_STARTING_GANG = attempts.c.replicas.is_not(None) & (attempts.c.state == AttemptState.PENDING)
 _UNBOUND = (
     sa.select(runs.c.id, attempts.c.number, attempts.c.shard, attempts.c.node)
     .add_columns(runs.c.configuration_id, runs.c.queue, attempts.c.constraints)
@@ -69,8 +70,11 @@ def unbound(tx: Transaction, shards: Collection[str]) -> list[UnboundAttempt]:
 
 
 def in_difficulty(tx: Transaction, lost: Collection[str], draining: Collection[str]) -> list[Placed]:
-    """Return the attempts that are stuck, are on a lost shard, or have not started on a draining one."""
-    suspicions: list[sa.ColumnElement[bool]] = [_IS_STUCK]
+    """Return the attempts that are stuck or on a lost shard, and the gangs that have not started.
+
+    On a draining shard, also return any other attempt that has not started.
+    """
+    suspicions: list[sa.ColumnElement[bool]] = [_IS_STUCK, _IS_STARTING_GANG]
     if lost:
         suspicions.append(attempts.c.shard.in_(lost))
     if draining:

@@ -1,4 +1,4 @@
-"""Attempts whose Job is to be deleted, or to be marked as belonging to a finished run."""
+"""Attempts whose Job is to be deleted, interrupted, or marked as belonging to a finished run."""
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -11,7 +11,7 @@ from nexus.store.queries.work import launches
 from nexus.store.schema import attempts, runs
 
 IS_DUE = is_in(AWAITING_REMOVAL) & (attempts.c.due_at <= sa.bindparam("now"))
-IS_UNMARKED = attempts.c.reported_at.is_not(None) & (attempts.c.state != AttemptState.ASSIGNED)
+IS_UNMARKED = attempts.c.untold_since.is_not(None) & (attempts.c.state != AttemptState.ASSIGNED)
 _child = runs.alias("child")
 _DUE = (
     sa.select(
@@ -32,10 +32,10 @@ _PARENTS_OF_LAUNCHES = (
 )
 _UNMARKED = (
     sa.select(runs.c.id, attempts.c.number, sa.case((is_in((*LIVE, AttemptState.ENDED)), attempts.c.job_uid)))
-    .add_columns(attempts.c.namespace)
+    .add_columns(attempts.c.namespace, runs.c.finished_at.is_not(None), attempts.c.interruption.is_not(None))
     .join_from(attempts, runs)
     .where(IS_UNMARKED, attempts.c.shard == sa.bindparam("shard"))
-    .order_by(attempts.c.reported_at)
+    .order_by(attempts.c.untold_since)
     .limit(sa.bindparam("limit"))
 )
 
@@ -48,6 +48,13 @@ class Removal(Struct, frozen=True):
     has_ended: bool
     stays_for: float | None  # The seconds for which the Job must stay, or None if it may go now.
     namespace: str | None = None
+
+
+class Mark(Struct, frozen=True):
+    job_uid: str | None  # None if there is no Job to tell.
+    namespace: str | None
+    is_finished: bool
+    is_interrupted: bool
 
 
 def due(tx: Transaction, shard: str, limit: int) -> list[Removal]:
@@ -76,7 +83,7 @@ def due(tx: Transaction, shard: str, limit: int) -> list[Removal]:
     return removals
 
 
-def unmarked(tx: Transaction, shard: str, limit: int) -> dict[AttemptId, tuple[str | None, str | None]]:
-    """Return the attempts whose run has reported, each with the UID and the namespace of any Job to mark."""
+def unmarked(tx: Transaction, shard: str, limit: int) -> dict[AttemptId, Mark]:
+    """Return the attempts that have reported or been interrupted, and whose shard has yet to be told."""
     rows = tx.execute(_UNMARKED, {"shard": shard, "limit": limit})
-    return {AttemptId(run_id, number): (uid, namespace) for run_id, number, uid, namespace in rows}
+    return {AttemptId(run_id, number): Mark(*rest) for run_id, number, *rest in rows}
