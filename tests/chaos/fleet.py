@@ -23,14 +23,20 @@ FETCH = f"""call() {{ until {CURL} "$@"; do [ $? = 22 ] && exit 99; sleep 1; don
 payload=$(call "$NEXUS_PAYLOAD_URL") || exit 99
 echo "$NEXUS_RUN_ID $NEXUS_ATTEMPT $JOB_UID" >> served
 """
+REPORT = 'call -X PUT --data-binary "$payload" "$NEXUS_RESULT_URL"'
 ENDINGS = {
-    "report": 'call -X PUT --data-binary "$payload" "$NEXUS_RESULT_URL"',
+    "report": REPORT,
     "silent": "exit 0",
     "fatal": "exit 3",
     "linger": "trap 'exit 0' TERM; sleep 3600 & wait",  # An eviction must not complete it.
-    "clumsy": 'call -X PUT --data-binary "$payload" "$NEXUS_RESULT_URL"; exit 1',  # It has retries left.
+    "yielding": f"[ $NEXUS_ATTEMPT -gt 2 ] || {{ trap 'exit 0' TERM; sleep 8 & wait; }}; {REPORT}",
+    "gang": f"case $NEXUS_ATTEMPT.$RANK in 1.1) exit 1;; 1.0 | *.1) exit 0;; esac; {REPORT}",
+    "clumsy": f"{REPORT}; exit 1",  # It has retries left.
 }
 RELAUNCHED = ("report", "linger")  # The others wait for a shard that is lost.
+RESTARTED = ("yielding", "gang")
+RETRIES = {"clumsy": 2, "gang": 20}
+DISPATCH = {"yielding": {"preemptible": True, "priority": -1}, "gang": {"replicas": 2}}
 GRACE_SECONDS = 12
 MAX_RUNNING = {"counted": 6, "metered": 5}  # The second by its quota, at one CPU for each run.
 JOB_UID = {"fieldRef": {"fieldPath": "metadata.labels['batch.kubernetes.io/controller-uid']"}}
@@ -54,12 +60,13 @@ class Fleet(ExitStack):
                     name,
                     FETCH + end,
                     fatal=[3],
-                    retries=2 if name == "clumsy" else 0,
+                    retries=RETRIES.get(name, 0),
                     runtimeEnvironment=environment,
                     computeResources=asking(1, "1Mi"),
                     dispatch={
                         "onLostShard": "relaunch" if name in RELAUNCHED else "wait",
                         "lostShardGraceSeconds": GRACE_SECONDS,
+                        **DISPATCH.get(name, {}),
                     },
                 )
                 for name, end in ENDINGS.items()
@@ -96,7 +103,7 @@ class Fleet(ExitStack):
                 "silence a shard": self._silence,
                 "lose a shard until a run is relaunched": self._lose,
             },
-            {"drain a shard": self._drain, "evict a pod": self._evict},
+            {"drain a shard": self._drain, "evict a pod": self._evict, "requeue a run": self._requeue},
             {"kill a runner": pooled.kill_runner(self.served.parent, self.killed_runners)},
         ]
 
@@ -131,6 +138,19 @@ class Fleet(ExitStack):
             return False
 
         eventually(evict, 300, "a pod that lingers")
+
+    def _requeue(self, random):
+        def requeue():
+            for seq, _, _ in self._ask(OLDEST_LINGERER) or ():
+                for (run_id,) in self._ask("SELECT id FROM runs WHERE seq = %s", seq) or ():
+                    with suppress(httpx2.TransportError):
+                        server = random.choice(self.servers)
+                        return server.http.post(
+                            f"/api/v1/runs/{run_id}/requeue", json={}, timeout=1
+                        ).is_success
+            return False
+
+        eventually(requeue, 300, "a run that lingers")
 
     def _drain(self, random):
         shard = random.choice(sorted(self.proxies))

@@ -9,21 +9,26 @@ from contextlib import closing, suppress
 from random import Random
 
 from nexus.store.database import Database
-from tests.chaos.fleet import MAX_RUNNING, RELAUNCHED, Fleet
+from tests.chaos.fleet import MAX_RUNNING, RELAUNCHED, RESTARTED, Fleet
 from tests.chaos.pooled import PooledRuns
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
 from tests.support.usage import miscounted_usage
 
-EXPECTED = {"report": "COMPLETED", "clumsy": "COMPLETED", "silent": "COMPLETED"}
+REPORTING = ("report", "clumsy", "yielding", "gang")
+EXPECTED = dict.fromkeys((*REPORTING, "silent"), "COMPLETED")
 EXPECTED |= {"fatal": "FAILED", "linger": "CANCELLED"}
-SHARES = {"report": 74, "clumsy": 6, "silent": 8, "fatal": 8, "linger": 4}
+SHARES = {"report": 64, "yielding": 8, "gang": 2, "clumsy": 6, "silent": 8, "fatal": 8, "linger": 4}
 QUEUES = ["default", "default", "default", *MAX_RUNNING]
 SUBMITTERS = 4
 BACKLOG = 300  # Submitting keeps this far ahead, so that it goes on for as long as the faults do.
 
 WORK_LEFT = """
     SELECT 1 FROM runs WHERE finished_at IS NULL UNION SELECT 1 FROM attempts WHERE state <> 'REMOVED'
+"""
+PREEMPTED = """
+    SELECT algorithm, count(*) FROM runs JOIN attempts ON run_seq = seq
+    WHERE preempted_for IS NOT NULL AND runner_of IS NULL GROUP BY algorithm
 """
 # The database itself keeps this record, so no change can fall between two looks.
 RECORD_CHANGES = """
@@ -95,6 +100,7 @@ class Trial:
         algorithms = {run_id: self.algorithms[number] for run_id, number in self.accepted.items()}
         ran = {run_id for run_id, _ in jobs_served}
         peaks = dict(fleet.installation.query("SELECT queue, max(live) FROM levels GROUP BY queue"))
+        preempted = dict(fleet.installation.query(PREEMPTED))
         audit = nexus("audit", "--database-url", fleet.postgresql.url(), "--shards", server.folder / "shards")
         with closing(Database(fleet.postgresql.url())) as database:
             miscounted = database.read(miscounted_usage)
@@ -111,7 +117,7 @@ class Trial:
             "results that are not the run's own": [
                 run_id
                 for run_id, number in self.accepted.items()
-                if algorithms[run_id] in ("report", "clumsy")
+                if algorithms[run_id] in REPORTING
                 and server.http.get(f"/api/v1/runs/{run_id}/result").content != _parameters(number)
             ],
             "attempts with two Jobs that were served": [
@@ -120,11 +126,13 @@ class Trial:
             "runs that were served twice although they were to wait, or had finished": [
                 each
                 for each, count in times_served.items()
-                if count > 1 and algorithms[each] not in RELAUNCHED
+                if count > 1 and algorithms[each] not in (*RELAUNCHED, *RESTARTED)
             ],
             "queues that passed their limit, or never reached it": [
                 (name, peaks.get(name)) for name, limit in MAX_RUNNING.items() if peaks.get(name) != limit
             ],
+            "preemptions of runs that do not allow it": sorted(preempted.keys() - {"yielding"}),
+            "kinds of run that were never preempted": sorted({"yielding"} - preempted.keys()),
             "final stages that changed": fleet.installation.query("SELECT * FROM changed_endings"),
             "Jobs and pods left": self._left_on_shards(),
             "attempts not closed": fleet.installation.query(
@@ -147,6 +155,7 @@ class Trial:
             algorithm = self.algorithms[number]
             # Those that linger would use up a quota for good.
             queue = "default" if algorithm == "linger" else QUEUES[number % len(QUEUES)]
+            queue = "metered" if algorithm == "yielding" else queue  # There it is soon in the way.
             fields = algorithm.encode(), queue.encode(), _parameters(number)
             body = b'{"algorithm": "%s", "queue": "%s", "parameters": %s}' % fields
             reply = self.fleet.post(random, "/api/v1/runs", body, {"Idempotency-Key": f"run {number}"})
@@ -188,7 +197,7 @@ class Trial:
         return self._calm.is_set() or len(self.accepted) - self._count_served() < BACKLOG + may_never_run
 
     def _count_served(self):
-        return self.fleet.served.read_bytes().count(b"\n")
+        return len({line[:36] for line in self.fleet.served.read_bytes().splitlines()})
 
     def _is_at_rest(self):
         time.sleep(1)

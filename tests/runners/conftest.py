@@ -7,7 +7,7 @@ import pytest
 from nexus.client import Client
 from tests.support import servers
 from tests.support.installation import Installation
-from tests.support.manifests import function, write_manifests
+from tests.support.manifests import GET, PUT, function, queue, template, write_manifests
 from tests.support.nexus import Server
 
 ONE = {"max": 1}
@@ -20,6 +20,14 @@ nexus = Client()  # It is made before there is a run.
 def total(depth):
     return sum(nexus.map("family", [{"depth": depth - 1}] * 2).results()) if depth else 1
 """
+# The first attempt saves a checkpoint when it is asked to stop, and the next returns that as its result.
+PATIENT = f"""[ $NEXUS_ATTEMPT = 1 ] || {{ {GET} "$NEXUS_CHECKPOINT_URL" | {PUT} "$NEXUS_RESULT_URL"; exit; }}
+save() {{ sleep 1; echo 42 | {PUT} "$NEXUS_CHECKPOINT_URL"; exit 0; }}
+trap save TERM; echo ready; sleep 600 & wait"""
+TRAINER = f"""echo "attempt $NEXUS_ATTEMPT"
+[ $NEXUS_ATTEMPT = 1 ] && {{ [ $RANK = 1 ] && sleep 1 && exit 7; exec sleep 600; }}
+[ $RANK = 0 ] && sleep 1
+echo $RANK | {PUT} "$NEXUS_RESULT_URL\""""
 TEMPLATES = [
     *(function(name, runners=ONE) for name in PLAIN.split()),
     function("retried", "work:accident", runners=ONE, retries=2, fatal=[3]),
@@ -28,6 +36,11 @@ TEMPLATES = [
     function("pair", "work:noted", runners={"max": 2}),
     function("memoized", "work:process", runners=ONE, dispatch={"memoizeSeconds": 600}),
     function("family", "family:total", runners={"max": 2}),
+    function("resumable", runners={"max": 2}, dispatch={"preemptible": True}),
+    template("patient", PATIENT, dispatch={"preemptible": True}),
+    template("urgent", "exit 0"),
+    template("trainer", TRAINER, retries=1, dispatch={"replicas": 2}),
+    queue("guaranteed", guaranteed={"pods": 2}),
 ]
 
 

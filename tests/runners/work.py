@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import datetime
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -95,3 +96,18 @@ def about_itself(**_):
 
 def python_version():
     return list(sys.version_info[:2])
+
+
+def resumable():
+    run = current_run()
+    if saved := run.load_checkpoint():
+        return int(saved)
+
+    def save(*_):
+        run.save_checkpoint(b"42")
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, save)
+    print("ready", flush=True)
+    time.sleep(600)
+    return None

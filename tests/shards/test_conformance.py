@@ -108,3 +108,39 @@ def test_the_inventory_has_every_installations_jobs(either):
         stranger.close()
 
     assert (found[ended.job_name], found[running.job_name]) == (True, False)
+
+
+def test_an_interrupted_job_gets_its_grace_and_neither_succeeds_nor_starts_again(either):
+    brief_grace = {"podTemplate": {"spec": {"terminationGracePeriodSeconds": 2}}}
+    attempts = [
+        either.launch("trap 'sleep 1; exit 0' TERM; sleep 600 & wait"),
+        either.launch("trap 'exit 3' TERM; sleep 600 & wait", fatal=[3]),
+        either.launch("trap 'exit 4' TERM; sleep 600 & wait", retries=5),
+        either.launch("trap '' TERM; sleep 600", dispatch=brief_grace),
+        either.launch("trap 'exit 0' TERM; sleep 600 & wait", dispatch={"replicas": 2}),
+    ]
+
+    for attempt in attempts:
+        uid = either.until(attempt, lambda job: job.started).uid
+        either.shard.interrupt(attempt, "another-uid")
+        assert either.shard.find(attempt).result is None
+        either.shard.interrupt(attempt, uid)
+
+    assert [either.until(each, lambda job: job.result).result for each in attempts] == [
+        JobResult.INTERRUPTED
+    ] * 5
+
+
+def test_a_gang_succeeds_only_whole_and_its_failure_names_the_rank(either):
+    gang = {"dispatch": {"replicas": 2}}
+    whole = either.launch(
+        '[ "$WORLD_SIZE" = 2 ] && [ "${NEXUS_PEERS%%,*}" = "$MASTER_ADDR" ] && sleep $RANK', **gang
+    )
+    broken = either.launch(
+        f'[ "$RANK" = 1 ] && sleep 1 && echo lost && exit 7; {STOPS_WHEN_ASKED}', retries=3, **gang
+    )
+
+    assert either.ended(whole).result is JobResult.SUCCEEDED
+    job = either.until(broken, lambda job: job.result)
+    assert (job.result, job.condition.rank, job.condition.exit_code) == (JobResult.OUT_OF_RETRIES, 1, 7)
+    assert job.condition.last_lines.split() == ["lost"]

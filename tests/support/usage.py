@@ -12,7 +12,9 @@ def miscounted_usage(tx):
     """Return the queues whose reported pod-seconds are not what their stored attempts held."""
     held = Counter()
     for row in tx.execute(sa.select(attempts).where(attempts.c.runner_id.is_(None))):
-        held[row.queue] += sum(end - start for start, end in usage.periods_of(row, tx.now))
+        held[row.queue] += (row.replicas or 1) * sum(
+            end - start for start, end in usage.periods_of(row, tx.now)
+        )
     reported = {
         queue: sums[0] for (queue,), sums in usage.between(tx, 0, 2**31 - 1, ["queue"], ANYONE).items()
     }

@@ -327,14 +327,13 @@ class Machine:
         held = {
             load.terms.name: load.held.total() for load in self.pipeline.database.read(shard_queries.loads)
         }
-        assert +Counter(held) == Counter(row.shard for row in holding), (
+        assert +Counter(held) == Counter(row.shard for row in holding for _ in range(row.replicas or 1)), (
             "the slots in use are not the attempts"
         )
         assert all(row.number == row.attempt for row in holding), "a run has two live attempts"
         roots = [row for row in holding if row.depth == 0]  # Children may borrow.
-        assert max(Counter(row.shard for row in roots).values(), default=0) <= SLOTS, (
-            "more attempts than slots"
-        )
+        slots = Counter(row.shard for row in roots for _ in range(row.replicas or 1))
+        assert max(slots.values(), default=0) <= SLOTS, "more attempts than slots"
         in_tight = sum(row.queue == "tight" and row.state in LIVE for row in roots)
         assert in_tight <= MAX_RUNNING, "a queue is over its limit"
 
@@ -425,7 +424,8 @@ class Machine:
 
     def _attempts(self):
         query = sa.text(
-            "SELECT number, shard, state, attempt, depth, runs.queue FROM attempts JOIN runs ON seq = run_seq"
+            "SELECT number, shard, state, attempt, depth, runs.queue, replicas "
+            "FROM attempts JOIN runs ON seq = run_seq"
         )
         return self.pipeline.database.read(lambda tx: tx.execute(query).all())
 

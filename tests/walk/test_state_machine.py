@@ -17,6 +17,7 @@ from nexus.store.queries.fleet import leases
 from nexus.store.transitions import accept, finish, lease, observe, report
 from tests.walk.files_machine import FilesMachine
 from tests.walk.pool_machine import PoolMachine, TwoRunners
+from tests.walk.preemption_machine import PreemptionMachine
 from tests.walk.walk import walk, walk_afresh
 
 SEEDS = range(30)
@@ -33,6 +34,12 @@ def test_the_invariants_hold_with_pools(database, tmp_path):
 
 def test_the_invariants_hold_with_files(database, tmp_path):
     assert walk(database, tmp_path, 2, kind=FilesMachine)["checkpoints"], (
+        "the walk did too little to show anything"
+    )
+
+
+def test_the_invariants_hold_with_preemption_and_gangs(database, tmp_path):
+    assert walk(database, tmp_path, 3, kind=PreemptionMachine)["preemptions"], (
         "the walk did too little to show anything"
     )
 

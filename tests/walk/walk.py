@@ -1,4 +1,4 @@
-"""`make walk`: the random walk, for many more seeds than the tests take, also with pools and with files."""
+"""`make walk`: the random walk for many more seeds than the tests take, in each of its kinds."""
 
 import argparse
 import sys
@@ -19,8 +19,10 @@ from tests.support.receiver import receiver
 from tests.walk.files_machine import FilesMachine
 from tests.walk.machine import SLOTS, Machine
 from tests.walk.pool_machine import PoolMachine
+from tests.walk.preemption_machine import PreemptionMachine
 
 STEPS = 120
+KINDS = Machine, PoolMachine, FilesMachine, PreemptionMachine
 
 
 def walk(database, folder, seed, steps=STEPS, kind=Machine):
@@ -46,7 +48,7 @@ def _try_seed(steps, is_on_postgresql, seed):
         with ExitStack() as stack:
             server = stack.enter_context(servers.postgresql()) if is_on_postgresql else None
             url = server and stack.enter_context(server.database())
-            return walk_afresh(seed, steps, url, (Machine, PoolMachine, FilesMachine)[seed % 3])
+            return walk_afresh(seed, steps, url, KINDS[seed % len(KINDS)])
     except Exception:
         print(f"Seed {seed} failed:\n{traceback.format_exc(-3)}", flush=True)
         return Counter(failures=1)

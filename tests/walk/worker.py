@@ -23,6 +23,7 @@ from nexus.store.queries.fleet import leases
 from nexus.store.transitions.observe import take_over_launches
 from nexus.templates.labels import attempt_of
 from nexus.workers.membership import LEASE_SECONDS
+from tests.support.processes import eventually
 
 
 class Crash(BaseException):
@@ -160,6 +161,15 @@ class FaultyShard:
 
     def mark_finished(self, attempt, uid):
         return self._call(lambda: self._real.mark_finished(attempt, uid))
+
+    def interrupt(self, attempt, uid):
+        def interrupt():
+            self._real.interrupt(attempt, uid)
+            eventually(
+                lambda: not (job := self._real.find(attempt)) or job.ended
+            )  # So that a seed decides all.
+
+        return self._call(interrupt)
 
     def _call(self, call):
         if self._name in self._machine.lost or self._machine.happens(0.04):

@@ -142,7 +142,8 @@ class NamespaceJobs:
         try:
             self._cluster.call("PATCH", f"{self._jobs}/{attempt.job_name}", body=change)
         except ClusterError as error:
-            if error.status not in (404, 409):
+            is_another_job = error.status == 422 and "metadata.uid" in str(error)
+            if error.status not in (404, 409) and not is_another_job:
                 raise _unavailable(error) from None
 
     def remove(self, name: str, uid: str, propagation: Propagation) -> bool:

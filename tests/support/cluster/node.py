@@ -122,6 +122,14 @@ class Node:
             lambda: "KubeletReady" in (node := get("/api/v1/nodes/node")) and "NoSchedule" not in node,
         )
 
+    def start_dns(self):
+        """CoreDNS alone is enough for the names of a headless Service."""
+        if not (corefile := self._folder / "Corefile").exists():
+            corefile.write_text(
+                f"cluster.local {{\n bind {NODE_IP}\n kubernetes {{\n kubeconfig kubeconfig test\n }}\n}}\n"
+            )
+            self.start("coredns", conda("coredns", "coredns") / "coredns", "-conf=Corefile")
+
     def start_services(self):
         """kube-proxy and CoreDNS, which make Services and their names work."""
         libraries = "libnftables1 libnftnl11 libmnl0 libxtables12 libjansson4 libedit2 libbsd0"
@@ -131,10 +139,7 @@ class Node:
             f"PATH={nftables}/usr/sbin:{self._environment['PATH']}",
             f"LD_LIBRARY_PATH={nftables}/usr/lib/{platform.machine()}-linux-gnu",
         ]
-        (self._folder / "Corefile").write_text(
-            f"cluster.local {{\n bind {NODE_IP}\n kubernetes {{\n kubeconfig kubeconfig test\n }}\n}}\n"
-        )
-        self.start("coredns", conda("coredns", "coredns") / "coredns", "-conf=Corefile")
+        self.start_dns()
         # Zero leaves alone the settings of connection tracking, which the machine shares.
         flags = f"""--kubeconfig=kubeconfig --proxy-mode=nftables --cluster-cidr={POD_RANGE} --oom-score-adj=0
             --conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0

@@ -175,7 +175,11 @@ def _now():
 
 
 def _variables(container, metadata):
-    fields = {f"metadata.labels['{name}']": value for name, value in metadata["labels"].items()}
+    fields = {
+        f"metadata.{kind}['{name}']": value
+        for kind in ("labels", "annotations")
+        for name, value in metadata.get(kind, {}).items()
+    }
     fields["metadata.namespace"] = metadata["namespace"]
     variables = {}
     for variable in container["env"]:
