@@ -68,11 +68,13 @@ class NoSignals:
         pass
 
 
-def configuration(cpu: str, memory: str, *, is_overridden: bool = False) -> Configuration:
+def configuration(cpu: str, memory: str, *, is_overridden: bool = False, **dispatch: Any) -> Configuration:
     resources = asking(cpu, memory)
     return Configuration(
         algorithm="bench",
-        spec=TemplateSpec.model_validate(template("bench", computeResources=resources)["spec"]),
+        spec=TemplateSpec.model_validate(
+            template("bench", computeResources=resources, dispatch=dispatch)["spec"]
+        ),
         overrides={"computeResources": resources} if is_overridden else None,
     )
 

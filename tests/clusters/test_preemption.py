@@ -1,5 +1,7 @@
 """Preemption and gangs on a real node."""
 
+from datetime import datetime, timedelta
+
 from tests.clusters.test_explaining import eastern
 from tests.support.manifests import STOPS_WHEN_ASKED, asking
 from tests.support.processes import eventually
@@ -50,7 +52,8 @@ def test_a_victim_keeps_its_room_until_its_pod_is_gone_and_then_resumes_from_its
     assert [run["stage"] for run in runs] == ["COMPLETED"] * 3
     times = [each["launchedAt"] for run in runs for each in run["attempts"][-1:]]
     assert times == sorted(times)
-    assert runs[1]["attempts"][0]["endedAt"] <= times[0]
+    asked_at = next(each["at"] for each in runs[1]["history"] if "is being stopped" in each["message"])
+    assert datetime.fromisoformat(times[0]) - datetime.fromisoformat(asked_at) > timedelta(seconds=2)
 
 
 def test_members_reach_each_other_by_name_and_all_start_again_when_one_fails(start_fleet, cluster):

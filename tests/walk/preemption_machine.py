@@ -52,7 +52,7 @@ class PreemptionMachine(Machine):
             assert not attempt.preempted_for or run.algorithm != "urgent", (
                 "a run was preempted against its template"
             )
-        if run.lane and not before.lane and run.attempt.interruption and run.algorithm == "gang":
+        if attempt and attempt.interruption and run.lane and not before.lane and run.algorithm == "gang":
             had, has = (each.retry_budget.retries if each.retry_budget else 1 for each in (before, run))
             assert had == has, "an interruption cost a retry"
 
