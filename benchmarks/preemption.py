@@ -38,7 +38,7 @@ EXIT_SECONDS = 1
 SHARDS, NODES_EACH, RUNS_EACH = 10, 250, 8
 
 
-def read_trace(path: Path, urgent: str) -> list[Arrival]:
+def read_trace(path: Path, urgent: str, longest: float) -> list[Arrival]:
     """Leave out the pods that never ran. A part of a GPU counts as a whole one."""
     with path.open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["scheduled_time"]]
@@ -53,15 +53,15 @@ def read_trace(path: Path, urgent: str) -> list[Arrival]:
         demand = Demand(
             {name: each for name, each in asked.items() if each} | {"pods": 1}, is_preemptible=not is_urgent
         )
-        duration = int(row["deletion_time"]) - int(row["scheduled_time"])
+        duration = min(longest, int(row["deletion_time"]) - int(row["scheduled_time"]))
         runs.append(
             Arrival(row["name"], int(row["creation_time"]), duration, demand, is_urgent, 5, exit_seconds=30)
         )
     return runs
 
 
-def trace(path: Path, urgent: str, counts: list[int]) -> None:
-    runs = read_trace(path, urgent)
+def trace(path: Path, urgent: str, counts: list[int], longest: float) -> None:
+    runs = read_trace(path, urgent, longest)
     print(f"{len(runs):,} pods, of which {sum(run.priority for run in runs):,} are urgent: {urgent}")
     for count in counts:
         shard = {"name": "east", "nodes": [{"name": "n", "count": count, "allocatable": TRACE_NODE}]}
@@ -169,18 +169,20 @@ def main() -> None:
     parser.add_argument("--figure", choices=["trace", "start", "round"], action="append")
     parser.add_argument("--trace", type=Path, help="A pod list of Alibaba's cluster-trace-gpu-v2023.")
     parser.add_argument("--nodes", type=int, action="append", help="For the trace. Each has 8 GPUs.")
+    parser.add_argument("--longest-hours", type=float, default=24, help="A longer pod is cut to this.")
     arguments = parser.parse_args()
     figures = arguments.figure or ["trace", "start", "round"]
     if "trace" in figures and not arguments.trace:
         print("The production trace is left out, since it needs --trace.")
     for urgent in URGENT if "trace" in figures and arguments.trace else ():
-        trace(arguments.trace, urgent, arguments.nodes or [6, 7, 8])
+        trace(arguments.trace, urgent, arguments.nodes or [3, 2], arguments.longest_hours * 3600)
     for is_on_node in (False, True) if "start" in figures else ():
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
             ordinary, urgent = start(Path(folder), is_on_node=is_on_node)
         print(
             f"{'A real node' if is_on_node else 'The local shard'}: an ordinary start {ordinary:.3f} s, "
-            f"an urgent one {urgent:.3f} s and its victim's exit; ratio {urgent / ordinary:.2f} (target: 2 or less)",
+            f"an urgent one {urgent:.3f} s and its victim's exit; "
+            f"ratio {urgent / ordinary:.2f} (target: 2 or less)",
             flush=True,
         )
     for kind in ("sqlite", "postgresql") if "round" in figures else ():

@@ -356,7 +356,8 @@ class Machine:
             assert outcomes[0] == outcomes[1], "a final stage changed"
         assert (before.stage, run.stage) != (Stage.RUNNING, Stage.BUFFERED), "a stage went back"
         assert self.pipeline.database.read(history.of_run, run.id)[-1].stage is run.stage, "the history lags"
-        if before.attempt and not before.lane and (run.lane or before.attempt.id != run.attempt.id):
+        was_waiting, is_waiting = (each.lane or each.gated_lane for each in (before, run))
+        if before.attempt and not was_waiting and (is_waiting or before.attempt.id != run.attempt.id):
             assert before.is_live(before.attempt.id), "an attempt that had ended was replaced"
             assert not before.stage.is_final, "a run that had finished was moved"
             assert self._may_be_replaced(run, before.attempt.id) or not before.attempt.started_at, (
