@@ -101,6 +101,18 @@ def test_a_run_is_submitted_from_its_schema_by_keyboard_alone(page, server):
     expect(page.get_by_role("group", name="Result")).to_contain_text(str(12345678901234567890**2))
 
 
+def test_a_run_is_requeued_and_its_attempts_say_by_whom(page, server):
+    run_id = server.submit("hold")
+    server.started(run_id)
+    visit(page, server, f"runs/{run_id}")
+
+    confirm(page, "Requeue")
+
+    expect(page.locator("td small", has_text="it was requeued by token:admin")).to_be_visible()
+    eventually(lambda: server.get(run_id)["attempt"] == 2)
+    server.cancel(run_id)
+
+
 def test_a_run_shows_its_live_log_and_tree_and_is_cancelled_and_retried(page, server):
     parent = server.submit("hold")
     run_id = server.submit("talker", parent=parent)
