@@ -1,28 +1,42 @@
-"""Measures shipped functions: a Monte Carlo beside a process pool, and the time from edit to result."""
+"""Measures shipped functions: a Monte Carlo, the time from edit to result, and large files."""
 
 import argparse
+import filecmp
 import importlib
+import os
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from benchmarks.measuring import ratios, spread, timed
-from nexus.client import Client, Env
+import psutil
+
+from benchmarks.measuring import peak_rss_megabytes, ratios, spread, timed
+from nexus.client import Client, Env, File
 from nexus.client.private import PrivateServer
 from tests.support.cluster.control_plane import kubernetes
 from tests.support.cluster.python_image import load_stock_image, package_index
-from tests.support.manifests import template, write_manifests
+from tests.support.manifests import function, template, write_manifests
 from tests.support.nexus import NEXUS, Server, clean_environment
 from tests.support.processes import free_ports
 from tests.support.programs import run
+from tests.support.servers import s3
 
 EXAMPLE = Path(__file__).parents[1] / "examples/functions/monte_carlo.py"
 EDITS = 5
+GROW = """
+import shutil
+from nexus.client import File
+
+def grow(data):
+    with open(shutil.copyfile(data, "grown.bin"), "ab") as file:
+        file.write(b"!")
+    return File("grown.bin")
+"""
 
 
 @contextmanager
@@ -96,12 +110,42 @@ def edits_on_node(folder: Path) -> None:
             edits("on a real node (target: 10)", code, NEXUS_URL=server.url, NEXUS_TOKEN=server.sign_in())
 
 
+def large_file(gigabytes: int, *, is_on_s3: bool) -> None:
+    """Send a file to a function, which returns it with one more byte. Download that, and compare."""
+    with project() as folder, s3() if is_on_s3 else nullcontext({}) as variables:
+        (folder / "grow.py").write_text(GROW)
+        flags = ["--templates", write_manifests(folder, function("grow", "grow:grow"))]
+        flags += ["--object-store-url", "s3://nexus/objects"] * is_on_s3
+        with (sent := folder / "sent.bin").open("wb") as file:
+            file.writelines(os.urandom(10**6) * 10 for _ in range(100 * gigabytes))
+        with (
+            Server(folder, *flags, environment=variables, program=NEXUS) as server,
+            Client(server.url) as nexus,
+        ):
+            began = time.perf_counter()
+            nexus.submit("grow", {"data": File(sent)}).result().download(folder / "received.bin")
+            seconds = time.perf_counter() - began
+            processes = [psutil.Process(), psutil.Process(server.process.pid)]
+            processes += [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
+            client, *others = (peak_rss_megabytes(each.pid) for each in processes)
+        with sent.open("ab") as file:
+            file.write(b"!")
+        if not filecmp.cmp(sent, folder / "received.bin", shallow=False):
+            raise SystemExit("The file that came back is not the right one.")
+    print(
+        f"{gigabytes} GB in and out on {'S3' if is_on_s3 else 'the folder store'}: {seconds:.0f} s. "
+        f"Peak MB: the client {client:.0f}, the server and the runner {[round(each) for each in others]}",
+        flush=True,
+    )
+
+
 def main() -> None:
-    figures = ["monte-carlo", "edit", "node"]
+    figures = ["monte-carlo", "edit", "node", "file"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figure", choices=figures, action="append")
     parser.add_argument("--tasks", type=int, default=20_000)
     parser.add_argument("--turns", type=int, default=1)
+    parser.add_argument("--gigabytes", type=int, default=6)
     options = parser.parse_args()
     wanted = options.figure or figures
     if "monte-carlo" in wanted:
@@ -112,6 +156,8 @@ def main() -> None:
     if "node" in wanted:
         with project() as folder:
             edits_on_node(folder)
+    for is_on_s3 in (False, True) if "file" in wanted else ():
+        large_file(options.gigabytes, is_on_s3=is_on_s3)
 
 
 if __name__ == "__main__":

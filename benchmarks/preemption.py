@@ -155,6 +155,8 @@ def rounds(url: str, folder: Path) -> str:
         for _ in range(11):
             pairs.append((timed("10m"), timed("2")))
             dispatcher.execute("UPDATE runs SET lane = NULL WHERE lane IS NOT NULL")
+            # Otherwise the next run would take the room of these victims.
+            dispatcher.execute("UPDATE attempts SET stop_by = NULL WHERE stop_by IS NOT NULL")
         if len(dispatcher.execute("SELECT 1 FROM attempts WHERE preempted_for IS NOT NULL")) != 2 * len(
             pairs
         ):

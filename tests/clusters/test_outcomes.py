@@ -1,8 +1,10 @@
 """COMPLETED means that the work was done, once: on a real node."""
 
+import re
 import signal
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 from tests.clusters.conftest import FETCH, RETURN
 from tests.clusters.test_explaining import eastern
@@ -118,3 +120,21 @@ def test_after_a_database_is_put_back_no_job_from_its_future_passes_for_a_succes
     assert server.result(waiting) == b'{"n":1}'
     run = server.finished(running)
     assert (run["stage"], run["error"]["kind"]) == ("FAILED", "report-lost")
+
+
+def test_a_job_in_any_language_sends_its_cpu_time_and_peak_memory_as_the_manual_shows(start_fleet, cluster):
+    page = (Path(__file__).parents[2] / "docs/how-to/files-and-progress.md").read_text(encoding="utf-8")
+    recipe = re.findall(r"```sh\n(cpu=.*?)```", page, re.DOTALL)[0]
+    work = "awk 'BEGIN { s = \"x\"; for (i = 0; i < 25; i++) s = s s }'"
+    cluster.apply(
+        eastern("measured", f"{work}\n" + recipe.replace("curl -fT result.json", "wget -qO- --post-data 1"))
+    )
+    server = start_fleet()
+
+    run = server.finished(server.submit("measured"))
+
+    assert (run["stage"], 0 < run["cpuSeconds"] < 10, 32e6 < run["peakMemoryBytes"] < 500e6) == (
+        "COMPLETED",
+        True,
+        True,
+    )
