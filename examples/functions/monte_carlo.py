@@ -5,7 +5,7 @@ import numpy
 from nexus.client import Client, Env, current_run
 
 TASKS = 20_000
-POINTS = 2_000_000
+POINTS = 5_000_000
 
 
 def count_hits(seed: int) -> int:

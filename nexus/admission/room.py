@@ -50,7 +50,7 @@ class Occupants:
         self.leaving = list(leaving)
         self.by_node: dict[tuple[str, str], list[Occupant]] = defaultdict(list)
         self.by_queue: dict[str, dict[int, Occupant]] = defaultdict(dict)
-        self._largest: dict[tuple[str, str], tuple[Amounts, float, bool]] = {}
+        self._largest: dict[tuple[str, str], tuple[Amounts, list[float], bool]] = {}
         for each in staying:
             self.by_queue[each.demand.queue][each.seq] = each
             for node in each.nodes if len(each.nodes) < 2 else set(each.nodes):
@@ -60,6 +60,7 @@ class Occupants:
         del self.by_queue[occupant.demand.queue][occupant.seq]
         for node in set(occupant.nodes):
             self.by_node[occupant.shard, node].remove(occupant)
+            self._largest.pop((occupant.shard, node), None)
         self.leaving.append(occupant)
 
     def best_case(self, shard: str, node: str, lack: Amounts, now: float) -> "Cost | None":
@@ -68,15 +69,16 @@ class Occupants:
             here, sizes = self.by_node.get((shard, node), ()), dict[str, int]()
             for amounts in {id(amounts := _on(each, node)): amounts for each in here}.values():
                 sizes |= {name: max(amount, sizes.get(name, 0)) for name, amount in amounts.items()}
-            latest = max([each.since for each in here], default=0)
-            known = self._largest[shard, node] = sizes, latest, any(each.is_free for each in here)
-        largest, latest, has_free = known
+            starts = sorted([each.since for each in here], reverse=True)
+            known = self._largest[shard, node] = sizes, starts, any(each.is_free for each in here)
+        largest, starts, has_free = known
         count = 0
         for name, amount in lack.items():
             if not largest.get(name):
                 return None
             count = max(count, -(-amount // largest[name]))
-        return (0, 0, count) if has_free else (count, count * max(0, now - latest), count)
+        lost = sum([now - since for since in starts[:count] if since < now])
+        return (0, 0, count) if has_free else (count, lost, count)
 
 
 # A cost is the number of runs that are stopped, the seconds of work that are lost, and the number that leave.
