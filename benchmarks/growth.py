@@ -1,6 +1,7 @@
 """Measures what each added shard and worker costs, on PostgreSQL with Celery."""
 
 import argparse
+import os
 import shutil
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from benchmarks.measuring import cpu_seconds
 from benchmarks.stand_ins import stand_in_shards
 from tests.support.cluster.control_plane import kubernetes
 
-SIZES = [(1, 1), (10, 1), (50, 1), (50, 4)]  # Each is a number of shards and of workers.
+SIZES = [(1, 1), (50, 1), (200, 1), (50, 4)]  # Each is a number of shards and of workers.
 RUNS = 500
 IDLE_SECONDS = 30  # Each watch is opened afresh once in this time.
 SETTLING_SECONDS = 6  # The workers need this long to divide the leases.
@@ -70,6 +71,8 @@ def main() -> None:
         kubernetes(with_crds=False, with_controllers=False) as plane,
         stand_in_shards(plane, host.new_folder(), max(sizes)[0]) as kubeconfigs,
     ):
+        # A real shard's kubeconfig names one authority. Without TLS, each would load all of the system's.
+        os.environ["SSL_CERT_FILE"] = str(plane.authority)
         for shards, workers in sizes:
             measure(host, kubeconfigs[:shards], workers, options.turns)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import gc
 import statistics
 import sys
 import tempfile
@@ -143,6 +144,7 @@ def fill(dispatcher: Dispatcher) -> None:
 
 def rounds(url: str, folder: Path) -> str:
     dispatcher, pairs = Dispatcher(url, folder), []
+    gc.set_threshold(20_000, 20, 20)  # This is what the `nexus` command sets.
 
     def timed(cpu: str) -> float:
         dispatcher.add_runs([("default", configuration(cpu, "1Gi"))])

@@ -20,9 +20,10 @@ nexus = Client()  # It is made before there is a run.
 def total(depth):
     return sum(nexus.map("family", [{"depth": depth - 1}] * 2).results()) if depth else 1
 """
-# The first attempt saves a checkpoint when it is asked to stop, and the next returns that as its result.
+FAIL = """python3 -c 'from nexus.client import current_run; current_run().fail("stopped")'"""
+# When asked to stop, the first attempt saves a checkpoint and complains. The next returns the checkpoint.
 PATIENT = f"""[ $NEXUS_ATTEMPT = 1 ] || {{ {GET} "$NEXUS_CHECKPOINT_URL" | {PUT} "$NEXUS_RESULT_URL"; exit; }}
-save() {{ sleep 1; echo 42 | {PUT} "$NEXUS_CHECKPOINT_URL"; exit 0; }}
+save() {{ sleep 1; echo 42 | {PUT} "$NEXUS_CHECKPOINT_URL"; {FAIL}; exit 0; }}
 trap save TERM; echo ready; sleep 600 & wait"""
 TRAINER = f"""echo "attempt $NEXUS_ATTEMPT"
 [ $NEXUS_ATTEMPT = 1 ] && {{ [ $RANK = 1 ] && sleep 1 && exit 7; exec sleep 600; }}

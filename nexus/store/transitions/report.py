@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, Blob, Usage
-from nexus.runs.stages import LIVE, AttemptState
+from nexus.runs.stages import LIVE, AttemptState, Stage
 from nexus.store.database import Transaction
 from nexus.store.queries import attempts as attempt_queries
 from nexus.store.queries import runs
@@ -39,7 +39,7 @@ class Report(Struct, frozen=True):
 
 class Receipt(Enum):
     STORED = auto()
-    TOO_LATE = auto()  # The run had another outcome already.
+    TOO_LATE = auto()  # The run had another outcome already, or is being requeued.
     REFUSED = auto()  # The attempt has ended.
 
 
@@ -49,7 +49,14 @@ def report(tx: Transaction, reports: Sequence[Report]) -> list[Receipt]:
     def is_heard(each: Report) -> bool:
         return not each.attempt or (each.attempt in recorded and recorded[each.attempt].may_report)
 
-    first = {each.run_id: each for each in reversed(reports) if is_heard(each)}
+    def counts(each: Report) -> bool:
+        """An error from an attempt that we have interrupted may be no more than its answer to our signal."""
+        if not is_heard(each):
+            return False
+        is_interrupted = each.attempt and recorded[each.attempt].interruption
+        return not is_interrupted or each.outcome.stage is Stage.COMPLETED
+
+    first = {each.run_id: each for each in reversed(reports) if counts(each)}
     seqs = finish(tx, {run_id: each.outcome for run_id, each in first.items()})
     stored = {run_id: first[run_id] for run_id in seqs}
     if rows := [
