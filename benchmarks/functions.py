@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -112,7 +112,8 @@ def edits_on_node(folder: Path) -> None:
 
 def large_file(gigabytes: int, *, is_on_s3: bool) -> None:
     """Send a file to a function, which returns it with one more byte. Download that, and compare."""
-    with project() as folder, s3() if is_on_s3 else nullcontext({}) as variables:
+    with project() as folder, ExitStack() as stack:
+        variables = stack.enter_context(s3()) if is_on_s3 else {}
         (folder / "grow.py").write_text(GROW)
         flags = ["--templates", write_manifests(folder, function("grow", "grow:grow"))]
         flags += ["--object-store-url", "s3://nexus/objects"] * is_on_s3

@@ -178,8 +178,8 @@ def main() -> None:
     figures = arguments.figure or ["trace", "start", "round"]
     if "trace" in figures and not arguments.trace:
         print("The production trace is left out, since it needs --trace.")
-    for urgent in URGENT if "trace" in figures and arguments.trace else ():
-        trace(arguments.trace, urgent, arguments.nodes or [4, 3, 2], arguments.longest_hours * 3600)
+    for choice in URGENT if "trace" in figures and arguments.trace else ():
+        trace(arguments.trace, choice, arguments.nodes or [4, 3, 2], arguments.longest_hours * 3600)
     for is_on_node in (False, True) if "start" in figures else ():
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
             ordinary, urgent = start(Path(folder), is_on_node=is_on_node)

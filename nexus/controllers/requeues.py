@@ -58,7 +58,8 @@ def _is_undecided(job: JobState, recorded: Recorded) -> bool:
     # After `nexus restore`, an operator decides about a run whose outcome the backup does not have.
     is_unknown = job.result in (JobResult.REPORT_LOST, JobResult.UNKNOWN) or (job.gone and not job.result)
     is_held = recorded.is_restored and is_unknown and recorded.result_due_at is None
-    is_stopped = bool(recorded.interruption) and job.gone and not job.result
+    # Even a Job that ended before the signal came is no success, since its report has been ignored.
+    is_stopped = bool(recorded.interruption and (job.result or job.gone))
     return is_held or is_stopped or job.result is JobResult.INTERRUPTED
 
 

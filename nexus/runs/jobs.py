@@ -72,6 +72,9 @@ class Reason(StrEnum):
     INTERNAL_ERROR = "internal-error"
 
 
+CONTAINER_ENDS = frozenset(
+    {Reason.EXIT, Reason.FATAL_EXIT, Reason.TRANSIENT_EXIT, Reason.OUT_OF_MEMORY, Reason.EVICTION}
+)
 LACK_OF_ROOM = frozenset({Reason.QUOTA, Reason.UNSCHEDULABLE, Reason.ADMISSION_DOWN})
 # These reasons are specific to one shard, so another shard may well start the run.
 SHARD_BLOCKERS = frozenset(

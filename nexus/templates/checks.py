@@ -124,6 +124,10 @@ def queue_faults(spec: QueueSpec) -> Iterator[Fault]:
                 yield f"{field}.{name[:64]}", "is not a resource such as cpu, memory or nvidia.com/gpu"
             elif name in (RESOURCES[tier]["cpu"] for tier in RECLAIMED) and amount.endswith("m"):
                 yield f"{field}.{name}", f"is in millicores already: write {amount.removesuffix('m')}"
+    if (pods := parse_quantity(spec.guaranteed.get("pods", "0"))) % 1:
+        yield "guaranteed.pods", "counts runs, and so must be a whole number"
+    elif spec.max_running is not None and pods > spec.max_running:
+        yield "guaranteed.pods", f"{spec.guaranteed['pods']} is above the maxRunning of {spec.max_running}"
     for name in sorted(spec.guaranteed.keys() & spec.quota.keys()):
         if parse_quantity(spec.guaranteed[name]) > parse_quantity(spec.quota[name]):
             yield f"guaranteed.{name}", f"{spec.guaranteed[name]} is above the quota of {spec.quota[name]}"

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from tests.clusters.test_explaining import eastern
-from tests.support.manifests import STOPS_WHEN_ASKED, asking
+from tests.support.manifests import asking
 from tests.support.processes import eventually
 
 PATIENT = """if [ $NEXUS_ATTEMPT = 2 ]; then
@@ -12,7 +12,7 @@ fi
 save() { sleep 2; wget -qO- --post-data 42 "$NEXUS_CHECKPOINT_URL"; exit 0; }
 trap save TERM; echo ready; sleep 600 & wait"""
 # Each member serves its rank, and adds up those of all. In the first attempt, rank 1 then fails.
-MEMBER = f"""mkdir /tmp/www; echo $RANK > /tmp/www/rank; httpd -p $MASTER_PORT -h /tmp/www; sum=0
+MEMBER = """mkdir /tmp/www; echo $RANK > /tmp/www/rank; httpd -p $MASTER_PORT -h /tmp/www; sum=0
 for peer in $(echo $NEXUS_PEERS | tr , ' '); do
   until rank=$(wget -qO- http://$peer:$MASTER_PORT/rank 2>/dev/null); do sleep 0.3; done
   sum=$((sum + rank))
@@ -21,7 +21,8 @@ echo "attempt $NEXUS_ATTEMPT has $sum"; touch /tmp/www/done
 for peer in $(echo $NEXUS_PEERS | tr , ' '); do
   until wget -qO- http://$peer:$MASTER_PORT/done 2>&1 | grep -q 404; [ $? = 1 ]; do sleep 0.3; done
 done
-if [ $NEXUS_ATTEMPT = 1 ]; then [ $RANK = 1 ] && sleep 1 && exit 7; {STOPS_WHEN_ASKED}; fi
+give_up() { wget -qO- --post-data partial "$NEXUS_RESULT_URL"; exit 0; }
+if [ $NEXUS_ATTEMPT = 1 ]; then [ $RANK = 1 ] && sleep 2 && exit 7; trap give_up TERM; sleep 600 & wait; fi
 wget -qO- --post-data "$RANK $sum" "$NEXUS_RESULT_URL\""""
 
 

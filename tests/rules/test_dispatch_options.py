@@ -4,7 +4,7 @@ from nexus.access.webhooks import prefix_of
 from nexus.catalog.manifests import read_manifest
 from nexus.errors import InvalidRequest
 from nexus.templates.schemas import ParameterSchema
-from tests.support.manifests import asking, template
+from tests.support.manifests import asking, queue, template
 from tests.support.receiver import receiver
 
 PREFIXES = ["https://hooks.example.test/team", "http://other.example.test:8080"]
@@ -25,10 +25,25 @@ def problems(**spec):
             {"dispatch": {"memoryGrowth": {"max": "2Gi"}}, "computeResources": asking(), "transient": [137]},
             "137",
         ),
+        ({"dispatch": {"replicas": 2, "function": "work:echo"}}, "once for each member"),
+        ({"dispatch": {"podTemplate": {"spec": {"terminationGracePeriodSeconds": -5}}}}, "GracePeriod"),
     ],
 )
 def test_an_option_that_cannot_work_is_refused_at_load(spec, cause):
     assert cause in problems(**spec)
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"guaranteed": {"pods": 0.5}}, "whole number"),
+        ({"guaranteed": {"pods": 5}, "maxRunning": 2}, "above the maxRunning"),
+        ({"guaranteed": {"cpu": 5}, "quota": {"cpu": 2}}, "above the quota"),
+        ({"guaranteed": {"cpus": 5}}, "is not a resource"),
+    ],
+)
+def test_a_guarantee_that_cannot_be_kept_is_refused_at_load(spec, cause):
+    assert cause in " ".join(map(str, read_manifest(queue("a", **spec), "file", "forbid").problems))
 
 
 def test_a_schema_fetches_nothing(tmp_path):

@@ -20,14 +20,15 @@ nexus = Client()  # It is made before there is a run.
 def total(depth):
     return sum(nexus.map("family", [{"depth": depth - 1}] * 2).results()) if depth else 1
 """
-FAIL = """python3 -c 'from nexus.client import current_run; current_run().fail("stopped")'"""
-# When asked to stop, the first attempt saves a checkpoint and complains. The next returns the checkpoint.
+GIVE_UP = f"""echo -1 | {PUT} "$NEXUS_RESULT_URL"
+python3 -c 'from nexus.client import current_run; current_run().fail("stopped")'"""
+# When asked to stop, the first attempt saves a checkpoint and gives up. The next returns the checkpoint.
 PATIENT = f"""[ $NEXUS_ATTEMPT = 1 ] || {{ {GET} "$NEXUS_CHECKPOINT_URL" | {PUT} "$NEXUS_RESULT_URL"; exit; }}
-save() {{ sleep 1; echo 42 | {PUT} "$NEXUS_CHECKPOINT_URL"; {FAIL}; exit 0; }}
+save() {{ sleep 1; echo 42 | {PUT} "$NEXUS_CHECKPOINT_URL"; {GIVE_UP}; exit 0; }}
 trap save TERM; echo ready; sleep 600 & wait"""
 TRAINER = f"""echo "attempt $NEXUS_ATTEMPT"
-[ $NEXUS_ATTEMPT = 1 ] && {{ [ $RANK = 1 ] && sleep 1 && exit 7; exec sleep 600; }}
-[ $RANK = 0 ] && sleep 1
+give_up() {{ {GIVE_UP}; exit 0; }}
+[ $NEXUS_ATTEMPT = 1 ] && {{ [ $RANK = 1 ] && sleep 1 && exit 7; trap give_up TERM; sleep 600 & wait; }}
 echo $RANK | {PUT} "$NEXUS_RESULT_URL\""""
 TEMPLATES = [
     *(function(name, runners=ONE) for name in PLAIN.split()),

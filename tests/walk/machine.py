@@ -19,7 +19,7 @@ from nexus.admission.capacity import Cordon
 from nexus.errors import Forbidden, InvalidRequest
 from nexus.maintenance.usage import meter
 from nexus.runs.accounting.usage import Span
-from nexus.runs.jobs import KILLED, Condition, JobResult, Reason
+from nexus.runs.jobs import CONTAINER_ENDS, KILLED, Condition, JobResult, Reason
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, AttemptState, Propagation, Stage
 from nexus.runtime.context import Periods
 from nexus.service.attempts.reports import receive_result, serve_payload
@@ -197,7 +197,10 @@ class Machine:
             else:
                 is_open = is_current and (before.attempt.state in LIVE or before.attempt.result_due_at)
                 assert is_open, "an attempt that had ended was heard"
-            assert is_stored == (is_current and not before.stage.is_final), (
+            is_cut_short = before.attempt.interruption or (
+                before.attempt.replicas and before.attempt.reason_code in CONTAINER_ENDS
+            )
+            assert is_stored == (is_current and not before.stage.is_final and not is_cut_short), (
                 "a report lost to a Job's result, or changed an outcome"
             )
             if is_stored:

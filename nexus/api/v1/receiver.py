@@ -39,11 +39,12 @@ router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
 
 _MEDIA_TYPE = re.compile(r"(?=.{,255}\Z)[\w.+-]+/[\w.+-]+(?: ?;[ -~]*)?", re.ASCII)
 _MAX_BYTES_IN_MEMORY = 1 << 20
+GANG_REPORT_SECONDS = 3
 _CURL_DEFAULT_TYPE = "application/x-www-form-urlencoded"
 
 
 class ResultReceipt(Struct):
-    """`stored` is false if the run had another outcome already, or the caller is not a gang's rank 0."""
+    """`stored` is false if the run had an outcome already, is to start again, or the rank is not 0."""
 
     stored: bool
 
@@ -105,6 +106,7 @@ async def store_result(
         with Upload(services.bodies, request) as upload, SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY) as body:
             await upload.copy_to(body.write)
             body.seek(0)
+            await _await_news_of_gang(rank_in(token))
             stored = await asyncio.to_thread(
                 receive_result,
                 services.context,
@@ -126,6 +128,12 @@ def download_own_payload(request: Request, token: str) -> Response:
     services = services_of(request)
     context, attempt = services.context, services.context.credentials.attempt_of_token(token)
     return blob_response(serve_payload(context, services.find_run(attempt.run_id), attempt), context.objects)
+
+
+async def _await_news_of_gang(rank: int | None) -> None:
+    """A member may be reacting to the loss of another, which its shard has yet to tell us of."""
+    if rank is not None:
+        await asyncio.sleep(GANG_REPORT_SECONDS)
 
 
 def _bearer_of(request: Request, token: str, run_id: str) -> Caller:
@@ -150,6 +158,7 @@ async def _complete(
         else report.error_cause
     )
     outcome = outcomes.reported(report.result_uri or "", cause or "", report.error_details or "", operator)
+    await _await_news_of_gang(rank)
     with suppress(NotFound):
         run = await asyncio.to_thread(services.find_run, run_id, algorithm)
         require_reporting(reporter, run)

@@ -114,11 +114,6 @@ class Shim:
             code = self._run_once()
             if code is None:
                 continue
-            if (failed := self._failed) and failed.rank is not None:
-                self._status |= {
-                    "rank": failed.rank,
-                    "last_lines": failed.last_lines.decode(errors="replace"),
-                }
             if code == 0:
                 return self.publish(verdict="succeeded", ended=True)
             if code in self._spec["fatal_codes"]:
@@ -173,6 +168,9 @@ class Shim:
                 return None
             if (code := self._exit_code()) is None and not self._is_interrupted():
                 self._publish_deadline(ended=False)
+            if code and self._failed and self._failed.rank is not None:
+                # This precedes the signal, so that the server ignores what the other members then report.
+                self.publish(exit_code=code, rank=self._failed.rank)
             if any(each.exit_code is None for each in self._current):
                 tree.send(self._members(), signal.SIGTERM)
                 self._wait(time.monotonic() + self._spec["grace_seconds"], self._is_alone)
@@ -182,6 +180,8 @@ class Shim:
             for each in self._current:
                 self._copy(each.read(is_last=True))
             span[-1] = time.time()
+            if self._failed and self._failed.rank is not None:
+                self._status["last_lines"] = self._failed.last_lines.decode(errors="replace")
 
     def _exit_code(self) -> int | None:
         if self._failed:

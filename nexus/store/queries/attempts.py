@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
+from nexus.runs.jobs import CONTAINER_ENDS
 from nexus.runs.records import AttemptId, Usage
 from nexus.runs.stages import AWAITING_REMOVAL, LIVE, UNDER_WAY, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction, in_chunks
@@ -39,6 +40,11 @@ class Recorded(Struct, frozen=True):
     @property
     def is_at_work(self) -> bool:
         return self.state in UNDER_WAY and not self.run_is_final
+
+    @property
+    def is_being_stopped(self) -> bool:
+        """Whether we have interrupted it, or its gang has lost a member. Its work is then cut short."""
+        return bool(self.interruption or (self.replicas and self.reason_code in CONTAINER_ENDS))
 
     @property
     def may_report(self) -> bool:

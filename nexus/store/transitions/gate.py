@@ -44,7 +44,7 @@ def review(tx: Transaction, run_ids: Sequence[str]) -> None:
         review_at=None,
         awaits_slot_of=runs.c.sweep_id,
     )
-    _ungate(tx, [row.id for row in free if row.sweep_id not in throttled], "Nothing holds it back any more.")
+    _ungate(tx, [row.id for row in free if row.sweep_id not in throttled], "It has joined its queue.")
 
     broken = {
         run_id: upstream

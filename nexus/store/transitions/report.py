@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from nexus.runs.outcomes import Outcome
 from nexus.runs.records import AttemptId, Blob, Usage
-from nexus.runs.stages import LIVE, AttemptState, Stage
+from nexus.runs.stages import LIVE, AttemptState
 from nexus.store.database import Transaction
 from nexus.store.queries import attempts as attempt_queries
 from nexus.store.queries import runs
@@ -50,11 +50,8 @@ def report(tx: Transaction, reports: Sequence[Report]) -> list[Receipt]:
         return not each.attempt or (each.attempt in recorded and recorded[each.attempt].may_report)
 
     def counts(each: Report) -> bool:
-        """An error from an attempt that we have interrupted may be no more than its answer to our signal."""
-        if not is_heard(each):
-            return False
-        is_interrupted = each.attempt and recorded[each.attempt].interruption
-        return not is_interrupted or each.outcome.stage is Stage.COMPLETED
+        """A partial result or an error may be no more than the answer to a signal."""
+        return is_heard(each) and not (each.attempt and recorded[each.attempt].is_being_stopped)
 
     first = {each.run_id: each for each in reversed(reports) if counts(each)}
     seqs = finish(tx, {run_id: each.outcome for run_id, each in first.items()})

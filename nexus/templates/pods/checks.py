@@ -104,6 +104,9 @@ def mismatches(spec: TemplateSpec, pod_template: KubernetesObject) -> Iterator[F
     """Find what a `podTemplate`, the template's own or its workgroup's, would undo of the template."""
     if spec.dispatch.tier and "priorityClassName" in pod_template.get("spec", {}):
         yield "spec.priorityClassName", "cannot go with `dispatch.tier`, which sets the priority class"
+    grace = pod_template.get("spec", {}).get("terminationGracePeriodSeconds")
+    if isinstance(grace, int) and grace < 0:
+        yield "spec.terminationGracePeriodSeconds", "must not be negative"
     for field in ("hostname", "subdomain") if spec.dispatch.replicas else ():
         if field in pod_template.get("spec", {}):
             yield f"spec.{field}", "cannot go with `dispatch.replicas`, which gives each member its name"
