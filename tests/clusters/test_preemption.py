@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from tests.clusters.test_explaining import eastern
-from tests.support.manifests import asking
+from tests.support.manifests import STOPS_WHEN_ASKED, asking
 from tests.support.processes import eventually
 
 PATIENT = """if [ $NEXUS_ATTEMPT = 2 ]; then
@@ -74,3 +74,29 @@ def test_members_reach_each_other_by_name_and_all_start_again_when_one_fails(sta
     eventually(lambda: lines <= set(server.logs(gang).splitlines()))
     server.reason_mentions(too_large, "has room for 1 of its 2 members")
     assert cluster.jobs(too_large) == []
+
+
+def test_a_gang_that_cannot_start_whole_gives_its_room_back_and_an_evicted_one_spends_no_retry(
+    start_fleet, cluster
+):
+    """Placement does not see pod affinity, so it sends a gang of which the node takes only one member."""
+    apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"apart": "yes"}}}
+    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
+    pod = {"metadata": {"labels": {"apart": "yes"}}, "spec": {"affinity": affinity}}
+    polite = "[ $NEXUS_ATTEMPT = 1 ] || exit 0; trap 'exit 0' TERM; sleep 600 & wait"
+    cluster.apply(
+        eastern("apart", STOPS_WHEN_ASKED, dispatch={"replicas": 2, "podTemplate": pod}),
+        eastern("polite", polite, retries=0, dispatch={"replicas": 2}),
+    )
+    server = start_fleet("--move-after-seconds", 5)
+
+    apart = server.submit("apart")
+    eventually(lambda: any("members were not all running" in line for line in server.messages(apart)), 60)
+    eventually(lambda: not cluster.kubectl("get", "pods", "-o", "name", "-l", f"job-name={apart}"))
+    assert not server.get(apart)["finished"]
+    server.cancel(apart)
+
+    server.started(evicted := server.submit("polite"))
+    cluster.evict(cluster.pods(evicted)[-1]["metadata"]["name"])
+    run = server.finished(evicted)
+    assert (run["stage"], run["attempt"]) == ("COMPLETED", 2)

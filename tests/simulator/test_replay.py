@@ -55,6 +55,18 @@ def test_priority_startup_and_the_figures_of_a_workload_that_can_be_worked_by_ha
     assert (found["fidelity"]["wait_error"]["mean"], found["fidelity"]["most_places_off"]) == (3, 1)
 
 
+def test_a_replay_shows_what_preemption_gains_and_loses(replay):
+    workload = "submitted,duration,priority,preemptible,shutdown 0,100,,true,2 10,20,5,,"
+
+    preempting, plain = (
+        replay(ONE_SLOT, workload, "--policy=default", "--json", *more) for more in ([], ["--no-preemption"])
+    )
+
+    found = json.loads(preempting.stdout)["default"]
+    assert (preempting.waits, plain.waits) == ([0, 2], [0, 90])
+    assert (found["preemptions"], found["work_lost"], found["wait_by_priority"]["5"]["p95"]) == (1, 10, 2)
+
+
 def test_a_policy_file_can_change_the_queues(replay, tmp_path):
     (tmp_path / "tilted.yaml").write_text(yaml.safe_dump_all([queue("a", weight=3), {}]))
     workload = "submitted,duration,cpu,queue " + "0,10,1,a 0,10,1,b " * 12
