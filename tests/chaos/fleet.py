@@ -37,6 +37,7 @@ RELAUNCHED = ("report", "linger")  # The others wait for a shard that is lost.
 RESTARTED = ("yielding", "gang")
 RETRIES = {"clumsy": 2, "gang": 20}
 DISPATCH = {"yielding": {"preemptible": True, "priority": -1}, "gang": {"replicas": 2}}
+CONTESTING = ("yielding", "clumsy")  # In their small queue, runs of the second kind preempt the first.
 GRACE_SECONDS = 12
 MAX_RUNNING = {"counted": 6, "metered": 5}  # The second by its quota, at one CPU for each run.
 JOB_UID = {"fieldRef": {"fieldPath": "metadata.labels['batch.kubernetes.io/controller-uid']"}}
@@ -73,6 +74,7 @@ class Fleet(ExitStack):
             ),
             pooled.TEMPLATE,
             queue("counted", weight=2, maxRunning=MAX_RUNNING["counted"]),
+            queue("contested", maxRunning=2),
             queue("metered", quota={"cpu": MAX_RUNNING["metered"]}),
         )
         self.clusters, self.proxies = {}, {}

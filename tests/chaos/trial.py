@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from random import Random
 
 from nexus.store.database import Database
-from tests.chaos.fleet import MAX_RUNNING, RELAUNCHED, RESTARTED, Fleet
+from tests.chaos.fleet import CONTESTING, MAX_RUNNING, RELAUNCHED, RESTARTED, Fleet
 from tests.chaos.pooled import PooledRuns
 from tests.support.nexus import nexus
 from tests.support.processes import eventually
@@ -21,6 +21,7 @@ EXPECTED |= {"fatal": "FAILED", "linger": "CANCELLED"}
 SHARES = {"report": 64, "yielding": 8, "gang": 2, "clumsy": 6, "silent": 8, "fatal": 8, "linger": 4}
 QUEUES = ["default", "default", "default", *MAX_RUNNING]
 SUBMITTERS = 4
+CONTESTED_RUNS = 1000  # The small queue would slow a long trial down, so only these first runs use it.
 BACKLOG = 300  # Submitting keeps this far ahead, so that it goes on for as long as the faults do.
 
 WORK_LEFT = """
@@ -101,6 +102,7 @@ class Trial:
         ran = {run_id for run_id, _ in jobs_served}
         peaks = dict(fleet.installation.query("SELECT queue, max(live) FROM levels GROUP BY queue"))
         preempted = dict(fleet.installation.query(PREEMPTED))
+        self.say(f"{sum(preempted.values())} attempts were preempted")
         audit = nexus("audit", "--database-url", fleet.postgresql.url(), "--shards", server.folder / "shards")
         with closing(Database(fleet.postgresql.url())) as database:
             miscounted = database.read(miscounted_usage)
@@ -153,9 +155,9 @@ class Trial:
             if self._calm.wait(60 / len(numbers)):  # Spreads a short trial over a round of faults.
                 return
             algorithm = self.algorithms[number]
-            # Those that linger would use up a quota for good.
-            queue = "default" if algorithm == "linger" else QUEUES[number % len(QUEUES)]
-            queue = "metered" if algorithm == "yielding" else queue  # There it is soon in the way.
+            # Those that linger would use up a quota for good, and those that yield would starve under one.
+            queue = "default" if algorithm in ("linger", "yielding") else QUEUES[number % len(QUEUES)]
+            queue = "contested" if algorithm in CONTESTING and number < CONTESTED_RUNS else queue
             fields = algorithm.encode(), queue.encode(), _parameters(number)
             body = b'{"algorithm": "%s", "queue": "%s", "parameters": %s}' % fields
             reply = self.fleet.post(random, "/api/v1/runs", body, {"Idempotency-Key": f"run {number}"})
