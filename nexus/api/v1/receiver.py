@@ -26,6 +26,7 @@ from nexus.credentials import rank_in
 from nexus.errors import Forbidden, NotFound, Unavailable
 from nexus.runs import outcomes
 from nexus.runs.records import Usage
+from nexus.service.attempts.gang_reports import await_news
 from nexus.service.attempts.reports import (
     receive_from_operator,
     receive_outcome,
@@ -39,7 +40,6 @@ router = APIRouter(tags=["receiver"], responses=TEXT_ERRORS)
 
 _MEDIA_TYPE = re.compile(r"(?=.{,255}\Z)[\w.+-]+/[\w.+-]+(?: ?;[ -~]*)?", re.ASCII)
 _MAX_BYTES_IN_MEMORY = 1 << 20
-GANG_REPORT_SECONDS = 3
 _CURL_DEFAULT_TYPE = "application/x-www-form-urlencoded"
 
 
@@ -106,7 +106,8 @@ async def store_result(
         with Upload(services.bodies, request) as upload, SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY) as body:
             await upload.copy_to(body.write)
             body.seek(0)
-            await _await_news_of_gang(rank_in(token))
+            if rank_in(token) is not None:
+                await await_news(services.context, attempt)
             stored = await asyncio.to_thread(
                 receive_result,
                 services.context,
@@ -128,12 +129,6 @@ def download_own_payload(request: Request, token: str) -> Response:
     services = services_of(request)
     context, attempt = services.context, services.context.credentials.attempt_of_token(token)
     return blob_response(serve_payload(context, services.find_run(attempt.run_id), attempt), context.objects)
-
-
-async def _await_news_of_gang(rank: int | None) -> None:
-    """A member may be reacting to the loss of another, which its shard has yet to tell us of."""
-    if rank is not None:
-        await asyncio.sleep(GANG_REPORT_SECONDS)
 
 
 def _bearer_of(request: Request, token: str, run_id: str) -> Caller:
@@ -158,7 +153,8 @@ async def _complete(
         else report.error_cause
     )
     outcome = outcomes.reported(report.result_uri or "", cause or "", report.error_details or "", operator)
-    await _await_news_of_gang(rank)
+    if reporter.attempt and rank is not None:
+        await await_news(services.context, reporter.attempt)
     with suppress(NotFound):
         run = await asyncio.to_thread(services.find_run, run_id, algorithm)
         require_reporting(reporter, run)

@@ -13,7 +13,7 @@ from nexus.runs.jobs import BLOCKERS, LACK_OF_ROOM, Reason
 from nexus.runs.stages import HOLDING_CAPACITY, LIVE, NOT_STARTED, WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import bindings
-from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX
+from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX, lease_name
 from nexus.store.schema import attempts, cordons, leases, nodes, runs, shards, sync_statuses
 
 NOT_YET_HEARD_FROM = "it has not answered yet"
@@ -133,6 +133,13 @@ def set_problem(tx: Transaction, shard: str, problem: str | None) -> None:
     is_news = shards.c.problem.is_(None) if problem else shards.c.problem.is_not(None)
     changed_at = sa.case((is_news, tx.now), else_=shards.c.changed_at)
     tx.execute(shards.update().where(shards.c.name == shard).values(problem=problem, changed_at=changed_at))
+
+
+def watched_until(tx: Transaction, shard: str) -> float | None:
+    """Return when the shard's lease expires, or None if its holder does not hear from the shard."""
+    is_heard = sa.exists().where(shards.c.name == shard, shards.c.problem.is_(None))
+    query = sa.select(leases.c.expires_at).where(leases.c.name == lease_name(shard), is_heard)
+    return tx.execute(query).scalar_one_or_none()
 
 
 def set_refusal(tx: Transaction, shard: str, refusal: str | None) -> None:
