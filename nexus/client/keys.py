@@ -19,6 +19,9 @@ from typing import Any
 
 import msgspec
 
+from nexus.runner import cache
+from nexus.runner.variables import RUN_FILES, SCRATCH_FOLDER
+
 _lock = threading.Lock()
 _times_asked: Counter[bytes] = Counter()
 _bytes_counted: Counter[Path] = Counter()
@@ -57,9 +60,6 @@ def _forget_earlier_runs() -> None:
     """
     attempt = os.environ.get("NEXUS_RUN_ID"), os.environ.get("NEXUS_ATTEMPT")
     if _counted_for != [attempt]:
-        for path in _bytes_counted:
-            with suppress(OSError):
-                path.unlink()
         _times_asked.clear()
         _bytes_counted.clear()
         _counted_for[:] = [attempt]
@@ -73,8 +73,10 @@ def _new_requests(digest: bytes) -> list[bytes]:
     Where no file can be written, each process counts by itself.
     """
     with suppress(OSError, KeyError):
+        # A scratch folder is emptied after the run. Without one this is a pod, whose files go with it.
+        folder = cache.scratch(RUN_FILES) if SCRATCH_FOLDER in os.environ else tempfile.gettempdir()
         start = (os.environ["NEXUS_RUN_ID"], os.environ["NEXUS_ATTEMPT"], socket.gethostname(), os.getpgrp())
-        path = Path(tempfile.gettempdir(), "nexus-requests-" + "-".join(map(str, start)))
+        path = Path(folder, "nexus-requests-" + "-".join(map(str, start)))
         with path.open("a+b", buffering=0) as file:
             file.write(digest + b"\n")
             counted, _bytes_counted[path] = _bytes_counted[path], file.tell()

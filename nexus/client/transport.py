@@ -20,6 +20,7 @@ from nexus.client.logins import SavedLogin
 from nexus.client.private import PrivateServer
 from nexus.errors import NexusError, Unavailable
 from nexus.loopback import direct_mounts
+from nexus.runner import identity
 from nexus.runner.files import File, first_bytes
 
 T = TypeVar("T")
@@ -114,6 +115,8 @@ class BaseTransport:
     def _request(self, call: Call, read: Callable[[Path, int], Any]) -> httpx2.Request:
         query = {name: value for name, value in call.query.items() if value is not None}
         headers = {"Content-Type": "application/json"} if call.body else {}
+        if self._follows_run:
+            identity.refresh()
         if self._follows_run and (token := os.environ.get("NEXUS_TOKEN")):
             headers["Authorization"] = f"Bearer {token}"
         elif self._login and self._login.token:

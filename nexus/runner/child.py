@@ -64,7 +64,6 @@ class _Executor:
     def __init__(self, answers: Any) -> None:
         self._answers = answers
         self._own_id = os.getpid()
-        self._url = os.environ["NEXUS_URL"]
         self._run_files = os.path.join(os.environ[variables.SCRATCH_FOLDER], variables.RUN_FILES)
         self._has_rare_variables = False
         self._loader = Loader() if variables.SHIPS_CODE in os.environ else None
@@ -75,14 +74,16 @@ class _Executor:
         if os.getpid() != self._own_id:  # The function has forked, and the copy has come back here too.
             os._exit(0)
         for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
+            try:  # noqa: SIM105 - `suppress` would take a twentieth of a trivial run.
                 stream.flush()
+            except Exception:
+                pass
         self._answers.write(messages.encode((kind, value)))
         self._answers.flush()
 
     def load(self) -> None:
         """Import the template's own function, unless each run brings its code."""
-        self._token_file = identity.open_token_file()
+        self._environment = identity.Environment()
         if not self._loader:
             # A cached module is known by its file's size and second, which a quick edit can leave unchanged.
             sys.dont_write_bytecode = True
@@ -90,6 +91,7 @@ class _Executor:
             with self._edits.watching_reads():
                 self._function = import_function(os.environ["NEXUS_FUNCTION"])
             self._note_imports(began_at)
+            self._environment.note_import()
         self._working_folder = os.getcwd()
         self._meter.take()
 
@@ -112,6 +114,7 @@ class _Executor:
 
     def _tidy(self, began_at: float) -> None:
         """Leave nothing of the run that could end up in the next one's result."""
+        self._environment.restore()
         if self._loader:
             self._loader.tidy()
         else:
@@ -159,6 +162,7 @@ class _Executor:
         if (known := self._loader.known(run["code"], run["submittedAt"])) is None:
             self.answer(messages.PREPARING)
             known = self._loader.load(run["code"])
+            self._environment.note_import()
             self._working_folder = os.getcwd()
             self._meter.take()
             self.answer(messages.PREPARED)
@@ -183,8 +187,7 @@ class _Executor:
             self.answer(messages.CODE, version_of(os.environ[variables.SHARED_FOLDER], self._edits.files))
 
     def _enter(self, run: dict[str, Any]) -> None:
-        identity.announce(self._token_file, run["token"])
-        environ, address = os.environ, f"{self._url}/attempts/{run['token']}"
+        address = self._environment.announce(run["token"])
         had_any = self._has_rare_variables
         self._has_rare_variables = "hasInputs" in run or "parent" in run or "scheduledTime" in run
         if had_any or self._has_rare_variables:
@@ -195,9 +198,10 @@ class _Executor:
                 run.get("scheduledTime"),
             )
             for name, value in zip(_OF_SOME_RUNS, values):
-                environ.pop(name, None)
                 if value:
-                    environ[name] = value
+                    identity.set_variable(name, value)
+                else:
+                    os.environ.pop(name, None)
 
 
 def _enter_environment() -> None:
@@ -212,7 +216,7 @@ def _prepare_process(runs: int, answers: int, stacks: int) -> None:
     del sys.argv[1:]
     for pipe in (runs, answers, stacks):
         os.set_inheritable(pipe, False)
-    for name in _OF_RUNNER:
+    for name in (*_OF_RUNNER, *_OF_SOME_RUNS):
         os.environ.pop(name, None)
     faulthandler.register(signal.SIGURG, stacks)  # Its handler runs even while a library holds the GIL.
     # When memory runs out, the kernel is to kill this process and not the supervisor.

@@ -11,11 +11,21 @@ from tests.support.manifests import GET, PUT, function, queue, template, write_m
 from tests.support.nexus import Server
 
 ONE = {"max": 1}
-PLAIN = "echo process noted chatty accident with-helper value asynchronous about-itself"
+PLAIN = "echo process noted chatty accident with-helper value asynchronous about-itself variables"
 FAMILY = """
+import functools
+import multiprocessing
+
 from nexus.client import Client
 
 nexus = Client()  # It is made before there is a run.
+workers = functools.cache(lambda: multiprocessing.get_context("fork").Pool(1))
+
+def submit(n):
+    return nexus.submit("echo", {"n": n}).id
+
+def delegate(n):
+    return workers().apply(submit, [n])
 
 def total(depth):
     return sum(nexus.map("family", [{"depth": depth - 1}] * 2).results()) if depth else 1
@@ -38,6 +48,7 @@ TEMPLATES = [
     function("pair", "work:noted", runners={"max": 2}),
     function("memoized", "work:process", runners=ONE, dispatch={"memoizeSeconds": 600}),
     function("family", "family:total", runners={"max": 2}),
+    function("delegating", "family:delegate", runners=ONE),
     function("resumable", runners={"max": 2}, dispatch={"preemptible": True}),
     template("patient", PATIENT, dispatch={"preemptible": True}),
     template("urgent", "exit 0"),

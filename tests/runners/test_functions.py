@@ -2,6 +2,8 @@
 
 import json
 import math
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -25,6 +27,36 @@ def test_a_map_is_executed_by_one_process_and_keeps_its_order(nexus):
 
     assert nexus.map("echo", rows).results(90) == rows
     assert len(set(nexus.map("process", [{}] * 200).results(90))) == 1
+
+
+def test_a_runner_does_not_grow_with_the_runs_that_it_executes(nexus):
+    (process_id,) = set(nexus.map("process", [{}] * 1000).results(90))
+    before = psutil.Process(process_id).memory_info().rss
+
+    assert set(nexus.map("process", [{}] * 5000).results(90)) == {process_id}
+
+    assert psutil.Process(process_id).memory_info().rss - before < 1 << 20
+
+
+def test_each_run_and_its_subprocesses_see_its_own_variables_even_if_the_last_run_changed_them(nexus):
+    sweep = nexus.map(
+        "variables", [{"spoil": how} for how in (None, "change", "clear", "replace", None, None)]
+    )
+
+    results = sweep.results(90)
+
+    assert results == [[run.id] * 4 + results[0][4:] for run in sweep]
+
+
+def test_a_worker_process_that_outlives_its_run_submits_for_the_current_one_and_leaves_no_file(server, nexus):
+    sweep = nexus.map("delegating", [{"n": n} for n in range(3)])
+
+    children = sweep.results(90)
+
+    assert [server.get(child)["parent"] for child in children] == [run.id for run in sweep]
+    folders = (server.folder, Path(tempfile.gettempdir()))
+    assert [*folders[0].rglob("nexus-requests-*"), *folders[1].glob(f"nexus-requests-{sweep[2].id}*")] == []
+    assert [nexus.run(child).result(90) for child in children] == [{"n": n} for n in range(3)]
 
 
 def test_a_run_on_a_runner_is_an_ordinary_run_and_its_runner_is_not_listed(server, nexus):

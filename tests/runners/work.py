@@ -94,6 +94,27 @@ def about_itself(**_):
     return {"id": run.id, "attempt": run.attempt, "parameters": run.parameters(), "inputs": run.inputs()}
 
 
+def variables(spoil=None):
+    """Return the run's id as four readers see it, and two variables that all runs should have."""
+    libc = ctypes.CDLL(None)
+    libc.getenv.restype = ctypes.c_char_p
+    seen = [
+        os.environ["NEXUS_RUN_ID"],
+        subprocess.check_output(["printenv", "NEXUS_RUN_ID"], text=True).strip(),
+        libc.getenv(b"NEXUS_RUN_ID").decode(),
+        current_run().id,
+        os.environ["NEXUS_URL"],
+        os.environ["PATH"],
+    ]
+    if spoil == "change":
+        os.environ.update(NEXUS_RUN_ID="spoilt", NEXUS_URL="spoilt")
+    elif spoil == "clear":
+        os.environ.clear()
+    elif spoil == "replace":
+        os.environ = os.environ.copy()  # noqa: B003
+    return seen
+
+
 def python_version():
     return list(sys.version_info[:2])
 
