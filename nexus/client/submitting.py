@@ -21,8 +21,11 @@ from nexus.client.transport import Call, Plan
 from nexus.client.uploads import Uploads
 from nexus.client.values import plain, rows_of
 from nexus.client.waiting import SweepHandle
+from nexus.runner import identity
 
 BATCH_BYTES = 16 << 20
+# Runners start on the first batch while the rest are stored, and on SQLite they wait for each batch's commit.
+STORED_AT_ONCE = 2000
 SPOOL_BYTES = 8 << 20  # The rows of a larger `map` wait in a temporary file until they are sent.
 
 Algorithm = str | Callable[..., object]  # A template's name, or a function.
@@ -30,6 +33,7 @@ Algorithm = str | Callable[..., object]  # A template's name, or a function.
 
 def request_fields(algorithm: Algorithm, options: RunOptions) -> dict[str, Any]:
     refuse_unknown_options(options, RunOptions)
+    identity.refresh()
     fields: dict[str, Any] = {
         "algorithm": str(algorithm),
         "parent": os.environ.get("NEXUS_RUN_ID"),
@@ -180,7 +184,7 @@ def add_rows(
     """
     # The sweep notifies once for all of its rows, so they do not get `notify`.
     of_rows = {name: value for name, value in fields.items() if name != "notify"}
-    for start, runs in batches(of_rows, rows):
+    for start, runs in batches(of_rows, rows, STORED_AT_ONCE):
         on_stored((yield from store_batch({"runs": runs, "sweep": sweep_id, "firstRow": start + 1})))
 
 
@@ -189,10 +193,12 @@ def store_batch(body: dict[str, object], key: str | None = None) -> Plan[list[st
     return read((yield call), dict[str, list[str]])["ids"]
 
 
-def batches(fields: dict[str, Any], rows: Iterable[bytes]) -> Iterator[tuple[int, Sequence[Raw]]]:
+def batches(
+    fields: dict[str, Any], rows: Iterable[bytes], most: int = MAX_RUNS
+) -> Iterator[tuple[int, Sequence[Raw]]]:
     """Split the rows into batches, and yield each with the index of its first row."""
     start, size, runs = 0, 0, list[Raw]()
-    most = min(MAX_RUNS, 10 * MAX_RUNS // max(1, len(fields.get("after") or ())))
+    most = min(most, 10 * MAX_RUNS // max(1, len(fields.get("after") or ())))
     before_row = encode(fields)[:-1] + b',"parameters":'
     for row in rows:
         run = Raw(before_row + row + b"}")
