@@ -52,6 +52,19 @@ _FIRST_PAGES = (
     sa.select(_keys.c.key, _of_key).join_from(_keys, _of_key, sa.true()).order_by(*_of_key.c["rank", "seq"])
 )
 _AHEAD = _HEAD.with_only_columns(runs.c.seq).where(_PLACE < _GIVEN_PLACE)
+# The limit comes before the join, or PostgreSQL might join all of the queue's attempts and then sort them.
+_latest = (
+    sa.select(attempts.c.run_seq, attempts.c.assigned_at)
+    .where(attempts.c.queue == sa.bindparam("queue"), attempts.c.assigned_at.is_not(None))
+    .where(attempts.c.number == 1)
+    .order_by(attempts.c.assigned_at.desc())
+    .limit(MAX_RECENT_STARTS)
+    .subquery()
+)
+_RECENT_STARTS = sa.select(
+    sa.select(runs.c.received_at).where(runs.c.seq == _latest.c.run_seq).scalar_subquery(),
+    _latest.c.assigned_at,
+).order_by(_latest.c.assigned_at.desc())
 
 
 class Entry(Struct, frozen=True):
@@ -106,13 +119,7 @@ def position(tx: Transaction, run: Run, reader: Caller | None = None) -> int:
 
 def recent_starts(tx: Transaction, queue: str) -> list[tuple[float, float]]:
     """Return when each of the queue's latest runs arrived and when it left the queue, latest first."""
-    query = (
-        sa.select(runs.c.received_at, attempts.c.assigned_at)
-        .join_from(attempts, runs)
-        .where(attempts.c.queue == queue, attempts.c.assigned_at.is_not(None), attempts.c.number == 1)
-    )
-    rows = tx.execute(query.order_by(attempts.c.assigned_at.desc()).limit(MAX_RECENT_STARTS))
-    return [(received_at, assigned_at) for received_at, assigned_at in rows]
+    return [(arrived, started) for arrived, started in tx.execute(_RECENT_STARTS, {"queue": queue}).all()]
 
 
 def explanation(tx: Transaction, attempt: AttemptId) -> Explanation | None:
