@@ -10,13 +10,14 @@ import pytest
 from nexus.store.database import Database
 from nexus.store.migrate import upgrade
 from tests.support import servers
-from tests.support.cluster.control_plane import kubernetes
+from tests.support.cluster.control_plane import kubernetes, save_cpu
 from tests.support.installation import Installation
 from tests.support.pipeline import Clock, Pipeline
 from tests.support.timings import SCALE_VARIABLE, never_rest
 
 os.environ.setdefault(SCALE_VARIABLE, "0.3")
 never_rest()
+save_cpu()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

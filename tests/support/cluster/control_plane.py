@@ -20,6 +20,12 @@ from tests.support.programs import conda, run
 PACKAGES = [f"kubernetes-{part}=1.34" for part in ("server", "node", "client")] + ["etcd", "runc", "openssl"]
 CRDS = Path(__file__).parents[3] / "charts/nexus/crds"
 NAMESPACE = "nexus"
+_TUNING = {}
+
+
+def save_cpu():
+    """Have later clusters collect garbage less often, and not sync etcd. Benchmarks keep the defaults."""
+    _TUNING.update(GOGC="400", ETCD_UNSAFE_NO_FSYNC="true")
 
 
 @contextmanager
@@ -32,11 +38,11 @@ def kubernetes(*, with_node=False, with_crds=True, with_controllers=True, kubele
     programs = conda("kubernetes", *PACKAGES)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-")))
-        node = stack.enter_context(Node(folder, programs, kubelet or {})) if with_node else None
+        node = stack.enter_context(Node(folder, programs, kubelet or {}, _TUNING)) if with_node else None
         daemons = (
             node.daemons
             if node
-            else stack.enter_context(Daemons(folder, env={"PATH": str(programs), "GOGC": "200"}))
+            else stack.enter_context(Daemons(folder, env={"PATH": str(programs), **_TUNING}))
         )
         cluster = TestCluster(programs, daemons, node)
         cluster.start(with_controllers, controller_flags)

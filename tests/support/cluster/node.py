@@ -30,7 +30,7 @@ class Node:
         if os.getuid() != 0 or not Path("/sys/fs/cgroup/memory").is_dir():
             pytest.skip("a real Kubernetes node needs root and cgroup v1")
 
-    def __init__(self, folder, kubernetes_programs, kubelet_settings):
+    def __init__(self, folder, kubernetes_programs, kubelet_settings, variables):
         self.kubelet_root = folder / "var/lib/kubelet"
         self._kubelet_settings = kubelet_settings
         self._folder = folder
@@ -44,7 +44,7 @@ class Node:
             "/sbin",
             "/bin",
         ]
-        self._environment = {"PATH": os.pathsep.join(map(str, search_path))}
+        self._environment = {"PATH": os.pathsep.join(map(str, search_path)), **variables}
         self._busybox = next(self._debian.glob("**/bin/busybox"))
         self._cgroups = {}
         self.daemons = Daemons(folder, env=self._environment)
