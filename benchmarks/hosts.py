@@ -25,6 +25,7 @@ from tests.support.servers import postgresql, redis
 HOSTS = ("embedded", "celery")
 BACKLOG = "backlog"
 POLL_SECONDS = 0.25
+LOG_FILES = 30  # With 34 or more, the default `max_wal_size` would start a checkpoint.
 DISPATCHERS = (
     "SELECT count(*) FROM leases JOIN members ON holder = members.name WHERE leases.name = 'dispatcher'"
 )
@@ -69,6 +70,11 @@ class Installation:
     def value(self, query: str) -> Any:
         return self.database.read(lambda tx: tx.execute(sa.text(query)).scalar_one())
 
+    def stored_bytes(self) -> int:
+        if self.database.is_postgresql:
+            return int(self.value("SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"))
+        return int(self.value("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"))
+
     def last_seq(self) -> int:
         return int(self.value("SELECT coalesce(max(seq), 0) FROM runs"))
 
@@ -102,7 +108,21 @@ class Host(ExitStack):
         self._root = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         self.postgresql = self.enter_context(postgresql(durable=True)) if self.name == "celery" else None
         self._redis = self.enter_context(redis()) if self.postgresql else None
+        if self.postgresql:
+            self._age_the_log()
         return self
+
+    def _age_the_log(self) -> None:
+        """Give PostgreSQL log files to reuse, as it has after its first few checkpoints under load.
+
+        A new server fills each 16 MB file with zeros first, and every commit waits for that.
+        """
+        assert self.postgresql
+        self.postgresql.execute("ALTER SYSTEM SET min_wal_size = '1GB'")
+        self.postgresql.execute("SELECT pg_reload_conf()")
+        for _ in range(LOG_FILES):
+            self.postgresql.execute("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()")
+        self.postgresql.execute("CHECKPOINT")
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._root))

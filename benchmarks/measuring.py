@@ -30,6 +30,14 @@ def cpu_seconds(*pids: int, with_children: bool = False) -> float:
     return seconds
 
 
+def largest_megabytes(processes: Iterable[psutil.Process]) -> float:
+    largest = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            largest = max(largest, process.memory_info().rss)
+    return largest / 1e6
+
+
 def peak_rss_megabytes(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 / 1e6
 

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks import workloads
 from benchmarks.hosts import HOSTS, Host, Installation
-from benchmarks.measuring import peak_rss_megabytes, ratios, spread, timed
+from benchmarks.measuring import cpu_seconds, largest_megabytes, peak_rss_megabytes, ratios, spread, timed
 from benchmarks.workloads import WORKERS
 from nexus.client import Client
 from tests.support.cluster.control_plane import kubernetes
@@ -142,14 +142,15 @@ def many(name: str, count: int) -> None:
     """The queue is paused until all are submitted, which would otherwise slow the first tenth."""
     with Host(name) as host, with_runners(host) as (installation, client):
         installation.post("queues/default/pause")
-        began = time.time()
+        began, cpu_before = time.time(), [cpu_seconds(pid) for pid in installation.pids]
         sweep = client.map("trivial", ({"x": x} for x in range(count)))
-        samples: list[tuple[float, float]] = []
+        samples: list[tuple[float, float, float]] = []
         stop, processes = threading.Event(), list(map(psutil.Process, installation.pids))
 
         def sample() -> None:
             while not stop.wait(0.5):
-                samples.append((time.time(), max(each.memory_info().rss for each in processes) / 1e6))
+                below = processes[-1].children(recursive=True)  # The local shard starts the runners.
+                samples.append((time.time(), largest_megabytes(processes), largest_megabytes(below)))
 
         (sampler := threading.Thread(target=sample)).start()
         resumed = time.time()
@@ -159,18 +160,27 @@ def many(name: str, count: int) -> None:
         finally:
             stop.set()
             sampler.join()
+        spent = [cpu_seconds(pid) - before for pid, before in zip(installation.pids, cpu_before, strict=True)]
+        spent += [cpu_seconds(*installation.backing, with_children=True)] * bool(installation.backing)
         tenth, seconds = count // 10, time.time() - began
         ends: list[Any] = [
             installation.value(TENTHS.format(row - 1000, row)) for row in (tenth, count - tenth, count)
         ]
         spans = (resumed, ends[0]), (ends[1], ends[2])
         first, last = (tenth / (end - start) for start, end in spans)
-        sizes = [max(size for at, size in samples if start <= at <= end + 0.5) for start, end in spans]
+        during = [[sizes for at, *sizes in samples if start <= at <= end + 0.5] for start, end in spans]
+        (ours, runners), (ours_later, runners_later) = (map(max, zip(*each, strict=True)) for each in during)
         print(f"{name}: {count:,} runs in {seconds:.0f} s, {resumed - began:.0f} s to submit; {wrong} wrong")
         print(
             f"  The first tenth {first:,.0f} a second, the last {last:,.0f}: {last / first:.2f}; target: 0.8"
         )
-        print(f"  The largest process {sizes[0]:.0f} MB and then {sizes[1]:.0f} MB", end="; ")
+        print(
+            "  CPU-µs a run, in the server, any worker and the rest:",
+            *(f"{x / count * 1e6:.0f}" for x in spent),
+        )
+        print(f"  The database has {installation.stored_bytes() / count:,.0f} bytes for each run")
+        print(f"  The largest runner {runners:.0f} MB and then {runners_later:.0f} MB")
+        print(f"  The largest process {ours:.0f} MB and then {ours_later:.0f} MB", end="; ")
         print(f"this one, the client, at most {peak_rss_megabytes(psutil.Process().pid):.0f} MB", flush=True)
         command = [NEXUS, "delete", "--sweep", sweep.id, "--url", installation.server.url]
         seconds = timed(lambda: run(*command, env=clean_environment(NEXUS_TOKEN=installation.token)))

@@ -26,10 +26,6 @@ MANIFESTS = [
 ]
 FLAGS = ("--local-shard", "local", "--keep-jobs-seconds", 30)
 COMPLETED = "SELECT count(*) FROM runs WHERE stage = 'COMPLETED'"
-SIZE = {
-    "embedded": "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size",
-    "celery": "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables",
-}
 
 
 def use_for_a_second(installation: Installation) -> None:
@@ -78,7 +74,7 @@ def main() -> None:
             peak = peak_rss_megabytes(pid)
             print(f"  {name:9} {half[0]:.0f} {half[-1]:.0f} {peak:.0f}; {hourly:+.1f} MB an hour")
         for host, each in zip(hosts, installations, strict=True):
-            print(f"  {host.name}: {each.value(SIZE[host.name]) / runs:,.0f} bytes of database for each run")
+            print(f"  {host.name}: {each.stored_bytes() / runs:,.0f} bytes of database for each run")
 
 
 if __name__ == "__main__":
