@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from nexus.access.rights import ANYONE
 from nexus.admission.capacity import Cordon
+from nexus.controllers import launch, supervise
 from nexus.kube import informer
 from nexus.maintenance.retention import Retention
 from nexus.runs.filters import RunFilter
@@ -22,8 +23,10 @@ from nexus.service.retry import retry
 from nexus.store.queries import recommendations
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.recommendations import MemoryRecommendation
+from nexus.store.queries.work import launches
 from nexus.store.transitions import accept
-from tests.maintenance.test_retention import LARGE, stop
+from tests.maintenance.test_retention import LARGE
+from tests.support.endings import cancel_run
 from tests.support.manifests import queue, template
 from tests.support.pipeline import PERIODS
 
@@ -33,7 +36,7 @@ def execute(pipeline, *statements):
 
 
 def spoil(pipeline, run_id):
-    """The database refuses every further line of this run's history, and its deletion."""
+    """Make the database refuse every further line of this run's history, and its deletion."""
     seq = pipeline.run(run_id).seq
     for name, event, table, row in (
         ("a", "INSERT", "history", "new.run_seq"),
@@ -77,8 +80,8 @@ def supervising(pipeline):
 
 def concluding(pipeline):
     pipeline.context.periods = dataclasses.replace(PERIODS, report_grace=2)
-    ids, supervise, is_done = supervising(pipeline)
-    supervise()
+    ids, step, is_done = supervising(pipeline)
+    step()
     pipeline.clock.now += 2
     return ids, pipeline.conclude, is_done
 
@@ -129,6 +132,38 @@ def test_a_row_that_cannot_be_written_waits_alone_and_goes_on_once_it_is_mended(
     assert not pipeline.context.quarantine.sizes()
 
 
+def test_a_stray_job_that_cannot_be_removed_is_skipped_for_a_while_and_holds_up_no_other(
+    pipeline, monkeypatch
+):
+    ids = [pipeline.submit() for _ in range(2)]
+    pipeline.schedule()
+    due = pipeline.database.read(launches.due, "local", 2)
+    for run_id in ids:
+        cancel_run(pipeline, run_id)
+    pipeline.clean_up()
+    for each in due:  # A slow launcher creates the Jobs after their runs are over, which makes them strays.
+        launch._create(pipeline.context, pipeline.shard, each)
+    remove, tried = pipeline.shard.remove, []
+
+    def fail_the_first_time(name, *rest):
+        tried.append(name)
+        if len(tried) == 1:
+            raise ValueError("This error is not an outage.")
+        return remove(name, *rest)
+
+    monkeypatch.setattr(pipeline.shard, "remove", fail_the_first_time)
+    monkeypatch.setattr(supervise, "CALLS_PER_UPDATE", 1)
+
+    for _ in range(3):
+        pipeline.supervise()
+    bad = tried[0]
+    assert (tried.count(bad), [run_id for run_id in ids if pipeline.job(run_id)]) == (1, [bad])
+
+    pipeline.clock.now += quarantine.RETRY_SECONDS
+    pipeline.supervise()
+    assert pipeline.job(bad) is None
+
+
 def test_a_job_result_that_cannot_be_read_fails_its_own_run(pipeline):
     (bad, good), conclude, _ = concluding(pipeline)
     execute(pipeline, f"UPDATE attempts SET verdict = '{{\\[' WHERE run_seq = {pipeline.run(bad).seq}")
@@ -159,7 +194,7 @@ def test_a_missing_object_spoils_only_its_own_row_of_an_export_or_a_retry(pipeli
     bad, good = ids = [pipeline.start(parameters=LARGE) for _ in range(2)]
     for run_id in ids:
         receive_result(pipeline.context, AttemptId(run_id, 1), io.BytesIO(LARGE), len(LARGE), "a/b")
-        stop(pipeline, run_id)
+        cancel_run(pipeline, run_id)
     for path in (pipeline.folder / "objects").glob(f"{bad}.*"):
         path.unlink()
 

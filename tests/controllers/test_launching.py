@@ -13,11 +13,11 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.runtime.context import Controller
 from nexus.service.attempts.reports import receive_outcome, receive_result
-from nexus.service.cancel import cancel
 from nexus.shards.protocol import ShardUnavailable, WatchUpdate
 from nexus.store.queries import runs, waiting
 from nexus.store.queries.fleet import leases
 from nexus.store.queries.work import launches
+from tests.support.endings import cancel_run
 
 
 def next_launch(pipeline):
@@ -28,10 +28,6 @@ def next_launch(pipeline):
 
 def create(pipeline, launch):
     return launch_stage._create(pipeline.context, pipeline.shard, launch)
-
-
-def cancel_run(pipeline, run_id):
-    cancel(pipeline.context, run_id, "test", "because", Propagation.BACKGROUND)
 
 
 def test_a_job_stays_for_a_while_after_its_outcome_is_stored(pipeline):

@@ -7,29 +7,17 @@ import pytest
 
 from nexus.access.rights import ANYONE
 from nexus.maintenance.retention import Retention
-from nexus.runs import outcomes
-from nexus.runs.records import Blob, Sweep
+from nexus.runs.records import Sweep
 from nexus.runs.stages import Propagation
 from nexus.service.cancel import cancel
 from nexus.service.retry import retry
 from nexus.service.submit.intake import Batch, Submission
 from nexus.store.queries import dependencies, runs, sweeps
 from nexus.store.transitions import gate
-from nexus.store.transitions.finish import finish
-from nexus.store.transitions.report import REPORT, Report
+from tests.support.endings import fail, succeed
 from tests.support.manifests import template
 
 DAY = 86_400
-
-
-def succeed(pipeline, run_id, result=b"42"):
-    pipeline.context.writer.write(
-        REPORT, Report(run_id, outcomes.RESULT_STORED, None, Blob(len(result), result))
-    )
-
-
-def fail(pipeline, run_id):
-    pipeline.database.write(finish, {run_id: outcomes.reported("", "it broke", "")})
 
 
 def queued(pipeline, *run_ids):

@@ -6,7 +6,7 @@ from msgspec import structs
 from nexus.runs.jobs import Condition, JobResult, Reason
 from nexus.shards.protocol import WatchUpdate
 from nexus.templates.resources import container_resources
-from tests.dispatcher.test_gates import DAY, succeed
+from tests.support.endings import succeed
 from tests.support.manifests import queue, template
 
 
@@ -58,7 +58,7 @@ def test_what_proved_enough_goes_to_waiting_and_later_runs_of_that_version_only(
     define(pipeline)
     pioneer = pipeline.submit("big")
     kill(pipeline, pioneer)
-    waiting, held = pipeline.submit("big"), pipeline.submit("big", not_before=pipeline.clock() + DAY)
+    waiting, held = pipeline.submit("big"), pipeline.submit("big", not_before=pipeline.clock() + 86_400)
     overrides = (
         b'{"container": {"versionTag": "2"}}',
         b'{"computeResources": {"limits": {"memory": "100Mi"}}}',

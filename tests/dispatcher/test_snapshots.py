@@ -14,8 +14,8 @@ from nexus.store import schema
 from nexus.store.queries.fleet import queues
 from nexus.store.queries.fleet import shards as shard_queries
 from tests.dispatcher.test_queues import flood
-from tests.service.test_costs import statements
 from tests.support.manifests import queue
+from tests.support.statements import statements
 
 MANY = ALWAYS_COUNTED + 10
 NO_SLOT = "Waiting: shard local has no free slot (--local-slots is {})."

@@ -4,7 +4,7 @@ from nexus.runs.accounting.activity import Point
 from nexus.runtime.context import AT_ONCE
 from nexus.service.fleet.activity import recent_activity
 from nexus.store.queries.fleet import activity
-from tests.dispatcher.test_gates import fail, succeed
+from tests.support.endings import fail, succeed
 
 
 def test_each_end_is_counted_once_in_its_own_step_across_an_outage(pipeline):

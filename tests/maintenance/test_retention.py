@@ -15,11 +15,11 @@ from nexus.maintenance.retention import Retention
 from nexus.runs.records import AttemptId, Sweep
 from nexus.runs.stages import Propagation
 from nexus.service.attempts.reports import receive_result
-from nexus.service.cancel import cancel
 from nexus.service.submit.intake import Batch, Submission
 from nexus.store import schema
 from nexus.store.queries import deliveries
 from nexus.store.transitions.accept import TRUST_SECONDS
+from tests.support.endings import cancel_run
 from tests.support.pipeline import PERIODS
 
 LARGE = b'{"rows": "%s"}' % (b"x" * 50_000)
@@ -34,10 +34,6 @@ def expire_after(pipeline, seconds):
         pass
 
 
-def stop(pipeline, run_id, propagation=Propagation.BACKGROUND):
-    cancel(pipeline.context, run_id, "test", "", propagation)
-
-
 def count(pipeline, table):
     return pipeline.database.read(lambda tx: tx.execute(sa.text(f"SELECT count(*) FROM {table}")).scalar())
 
@@ -46,7 +42,7 @@ def test_a_run_goes_with_all_that_was_its_own_once_the_period_has_passed_since_i
     run_id = pipeline.start(parameters=LARGE, key="once")
     expire_after(pipeline, 2 * PERIODS.retention)
     receive_result(pipeline.context, AttemptId(run_id, 1), io.BytesIO(LARGE), len(LARGE), "a/b")
-    stop(pipeline, run_id)
+    cancel_run(pipeline, run_id)
     pipeline.clean_up()
 
     expire_after(pipeline, PERIODS.retention - 1)
@@ -72,13 +68,13 @@ def test_each_step_is_bounded(pipeline, monkeypatch):
 def test_a_run_stays_while_its_job_or_a_child_does(pipeline):
     with_job, parent = pipeline.start(), pipeline.submit("pass")
     child = pipeline.submit(parent_id=parent)
-    stop(pipeline, with_job)
-    stop(pipeline, parent, Propagation.ORPHAN)
+    cancel_run(pipeline, with_job)
+    cancel_run(pipeline, parent, Propagation.ORPHAN)
 
     expire_after(pipeline, 2 * PERIODS.retention)
     assert (count(pipeline, "runs"), count(pipeline, "configurations")) == (3, 2)
     pipeline.clean_up()
-    stop(pipeline, child)
+    cancel_run(pipeline, child)
     expire_after(pipeline, 2 * PERIODS.retention)
 
     assert pipeline.all_runs() == []
@@ -130,9 +126,9 @@ def test_a_sweep_expires_whole_and_is_never_seen_with_rows_missing(pipeline, mon
     monkeypatch.setattr(retention, "BATCH", 2)
     _, (*early, late) = sweep_of(pipeline, 5)
     for run_id in early:
-        stop(pipeline, run_id)
+        cancel_run(pipeline, run_id)
     expire_after(pipeline, PERIODS.retention + 1)
-    stop(pipeline, late)
+    cancel_run(pipeline, late)
     expire_after(pipeline, PERIODS.retention - 1)
     assert (count(pipeline, "sweeps"), count(pipeline, "runs")) == (1, 5)
 
@@ -147,7 +143,7 @@ def test_what_a_failed_run_came_after_stays_with_it_and_so_does_all_of_that_swee
     _, (upstream, sibling) = sweep_of(pipeline, 2)
     dependent = pipeline.submit(after=(upstream,))
     for run_id in (upstream, sibling):
-        stop(pipeline, run_id)
+        cancel_run(pipeline, run_id)
     pipeline.clock.now += PERIODS.retention
     pipeline.release()
 

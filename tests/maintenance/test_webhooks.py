@@ -2,7 +2,7 @@ import pytest
 
 from nexus.maintenance.deliveries import CALLS_PER_ORIGIN, CLAIM_SECONDS, RETRY_SECONDS, Sender
 from nexus.store.queries import deliveries
-from tests.dispatcher.test_gates import fail
+from tests.support.endings import fail
 from tests.support.processes import eventually
 from tests.support.receiver import receiver
 

@@ -21,7 +21,7 @@ from nexus.service.retry import retry
 from nexus.service.submit.intake import Batch, Submission
 from nexus.settings import Settings
 from nexus.store.transitions.finish import finish
-from tests.dispatcher.test_gates import fail
+from tests.support.endings import fail
 from tests.support.mail import mail_server
 from tests.support.manifests import template
 

@@ -20,10 +20,10 @@ from nexus.store.queries import files, runs, schedules
 from nexus.store.queries.fleet import tokens
 from nexus.store.transitions.finish import finish
 from nexus.store.transitions.restore import hold_unfinished
-from tests.dispatcher.test_gates import fail
-from tests.store.test_writer import writes
+from tests.support.endings import fail
 from tests.support.manifests import queue, schedule, template
 from tests.support.processes import eventually
+from tests.support.statements import writes
 
 SUBMITTER = Grant(Role.SUBMITTER)
 

@@ -1,31 +1,17 @@
 """Work on many runs takes a few statements, and not some for each run."""
 
-from contextlib import contextmanager
-
 import msgspec
 import pytest
-import sqlalchemy as sa
 
 from nexus.access.rights import ANYONE
 from nexus.errors import InvalidRequest, TooLarge, Unavailable
 from nexus.runtime.budget import MemoryBudget
 from nexus.service.retry import retry
 from nexus.service.submit.intake import Batch, Submission
-from tests.maintenance.test_retention import LARGE, stop
+from tests.maintenance.test_retention import LARGE
+from tests.support.endings import cancel_run
 from tests.support.manifests import template
-
-
-@contextmanager
-def statements():
-    def note(_connection, _cursor, statement, *_):
-        seen.append(statement)
-
-    seen = []
-    sa.event.listen(sa.Engine, "before_cursor_execute", note)
-    try:
-        yield seen
-    finally:
-        sa.event.remove(sa.Engine, "before_cursor_execute", note)
+from tests.support.statements import statements
 
 
 def test_a_long_chain_fails_in_a_few_statements_and_each_link_names_the_last(pipeline):
@@ -33,7 +19,7 @@ def test_a_long_chain_fails_in_a_few_statements_and_each_link_names_the_last(pip
     for _ in range(100):
         chain.append(pipeline.submit(after=(chain[-1],)))
     pipeline.release()
-    stop(pipeline, chain[0])
+    cancel_run(pipeline, chain[0])
 
     with statements() as seen:
         pipeline.release()

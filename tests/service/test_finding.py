@@ -14,7 +14,7 @@ from nexus.service.reading.counts import Impact, count_runs, impact_of_cancel
 from nexus.service.requeue import requeue
 from nexus.service.runs import details_of, page_of_runs
 from nexus.service.submit.intake import Batch, Submission
-from tests.dispatcher.test_gates import fail, succeed
+from tests.support.endings import fail, succeed
 from tests.support.processes import eventually
 
 

@@ -10,7 +10,7 @@ from nexus.service.submit.sources import withdraw_outdated_memos
 from nexus.store.queries.fleet import leases, sync_statuses
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.sync.rules.statuses import State, SyncStatus
-from tests.dispatcher.test_gates import succeed
+from tests.support.endings import succeed
 from tests.support.manifests import template
 
 MEMOIZED = {"memoizeSeconds": 600}
@@ -108,7 +108,7 @@ def test_a_folder_that_is_too_large_to_look_through_prevents_reuse(pipeline, fol
 
 @pytest.fixture
 def record(pipeline):
-    """Two clusters, as a server that cannot read their Secrets and ConfigMaps knows them."""
+    """Record two clusters, as a server knows them when it cannot read their Secrets and ConfigMaps."""
     for name in ("east", "west"):
         pipeline.database.write(leases.take, leases.lease_name(name), "us", math.inf)
         pipeline.database.write(shard_queries.register, ShardTerms(name, 10), name, is_synced=True)

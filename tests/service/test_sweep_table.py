@@ -15,7 +15,7 @@ from nexus.service.submit.intake import Batch, Submission
 from nexus.service.sweep_table import columns, views
 from nexus.store.queries import sweep_blocks
 from nexus.store.queries import sweeps as sweep_queries
-from tests.dispatcher.test_gates import fail
+from tests.support.endings import fail
 from tests.support.manifests import queue
 
 LONG = 12345678901234567891

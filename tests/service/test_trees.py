@@ -9,15 +9,11 @@ from nexus.runs import outcomes
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.service.attempts.reports import receive_outcome
-from nexus.service.cancel import cancel
 from nexus.store.queries.work import launches, removals
 from nexus.store.transitions import observe
+from tests.support.endings import cancel_run
 
 SUCCESS, ERROR = outcomes.reported("", "", ""), outcomes.reported("", "boom", "")
-
-
-def cancel_run(pipeline, run_id, policy="Background"):
-    cancel(pipeline.context, run_id, "test", "because", Propagation(policy))
 
 
 def report(pipeline, run_id, outcome):
@@ -37,7 +33,7 @@ def family(pipeline):
 def test_a_cancel_cascades_unless_it_orphans(pipeline, policy, descendants):
     root, child, grandchild = family(pipeline)
 
-    cancel_run(pipeline, root, policy)
+    cancel_run(pipeline, root, Propagation(policy))
 
     assert pipeline.stages(root, child, grandchild) == ["CANCELLED", descendants, descendants]
     assert [removal.propagation for removal in pipeline.database.read(removals.due, "local", 9)] == [policy]
@@ -125,7 +121,7 @@ def test_a_parents_job_stays_while_a_child_that_names_it_is_being_created(pipeli
     (launch,) = pipeline.database.read(launches.due, "local", 10)
     assert launch.owner.uid == pipeline.job(root).uid
 
-    cancel_run(pipeline, root, "Orphan")
+    cancel_run(pipeline, root, Propagation.ORPHAN)
     pipeline.clean_up()
     assert pipeline.job(root)
     if seconds == 1:

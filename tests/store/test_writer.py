@@ -5,7 +5,7 @@ import io
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -21,36 +21,7 @@ from nexus.store.writer import Operation
 from tests.controllers.test_bad_rows import spoil
 from tests.support.pipeline import Pipeline
 from tests.support.processes import eventually
-
-
-@contextmanager
-def writes(database):
-    """Record the statements of each write that the database is asked for."""
-    seen, current = [], threading.local()
-
-    def recording(write):
-        def record(*arguments):
-            seen.append(statements := [])
-            current.statements = statements
-            try:
-                return write(*arguments)
-            finally:
-                del current.statements
-
-        return record
-
-    def note(_connection, _cursor, statement, *_):
-        if not statement.startswith("BEGIN"):
-            getattr(current, "statements", []).append(statement)
-
-    sa.event.listen(sa.Engine, "before_cursor_execute", note)
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("write", "write_autocommitting"):
-            patch.setattr(database, name, recording(getattr(database, name)))
-        try:
-            yield seen
-        finally:
-            sa.event.remove(sa.Engine, "before_cursor_execute", note)
+from tests.support.statements import writes
 
 
 def report(pipeline, run_id, body=b"1"):
