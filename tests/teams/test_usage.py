@@ -17,7 +17,7 @@ from nexus.service.cancel import cancel
 from nexus.service.deletion import delete_runs
 from nexus.service.fleet.usage import usage_report
 from nexus.store.transitions.meter import stop_counting
-from tests.runners.test_pools import new_runners
+from tests.runners.stepping import new_runners
 from tests.support.manifests import asking, queue, template
 from tests.support.nexus import bearer
 from tests.support.processes import eventually
