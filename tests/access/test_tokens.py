@@ -8,7 +8,9 @@ from nexus.access.rates import RateLimit
 from nexus.errors import TooFast
 from nexus.redaction import without_credentials
 from nexus.settings import Settings
+from tests.support.manifests import queue, write_manifests
 from tests.support.nexus import bearer, nexus
+from tests.support.processes import eventually
 
 
 def test_a_token_works_until_it_is_revoked_or_expires_and_is_never_stored(start_server):
@@ -57,6 +59,17 @@ def test_the_first_token_can_be_made_before_the_server_starts_and_bad_input_is_n
     ):
         done = manage(*arguments)
         assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
+
+
+def test_a_token_for_a_queue_that_does_not_exist_is_made_with_a_note(start_server, tmp_path):
+    write_manifests(tmp_path / "templates", queue("research"))
+    server = start_server()
+    eventually(lambda: "research" in server.http.get("/api/v1/queues").text)
+
+    done = nexus("token", "create", "ci", "--queue", "research", "--queue", "reserch", "--data", server.data)
+
+    assert (done.returncode, done.stdout[:4]) == (0, "nxt."), done.stderr
+    assert done.stderr.splitlines()[1:] == ["There is no queue reserch at present. Did you mean 'research'?"]
 
 
 @pytest.mark.parametrize(

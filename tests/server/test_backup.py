@@ -31,7 +31,7 @@ def templates(tmp_path):
 
 
 def start_sweep(server):
-    """Two of its rows run, and the rest wait."""
+    """Start a sweep of which two rows run, while the rest wait."""
     sweep, ids = server.sweep("gated", ROWS)
     for run_id in ids[:2]:
         server.started(run_id)
@@ -136,6 +136,17 @@ def test_a_backup_that_is_not_whole_is_refused_and_a_whole_one_replaces_a_damage
     succeeding("restore", tmp_path / "backup", "--replace", "--data", server.data)
     server.start()
     assert (len(server.runs()), len(list(server.data.glob("nexus.db.damaged-*[0-9]")))) == (1, 1)
+
+
+def test_a_backup_of_a_database_that_no_server_has_used_is_an_error(start_server, tmp_path):
+    data = tmp_path / "data"
+    succeeding("token", "create", "first", "--data", data)  # This creates the database.
+
+    unused = nexus("backup", tmp_path / "unused", "--data", data)
+    assert (unused.returncode, "No server seems to have used this database" in unused.stderr) == (1, True)
+
+    start_server().stop()
+    assert "has 0 runs" in succeeding("backup", tmp_path / "used", "--data", data)
 
 
 @pytest.mark.parametrize("is_told", [False, True])
