@@ -7,6 +7,7 @@ from nexus.access.tokens import ApiToken, digest_of, mint
 from nexus.store.database import Database
 from nexus.store.queries.fleet import tokens
 from tests.server.conftest import start_server, write_templates  # noqa: F401
+from tests.support.identity import IdentityServer
 from tests.support.manifests import template, write_manifests
 from tests.support.nexus import Server, bearer
 
@@ -29,7 +30,7 @@ LEAKY = template(
 
 @pytest.fixture(scope="package", params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def server(request, tmp_path_factory):
-    """Signed in as an operator. `server.of[NAME]` has the header of each of the other callers."""
+    """The tests are signed in as an operator. `server.of[NAME]` has the header of each other caller."""
     folder = tmp_path_factory.mktemp("guarded")
     with ExitStack() as stack:
         url = f"sqlite:///{folder}/nexus.db"
@@ -58,3 +59,9 @@ def server(request, tmp_path_factory):
         assert [
             words for words in ("Traceback", "nxt.", "nxa.", "sig=", "[redacted]") if words in server.log
         ] == []
+
+
+@pytest.fixture(scope="module")
+def identity():
+    with IdentityServer() as identity:
+        yield identity

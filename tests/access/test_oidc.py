@@ -20,12 +20,6 @@ ADMIN = {"realm": {"groups": ["admins"]}}
 
 
 @pytest.fixture(scope="module")
-def identity():
-    with IdentityServer() as identity:
-        yield identity
-
-
-@pytest.fixture(scope="module")
 def server(identity, tmp_path_factory):
     folder = tmp_path_factory.mktemp("oidc")
     variables = {

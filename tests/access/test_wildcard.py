@@ -6,13 +6,7 @@ from nexus.access.rights import Role
 from nexus.api.auth.oidc import Provider
 from nexus.errors import SetupError, Unauthenticated
 from nexus.settings import Settings
-from tests.support.identity import AUDIENCE, IdentityServer
-
-
-@pytest.fixture(scope="module")
-def identity():
-    with IdentityServer() as identity:
-        yield identity
+from tests.support.identity import AUDIENCE
 
 
 def load(identity, **more):

@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from nexus.client import Client
 from tests.server.conftest import start_server, write_templates  # noqa: F401
 from tests.support.manifests import template, write_manifests
 from tests.support.nexus import Server
@@ -18,13 +19,13 @@ SCHEMA = {
 
 
 def python(name, source, **spec):
-    """With `run`, `parameters` and `Client` at hand."""
+    """Return a template that runs `source`, which may use `run`, `parameters` and `Client`."""
     start = "from nexus.client import *; run = current_run(); parameters = run.parameters()\n"
     return template(name, command="python3 -c", args=[start + source], **spec)
 
 
 def quick(name, source, **spec):
-    """Without the client's imports. `source` sets `result` from `parameters`."""
+    """Return a template that starts fast, without the client. `source` sets `result` from `parameters`."""
     start = "import json, os, sys, urllib.request as u\n"
     start += "parameters = json.load(u.urlopen(os.environ['NEXUS_PAYLOAD_URL']))\n"
     end = "\nu.urlopen(os.environ['NEXUS_RESULT_URL'], json.dumps(result).encode())"
@@ -74,6 +75,12 @@ def server(request, tmp_path_factory):
         server = stack.enter_context(Server(folder, *flags))
         yield server
         assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def nexus(server):
+    with Client(server.url) as connected:
+        yield connected
 
 
 @pytest.fixture

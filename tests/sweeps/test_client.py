@@ -12,12 +12,6 @@ from tests.support.processes import free_ports
 from tests.support.programs import run
 
 
-@pytest.fixture
-def nexus(server):
-    with Client(server.url) as connected:
-        yield connected
-
-
 def test_results_failures_timeouts_and_cancels(nexus):
     held, failed = nexus.submit("hold"), nexus.submit("fatal")
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nexus.client import Client, Refused, RunFailed
+from nexus.client import Refused, RunFailed
 from tests.support.manifests import write_manifests
 from tests.support.processes import eventually
 from tests.sweeps.conftest import python
@@ -65,12 +65,6 @@ REFUSED = [
     ("\udc80", "`parameters.limit` is text that is not valid Unicode"),
     (CYCLE, "`parameters` contains itself"),
 ]
-
-
-@pytest.fixture
-def nexus(server):
-    with Client(server.url) as connected:
-        yield connected
 
 
 def test_each_value_arrives_with_its_meaning(nexus):
