@@ -20,7 +20,7 @@ RELAUNCH = {"onLostShard": "relaunch", "lostShardGraceSeconds": GRACE}
 
 @pytest.fixture
 def running(pipeline):
-    """On the shard `local`, with `spare` to move to."""
+    """Return a function that starts a run on the shard `local`, and adds `spare` for it to move to."""
     pipeline.define(template("mobile", "exec sleep 600", deadline=1000, retries=3, dispatch=RELAUNCH))
 
     def start(algorithm="mobile"):

@@ -18,7 +18,7 @@ def placed(pipeline):
 
 
 def end(pipeline, *run_ids):
-    """And free their slots."""
+    """Cancel the runs, and wait until their slots are free."""
     for run_id in run_ids:
         cancel(pipeline.context, run_id, "test", "", Propagation.ORPHAN)
 

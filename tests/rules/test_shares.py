@@ -22,7 +22,7 @@ from tests.support.snapshots import (
 
 
 def time_held(weights, slots, seconds_of, starts=2000, deficits=None):
-    """Each queue always has a backlog. Returns the part of all slot time that each held."""
+    """Return the part of all slot time that each queue held, while every queue had a backlog."""
     deficits, seqs, running, held, now = deficits or Deficits(), itertools.count(), [], Counter(), 0
     while starts > 0:
         used = Counter(queue for _, queue in running)

@@ -26,7 +26,7 @@ def write_templates(folder):
 
 @pytest.fixture(scope="package", params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def server(request, tmp_path_factory):
-    """Shared by many tests, with slots enough that none waits for another's runs."""
+    """Many tests share this server. It has enough slots that no test waits for another's runs."""
     folder = tmp_path_factory.mktemp("server")
     with ExitStack() as stack:
         flags = ["--templates", write_templates(folder / "templates"), "--local-slots", 200]
@@ -39,7 +39,7 @@ def server(request, tmp_path_factory):
 
 @pytest.fixture
 def start_server(tmp_path):
-    """For a test that needs a server of its own."""
+    """Return a function that starts a server for this test alone."""
     with ExitStack() as stack:
         templates = write_templates(tmp_path / "templates")
         yield lambda *flags, **options: stack.enter_context(

@@ -26,7 +26,7 @@ from tests.support.processes import eventually
 
 BATCH = 8  # For a shorter list of ids, the planner would take their index anyway.
 READS_THROUGH = re.compile(r"SCAN (runs|attempts|history|results)\b|ix_runs_(stage|algorithm)")
-THE_OLDEST = re.compile(r"FROM runs ORDER BY runs.seq\s+LIMIT")  # A scan that stops at its first row.
+THE_OLDEST = re.compile(r"FROM runs ORDER BY runs.seq\s+LIMIT")  # This scan stops at its first row.
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def add_running_rows(tx, first, last):
 
 
 def work_done(tx, query):
-    """In instructions of SQLite's virtual machine. The query's changes are undone."""
+    """Return the query's work in instructions of SQLite's virtual machine. Its changes are undone."""
     connection, steps = tx.connection.connection.dbapi_connection, []
     with tx.connection.begin_nested() as savepoint:
         connection.set_progress_handler(lambda: steps.append(1), 1)

@@ -2,7 +2,7 @@ from tests.support.processes import eventually
 
 
 class Api:
-    """Calls on a server, through `self.http`."""
+    """Calls a server's API through `self.http`, which the subclass provides."""
 
     def shards(self):
         return {shard["name"]: shard for shard in self.http.get("/api/v1/shards").json()["items"]}
@@ -30,7 +30,7 @@ class Api:
         return run
 
     def started(self, run_id):
-        """By its shard's word. `startedAt` is set sooner if it asks for its payload."""
+        """Wait until the shard says that the run has started. A payload request sets `startedAt` sooner."""
 
         def seen():
             run = self.get(run_id)
@@ -69,7 +69,7 @@ class Api:
         return [item["name"] for item in self.http.get("/api/v1/templates").json().get("items", [])]
 
     def sweep(self, algorithm, inputs, **fields):
-        """The sweep's id, and its runs'."""
+        """Submit a sweep, and return its id and the ids of its runs."""
         sweep = self.http.post("/api/v1/sweeps", json={"algorithm": algorithm, **fields}).json()["id"]
         runs = [{"algorithm": algorithm, "parameters": row} for row in inputs]
         response = self.http.post("/api/v1/runs/batch", json={"runs": runs, "sweep": sweep})
@@ -77,7 +77,7 @@ class Api:
         return sweep, response.json()["ids"]
 
     def events(self, path, after=None, **query):
-        """Those with data, as they come."""
+        """Yield the stream's events that have data, as they come."""
         headers = {"Last-Event-ID": after} if after else {}
         with self.http.sse(f"/api/v1/{path}", params=query, headers=headers) as source:
             yield from (event for event in source if event.data)

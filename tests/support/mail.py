@@ -24,7 +24,7 @@ class Mailbox:
 
 @contextmanager
 def mail_server(**options):
-    """It answers with each of its `refusals` in turn, and then takes every message."""
+    """Yield a mailbox whose server answers with each of its `refusals`, and then takes every message."""
     mailbox, (port,) = Mailbox(), free_ports(1)
     controller = Controller(
         mailbox, "127.0.0.1", port, server_hostname="localhost", ready_timeout=30, **options

@@ -30,7 +30,7 @@ PUT = "python3 -c 'import sys, urllib.request as u; u.urlopen(u.Request(sys.argv
 def template(
     name, script="true", *, workgroup=None, deadline=None, retries=0, fatal=(), transient=(), **spec
 ):
-    """Its command is a shell script. Kubernetes would read `$$` and `$(NAME)` in it, so those are escaped."""
+    """Return a template that runs a shell script. `$` is escaped, or Kubernetes would expand `$(NAME)`."""
     environment = {"maximumRetries": retries, "deadlineSeconds": deadline} | spec.pop(
         "runtimeEnvironment", {}
     )
@@ -47,7 +47,7 @@ def template(
 
 
 def function(name, target=None, *, runners=None, dispatch=None, retries=None, **spec):
-    """A template whose runs call `target`, which is by default its namesake in the module `work`."""
+    """Return a template whose runs call `target`, by default the function of that name in `work`."""
     target = target or f"work:{name.replace('-', '_')}"
     dispatch = {"function": target, **({"runners": runners} if runners else {}), **(dispatch or {})}
     return template(
@@ -70,7 +70,7 @@ def schedule(name, algorithm, cron="0 2 * * *", **spec):
 
 
 def asking(cpu="1", memory="1Gi", **more):
-    """A template's `computeResources`."""
+    """Return a template's `computeResources`, with limits that equal the requests."""
     amounts = {"cpu": str(cpu), "memory": memory} | ({"nvidia.com/gpu": str(more["gpus"])} if more else {})
     return {"requests": amounts, "limits": amounts}
 

@@ -21,7 +21,7 @@ COMMON_SETTINGS = {}  # Every command gets these variables. A fixture adds one w
 
 
 def clean_environment(**variables):
-    """With nothing that could lead to a real server, cloud account or telemetry collector."""
+    """Return an environment that leads to no real server, cloud account or telemetry collector."""
     foreign = ("NEXUS_", "AWS_", "KUBE", "OTEL_", "DD_", "DATADOG", "AZURE_", "GOOGLE_", "CELERY_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     kept.pop("PYTHONDONTWRITEBYTECODE", None)  # Each of the many processes would compile all afresh.
@@ -30,7 +30,7 @@ def clean_environment(**variables):
 
 
 def nexus(*arguments, program=None, environment=None, cwd=None, input="", timeout=120):
-    """Given a `program`, such as `NEXUS`, that is started afresh."""
+    """Run the command in a forked process. A `program`, such as `NEXUS`, is started afresh instead."""
     command, variables = (
         [str(word) for word in (program or NEXUS, *arguments)],
         clean_environment(**environment or {}),
@@ -56,7 +56,7 @@ def bearer(token):
 
 
 def end_local_jobs(folder):
-    """They outlive their server by design."""
+    """Stop a local shard's Jobs, which outlive their server by design."""
     for path in folder.glob("jobs/*/status.json"):
         with suppress(ProcessLookupError, FileNotFoundError):
             status = json.loads(path.read_text())
@@ -169,7 +169,7 @@ class Server(Process, Api):
         return nexus(*arguments, program=self._program, environment={"NEXUS_URL": self.url}, **options)
 
     def variables_of(self, run_id):
-        """The environment that a run of the template `hold` has written down."""
+        """Return the environment that a run of the template `hold` has written down."""
         path = self.folder / "templates" / f"{run_id}.env"
         eventually(path.exists)
         return dict(line.partition("=")[::2] for line in path.read_text().splitlines())

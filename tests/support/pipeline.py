@@ -96,7 +96,7 @@ class Pipeline:
         self.supervisor = self._supervisors["local"]
 
     def define(self, *manifests):
-        """Beside the usual templates, and in place of what was defined before."""
+        """Load these manifests beside the usual templates, in place of any that were defined before."""
         self._manifests = [*TEMPLATES, *manifests]
         self.catalog.follow(self.catalog.feeds[0], threading.Event())
 
@@ -111,7 +111,7 @@ class Pipeline:
         return shard
 
     def lose(self, name):
-        """Until it is next supervised."""
+        """Make the shard seem unreachable until it is next supervised."""
         self._supervisors[name].observe(WatchUpdate(problem="no answer"))
 
     def close(self):

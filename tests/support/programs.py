@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 
-# Not under the home folder: as root, PostgreSQL has to run as another user, who could not read it there.
+# The cache is outside the home folder. Under root, PostgreSQL runs as another user, who has to read it.
 CACHE = Path(os.environ.get("TEST_PROGRAMS_DIR") or f"/var/tmp/nexus-test-programs-{os.getuid()}")
 
 
 def cached(name, recipe, install):
-    """The folder that `install` has filled. A changed `recipe` gets a new folder."""
+    """Return the folder that `install` has filled. A changed `recipe` gets a new folder."""
     CACHE.mkdir(mode=0o755, parents=True, exist_ok=True)
     if CACHE.stat().st_uid != os.getuid():
         raise PermissionError(f"{CACHE} belongs to another user; set TEST_PROGRAMS_DIR.")
@@ -41,7 +41,7 @@ def run(*command, **options):
 
 
 def conda(name, *packages):
-    """The `bin` folder of an environment with these conda-forge packages."""
+    """Return the `bin` folder of an environment with these conda-forge packages."""
 
     def install(folder):
         try:
@@ -62,7 +62,7 @@ def find_or_install(program, package, also_in=()):
 
 
 def debian(name, *packages, with_dependencies=False):
-    """A folder with these packages unpacked. They are not installed, so no system service appears."""
+    """Return a folder with these packages unpacked. They are not installed, so no service starts."""
     if not shutil.which("apt-get"):
         pytest.skip(f"{packages[0]} comes from Debian's packages, and there is no apt-get")
 
@@ -70,7 +70,7 @@ def debian(name, *packages, with_dependencies=False):
         with tempfile.TemporaryDirectory() as scratch:
             apt = ["apt-get", "-o", f"Dir::State::Lists={scratch}", "-o", f"Dir::Cache={scratch}"]
             run(*apt, "update")
-            if with_dependencies:  # Those that the machine lacks.
+            if with_dependencies:  # Only the dependencies that the machine lacks are fetched.
                 plan = run(*apt, "install", "--simulate", "--no-install-recommends", *packages)
                 wanted = {*packages, *re.findall(r"^Inst (\S+)", plan, re.MULTILINE)}
             run(*apt, "download", *(wanted if with_dependencies else packages), cwd=scratch)
@@ -81,7 +81,7 @@ def debian(name, *packages, with_dependencies=False):
 
 
 def sdk_python(pins="requirements.txt"):
-    """An interpreter that has the official SDK, and nothing of ours."""
+    """Return an interpreter that has the official SDK, and nothing of ours."""
     requirements = Path(__file__).parents[1] / "sdk" / pins
     python = sys.executable if sys.version_info[:2] == (3, 11) else shutil.which("python3.11")
     if python is None or subprocess.run([python, "-V"], capture_output=True).returncode:
@@ -107,6 +107,6 @@ async def _install_from_conda_forge(folder, packages):
     await rattler.install(records, folder, show_progress=False)
 
 
-if __name__ == "__main__":  # In a process of its own, so that the installer's threads end with it.
+if __name__ == "__main__":  # The installer has its own process, so that its threads end with it.
     asyncio.run(_install_from_conda_forge(sys.argv[1], sys.argv[2:]))
     os._exit(0)

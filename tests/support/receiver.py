@@ -30,7 +30,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.calls.append(Call(self.path, dict(self.headers), body))
         has_begun = False
-        while self.server.trickles:  # Until the caller hangs up.
+        while self.server.trickles:  # This goes on until the caller hangs up.
             self.wfile.write(b" " if has_begun else b"HTTP/1.1 200 OK")
             has_begun = True
             time.sleep(0.05)
@@ -47,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def receiver():
-    """It answers with each of its `statuses` in turn, and then with 204."""
+    """Yield a server that answers with each of its `statuses` in turn, and then with 204."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.calls, server.statuses, server.answering = [], [], threading.Event()
         server.answering.set()

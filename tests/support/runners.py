@@ -21,7 +21,7 @@ class HandRunner:
         self.sequence, self.held, self.answer = 0, {}, None
 
     def exchange(self, take=1, reports=(), **fields):
-        """It keeps all that it does not report, and forgets what it is told to stop."""
+        """Make one exchange. The runner keeps each run until it reports it or is told to stop it."""
         self.sequence += 1
         for report in reports:
             self.held.pop(report.id, None)

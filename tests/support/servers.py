@@ -49,12 +49,12 @@ class PostgreSQL:
         self.process.wait()
 
     def stop(self):
-        """Its standbys get all that it has written."""
+        """Stop the server cleanly, so that its standbys get all that it has written."""
         self.process.send_signal(signal.SIGINT)
         self.process.wait()
 
     def follow(self, primary):
-        """From its next start it is a standby."""
+        """Make this server a standby of `primary` from its next start."""
         (self.folder / "data/standby.signal").touch()
         self._command += ["-c", f"primary_conninfo={primary.url()}"]
 
@@ -153,7 +153,7 @@ def redis():
 
 @contextmanager
 def s3(within=None):
-    """Yields the variables that lead to it. It has one bucket, `nexus`."""
+    """Start an S3 server with one bucket, `nexus`, and yield the variables that lead to it."""
     program = conda("minio", "minio-server") / "minio"
     (port,) = free_ports(1)
     endpoint, key, secret = f"http://127.0.0.1:{port}", "test-key", uuid.uuid4().hex

@@ -31,7 +31,7 @@ def demand(cpus=1, memory=0, gpus=0, **fields):
 
 
 def node(name="n", cpus=8, memory=0, gpus=0, ours=0, others=0, **fields):
-    """`ours` and `others` are CPUs in use."""
+    """`ours` is the number of CPUs that runs use, and `others` the number that other pods use."""
     return Node(
         name, amounts(cpus, memory, gpus, 1000), amounts(ours + others), held_by_runs=amounts(ours), **fields
     )
@@ -56,7 +56,7 @@ def local(limit, held=0, lenders=()):
 
 
 def snapshot(*loads, nodes=None, queues=(), policy=DEFAULT_POLICY):
-    """`nodes` is by shard."""
+    """`nodes` maps a shard's name to its nodes."""
     engine, nodes = Engine(policy), nodes or {}
     for load in loads:
         engine.show(load.facts, nodes.get(load.terms.name), (), NOW)
