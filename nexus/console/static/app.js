@@ -83,14 +83,14 @@ async function openWhenBack() {
   }
 }
 
-/** By a double click's second click, the button or the page under the pointer may be another. */
+/** Ignores the second click of a double click, because the first may have put another button or page under the pointer. */
 function ignoreSecondClick(event) {
   if (event.detail < 2 || !event.target.closest("a, button:not(.repeats)")) return;
   event.preventDefault();
   event.stopPropagation();
 }
 
-/** A token may be revoked, or lose a role, while a page is open that asks for nothing. */
+/** Notices when the token is revoked or loses a role, even if the open page makes no requests. */
 async function watchIdentity(signal, onFailure) {
   while (!signal.aborted) {
     await sleep(IDENTITY_MILLISECONDS, signal);
@@ -104,7 +104,7 @@ async function watchIdentity(signal, onFailure) {
   }
 }
 
-/** The focus goes to the new page, or stays in the field that led to it. */
+/** Shows the new page. The focus goes to it, or stays in the field that led to it. */
 function present(main, focusedId) {
   const isFirst = document.activeElement === document.body && !document.querySelector("main h1");
   document.querySelector("main").replaceWith(main);

@@ -31,7 +31,7 @@ function patchChildren(parent, model) {
   for (const [index, fresh] of wanted.entries()) {
     const old = parent.childNodes[index];
     if (!old) parent.append(fresh);
-    // An element with a key is not reused for another, to which a click or a key press was not meant to go.
+    // An element is not reused under another key, or a click that was meant for the old one would reach the new one.
     else if (old.nodeName !== fresh.nodeName || old.dataset?.key !== fresh.dataset?.key) old.replaceWith(fresh);
     else if (fresh.nodeType !== Node.TEXT_NODE) patchElement(old, fresh);
     else if (old.data !== fresh.data) old.data = fresh.data;

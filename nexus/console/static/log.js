@@ -2,7 +2,7 @@
 
 import { download, eventsSince, isLasting, sleep } from "./api.js";
 import { h, patch } from "./dom.js";
-import { block, card, count, plural, turner } from "./parts.js";
+import { block, card, count, pageButton, plural } from "./parts.js";
 import { screen } from "./terminal.js";
 
 const PAGE_LINES = 1000;
@@ -53,7 +53,7 @@ export function logCard(page, id) {
     if (isAtEnd && start === null) output.scrollTop = output.scrollHeight;
     const range = total > PAGE_LINES && `, of which ${count(first + 1)} to ${count(first + PAGE_LINES)} are shown`;
     patch(status, size > 0 && [matches ? plural(total, "matching line") : plural(size, "line"), range, ". "], state);
-    const go = (label, to, isOpen) => turner(label, isOpen, () => show(to));
+    const go = (label, to, isOpen) => pageButton(label, isOpen, () => show(to));
     const hasLater = first + PAGE_LINES < total;
     const moves = [go("Start", 0, first > 0), go("Earlier", Math.max(0, first - PAGE_LINES), first > 0), go("Later", first + PAGE_LINES, hasLater), go("End", null, start !== null)];
     patch(paging, total > PAGE_LINES && moves, size > 0 && page.action("Download log", () => download(`runs/${id}/logs`, `${id}.log`)));

@@ -4,7 +4,7 @@ import { SLOW_SECONDS, get } from "./api.js";
 import { attention } from "./attention.js";
 import { depthChart, throughputChart } from "./charts.js";
 import { h } from "./dom.js";
-import { card, empty, heading, span, statusTiles } from "./parts.js";
+import { card, duration, empty, heading, statusTiles } from "./parts.js";
 import { sweepTable } from "./sweeps.js";
 
 const PERIODS = { 10: "10 minutes", 60: "Hour", 360: "6 hours", 1440: "Day" };
@@ -40,7 +40,7 @@ async function draw(signal, minutes) {
     const form = h("a", { href: "#/templates" }, "a template's form");
     return [tiles, empty("Nothing has run yet", "Start a run from ", form, ", or with ", h("code", "nexus submit ALGORITHM"), ".")];
   }
-  const step = span(activity.stepSeconds);
+  const step = duration(activity.stepSeconds);
   return [
     tiles,
     h(

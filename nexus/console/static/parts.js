@@ -41,8 +41,8 @@ export function table(label, items, columns, header = (name) => h("th", { scope:
   return h("div.table", h("table", { "aria-label": label }, h("thead", head), h("tbody", items.map(row))));
 }
 
-/** A button that turns a page. At the last page it is not disabled outright, which would take the focus from it. */
-export const turner = (label, isOpen, turn) => h("button.repeats", { "aria-disabled": !isOpen && "true", onclick: () => isOpen && turn() }, label);
+/** Returns a button that turns a page. At the last page it is not disabled outright, which would take the focus from it. */
+export const pageButton = (label, isOpen, turn) => h("button.repeats", { "aria-disabled": !isOpen && "true", onclick: () => isOpen && turn() }, label);
 
 export function facts(entries) {
   const known = Object.entries(entries).filter(([, value]) => value !== null && value !== undefined && value !== false);
@@ -62,10 +62,10 @@ export function inUnits(size, base = 1000) {
   return `${(size / base ** power).toLocaleString("en", { maximumFractionDigits: 2 })} ${names[power]}`;
 }
 
-/** A link names the server's public address, and the page may load only from its own. */
+/** Makes a file's link relative. It names the server's public address, but the page may load only from its own origin. */
 export const ownAddress = (uri) => uri.slice(uri.lastIndexOf("data/v1/files/"));
 
-export function span(seconds) {
+export function duration(seconds) {
   if (seconds < 10) return `${Math.max(0, seconds).toFixed(1)} s`;
   if (seconds < 120) return `${Math.round(seconds)} s`;
   if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
@@ -73,7 +73,7 @@ export function span(seconds) {
 }
 
 export function between(start, end) {
-  return span(((end ? Date.parse(end) : Date.now()) - Date.parse(start)) / 1000);
+  return duration(((end ? Date.parse(end) : Date.now()) - Date.parse(start)) / 1000);
 }
 
 export function moment(text) {
@@ -84,7 +84,7 @@ export function moment(text) {
   return h("time", { datetime: text, title: text }, shown);
 }
 
-/** `parts` are pairs of a tone and an amount. */
+/** Returns a stacked bar. `parts` are pairs of a tone and an amount. */
 export function bar(parts, total, label) {
   let start = 0;
   const pieces = parts.map(([tone, amount]) => {

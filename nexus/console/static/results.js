@@ -4,7 +4,7 @@ import { SLOW_SECONDS, get } from "./api.js";
 import { scatterChart } from "./charts.js";
 import { h, patch } from "./dom.js";
 import { isTabbingThroughRows } from "./lists.js";
-import { STATUSES, card, count, empty, ownAddress, plural, runLink, statusBadge, table, turner } from "./parts.js";
+import { STATUSES, card, count, empty, ownAddress, pageButton, plural, runLink, statusBadge, table } from "./parts.js";
 
 const PAGE_SIZE = 25;
 const SIGNS = { "=": "=", "!=": "≠", "<": "<", "<=": "≤", ">": ">", ">=": "≥", "~": "contains" };
@@ -60,7 +60,7 @@ export function resultCards(page, id) {
     rows.isIncomplete = found.unread > 0;
     patch(column, options(byName([...columns, { name: "row" }]), column.value));
     if (isFirst && columns.length) plot.refresh().catch((error) => page.report(error));
-    const move = (label, to, isOpen) => turner(label, isOpen, () => page.setQuery({ offset: to }) ?? rows.refresh().catch((error) => page.report(error)));
+    const move = (label, to, isOpen) => pageButton(label, isOpen, () => page.setQuery({ offset: to }) ?? rows.refresh().catch((error) => page.report(error)));
     const shown = found.items.length ? `${count(offset + 1)} to ${count(offset + found.items.length)} of ` : "";
     return [
       h("div.stack", found.unread > 0 && h("p.notice.waiting", `${plural(found.unread, "row")} are still being read. The order and the filters cover only the others.`)),

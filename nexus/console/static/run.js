@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { logCard } from "./log.js";
 import { codeCard, filesCard, reportsCard } from "./outputs.js";
 import { REASON } from "./page.js";
-import { badge, between, block, card, count, facts, heading, inUnits, moment, plural, pretty, runLink, runsAddress, shortId, span, statusBadge, table } from "./parts.js";
+import { badge, between, block, card, count, duration, facts, heading, inUnits, moment, plural, pretty, runLink, runsAddress, shortId, statusBadge, table } from "./parts.js";
 import { relativesOf } from "./relatives.js";
 import { timeOf } from "./runs.js";
 import { screen } from "./terminal.js";
@@ -129,7 +129,7 @@ function particulars(run) {
     Received: moment(run.receivedAt),
     "Not before": moment(run.notBefore),
     Time: timeOf(run),
-    "CPU time": run.cpuSeconds !== null && span(run.cpuSeconds),
+    "CPU time": run.cpuSeconds !== null && duration(run.cpuSeconds),
     "Peak memory": run.peakMemoryBytes && inUnits(run.peakMemoryBytes),
     "Retry of": linked(run.retryOf),
     "Reuses the result of": linked(run.memoOf),

@@ -8,7 +8,7 @@ import { STATUSES, between, empty, heading, moment, plural, runLink, runsAddress
 const PAGE_SIZE = 50;
 const TEXT_FILTERS = { id: "Id", algorithm: "Algorithm", tag: "Tag", queue: "Queue" };
 const inFull = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
-// Other pages link here with these.
+// These filters have no field. Other pages set them in their links to this list.
 const OTHER_FILTERS = {
   sweep: (id) => `Sweep ${shortId(id)}`,
   schedule: (name) => `Schedule ${name}`,
@@ -52,7 +52,7 @@ export function runTable(label, runs) {
 }
 
 /**
- * A run that waits again has an earlier attempt's start, from which no clock is running.
+ * Returns how long the run has run. A run that waits again gets null, since its start is that of an earlier attempt.
  * @param {Api.RunSummary} run
  */
 export const timeOf = (run) => (run.startedAt && run.shard && run.status !== "waiting" ? between(run.startedAt, run.finishedAt) : null);

@@ -3,7 +3,7 @@
 import { get, post, send } from "./api.js";
 import { h } from "./dom.js";
 import { apiQuery, pager } from "./lists.js";
-import { badge, block, card, count, empty, facts, heading, pretty, problems, runLink, runsAddress, span, statusBadge, STATUSES, table } from "./parts.js";
+import { STATUSES, badge, block, card, count, duration, empty, facts, heading, pretty, problems, runLink, runsAddress, statusBadge, table } from "./parts.js";
 
 const WITHOUT_RUN = { skipped: ["Skipped", "cancelled"], missed: ["Missed", "failed"], refused: ["Refused", "failed"], submitted: ["Run deleted", "cancelled"] };
 
@@ -90,7 +90,7 @@ function destinationTable(page, destinations) {
 function particulars({ spec, description, owner, fromManifest }) {
   /** @type {string[]} */
   const events = spec.notify && (spec.notify.events ?? ["failure", "missed"]).filter((each) => each !== "late");
-  if (spec.notify?.lateAfterSeconds) events.push(`late after ${span(spec.notify.lateAfterSeconds)}`);
+  if (spec.notify?.lateAfterSeconds) events.push(`late after ${duration(spec.notify.lateAfterSeconds)}`);
   return facts({
     Algorithm: spec.algorithm,
     Function: spec.code && h("code", spec.code.function),

@@ -60,7 +60,7 @@ export async function finishLogin() {
   keep(await call("login/token", { code: answer.get("code"), verifier, nonce, redirectUri }));
 }
 
-/** A session that has lasted may expire, and then the user goes to the provider again. */
+/** Notes that signing in has worked, so that the user is sent to the provider again when the session expires. */
 export const noteSignedIn = () => sessionStorage.removeItem(TRIED);
 
 async function renew(refreshToken) {

@@ -4,7 +4,7 @@ import { SLOW_SECONDS, download, get, postAll } from "./api.js";
 import { h } from "./dom.js";
 import { apiQuery, pager } from "./lists.js";
 import { REASON } from "./page.js";
-import { bar, card, count, empty, facts, figure, heading, moment, plural, runLink, shortId, span, statusTiles, table } from "./parts.js";
+import { bar, card, count, duration, empty, facts, figure, heading, moment, plural, runLink, shortId, statusTiles, table } from "./parts.js";
 import { group } from "./relatives.js";
 import { resultCards } from "./results.js";
 
@@ -107,7 +107,7 @@ function failureTable(failures) {
   });
 }
 
-const roughly = (seconds) => (seconds < 60 ? "less than a minute" : `about ${span(seconds)}`);
+const roughly = (seconds) => (seconds < 60 ? "less than a minute" : `about ${duration(seconds)}`);
 const nameOf = (sweep) => sweep.name ?? `Sweep ${shortId(sweep.id)}`;
 
 /** @param {Api.SweepSummary} sweep */

@@ -1,10 +1,12 @@
+// The templates, and the page from which one is submitted.
+
 import { ApiError, get, post, send } from "./api.js";
 import { h } from "./dom.js";
 import { clearFaults, focusOnFault, parameterFields } from "./form.js";
 import { parseExactly } from "./numbers.js";
 import { block, card, empty, facts, heading, problems, runLink, runsAddress, table } from "./parts.js";
 
-// What has been typed into each form, so that it is still there after Back.
+// This keeps what has been typed into each form, so that it is still there after Back.
 const drafts = new Map();
 
 const imageOf = ({ container }) => `${container.registry}/${container.image}:${container.versionTag}`;
