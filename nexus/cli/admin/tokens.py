@@ -60,7 +60,7 @@ def create(
         database.write(tokens.add, token, digest_of(text))
         note(f"Token {token_id} for {name}, as {grant}, is stored in {database.description}.")
         known = database.read(queues.idle_loads)
-        for unknown in sorted(set(queue or ()) - known.keys()) if known else ():
+        for unknown in sorted(set(queue or ()) - known.keys()):
             note(f"There is no queue {unknown} at present.{suggest(unknown, known)}")
     if as_json:
         say_json(msgspec.json.encode(_shown(token, now) | {"token": text}))
