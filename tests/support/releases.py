@@ -1,9 +1,7 @@
 """Earlier releases, taken from this checkout's history."""
 
-import io
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -23,8 +21,7 @@ def program_of(commit):
         )
         if archive.returncode:
             pytest.skip(f"this checkout does not have commit {commit}")
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(folder, filter="data")
+        subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
         (folder / "command").write_text(
             f'#!/bin/sh\nPYTHONPATH={folder} exec {sys.executable} -P -m nexus "$@"\n'
         )
