@@ -44,9 +44,11 @@ FILL = """
         'sweep-' || (n / 5000), n % 5000 + 1
     FROM numbers, runs WHERE seq = 1
 """
+# They are metered, as old attempts are. Otherwise the meter would work through them during a measurement.
 FILL_ATTEMPTS = """
-    INSERT INTO attempts (run_seq, number, shard, shape, state, job_uid, assigned_at, launched_at, ended_at)
-    SELECT seq, 1, 'east', '', 'REMOVED', id, received_at, received_at, received_at FROM runs
+    INSERT INTO attempts
+        (run_seq, number, shard, shape, state, job_uid, assigned_at, launched_at, ended_at, is_metered)
+    SELECT seq, 1, 'east', '', 'REMOVED', id, received_at, received_at, received_at, true FROM runs
     WHERE seq > {first} AND seq <= {last} + 1
 """
 FILL_HISTORY = """

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +125,7 @@ def on_node(turns: int) -> None:
             f"http://{cluster.node.expose(port)}",
         ]
         with (
+            redirect_stdout(None),  # The server prints its log when it stops.
             Server(folder, *flags, port=port, program=NEXUS) as server,
             Client(server.url, server.sign_in()) as client,
         ):
