@@ -74,10 +74,8 @@ class _Executor:
         if os.getpid() != self._own_id:  # The function has forked, and the copy has come back here too.
             os._exit(0)
         for stream in (sys.stdout, sys.stderr):
-            try:  # noqa: SIM105 - `suppress` would take a twentieth of a trivial run.
+            with suppress(Exception):
                 stream.flush()
-            except Exception:
-                pass
         self._answers.write(messages.encode((kind, value)))
         self._answers.flush()
 

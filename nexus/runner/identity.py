@@ -99,11 +99,8 @@ def _setter_of(name: str) -> Callable[[bytes], None]:
         import ctypes
 
         malloc, putenv = (libc := ctypes.CDLL(None)).malloc, libc.putenv
-    except (
-        ImportError,
-        OSError,
-        AttributeError,
-    ):  # Python can be built without libffi, or linked statically.
+    except (ImportError, OSError, AttributeError):
+        # Python can be built without libffi, or linked statically.
         return partial(os.environb.__setitem__, key)
     # Python would free its own memory on exit, while exit handlers may still read the environment.
     malloc.restype = ctypes.c_void_p
