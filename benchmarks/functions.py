@@ -15,14 +15,14 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measuring import peak_rss_megabytes, ratios, spread, timed
+from benchmarks.support.measuring import peak_rss_megabytes, ratios, spread, timed
+from benchmarks.support.node import server_on_node
 from nexus.client import Client, Env, File
 from nexus.client.private import PrivateServer
 from tests.support.cluster.control_plane import kubernetes
 from tests.support.cluster.python_image import load_stock_image, package_index
 from tests.support.manifests import function, template, write_manifests
 from tests.support.nexus import NEXUS, Server, clean_environment
-from tests.support.processes import free_ports
 from tests.support.programs import run
 from tests.support.servers import s3
 
@@ -96,16 +96,7 @@ def edits_on_node(folder: Path) -> None:
             runtimeEnvironment={"environmentVariables": variables},
             dispatch={"allowedOverrides": ["code"]},
         )
-        cluster.write_kubeconfig(folder / "shards/node.kubeconfig")
-        (port,) = free_ports(1)
-        flags = [
-            "--templates",
-            write_manifests(folder / "templates", manifest),
-            "--shards",
-            folder / "shards",
-        ]
-        flags += ["--auth", "--public-url", f"http://{cluster.node.expose(port)}"]
-        with Server(folder, *flags, port=port, program=NEXUS) as server:
+        with server_on_node(cluster, folder, [manifest], "--auth") as server:
             (code := folder / "code").mkdir()
             edits("on a real node (target: 10)", code, NEXUS_URL=server.url, NEXUS_TOKEN=server.sign_in())
 

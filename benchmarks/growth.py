@@ -10,10 +10,10 @@ from statistics import median
 
 import psutil
 
-from benchmarks.hosts import Host, Installation
-from benchmarks.launches import LAUNCHED, LIFTED, TEMPLATES
-from benchmarks.measuring import cpu_seconds
-from benchmarks.stand_ins import stand_in_shards
+from benchmarks.support.hosts import Host, Installation
+from benchmarks.support.jobs import LAUNCHED, LIFTED, TEMPLATES
+from benchmarks.support.measuring import cpu_seconds
+from benchmarks.support.stand_ins import stand_in_shards
 from tests.support.cluster.control_plane import kubernetes
 
 SIZES = [(1, 1), (50, 1), (200, 1), (50, 4)]  # Each is a number of shards and of workers.

@@ -1,5 +1,4 @@
-"""Measures runs placed per second over 20 shards of 250 nodes, beside the Jobs that a real API server
-accepts.
+"""Measures runs placed per second over 5,000 nodes, beside the Jobs that a real API server accepts.
 
 The two take turns, so that a busy machine slows both.
 """
@@ -8,7 +7,6 @@ import argparse
 import json
 import statistics
 import sys
-import tempfile
 import time
 import uuid
 from collections import defaultdict
@@ -18,13 +16,13 @@ from contextlib import closing
 from pathlib import Path
 from random import Random
 
-from benchmarks.dispatcher import Dispatcher, configuration
+from benchmarks.support.databases import folder_on_disk
+from benchmarks.support.dispatcher import Dispatcher, configuration
+from benchmarks.support.jobs import jobs_like_ours
 from nexus.kube.cluster import Cluster
 from nexus.placement import Demand, Node, Taint
-from nexus.runs.records import AttemptId
 from nexus.store.queries.fleet import nodes
 from nexus.templates.configuration import Configuration
-from nexus.templates.render_job import Placement, render_job
 from tests.support.cluster.control_plane import NAMESPACE, kubernetes
 
 SHARDS, NODES_EACH, QUEUES = 20, 250, 10
@@ -90,12 +88,8 @@ def _node(name: str, random: Random) -> Node:
     )
 
 
-def jobs_per_second(api: Cluster, dispatcher: Dispatcher, count: int) -> float:
-    sample, credentials = configuration("1", "2Gi"), dispatcher.context.credentials
-    jobs = [
-        render_job(sample, Placement("bench", attempt, "shard"), credentials.access_for("bench", attempt))
-        for attempt in (AttemptId(str(uuid.uuid4()), 1) for _ in range(count))
-    ]
+def jobs_per_second(api: Cluster, count: int) -> float:
+    jobs = jobs_like_ours(count)
     with ThreadPoolExecutor(CALLERS) as pool:
         began = time.perf_counter()
         list(
@@ -114,16 +108,16 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"{SHARDS} shards of {NODES_EACH} nodes, SQLite, medians of {arguments.turns} turns")
     with (
-        tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
+        folder_on_disk() as folder,
         kubernetes(with_crds=False, with_controllers=False) as plane,
         closing(Cluster(plane.kubeconfig)) as api,
     ):
         for name in arguments.workload or WORKLOADS:
-            fleet = Fleet(Path(folder), WORKLOADS[name], arguments.turns * (arguments.runs + 500))
+            fleet = Fleet(folder, WORKLOADS[name], arguments.turns * (arguments.runs + 500))
             pairs = [
                 (
                     fleet.placed_per_second(arguments.runs),
-                    jobs_per_second(api, fleet.dispatcher, arguments.runs),
+                    jobs_per_second(api, arguments.runs),
                 )
                 for _ in range(arguments.turns)
             ]

@@ -9,13 +9,15 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 
 from msgspec import structs
 
-from benchmarks.dispatcher import Dispatcher, configuration
+from benchmarks.support.databases import KINDS, Databases
+from benchmarks.support.dispatcher import Dispatcher, configuration
+from benchmarks.support.node import server_on_node
 from nexus.placement import Demand, Node
 from nexus.placement.amounts import GPU
 from nexus.placement.defaults import DEFAULT_POLICY
@@ -27,8 +29,7 @@ from nexus.store.queries.fleet import nodes
 from tests.support.cluster.control_plane import kubernetes
 from tests.support.manifests import queue, template, write_manifests
 from tests.support.nexus import NEXUS, Server
-from tests.support.processes import eventually, free_ports
-from tests.support.servers import postgresql
+from tests.support.processes import eventually
 
 URGENT: dict[str, Callable[[int, str], bool]] = {
     "every tenth pod": lambda index, _: index % 10 == 9,
@@ -85,18 +86,19 @@ def trace(path: Path, urgent: str, counts: list[int], longest: float) -> None:
 def start(folder: Path, *, is_on_node: bool) -> tuple[float, float]:
     """Return the median seconds to an ordinary start, and to an urgent one without its victim's exit."""
     lingers = f"trap 'sleep {EXIT_SECONDS}; exit 0' TERM; sleep 600 & wait"
-    manifests = template("victim", lingers, dispatch={"preemptible": True}), template("brief", "sleep 1")
-    flags: list[object] = [
-        "--templates",
-        write_manifests(folder / "templates", *manifests, queue("default", maxRunning=1)),
+    manifests = [
+        template("victim", lingers, dispatch={"preemptible": True}),
+        template("brief", "sleep 1"),
+        queue("default", maxRunning=1),
     ]
-    (port,), pairs = free_ports(1), []
+    pairs = []
     with ExitStack() as stack:
         if is_on_node:
             cluster = stack.enter_context(kubernetes(with_node=True))
-            cluster.write_kubeconfig(folder / "shards/node.kubeconfig")
-            flags += ["--shards", folder / "shards", "--public-url", f"http://{cluster.node.expose(port)}"]
-        server = stack.enter_context(Server(folder, *flags, port=port, program=NEXUS))
+            server = stack.enter_context(server_on_node(cluster, folder, manifests))
+        else:
+            templates = write_manifests(folder / "templates", *manifests)
+            server = stack.enter_context(Server(folder, "--templates", templates, program=NEXUS))
 
         def seconds_to_start() -> float:
             eventually(lambda: server.http.get("/readyz").is_success)
@@ -181,7 +183,7 @@ def main() -> None:
     for choice in URGENT if "trace" in figures and arguments.trace else ():
         trace(arguments.trace, choice, arguments.nodes or [4, 3, 2], arguments.longest_hours * 3600)
     for is_on_node in (False, True) if "start" in figures else ():
-        with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        with tempfile.TemporaryDirectory() as folder:
             ordinary, urgent = start(Path(folder), is_on_node=is_on_node)
         print(
             f"{'A real node' if is_on_node else 'The local shard'}: an ordinary start {ordinary:.3f} s, "
@@ -189,13 +191,10 @@ def main() -> None:
             f"ratio {urgent / ordinary:.2f} (target: 2 or less)",
             flush=True,
         )
-    for kind in ("sqlite", "postgresql") if "round" in figures else ():
-        with ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp"))
-            url = f"sqlite:///{folder}/nexus.db"
-            if kind == "postgresql":
-                url = stack.enter_context(stack.enter_context(postgresql(durable=True)).database())
-            print(f"A round among 20,000 running attempts, {kind}: {rounds(url, Path(folder))}", flush=True)
+    for kind in KINDS if "round" in figures else ():
+        with Databases(kind) as databases:
+            figure = rounds(databases.new_url(), databases.folder)
+        print(f"A round among 20,000 running attempts, {kind}: {figure}", flush=True)
 
 
 if __name__ == "__main__":

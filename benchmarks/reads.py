@@ -6,18 +6,15 @@ The two fleets take turns. A turn lasts longer than a snapshot is reused, so its
 import argparse
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from pathlib import Path
 
-from benchmarks.dispatcher import Dispatcher, configuration
-from benchmarks.measuring import ratios, timed
+from benchmarks.support.databases import KINDS, Databases
+from benchmarks.support.dispatcher import Dispatcher, configuration
+from benchmarks.support.measuring import ratios, timed
 from nexus.runtime.snapshots import SnapshotReader
 from nexus.service.reading.explain import Explainer
 from nexus.store.queries import runs
-from tests.support.servers import postgresql
 
 SHARDS, QUEUES = 20, 10
 FEW = 200
@@ -71,17 +68,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--live", type=int, default=20_000, help="Attempts in the larger fleet.")
-    parser.add_argument("--database", choices=["sqlite", "postgresql"], action="append")
+    parser.add_argument("--database", choices=KINDS, action="append")
     arguments = parser.parse_args()
-    for kind in arguments.database or ["sqlite", "postgresql"]:
-        with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
-            server = stack.enter_context(postgresql()) if kind == "postgresql" else None
+    for kind in arguments.database or KINDS:
+        with Databases(kind) as databases:
             fleets = []
-            for index, live in enumerate((FEW, arguments.live)):
-                url = stack.enter_context(server.database()) if server else f"sqlite:///{folder}/{index}.db"
-                dispatcher = Dispatcher(url, folder)
-                stack.enter_context(closing(dispatcher.database))
+            for live in (FEW, arguments.live):
+                dispatcher = Dispatcher(databases.new_url(), databases.folder)
+                databases.callback(dispatcher.database.close)
                 fleets.append(Fleet(dispatcher, live))
             print(f"{kind}: {arguments.live:,} live attempts against {FEW}; target: a ratio of about 1")
             measure("get", [each.get for each in fleets], arguments.turns)

@@ -5,7 +5,6 @@ import json
 import random
 import tempfile
 import time
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +41,10 @@ def trial(folder: Path, runs: int, seed: int) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=120)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
-    for seed in range(arguments.rounds):
-        with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+    for seed in range(arguments.turns):
+        with tempfile.TemporaryDirectory() as folder:
             found = trial(Path(folder), arguments.runs, seed)
         fidelity = found["fidelity"]
         real, error = fidelity["real_wait"], fidelity["wait_error"]

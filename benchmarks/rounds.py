@@ -8,15 +8,14 @@ import multiprocessing
 import os
 import statistics
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
-from benchmarks.dispatcher import Dispatcher, configuration
-from benchmarks.measuring import peak_rss_megabytes
-from tests.support.servers import postgresql
+from benchmarks.support.databases import KINDS, Databases
+from benchmarks.support.dispatcher import Dispatcher, configuration
+from benchmarks.support.measuring import peak_rss_megabytes
 
 QUEUES = 100
 FREE_PLACES = 100
@@ -72,17 +71,13 @@ def measure(urls: list[str], folder: Path, rounds: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30, choices=range(2, 51), metavar="2..50")
-    parser.add_argument("--database", choices=["sqlite", "postgresql"], action="append")
+    parser.add_argument("--database", choices=KINDS, action="append")
     arguments = parser.parse_args()
-    for kind in arguments.database or ["sqlite", "postgresql"]:
-        with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
-            urls = [f"sqlite:///{folder}/{backlog}.db" for backlog in BACKLOGS]
-            if kind == "postgresql":
-                server = stack.enter_context(postgresql(durable=True))
-                urls = [stack.enter_context(server.database()) for _ in BACKLOGS]
+    for kind in arguments.database or KINDS:
+        with Databases(kind) as databases:
+            urls = [databases.new_url() for _ in BACKLOGS]
             print(f"{kind}: {QUEUES} queues, {FREE_PLACES} runs placed in each of {arguments.rounds} rounds")
-            for line in measure(urls, folder, arguments.rounds):
+            for line in measure(urls, databases.folder, arguments.rounds):
                 print(f"  {line}", flush=True)
 
 

@@ -9,9 +9,9 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from benchmarks.accepts import LOCAL
-from benchmarks.hosts import HOSTS, Host, Installation
-from benchmarks.measuring import spread
+from benchmarks.support.hosts import HOSTS, Host, Installation
+from benchmarks.support.load import LOCAL
+from benchmarks.support.measuring import spread
 from tests.support.manifests import queue, schedule, template
 from tests.support.processes import eventually
 

@@ -9,9 +9,9 @@ from statistics import linear_regression
 
 import psutil
 
-from benchmarks.hosts import HOSTS, Host, Installation
-from benchmarks.lifetime import echo
-from benchmarks.measuring import peak_rss_megabytes
+from benchmarks.pipeline.lifetime import echo
+from benchmarks.support.hosts import HOSTS, Host, Installation
+from benchmarks.support.measuring import peak_rss_megabytes
 from tests.support.cluster.control_plane import kubernetes
 from tests.support.cluster.stand_in import stand_in_node
 from tests.support.manifests import template, workgroup

@@ -5,23 +5,21 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psycopg
 
-from benchmarks.accepts import BODY, CONNECTIONS, SLEEPER, apply_load
-from benchmarks.dispatcher import Dispatcher
-from benchmarks.measuring import timed
+from benchmarks.support.databases import KINDS, Databases, folder_on_disk
+from benchmarks.support.dispatcher import Dispatcher
+from benchmarks.support.load import BODY, CONNECTIONS, SLEEPER, apply_load
+from benchmarks.support.measuring import timed
 from tests.support.manifests import write_manifests
 from tests.support.nexus import NEXUS, Server, clean_environment
-from tests.support.servers import postgresql
 
 BATCH = 10_000
 WAITERS = 1000
@@ -37,43 +35,37 @@ LISTS = {
 }
 
 
-def in_turns(rounds: int, *actions: Callable[[], object]) -> list[float]:
+def in_turns(turn_count: int, *actions: Callable[[], object]) -> list[float]:
     """Time the actions in turns, and return the median of each in milliseconds."""
-    turns = [[timed(action) for action in actions] for _ in range(rounds)]
+    turns = [[timed(action) for action in actions] for _ in range(turn_count)]
     return [statistics.median(times) * 1000 for times in zip(*turns, strict=True)]
 
 
 @contextmanager
-def serving(cluster: Any, stored: int = 0) -> Iterator[tuple[Any, str]]:
-    with ExitStack() as stack:
-        # The usual temporary folder is avoided, because it may be in memory and make every sync free.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
-        url = stack.enter_context(cluster.database()) if cluster else f"sqlite:///{folder}/nexus.db"
+def serving(databases: Databases, stored: int = 0) -> Iterator[tuple[Any, str]]:
+    with folder_on_disk() as folder:
+        url = databases.new_url()
         if stored:
             filler = Dispatcher(url, folder)
             with closing(filler.database):
                 filler.add_finished_runs(stored)
         templates = write_manifests(folder / "templates", *SLEEPER)
-        server = Server(folder, "--templates", templates, "--database-url", url, "--auth", program=NEXUS)
-        server.start()
-        try:
-            server.token = server.sign_in()  # type: ignore[attr-defined]
+        flags = "--templates", templates, "--database-url", url, "--auth"
+        with Server(folder, *flags, program=NEXUS) as server:
+            server.token = server.sign_in()
             yield server, url
-        finally:
-            with redirect_stdout(None):
-                server.__exit__()
 
 
-def batches(cluster: Any, rounds: int) -> None:
+def batches(databases: Databases, turn_count: int) -> None:
     run = {"algorithm": "sleeper", "parameters": json.loads(BODY)["algorithmParameters"]}
     one, many = json.dumps(run), json.dumps({"runs": [run] * BATCH})
-    with serving(cluster) as (server, _):
+    with serving(databases) as (server, _):
 
         def post(path: str, body: str) -> None:
             server.http.post(f"/api/v1/{path}", content=body).raise_for_status()
 
         turns = []
-        for _ in range(rounds):
+        for _ in range(turn_count):
             batch = timed(partial(post, "runs/batch", many))
             in_a_row = sum(timed(partial(post, "runs", one)) for _ in range(BATCH // 10)) * 10
             load = apply_load(f"{server.url}/algorithm/v1/run/sleeper", server.token, 3, server.folder)
@@ -84,20 +76,20 @@ def batches(cluster: Any, rounds: int) -> None:
     print(f"    {CONNECTIONS} connections      {at_once:5.2f} s, ratio {batch / at_once:.2f}")
 
 
-def lists(cluster: Any, many: int) -> None:
+def lists(databases: Databases, many: int) -> None:
     def page(server: Any, query: str) -> None:
         if not server.http.get(f"/api/v1/runs?{query}").json()["items"]:
             sys.exit(f"'{query}' finds nothing, so its time would mean nothing.")
 
-    with serving(cluster, BATCH) as (small, _), serving(cluster, many) as (large, _):
+    with serving(databases, BATCH) as (small, _), serving(databases, many) as (large, _):
         print(f"  lists among {BATCH:,} and {many:,} runs; target: a ratio of at most 2")
         for name, query in LISTS.items():
             few, lots = in_turns(101, partial(page, small, query), partial(page, large, query))
             print(f"    {name:<19}{few:6.1f} ms {lots:6.1f} ms, ratio {lots / few:.2f}")
 
 
-def waiters(cluster: Any) -> None:
-    with serving(cluster) as (server, url), psycopg.connect(url, autocommit=True) as connection:
+def waiters(databases: Databases) -> None:
+    with serving(databases) as (server, url), psycopg.connect(url, autocommit=True) as connection:
 
         def transactions() -> int:
             query = (
@@ -128,8 +120,8 @@ def waiters(cluster: Any) -> None:
             print(f"    {name:<19}{one:6.1f} {many:6.1f}, ratio {many / one:.2f}")
 
 
-def starts() -> None:
-    with serving(None) as (server, _):
+def starts(databases: Databases) -> None:
+    with serving(databases) as (server, _):
         variables = clean_environment(NEXUS_URL=server.url, NEXUS_TOKEN=server.token)
         commands = (
             [NEXUS, "get", server.submit("sleeper")],
@@ -143,22 +135,23 @@ def starts() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["batches", "lists", "waiters", "starts"], action="append")
-    parser.add_argument("--rounds", type=int, default=5)
+    figures = ["batches", "lists", "waiters", "starts"]
+    parser.add_argument("--figure", choices=figures, action="append")
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--stored", type=int, default=1_000_000)
     arguments = parser.parse_args()
-    parts = arguments.part or ["batches", "lists", "waiters", "starts"]
-    with postgresql(durable=True) as cluster:
-        for name, where in (("sqlite", None), ("postgresql", cluster)):
-            print(name)
-            if "batches" in parts:
-                batches(where, arguments.rounds)
-            if "lists" in parts:
-                lists(where, arguments.stored)
-        if "waiters" in parts:
-            waiters(cluster)
-    if "starts" in parts:
-        starts()
+    wanted = arguments.figure or figures
+    for kind in KINDS:
+        print(kind)
+        with Databases(kind) as databases:
+            if "batches" in wanted:
+                batches(databases, arguments.turns)
+            if "lists" in wanted:
+                lists(databases, arguments.stored)
+            if "waiters" in wanted and kind == "postgresql":
+                waiters(databases)
+            if "starts" in wanted and kind == "sqlite":
+                starts(databases)
 
 
 if __name__ == "__main__":

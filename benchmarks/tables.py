@@ -7,9 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from benchmarks.accepts import LOCAL
-from benchmarks.hosts import HOSTS, Host, Installation
-from benchmarks.measuring import timed
+from benchmarks.support.hosts import HOSTS, Host, Installation
+from benchmarks.support.load import LOCAL
+from benchmarks.support.measuring import timed
 from nexus.store.database import Transaction
 from tests.support.manifests import template
 

@@ -16,8 +16,8 @@ from urllib.parse import urlencode
 from nexus.disk import sync_folder, sync_to_disk
 from nexus.errors import Forbidden, SetupError
 from nexus.runs.records import AttemptId
-from nexus.templates.gangs import RANK_MARK
-from nexus.templates.render_job import Access
+from nexus.templates.jobs.gangs import RANK_MARK
+from nexus.templates.jobs.render import Access
 
 TOKEN_PREFIX = "nxa."
 MIN_KEY_LENGTH = 32

@@ -27,7 +27,7 @@ from nexus.shards.discovery import ShardSource
 from nexus.shards.protocol import GATHER_SECONDS
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.leases import SHARD_LEASE_PREFIX, Lease
-from nexus.store.transitions.observe import take_over_launches
+from nexus.store.transitions.attempts.observe import take_over_launches
 from nexus.sync.controller import Sync
 from nexus.sync.status import StatusWriter
 from nexus.workers.control_loop import ControlLoop

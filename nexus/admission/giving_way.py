@@ -24,7 +24,7 @@ TURN_SECONDS = 30
 PATIENCE_SECONDS = 5
 
 
-class Claim(Struct, frozen=True):
+class Contender(Struct, frozen=True):
     """A run that waits for room. For a runner, the priority and `seq` are those of its pool's next run."""
 
     lane: Lane
@@ -48,10 +48,10 @@ class PlacedRunner(Struct, frozen=True):
 
 
 def in_the_way(
-    claim: Claim, placed_runners: Sequence[PlacedRunner], snapshot: FleetSnapshot
+    contender: Contender, placed_runners: Sequence[PlacedRunner], snapshot: FleetSnapshot
 ) -> list[PlacedRunner]:
     """Return the fewest runners whose exit lets the run start, or none if their exit would not be enough."""
-    queue = snapshot.queues.get(claim.lane.queue)
+    queue = snapshot.queues.get(contender.lane.queue)
     if queue is None or queue.is_paused:
         return []
     weaker = {
@@ -60,12 +60,12 @@ def in_the_way(
             placed_runners,
             key=lambda each: (not each.is_idle, not each.runner.dismissal, -each.runner.run.seq),
         )
-        if each.runner.pool_id != claim.pool_id and _yields(each, claim, snapshot)
+        if each.runner.pool_id != contender.pool_id and _yields(each, contender, snapshot)
     }
-    if claim.pending_on:  # Only the cluster knows what the pod lacks, so one runner at a time makes room.
-        return [each for each in weaker.values() if each.runner.shard == claim.pending_on][:1]
+    if contender.pending_on:  # Only the cluster knows what the pod lacks, so one runner at a time makes room.
+        return [each for each in weaker.values() if each.runner.shard == contender.pending_on][:1]
     shards = {each.runner.shard for each in weaker.values()}
-    loads = [load for load in snapshot.shards if load.is_usable_by(claim.lane)]
+    loads = [load for load in snapshot.shards if load.is_usable_by(contender.lane)]
     locate = Locator(snapshot, [load for load in snapshot.shards if load.terms.name in shards])
     occupants = Occupants(
         Occupant(
@@ -81,13 +81,14 @@ def in_the_way(
         if (attempt := each.runner.run.attempt)
     )
     rooms = (
-        make_room(claim.lane, form, loads, occupants, snapshot, lambda _: True) for form in claim.demand.forms
+        make_room(contender.lane, form, loads, occupants, snapshot, lambda _: True)
+        for form in contender.demand.forms
     )
     best = min(filter(None, rooms), key=lambda room: cost_of(room.victims, snapshot.now), default=None)
     return [weaker[each.seq] for each in best.victims] if best else []
 
 
-def _yields(placed: PlacedRunner, claim: Claim, snapshot: FleetSnapshot) -> bool:
+def _yields(placed: PlacedRunner, contender: Contender, snapshot: FleetSnapshot) -> bool:
     runner, run = placed.runner, placed.runner.run
     # A pool does not grow while one of its runners gives way. If a stuck runner counted, any waiting Job
     # that lacks quota would keep the pool without runners, however young that Job is.
@@ -101,21 +102,21 @@ def _yields(placed: PlacedRunner, claim: Claim, snapshot: FleetSnapshot) -> bool
         return False
     worked = snapshot.now - runner.first_run_at
     least = max(MIN_WORK_SECONDS, MIN_WORK_IN_STARTS * (runner.first_run_at - run.attempt.launched_at))
-    if worked < max(least, TURN_SECONDS if claim.pending_on else 0):
+    if worked < max(least, TURN_SECONDS if contender.pending_on else 0):
         return False
-    if run.queue == claim.lane.queue:
+    if run.queue == contender.lane.queue:
         backlog = placed.backlog
-        return bool(backlog.count) and (-claim.priority, claim.seq) < (-backlog.priority, backlog.seq)
-    owed, holding = snapshot.queues[claim.lane.queue], snapshot.queues.get(run.queue)
+        return bool(backlog.count) and (-contender.priority, contender.seq) < (-backlog.priority, backlog.seq)
+    owed, holding = snapshot.queues[contender.lane.queue], snapshot.queues.get(run.queue)
     if holding and max(holding.above_guarantee(holding.used, placed.demand.total), default=1) <= 0:
         return False
     if (
         holding is None
-        or owed.is_guaranteed(claim.demand.total)
+        or owed.is_guaranteed(contender.demand.total)
         or (worked >= TURN_SECONDS and not +owed.used)
     ):
         return True
     # The comparison is with the share that the run's queue would then have, so the room is not taken back.
-    then = owed.used + Counter({} if claim.pending_on else claim.demand.total)
+    then = owed.used + Counter({} if contender.pending_on else contender.demand.total)
     capacity = snapshot.capacity
     return weighted_share(owed, then, capacity) < weighted_share(holding, holding.used, capacity)

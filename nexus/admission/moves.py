@@ -9,8 +9,8 @@ from nexus.runs.jobs import LACK_OF_ROOM, SHARD_BLOCKERS, Reason
 from nexus.runs.records import AttemptId, RetryBudget
 from nexus.runs.stages import AttemptState
 from nexus.templates.configuration import Configuration
+from nexus.templates.jobs.render import full_retry_budget
 from nexus.templates.models import TemplateSpec
-from nexus.templates.render_job import full_retry_budget
 
 # A shard without a worker is usually passing from one worker to another, which may take this long.
 HANDOVER_SECONDS = 20
@@ -120,7 +120,7 @@ def reason_to_move(
     if attempt.started_at is None:
         return MoveReason(f"it could not start on shard {name} for {waited:.0f} s")
     # A run with a volume claim stays with its data, unless it is pinned or may fall back from its tier.
-    if dispatch.exclusive_cpus or dispatch.fallback or not configuration.claims:
+    if dispatch.exclusive_cpus or dispatch.fallback or not configuration.volume_claims:
         return MoveReason(f"its pod on shard {name} ended, and the next has no room", is_urgent=True)
     return None
 

@@ -102,8 +102,10 @@ def plan_preemption(
     snapshot: FleetSnapshot,
 ) -> Preemption | None:
     """Choose the victims, and note them as leaving. There are none if those that leave already suffice."""
-    claim = _Claim(snapshot, snapshot.queues[lane.queue], run.priority, demand.total, occupants.leaving)
-    room = make_room(lane, demand, loads, occupants, snapshot, claim.may_take)
+    preemptor = _Preemptor(
+        snapshot, snapshot.queues[lane.queue], run.priority, demand.total, occupants.leaving
+    )
+    room = make_room(lane, demand, loads, occupants, snapshot, preemptor.may_take)
     if room is None or not (room.victims or occupants.leaving):
         return None
     if room.victims and not cost_of(room.victims, snapshot.now)[0]:
@@ -111,7 +113,7 @@ def plan_preemption(
     victims = [
         (each, grounds)
         for of_queue in _by_queue(room.victims).values()
-        for grounds in [claim.grounds_against(of_queue) or Grounds.FAIR_SHARE]
+        for grounds in [preemptor.grounds_against(of_queue) or Grounds.FAIR_SHARE]
         for each in of_queue
     ]
     for each in room.victims:
@@ -121,7 +123,7 @@ def plan_preemption(
     )
 
 
-class _Claim:
+class _Preemptor:
     def __init__(
         self,
         snapshot: FleetSnapshot,

@@ -184,7 +184,7 @@ def reason_on_shard(
     if attempt.replicas and attempt.state is AttemptState.PENDING:
         activity = f"Its {attempt.replicas} members are not all running yet"
     elif attempt.started_at and attempt.reason_code in LACK_OF_ROOM:
-        claims = configuration.claims
+        claims = configuration.volume_claims
         tie = f", and its claim {claims[0]} keeps it from moving" if claims else ""
         activity = f"Its pod has ended{tie}. The next is waiting for room"
     reason = f"{activity} on shard {attempt.shard}" + (f": {attempt.note}" if attempt.note else ".")

@@ -11,7 +11,7 @@ from nexus.kube.informer import Changed, Listed, follow
 from nexus.placement.amounts import Amounts, amounts_of, pod_requests
 from nexus.placement.cpusets import TOPOLOGIES_PATH, CpuSet, pinned_by_koordinator
 from nexus.placement.pinning import kubelet_uid
-from nexus.templates.labels import INSTALLATION
+from nexus.templates.jobs.labels import INSTALLATION
 from nexus.templates.tiers import QOS_LABEL, tier_of_pod
 
 T = TypeVar("T")

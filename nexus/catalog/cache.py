@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import structlog
 
 from nexus.catalog.manifests import Entry
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.errors import Unavailable
 
 log = structlog.get_logger()
@@ -27,14 +27,14 @@ class Catalog:
         self._copies_secrets = copies_secrets
         self.feeds = feeds
         self.has_answered = threading.Event()
-        self.before_swap: list[Callable[[Snapshot], None]] = []
+        self.before_swap: list[Callable[[CatalogSnapshot], None]] = []
         self._lock = threading.Lock()
         self._entries: dict[Feed, list[Entry]] = {}
-        self._snapshot: Snapshot | None = None
+        self._snapshot: CatalogSnapshot | None = None
         self._outage = "their source has not answered yet"
 
     @property
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> CatalogSnapshot:
         """Return the current snapshot or, during an outage of the source, the last one that was read."""
         if self._snapshot is None:
             raise Unavailable(f"The templates are not loaded: {self._outage}.")
@@ -51,9 +51,9 @@ class Catalog:
                     self._entries[feed] = update
                     if len(self._entries) == len(self.feeds):
                         entries = (entry for of_feed in self._entries.values() for entry in of_feed)
-                        self._publish(Snapshot(entries, copies_secrets=self._copies_secrets))
+                        self._publish(CatalogSnapshot(entries, copies_secrets=self._copies_secrets))
 
-    def _publish(self, snapshot: Snapshot) -> None:
+    def _publish(self, snapshot: CatalogSnapshot) -> None:
         reported = set(self._snapshot.problems if self._snapshot else ())
         for problem in snapshot.problems:
             if problem not in reported:

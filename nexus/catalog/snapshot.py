@@ -28,7 +28,7 @@ from nexus.templates.pods.checks import mismatches
 from nexus.templates.tenancy import TemplateTerms, Tenant
 
 
-class Snapshot:
+class CatalogSnapshot:
     def __init__(self, entries: Iterable[Entry], *, copies_secrets: bool = False) -> None:
         self._copies_secrets = copies_secrets
         self.entries = list(entries)

@@ -7,7 +7,7 @@ from nexus.client.functions.env import Env
 from nexus.client.models import Failure, PoolInfo, RunInfo, RunnerInfo, RunOptions
 from nexus.client.synchronous import Client, Run, Schedule, Sweep
 from nexus.errors import NexusError, Unavailable
-from nexus.runner.files import File
+from nexus.runner.data.files import File
 from nexus.runs.schedules.views import ScheduleInfo, TickInfo
 
 __all__ = [

@@ -8,8 +8,8 @@ from nexus.client.transport import Call, Transport
 from nexus.client.values import plain
 from nexus.errors import NexusError
 from nexus.runner import current, identity
-from nexus.runner.outputs import Outputs
-from nexus.runner.results import JSON_TYPE
+from nexus.runner.data.outputs import Outputs
+from nexus.runner.data.results import JSON_TYPE
 
 
 class CurrentRun(current.CurrentRun):

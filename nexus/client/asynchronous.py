@@ -12,7 +12,7 @@ from nexus.client.models import PoolInfo, RunInfo, RunOptions
 from nexus.client.schedules import ScheduleOptions
 from nexus.client.submitting import Algorithm
 from nexus.client.transport import PATIENCE_SECONDS, AsyncTransport
-from nexus.runner.files import File
+from nexus.runner.data.files import File
 from nexus.runs.accounting.changes import Change
 from nexus.runs.accounting.usage import UsageReport
 from nexus.runs.schedules.views import ScheduleInfo, TickInfo

@@ -8,7 +8,7 @@ from typing import Any
 
 from nexus.client.errors import RunFailed
 from nexus.errors import NexusError
-from nexus.runner import files
+from nexus.runner.data import files
 
 _OWN = ("stage", "error", "id")
 

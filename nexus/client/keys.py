@@ -19,7 +19,7 @@ from typing import Any
 
 import msgspec
 
-from nexus.runner import cache
+from nexus.runner.data import cache
 from nexus.runner.variables import RUN_FILES, SCRATCH_FOLDER
 
 _lock = threading.Lock()

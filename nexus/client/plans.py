@@ -14,7 +14,7 @@ from nexus.client.errors import Refused
 from nexus.client.models import FileInfo, Handled, PoolInfo, ReportPage, RowIds, RunInfo, SweepInfo
 from nexus.client.transport import BaseTransport, Call, Plan
 from nexus.errors import NexusError
-from nexus.runner.files import File
+from nexus.runner.data.files import File
 from nexus.runs.accounting.changes import Change
 from nexus.runs.accounting.usage import UsageReport
 from nexus.runs.files import FileKind

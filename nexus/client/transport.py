@@ -21,7 +21,7 @@ from nexus.client.private import PrivateServer
 from nexus.errors import NexusError, Unavailable
 from nexus.loopback import direct_mounts
 from nexus.runner import identity
-from nexus.runner.files import File, first_bytes
+from nexus.runner.data.files import File, first_bytes
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from nexus.client.transport import Call, Plan
-from nexus.runner.files import File, reference, sha256_of
+from nexus.runner.data.files import File, reference, sha256_of
 from nexus.runs.files import MAX_FILES
 from nexus.shipping.archive import Archive, Stamp, Temporary, is_settled, stamp_of
 

@@ -21,7 +21,7 @@ import msgspec
 from msgspec import Raw
 
 from nexus.client.errors import Refused
-from nexus.runner.files import File, is_file
+from nexus.runner.data.files import File, is_file
 
 _reference_to: ContextVar[Callable[[File], object] | None] = ContextVar("reference_to")
 

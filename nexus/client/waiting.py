@@ -13,7 +13,7 @@ from nexus.client.frames import data_frame, require_pandas
 from nexus.client.models import Outcome, RunInfo
 from nexus.client.plans import MAX_RUNS, RUNS, RunIds, encode, read
 from nexus.client.transport import BaseTransport, Call, Plan
-from nexus.runner import files, results
+from nexus.runner.data import files, results
 from nexus.runs.stages import Stage
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from nexus.runtime.quarantine import RETRY_SECONDS
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store.queries.work import removals
 from nexus.store.queries.work.removals import Removal
-from nexus.store.transitions.remove import mark_removed
+from nexus.store.transitions.attempts.remove import mark_removed
 
 log = structlog.get_logger()
 

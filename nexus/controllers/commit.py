@@ -11,7 +11,7 @@ from nexus.runtime.context import Context
 from nexus.shards.protocol import JobRefused, Shard, ShardUnavailable
 from nexus.store.database import Transaction
 from nexus.store.queries import attempts
-from nexus.store.transitions import observe
+from nexus.store.transitions.attempts import observe
 from nexus.store.transitions.finish import finish
 
 log = structlog.get_logger()

@@ -21,7 +21,7 @@ from nexus.service.submit.sources import withdraw_outdated_memos
 from nexus.shards.protocol import JobRefused, OutdatedJob, Shard, ShardUnavailable
 from nexus.store.queries.work import launches
 from nexus.store.queries.work.launches import Launch
-from nexus.templates.render_job import Placement, render_job
+from nexus.templates.jobs.render import JobDetails, render_job
 
 log = structlog.get_logger()
 
@@ -69,7 +69,7 @@ def _create(context: Context, shard: Shard, launch: Launch) -> Launched:
             return found.uid if found else None
         configuration = context.configuration(run.configuration_id)
         constraints = run.attempt.constraints if run.attempt else PlacementConstraints()
-        placement = Placement(
+        details = JobDetails(
             context.installation,
             launch.attempt,
             shard.terms.name,
@@ -84,7 +84,7 @@ def _create(context: Context, shard: Shard, launch: Launch) -> Launched:
         )
         access = context.credentials.access_for(run.algorithm, launch.attempt, bool(run.has_dependencies))
         try:
-            return jobs.create(render_job(configuration, placement, access), configuration.folder)
+            return jobs.create(render_job(configuration, details, access), configuration.folder)
         except OutdatedJob as outdated:
             jobs.remove(launch.attempt.job_name, outdated.uid, Propagation.ORPHAN)
             return ShardUnavailable(str(outdated))

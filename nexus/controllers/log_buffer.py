@@ -6,7 +6,7 @@ from collections.abc import Callable
 from nexus.runs.records import AttemptId
 from nexus.runs.text.logs import LogLimit, split, storable
 from nexus.shards.logs import Chunk
-from nexus.store.queries.logs import Addition, End, Piece
+from nexus.store.queries.outputs.logs import Addition, End, Piece
 
 MAX_BYTES = 1 << 20
 # A last piece that is smaller than this is rewritten with what follows, so that a slow log needs few rows.

@@ -21,10 +21,10 @@ from nexus.runs.text.logs import notice
 from nexus.runtime.context import AT_ONCE, Context, Controller, Pause
 from nexus.shards.logs import Chunk, LogReader, LogRequest
 from nexus.shards.protocol import Shard, ShardUnavailable
-from nexus.store.queries import logs
-from nexus.store.queries.logs import Addition, End, Unfinished
+from nexus.store.queries.outputs import logs
+from nexus.store.queries.outputs.logs import Addition, End, Unfinished
 from nexus.store.queries.work.removals import Removal
-from nexus.store.transitions.observe import store_logs
+from nexus.store.transitions.attempts.observe import store_logs
 
 log = structlog.get_logger()
 

@@ -8,7 +8,7 @@ from nexus.runs.records import AttemptId
 from nexus.runtime.context import Context, Controller
 from nexus.shards.protocol import Shard, ShardUnavailable
 from nexus.store.queries.work import removals
-from nexus.store.transitions import observe
+from nexus.store.transitions.attempts import observe
 
 log = structlog.get_logger()
 

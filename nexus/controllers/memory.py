@@ -7,10 +7,10 @@ from nexus.runs.jobs import KILLED, JobResult, JobState, Reason
 from nexus.runs.records import RetryBudget, Run
 from nexus.service.attempts.growth import more_memory
 from nexus.store.database import Transaction
-from nexus.store.transitions.requeue import Requeue
+from nexus.store.transitions.attempts.requeue import Requeue
 from nexus.templates import memory
 from nexus.templates.configuration import Configuration
-from nexus.templates.render_job import full_retry_budget
+from nexus.templates.jobs.render import full_retry_budget
 
 
 def was_killed(job: JobState) -> bool:

@@ -18,11 +18,12 @@ from nexus.runtime.context import Context, Periods
 from nexus.store.database import Transaction
 from nexus.store.queries import attempts, history
 from nexus.store.queries.attempts import Recorded
-from nexus.store.transitions import observe, telemetry
+from nexus.store.transitions import telemetry
+from nexus.store.transitions.attempts import observe
+from nexus.store.transitions.attempts.requeue import requeue
+from nexus.store.transitions.attempts.stop import stop
 from nexus.store.transitions.finish import apply_job_results, finish
-from nexus.store.transitions.requeue import requeue
-from nexus.store.transitions.stop import stop
-from nexus.templates.labels import is_outdated, time_label
+from nexus.templates.jobs.labels import is_outdated, time_label
 
 _Records = dict[AttemptId, Recorded]
 

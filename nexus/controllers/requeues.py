@@ -14,9 +14,9 @@ from nexus.runtime.context import Context
 from nexus.store.database import Transaction
 from nexus.store.queries import runs
 from nexus.store.queries.attempts import Recorded
-from nexus.store.transitions.requeue import Requeue
+from nexus.store.transitions.attempts.requeue import Requeue
 from nexus.templates.configuration import Configuration
-from nexus.templates.render_job import full_retry_budget
+from nexus.templates.jobs.render import full_retry_budget
 
 
 def plan_requeues(

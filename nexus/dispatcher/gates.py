@@ -4,7 +4,8 @@ import time
 
 from nexus.dispatcher.memory import Recommender
 from nexus.runtime.context import AT_ONCE, Context, Pause
-from nexus.store.queries import dependencies, sweeps
+from nexus.store.queries import sweeps
+from nexus.store.queries.relations import dependencies
 from nexus.store.queries.work import gates
 from nexus.store.transitions import gate
 from nexus.store.transitions.dependencies import note_end_of_sweep

@@ -16,8 +16,8 @@ from nexus.runtime.context import Context
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.work import moves, victims
-from nexus.store.transitions.interrupt import Interruption, interrupt
-from nexus.store.transitions.requeue import Withdrawal
+from nexus.store.transitions.attempts.interrupt import Interruption, interrupt
+from nexus.store.transitions.attempts.requeue import Withdrawal
 from nexus.templates.tiers import EXCLUSIVE_CPUS
 
 # Without an assignment, the run goes back to wait in its queue.

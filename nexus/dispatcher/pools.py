@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from nexus.admission import giving_way
-from nexus.admission.giving_way import Claim, PlacedRunner
+from nexus.admission.giving_way import Contender, PlacedRunner
 from nexus.admission.lanes import Lane
 from nexus.admission.pools import MAX_FAILURES, Backlog, Pool, Runner, RunnerState, change_in_size
 from nexus.admission.snapshot import FleetSnapshot
@@ -20,18 +20,18 @@ from nexus.runtime.snapshots import SnapshotReader
 from nexus.store.database import Transaction
 from nexus.store.queries import pools, waiting
 from nexus.store.queries.fleet import queues
-from nexus.store.queries.memos import Memo
+from nexus.store.queries.relations.memos import Memo
 from nexus.store.queries.work import job_results
 from nexus.store.transitions import pools as transitions
 from nexus.store.transitions.accept import NewRun
 from nexus.store.transitions.finish import finish
+from nexus.templates.jobs.runners import runner_configuration
 from nexus.templates.models import Runners
-from nexus.templates.runners import runner_configuration
 
 # An exchange does not notify the dispatcher, which therefore polls while a pool may have to grow or give way.
 LOOK_SECONDS = 0.25
 MAX_SHARE_OF_TIME = 0.1
-MAX_CLAIMS = 20
+MAX_CONTENDERS = 20
 MAX_NEW_RUNNERS = 500
 FAILING_BATCH = 1000
 # A pool that has given way is not topped up to its `min` for this long, or it would take the room back.
@@ -73,11 +73,11 @@ class PoolManager:
             states = self._read(lanes)
         self._dismiss_outdated(states)
         placed_runners = self._placed_runners(states)
-        claims = self._claims(states, lanes, nominees) if placed_runners else []
-        claims = [
-            each for each in claims if any(one.runner.pool_id != each.pool_id for one in placed_runners)
+        contenders = self._contenders(states, lanes, nominees) if placed_runners else []
+        contenders = [
+            each for each in contenders if any(one.runner.pool_id != each.pool_id for one in placed_runners)
         ]
-        yielding = self._give_way(claims, placed_runners, snapshot) if claims else set()
+        yielding = self._give_way(contenders, placed_runners, snapshot) if contenders else set()
         for state in states.values():
             with context.quarantine.guard("pools", state.pool.id):
                 has_changed |= self._resize(state, states, is_yielding=state.pool.id in yielding)
@@ -89,7 +89,7 @@ class PoolManager:
         if (rest := (time.thread_time() - began_at) / MAX_SHARE_OF_TIME) > 4 * LOOK_SECONDS:
             self._rest_until = context.database.clock() + rest
         may_grow = any(each.backlog.count and len(each.runners) < each.limits.max for each in states.values())
-        return AT_ONCE if has_changed else LOOK_SECONDS if claims or may_grow else None
+        return AT_ONCE if has_changed else LOOK_SECONDS if contenders or may_grow else None
 
     def _read(self, lanes: Sequence[Lane]) -> dict[str, _State]:
         context = self._context
@@ -133,42 +133,45 @@ class PoolManager:
         ]
 
     def _give_way(
-        self, claims: Sequence[Claim], placed_runners: list[PlacedRunner], snapshot: FleetSnapshot | None
+        self,
+        contenders: Sequence[Contender],
+        placed_runners: list[PlacedRunner],
+        snapshot: FleetSnapshot | None,
     ) -> set[str]:
         """Dismiss the runners that are in the way of waiting runs. Return the pools that must not grow."""
         context = self._context
-        snapshot = snapshot or self._snapshots.snapshot({claim.lane for claim in claims})
+        snapshot = snapshot or self._snapshots.snapshot({contender.lane for contender in contenders})
         reasons, yielding = {}, set()
-        for claim in claims[:MAX_CLAIMS]:
-            for placed in giving_way.in_the_way(claim, placed_runners, snapshot):
+        for contender in contenders[:MAX_CONTENDERS]:
+            for placed in giving_way.in_the_way(contender, placed_runners, snapshot):
                 placed_runners.remove(placed)
                 self._gave_way_at[placed.runner.pool_id] = snapshot.now
-                yielding |= set() if claim.pending_on else {placed.runner.pool_id}
+                yielding |= set() if contender.pending_on else {placed.runner.pool_id}
                 if placed.runner.state is not RunnerState.EXITING:
                     reasons[placed.runner.id] = "another run is owed its room"
         if reasons:
             context.write(transitions.dismiss, reasons)
         return yielding
 
-    def _claims(
+    def _contenders(
         self, states: Mapping[str, _State], lanes: Sequence[Lane], nominees: Collection[int]
-    ) -> list[Claim]:
+    ) -> list[Contender]:
         """Return the runs that are first in line for room. A runner is one only if its pool has work."""
-        context, read, claims = self._context, self._context.database.read, []
+        context, read, contenders = self._context, self._context.database.read, []
         of_jobs = [lane for lane in lanes if not (lane.pool or lane.is_of_runners)]
         for lane, page in (read(waiting.first_pages, of_jobs, 1) if of_jobs else {}).items():
             for entry in page:
                 if entry.seq not in nominees and context.is_readable(entry.configuration_id, lane.queue):
                     demand = context.demand(entry.configuration_id, lane.queue, None)
-                    claims.append(Claim(lane, demand, -entry.rank, entry.seq))
+                    contenders.append(Contender(lane, demand, -entry.rank, entry.seq))
         for pool_id, state in states.items():
             waiting_runners = state.in_state(RunnerState.WAITING) if state.backlog.count else []
             for runner in (each for each in waiting_runners[:1] if each.run.seq not in nominees):
                 run, backlog = runner.run, state.backlog
                 lane = Lane.of(run.queue, context.configuration(run.configuration_id), run.depth)
                 demand = context.demand(run.configuration_id, run.queue, None)
-                claims.append(Claim(lane, demand, backlog.priority, backlog.seq, pool_id))
-        for each in read(pools.pending, MAX_CLAIMS):
+                contenders.append(Contender(lane, demand, backlog.priority, backlog.seq, pool_id))
+        for each in read(pools.pending, MAX_CONTENDERS):
             of_pool = states.get(each.runner_of or "")
             if context.is_readable(each.configuration_id, each.queue) and (
                 not of_pool or of_pool.backlog.count
@@ -176,13 +179,15 @@ class PoolManager:
                 lane = Lane.of(each.queue, context.configuration(each.configuration_id), each.depth)
                 demand = context.demand(each.configuration_id, each.queue, None)
                 place = (of_pool.backlog.priority, of_pool.backlog.seq) if of_pool else (-each.rank, each.seq)
-                claims.append(Claim(lane, demand, *place, each.runner_of, each.shard))
-        # Each queue's first claim comes before any queue's second, since only so many are looked at.
-        by_queue: dict[str, list[Claim]] = defaultdict(list)
-        for claim in sorted(claims, key=lambda each: (-each.priority, each.seq)):
-            by_queue[claim.lane.queue].append(claim)
-        ranked = ((place, claim) for of_queue in by_queue.values() for place, claim in enumerate(of_queue))
-        return [claim for _, claim in sorted(ranked, key=lambda pair: pair[0])]
+                contenders.append(Contender(lane, demand, *place, each.runner_of, each.shard))
+        # Each queue's first contender comes before any queue's second, since only so many are looked at.
+        by_queue: dict[str, list[Contender]] = defaultdict(list)
+        for contender in sorted(contenders, key=lambda each: (-each.priority, each.seq)):
+            by_queue[contender.lane.queue].append(contender)
+        ranked = (
+            (place, contender) for of_queue in by_queue.values() for place, contender in enumerate(of_queue)
+        )
+        return [contender for _, contender in sorted(ranked, key=lambda pair: pair[0])]
 
     def _resize(self, state: _State, states: Mapping[str, _State], *, is_yielding: bool) -> bool:
         """Return whether there is more to do at once."""

@@ -23,7 +23,7 @@ from nexus.runtime.context import Context
 from nexus.store.queries import pools, runs
 from nexus.store.queries.work import victims
 from nexus.store.queries.work.victims import Holder, StoredNomination
-from nexus.store.transitions.interrupt import Eviction, Interruption, evict
+from nexus.store.transitions.attempts.interrupt import Eviction, Interruption, evict
 
 # Once its victims have stopped, a run has this long to be seen to fit. After that it may preempt again.
 SETTLING_SECONDS = 5

@@ -22,8 +22,8 @@ from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.members import Role
 from nexus.store.queries.pools import LeasedAttempt
 from nexus.store.queries.work import job_results
-from nexus.store.transitions import lease
 from nexus.store.transitions import pools as transitions
+from nexus.store.transitions.attempts import lease
 from nexus.store.transitions.finish import finish
 from nexus.sync.rules.statuses import State
 from nexus.templates.configuration import Configuration

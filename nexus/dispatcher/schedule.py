@@ -26,8 +26,8 @@ from nexus.service.reading.explain import Explainer
 from nexus.store.database import Transaction
 from nexus.store.queries import waiting
 from nexus.store.queries.fleet import queues
-from nexus.store.transitions.assign import assign
-from nexus.store.transitions.requeue import Withdrawal, withdraw
+from nexus.store.transitions.attempts.assign import assign
+from nexus.store.transitions.attempts.requeue import Withdrawal, withdraw
 
 T = TypeVar("T")
 _Decision = tuple[Withdrawal | None, Assignment | None]

@@ -16,8 +16,8 @@ from nexus.store.queries import runs, waiting
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.transitions.finish import finish, finish_overdue
 from nexus.sync.rules.statuses import State
+from nexus.templates.jobs.reserved import why_refused
 from nexus.templates.needs import SECRET, kind_and_name
-from nexus.templates.reserved import why_refused
 
 BATCH = 500
 RECHECK_SECONDS = 5

@@ -6,7 +6,7 @@ from functools import partial
 
 from nexus.catalog.files import manifest_files, read_file
 from nexus.catalog.manifests import Entry, read_manifest, resources_path
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.doctor.findings import Finding, failure, fine, warning
 from nexus.kube import rights
 from nexus.kube.cluster import Cluster, ClusterError, Object
@@ -170,7 +170,7 @@ def _crds_have_our_fields(cluster: Cluster) -> bool:
 
 
 def _check_manifests(settings: Settings, entries: list[Entry], shards: Collection[str]) -> Iterator[Finding]:
-    snapshot = Snapshot(entries)
+    snapshot = CatalogSnapshot(entries)
     findings = [
         warning("templates", problem, "Correct the manifest. `nexus validate FILE` checks it.")
         for problem in snapshot.problems

@@ -19,7 +19,7 @@ from nexus.plugins.extender import MAX_PRIORITY, QUEUE_LABEL, go_fields
 from nexus.plugins.policy_file import PolicyFile
 from nexus.runs.text.placements import NodeVerdict
 from nexus.shards.kubernetes.nodes import read_node
-from nexus.templates.labels import ALGORITHM
+from nexus.templates.jobs.labels import ALGORITHM
 
 T = TypeVar("T")
 

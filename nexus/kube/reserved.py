@@ -7,9 +7,8 @@ import jwt
 
 from nexus.kube.cluster import Cluster, ClusterError
 from nexus.kube.informer import list_all
-from nexus.templates.needs import SECRET, item_of
-from nexus.templates.render_job import Manifest
-from nexus.templates.reserved import (
+from nexus.templates.jobs.render import Manifest
+from nexus.templates.jobs.reserved import (
     ACCOUNT,
     RESERVED_LABEL,
     is_reserved,
@@ -18,6 +17,7 @@ from nexus.templates.reserved import (
     why_refused,
     without_our_account,
 )
+from nexus.templates.needs import SECRET, item_of
 
 FRESH_SECONDS = 10
 

@@ -12,7 +12,7 @@ from nexus.store.database import Database
 from nexus.store.queries import attempts
 from nexus.store.queries.attempts import Recorded
 from nexus.store.queries.fleet.namespaces import of_shard
-from nexus.templates.labels import INSTALLATION, RUN_ID, attempt_of
+from nexus.templates.jobs.labels import INSTALLATION, RUN_ID, attempt_of
 
 # Clean-up that is less late than this is taken to be under way.
 OVERDUE_SECONDS = 60

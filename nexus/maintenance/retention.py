@@ -12,8 +12,8 @@ from nexus.runtime.context import Context, Pause
 from nexus.store.database import Transaction
 from nexus.store.objects import DRAFT_PREFIX, MARK_PREFIX
 from nexus.store.queries import recommendations, schedules
-from nexus.store.queries.files import keys_among
 from nexus.store.queries.fleet import members
+from nexus.store.queries.outputs.files import keys_among
 from nexus.store.queries.work import expiry
 from nexus.store.transitions import delete, files
 

@@ -1,7 +1,7 @@
 """Adds ended attempts to the sums of usage, so that a report has few attempts left to count."""
 
 from nexus.runtime.context import Context, Pause
-from nexus.store.transitions.meter import meter_ended, runs_to_meter
+from nexus.store.transitions.attempts.meter import meter_ended, runs_to_meter
 
 BATCH = 500
 BREATH_SECONDS = 0.05  # This pause lets SQLite's other writers in between batches.

@@ -13,7 +13,7 @@ from typing import IO
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from .files import CHUNK_BYTES, first_bytes
+from .data.files import CHUNK_BYTES, first_bytes
 
 TIMEOUT_SECONDS = 20  # This is on top of the time for which a request asks the server to wait.
 PATIENCE_SECONDS = 3600

@@ -14,11 +14,12 @@ from functools import lru_cache
 from types import CoroutineType
 from typing import Any
 
-from . import bundle, client, current, errors, files, identity, messages, variables
+from . import bundle, client, current, errors, identity, messages, variables
 from .code.loading import Loader, import_function
+from .data import files
+from .data.outputs import Outputs
+from .data.results import JSON_TYPE, as_json
 from .edits import Edits
-from .outputs import Outputs
-from .results import JSON_TYPE, as_json
 from .usage import Meter
 
 MAX_INLINE_BYTES = 32 << 10  # A larger result is sent to the server by itself, and not in a report.

@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 from typing import NoReturn
 
 from .current import CurrentRun, current_run
-from .files import File
+from .data.files import File
 
 __all__ = ["CurrentRun", "File", "current_run"]
 

@@ -12,9 +12,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import files, identity, usage
-from .outputs import Outputs, upload
-from .results import BYTES_TYPE, JSON_TYPE, as_json
+from . import identity, usage
+from .data import files
+from .data.outputs import Outputs, upload
+from .data.results import BYTES_TYPE, JSON_TYPE, as_json
 from .variables import RUN_FILES, attempt_url
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class CurrentRun:
         """
         if not os.environ.get("NEXUS_AFTER_URL"):
             return []
-        from .inputs import Inputs
+        from .data.inputs import Inputs
 
         return found if (found := Inputs()).has_sweep else list(found)
 
@@ -96,8 +97,8 @@ class CurrentRun:
 
     def load_checkpoint(self) -> Any:
         """Return the latest checkpoint as it was saved, as bytes or as a `Path`, or None if there is none."""
-        from . import cache
-        from .inputs import stored_file
+        from .data import cache
+        from .data.inputs import stored_file
 
         for each in json.loads(self._call("GET", f"{attempt_url()}/files"))["items"]:
             if each["kind"] == "checkpoint":
@@ -140,6 +141,6 @@ def flush_reports() -> None:
 
 
 def _fetched_path(sha256: str, name: str) -> object:
-    from .inputs import fetched_path
+    from .data.inputs import fetched_path
 
     return fetched_path(sha256, name)

@@ -13,7 +13,7 @@ from functools import cache
 
 from . import identity
 from .calls import Refused, call_patiently
-from .results import as_json
+from .data.results import as_json
 from .variables import attempt_url
 
 GATHER_SECONDS = 0.2

@@ -16,9 +16,9 @@ from typing import Any
 
 from . import messages
 from .calls import Refused
-from .exchange import Exchanger
-from .execution import BATCH_SECONDS, MAX_SLOW_SECONDS, Execution, Pace
-from .process import PREPARE_SECONDS, Child
+from .supervision.exchange import Exchanger
+from .supervision.execution import BATCH_SECONDS, MAX_SLOW_SECONDS, Execution, Pace
+from .supervision.process import PREPARE_SECONDS, Child
 
 WAIT_SECONDS = 30
 QUIET_SECONDS = 0.5  # While there are runs, the server hears from us this often or holds a request open.

@@ -19,7 +19,7 @@ from nexus.admission.lanes import Lane
 from nexus.credentials import SigningKeys
 from nexus.disk import FOLDER_LOCK, sync_folder, sync_to_disk
 from nexus.errors import SetupError
-from nexus.runner.files import sha256_of
+from nexus.runner.data.files import sha256_of
 from nexus.runs.accounting.changes import Change
 from nexus.runs.records import Run, timestamp
 from nexus.settings import Settings
@@ -29,7 +29,7 @@ from nexus.store.objects import FolderStore, open_object_store
 from nexus.store.queries import history, runs
 from nexus.store.queries.fleet import changes, members, tokens
 from nexus.store.queries.work import gates
-from nexus.store.transitions.meter import stop_counting
+from nexus.store.transitions.attempts.meter import stop_counting
 from nexus.store.transitions.restore import hold_unfinished
 from nexus.templates.configuration import Configuration
 from nexus.workers.membership import BEAT_SECONDS

@@ -10,7 +10,8 @@ from nexus.service.fleet.changes import changes_to_runs, of_others
 from nexus.store.database import Transaction
 from nexus.store.queries.fleet import changes
 from nexus.store.queries.work import expiry
-from nexus.store.transitions import delete, remove
+from nexus.store.transitions import delete
+from nexus.store.transitions.attempts import remove
 
 JOB_REMOVAL_SECONDS = 15
 POLL_SECONDS = 0.1

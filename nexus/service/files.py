@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from nexus.access.rights import Caller
 from nexus.errors import Forbidden, InvalidRequest, NotFound
-from nexus.runner.files import check_name
+from nexus.runner.data.files import check_name
 from nexus.runs.files import Content, FileKind, StoredFile
 from nexus.runs.records import AttemptId, Run
 from nexus.runtime.context import Context
@@ -14,7 +14,8 @@ from nexus.service.attempts.reports import attempt_has_ended, require_live
 from nexus.service.runs import find_run
 from nexus.store.database import Transaction
 from nexus.store.objects import discard
-from nexus.store.queries import dependencies, files
+from nexus.store.queries.outputs import files
+from nexus.store.queries.relations import dependencies
 from nexus.store.transitions import files as transitions
 from nexus.store.transitions.files import UPLOAD_SECONDS
 

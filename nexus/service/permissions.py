@@ -4,7 +4,7 @@ from nexus.access.rights import Caller, Role
 from nexus.errors import Forbidden
 from nexus.runs.records import Run
 from nexus.store.database import Database
-from nexus.store.queries import lineage
+from nexus.store.queries.relations import lineage
 
 
 def require_reading(database: Database, caller: Caller, run: Run) -> None:

@@ -9,7 +9,7 @@ from nexus.service.fleet.changes import changes_to_runs, of_others
 from nexus.store.database import Transaction
 from nexus.store.queries import runs
 from nexus.store.queries.fleet import changes
-from nexus.store.transitions.interrupt import Interruption, interrupt
+from nexus.store.transitions.attempts.interrupt import Interruption, interrupt
 
 
 def requeue(context: Context, caller: Caller, run: Run, reason: str | None) -> None:

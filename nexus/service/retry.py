@@ -24,8 +24,9 @@ from nexus.service.submit.intake import Intake
 from nexus.service.submit.preparation import Preparer, Submission, require_right
 from nexus.store.database import Transaction
 from nexus.store.objects import read_whole
-from nexus.store.queries import dependencies, runs
+from nexus.store.queries import runs
 from nexus.store.queries.fleet import changes
+from nexus.store.queries.relations import dependencies
 from nexus.store.transitions.accept import NewRun, store_retries
 
 

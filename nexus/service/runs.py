@@ -14,11 +14,12 @@ from nexus.runtime.context import Context, Controller
 from nexus.service.fleet.changes import changes_to_runs, of_others
 from nexus.service.permissions import may_manage, require_managing, require_reading
 from nexus.store.database import Transaction
-from nexus.store.queries import dependencies, history, runs
+from nexus.store.queries import history, runs
 from nexus.store.queries.fleet import changes
+from nexus.store.queries.relations import dependencies
 from nexus.store.transitions import edit
+from nexus.templates.jobs.render import OwnerJob
 from nexus.templates.overrides import why_forbidden
-from nexus.templates.render_job import OwnerJob
 
 PAGE = 1000
 

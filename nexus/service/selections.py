@@ -23,8 +23,9 @@ from nexus.service.reading.short_ids import full_run_ids, with_full_ids
 from nexus.service.retry import retry as retry_runs
 from nexus.service.submit.intake import Intake
 from nexus.store.database import Transaction
-from nexus.store.queries import dependencies, runs, sweeps
+from nexus.store.queries import runs, sweeps
 from nexus.store.queries.fleet import changes
+from nexus.store.queries.relations import dependencies
 from nexus.store.transitions import restore
 
 log = structlog.get_logger()

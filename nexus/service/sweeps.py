@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from nexus.access.destinations import check_notify
 from nexus.access.rights import ANYONE, Caller
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from nexus.runs.notifications import Notify
 from nexus.runs.records import Sweep
@@ -18,8 +18,9 @@ from nexus.runtime.context import Context, Controller
 from nexus.service.submit.attachments import own_archive
 from nexus.service.submit.sources import current_sources
 from nexus.service.tenancy import visible_templates
-from nexus.store.queries import notifications, provenance, sweeps
+from nexus.store.queries import notifications, sweeps
 from nexus.store.queries.fleet import queues
+from nexus.store.queries.outputs import provenance
 from nexus.store.queries.short_ids import full_sweep_id
 from nexus.store.queries.sweeps import IMAGE, TEMPLATE, Progress, Row, SweepStart
 from nexus.store.transitions.gate import start_sweep
@@ -64,7 +65,7 @@ class FailureGroup(Struct):
     examples: list[Example]
 
 
-def start_or_resume(context: Context, catalog: Snapshot, caller: Caller, wanted: Wanted) -> Sweep:
+def start_or_resume(context: Context, catalog: CatalogSnapshot, caller: Caller, wanted: Wanted) -> Sweep:
     visible = visible_templates(caller, catalog, context.database.read(queues.tenants))
     if wanted.algorithm not in catalog.templates:
         raise InvalidRequest(catalog.why_no_template(wanted.algorithm, visible))
@@ -179,7 +180,7 @@ def rows_after(context: Context, reader: Caller, sweep: Sweep, after_row: int, l
     return context.database.read(sweeps.rows_after, sweep.id, reader, after_row, limit)
 
 
-def _versions_of(context: Context, catalog: Snapshot, wanted: Wanted) -> dict[str, str | None]:
+def _versions_of(context: Context, catalog: CatalogSnapshot, wanted: Wanted) -> dict[str, str | None]:
     code = wanted.code_version
     try:
         configuration = catalog.configuration(wanted.algorithm, None)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from nexus.access.rights import Caller, Role
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.templates.tenancy import TemplateTerms, Tenant, why_barred
 
 
@@ -22,7 +22,7 @@ def why_refused(
 
 
 def visible_templates(
-    caller: Caller, snapshot: Snapshot, tenants: Mapping[str, Tenant]
+    caller: Caller, snapshot: CatalogSnapshot, tenants: Mapping[str, Tenant]
 ) -> Collection[str] | None:
     """Return the templates that the caller may know of, or None if it has no limits."""
     if caller.holds_everywhere(Role.VIEWER):

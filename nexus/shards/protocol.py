@@ -12,7 +12,7 @@ from nexus.runs.jobs import JobState
 from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.shards.logs import Logs
-from nexus.templates.render_job import Manifest
+from nexus.templates.jobs.render import Manifest
 
 TICK_SECONDS = 1
 # Updates from a busy shard are acted on only this often, because a transaction costs far more than each Job

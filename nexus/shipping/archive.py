@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from nexus.errors import InvalidRequest
-from nexus.runner.files import sha256_of
+from nexus.runner.data.files import sha256_of
 from nexus.shipping.selection import shipped_files
 
 # A file's times may not change with an edit that follows another this closely.

@@ -26,8 +26,8 @@ from nexus.sync.rules.statuses import (
     judge_unwanted,
     judge_without_original,
 )
+from nexus.templates.jobs.reserved import is_reserved
 from nexus.templates.needs import CONFIG_MAP, SECRET, kind_and_name
-from nexus.templates.reserved import is_reserved
 
 log = structlog.get_logger()
 

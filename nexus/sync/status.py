@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import structlog
 
 from nexus.catalog.manifests import Entry, read_manifest
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.errors import InvalidRequest
 from nexus.kube.cluster import ClusterError, Object
 from nexus.kube.object_cache import View
@@ -99,7 +99,7 @@ class StatusWriter:
             digest.version: self._entries.get(digest.version) or read_manifest(resource, "", "ignore")
             for digest, resource in resources
         }
-        snapshot, subjects = Snapshot(self._entries.values()), []
+        snapshot, subjects = CatalogSnapshot(self._entries.values()), []
         for digest, _ in resources:
             kind, name = kind_and_name(digest.item)
             fault = "; ".join(map(str, self._entries[digest.version].problems)) or None

@@ -85,7 +85,7 @@ class Configuration(Model):
         return int(pod.get("terminationGracePeriodSeconds", DEFAULT_GRACE_SECONDS))
 
     @cached_property
-    def claims(self) -> list[str]:
+    def volume_claims(self) -> list[str]:
         """Return the names of the PersistentVolumeClaims that are mounted."""
         named = (kind_and_name(item) for item, _ in references_in(self.pod_template))
         mounted = self.spec.runtime_environment.storage_mounts.keys() - {"emptyDir"}
@@ -125,7 +125,7 @@ class Configuration(Model):
             },
             self.workgroup and [self.workgroup.tolerations, self.workgroup.affinity],
             *["fallback"] * self.spec.dispatch.fallback,
-            *self.claims,
+            *self.volume_claims,
         ]
         if self.spec.dispatch.pod_template or (self.workgroup and self.workgroup.pod_template):
             demand.append(self.pod_template)

@@ -11,7 +11,7 @@ from nexus.admission.capacity import ShardTerms
 from nexus.kube.cluster import Cluster
 from nexus.runs.records import AttemptId
 from nexus.shards.kubernetes.shard import KubernetesShard
-from nexus.templates.labels import ATTEMPT, INSTALLATION, RUN_ID
+from nexus.templates.jobs.labels import ATTEMPT, INSTALLATION, RUN_ID
 from tests.support.cluster.namespace import Namespace
 from tests.support.cluster.stand_in import stand_in_node
 from tests.support.manifests import asking, template, workgroup, write_manifests

@@ -13,11 +13,11 @@ from nexus.kube.cluster import Cluster
 from nexus.runs.records import AttemptId
 from nexus.shards.kubernetes.shard import KubernetesShard
 from nexus.shards.protocol import JobRefused
-from nexus.templates.render_job import Access, Placement, render_job
-from nexus.templates.reserved import items_named_by, listed_in
+from nexus.templates.jobs.render import Access, JobDetails, render_job
+from nexus.templates.jobs.reserved import items_named_by, listed_in
 from tests.deploy.helm import CHART, helm
 from tests.deploy.test_chart import EVERYTHING, SCALED, render, rights_by_account
-from tests.rules.test_job import configure
+from tests.rules.templates.test_job import configure
 from tests.support.cluster.namespace import Namespace, secret
 from tests.support.manifests import IMAGE, template, workgroup
 from tests.support.nexus import Server
@@ -155,8 +155,8 @@ def test_a_shard_that_still_has_our_account_under_upstreams_name_gives_no_pod_it
     cluster = Cluster(space.cluster.write_kubeconfig(tmp_path / "kubeconfig", token=token))
 
     def job_of(manifest):
-        placement = Placement("us", AttemptId(str(uuid.uuid4()), 1), "east")
-        return render_job(configure("a", None, manifest), placement, Access("http://a", "http://a"))
+        details = JobDetails("us", AttemptId(str(uuid.uuid4()), 1), "east")
+        return render_job(configure("a", None, manifest), details, Access("http://a", "http://a"))
 
     with closing(KubernetesShard(ShardTerms("east", 9), cluster, space.name, "us")) as shard:
         shard.create(job := job_of(using("a", "nexus")), None)

@@ -12,7 +12,8 @@ from nexus.runs.stages import Propagation
 from nexus.service.cancel import cancel
 from nexus.service.retry import retry
 from nexus.service.submit.intake import Batch, Submission
-from nexus.store.queries import dependencies, runs, sweeps
+from nexus.store.queries import runs, sweeps
+from nexus.store.queries.relations import dependencies
 from nexus.store.transitions import gate
 from tests.support.endings import fail, succeed
 from tests.support.manifests import template

@@ -10,7 +10,7 @@ from nexus.runs.records import AttemptId, RetryBudget
 from nexus.service.attempts.reports import receive_result
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.work import moves
-from nexus.store.transitions import observe
+from nexus.store.transitions.attempts import observe
 from tests.support.manifests import asking, template
 from tests.support.processes import eventually
 

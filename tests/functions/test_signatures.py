@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from nexus.cli.user.parameters import gather_parameters
-from nexus.cli.user.row_file import RowFile
-from nexus.cli.user.signature import Signature
+from nexus.cli.user.submitting.parameters import gather_parameters
+from nexus.cli.user.submitting.row_file import RowFile
+from nexus.cli.user.submitting.signature import Signature
 from nexus.errors import InvalidRequest
 from nexus.tables.lines import Hints
 

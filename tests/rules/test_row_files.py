@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nexus.cli.user.row_file import RowFile
+from nexus.cli.user.submitting.row_file import RowFile
 from nexus.errors import InvalidRequest
 from nexus.tables.columns import Columns
 from nexus.tables.lines import Hints

@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from nexus.errors import InvalidRequest
-from nexus.runner.files import File, loads, path_within
+from nexus.runner.data.files import File, loads, path_within
 from nexus.shipping import selection
 from nexus.shipping.archive import archive_of
 

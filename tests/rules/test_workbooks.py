@@ -7,7 +7,7 @@ import pytest
 from python_calamine import CalamineWorkbook
 from xlsxwriter import Workbook
 
-from nexus.cli.user.row_file import RowFile
+from nexus.cli.user.submitting.row_file import RowFile
 from nexus.errors import InvalidRequest
 from nexus.runs.text.result_cells import cells_of
 from nexus.tables.columns import Columns

@@ -1,6 +1,6 @@
 """How far a runner fetches ahead, and when it gives runs back."""
 
-from nexus.runner.execution import MAX_AHEAD, Pace
+from nexus.runner.supervision.execution import MAX_AHEAD, Pace
 
 
 def after(*durations):

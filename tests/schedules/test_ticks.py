@@ -7,7 +7,7 @@ from nexus.access.rights import ANYONE, Caller, Grant, Role
 from nexus.access.tokens import ApiToken
 from nexus.errors import Conflict, Forbidden, InvalidRequest
 from nexus.maintenance.retention import Retention
-from nexus.runner.files import reference
+from nexus.runner.data.files import reference
 from nexus.runs.outcomes import RESULT_STORED
 from nexus.runs.stages import Stage
 from nexus.service.files import receive_upload
@@ -16,8 +16,9 @@ from nexus.service.retry import retry
 from nexus.service.schedules import managing
 from nexus.service.schedules.owners import AccessRules
 from nexus.service.schedules.reading import describe
-from nexus.store.queries import files, runs, schedules
+from nexus.store.queries import runs, schedules
 from nexus.store.queries.fleet import tokens
+from nexus.store.queries.outputs import files
 from nexus.store.transitions.finish import finish
 from nexus.store.transitions.restore import hold_unfinished
 from tests.support.endings import fail

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import sqlalchemy as sa
 
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.errors import Conflict, InvalidRequest, Unavailable
 from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake, Submission
@@ -139,7 +139,7 @@ def test_a_key_with_another_request_is_refused(pipeline, change):
 
 def test_a_repeat_gets_its_run_after_the_template_has_gone(pipeline):
     run_id = pipeline.submit(parameters=b'{"a": 1}', key="k")
-    pipeline.catalog._publish(Snapshot([]))
+    pipeline.catalog._publish(CatalogSnapshot([]))
 
     assert pipeline.submit(parameters=b'{ "a":1 }', key="k") == run_id
 

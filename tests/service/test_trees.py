@@ -10,7 +10,7 @@ from nexus.runs.records import AttemptId
 from nexus.runs.stages import Propagation
 from nexus.service.attempts.reports import receive_outcome
 from nexus.store.queries.work import launches, removals
-from nexus.store.transitions import observe
+from nexus.store.transitions.attempts import observe
 from tests.support.endings import cancel_run
 
 SUCCESS, ERROR = outcomes.reported("", "", ""), outcomes.reported("", "boom", "")

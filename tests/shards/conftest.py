@@ -11,7 +11,7 @@ from nexus.runs.records import AttemptId
 from nexus.shards.kubernetes.shard import KubernetesShard
 from nexus.shards.local.shard import LocalShard
 from nexus.templates.configuration import Configuration
-from nexus.templates.render_job import Access, Placement, render_job
+from nexus.templates.jobs.render import Access, JobDetails, render_job
 from tests.support.cluster.stand_in import stand_in_node
 from tests.support.manifests import template
 from tests.support.nexus import end_local_jobs
@@ -40,9 +40,9 @@ class WatchedShard:
         entry = read_manifest(template("test", script, **options), "test", "forbid")
         assert entry.problems == ()
         attempt = attempt or AttemptId(str(uuid.uuid4()), 1)
-        placement = Placement(installation or self.installation, attempt, "shard")
+        details = JobDetails(installation or self.installation, attempt, "shard")
         return attempt, render_job(
-            Configuration(algorithm="test", spec=entry.spec), placement, Access("a", "b")
+            Configuration(algorithm="test", spec=entry.spec), details, Access("a", "b")
         )
 
     def launch(self, script, **options):

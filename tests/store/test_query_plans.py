@@ -18,7 +18,7 @@ from nexus.service.cancel import cancel
 from nexus.store.queries import runs, sweeps
 from nexus.store.queries.work import launches
 from nexus.store.queries.work.shards import due_work
-from nexus.store.transitions import observe
+from nexus.store.transitions.attempts import observe
 from nexus.store.transitions.finish import finish
 from tests.support.manifests import template
 from tests.support.pipeline import Pipeline

@@ -152,6 +152,6 @@ def test_only_transitions_change_runs_and_attempts():
         r"\b(runs|attempts)\.(update|insert|delete)\(|(insert_new\(tx, |upsert\()(runs|attempts)\b"
     )
 
-    assert {path.parent.name for path in store.rglob("*.py") if change.search(path.read_text())} == {
-        "transitions"
-    }
+    changing = {path.relative_to(store) for path in store.rglob("*.py") if change.search(path.read_text())}
+
+    assert {path.parts[0] for path in changing} == {"transitions"}

@@ -1,6 +1,7 @@
 """The real `nexus` command, as a server process and as a client."""
 
 import json
+import logging
 import os
 import signal
 import socket
@@ -18,6 +19,9 @@ from tests.support.processes import eventually, free_ports
 
 NEXUS = Path(sys.executable).with_name("nexus")
 COMMON_SETTINGS = {}  # Every command gets these variables. A fixture adds one with `monkeypatch.setitem`.
+
+_log = logging.getLogger(__name__)
+_log.setLevel(logging.INFO)
 
 
 def clean_environment(**variables):
@@ -82,16 +86,17 @@ class Process:
         try:
             self.start()
         except BaseException:
-            self.__exit__()
+            self.__exit__(BaseException)
             raise
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, kind=None, *_):
         self.http.close()
         self.stop()
         for folder in self.data.glob("local*"):
             end_local_jobs(folder)
-        print(f"--- {self.log_path.name}\n{self.log[-6000:]}")
+        # pytest shows every level beside a failure. Elsewhere, only a warning is printed.
+        _log.log(logging.WARNING if kind else logging.INFO, "%s\n%s", self.log_path.name, self.log[-6000:])
 
     def start(self):
         command = [str(word) for word in (self._program or NEXUS, *self._arguments)]

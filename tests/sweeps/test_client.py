@@ -123,7 +123,7 @@ def test_patience_ends():
 
 
 def test_neither_the_client_nor_its_commands_import_the_server():
-    modules = "nexus.client, nexus.cli.main, nexus.cli.user.runs, nexus.cli.user.submit"
+    modules = "nexus.client, nexus.cli.main, nexus.cli.user.runs, nexus.cli.user.submitting.submit"
     imports = f"import sys, {modules}; print(*sys.modules)"
 
     assert {"pydantic", "sqlalchemy", "fastapi", "kubernetes"}.isdisjoint(

@@ -16,7 +16,7 @@ from nexus.runs.stages import Propagation
 from nexus.service.cancel import cancel
 from nexus.service.deletion import delete_runs
 from nexus.service.fleet.usage import usage_report
-from nexus.store.transitions.meter import stop_counting
+from nexus.store.transitions.attempts.meter import stop_counting
 from tests.runners.stepping import new_runners
 from tests.support.manifests import asking, queue, template
 from tests.support.nexus import bearer

@@ -15,7 +15,8 @@ from nexus.store import schema
 from nexus.store.lists import is_listed
 from nexus.store.queries import attempts, deliveries
 from nexus.store.queries.fleet import leases
-from nexus.store.transitions import accept, finish, lease, observe, report
+from nexus.store.transitions import accept, finish, report
+from nexus.store.transitions.attempts import lease, observe
 from tests.walk.files_machine import FilesMachine
 from tests.walk.pool_machine import PoolMachine, TwoRunners
 from tests.walk.preemption_machine import PreemptionMachine

@@ -20,8 +20,8 @@ from nexus.maintenance.deliveries import Sender
 from nexus.runs.stages import AttemptState
 from nexus.shards.protocol import ShardUnavailable, WatchUpdate
 from nexus.store.queries.fleet import leases
-from nexus.store.transitions.observe import take_over_launches
-from nexus.templates.labels import attempt_of
+from nexus.store.transitions.attempts.observe import take_over_launches
+from nexus.templates.jobs.labels import attempt_of
 from nexus.workers.membership import LEASE_SECONDS
 from tests.support.processes import eventually
 

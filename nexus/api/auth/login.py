@@ -21,7 +21,8 @@ from nexus.api.auth.oidc import Provider
 from nexus.credentials import Credentials
 from nexus.errors import Forbidden, InvalidRequest, Unauthenticated, Unavailable
 from nexus.outgoing import client_options
-from nexus.settings import Settings, is_private_channel
+from nexus.settings import Settings
+from nexus.settings.values import is_private_channel
 
 TOKEN_PREFIX = "nxs."
 CALL_SECONDS = 10

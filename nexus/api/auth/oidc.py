@@ -14,7 +14,8 @@ from nexus.access.rights import Caller
 from nexus.errors import Unauthenticated, Unavailable
 from nexus.outgoing import CallFailed, HttpClient
 from nexus.redaction import without_credentials
-from nexus.settings import EVERYONE, Settings, claim_text, is_private_channel
+from nexus.settings import EVERYONE, Settings
+from nexus.settings.values import claim_text, is_private_channel
 
 log = structlog.get_logger()
 

@@ -13,7 +13,7 @@ from nexus.runs.stages import Stage
 from nexus.runtime.context import Context
 from nexus.service.reading.links import payload_link, result_link
 from nexus.service.runs import owner_job_of
-from nexus.templates.render_job import Manifest, Placement, render_job
+from nexus.templates.jobs.render import JobDetails, Manifest, render_job
 
 NEVER = "0001-01-01T00:00:00Z"
 DRY_RUN_JOB_UID = "dry-run"
@@ -94,7 +94,7 @@ def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
     attempt = run.attempt.id if run.attempt else AttemptId(run.id, 1)
     shard = run.attempt.shard if run.attempt else next(iter(configuration.shards), "")
     constraints = run.attempt.constraints if run.attempt else PlacementConstraints()
-    placement = Placement(
+    details = JobDetails(
         context.installation,
         attempt,
         shard,
@@ -105,4 +105,4 @@ def job_of(context: Context, run: Run, reader: Caller) -> Manifest:
         code=run.code,
         queue=run.queue,
     )
-    return render_job(configuration, placement, context.credentials.access_for_display(run.algorithm, run.id))
+    return render_job(configuration, details, context.credentials.access_for_display(run.algorithm, run.id))

@@ -12,7 +12,7 @@ from nexus.cli.output import AsJson, in_units, note, say, say_json, say_table
 from nexus.client import plans
 from nexus.client.models import FileInfo
 from nexus.errors import InvalidRequest, suggest
-from nexus.runner.files import path_within, sha256_of
+from nexus.runner.data.files import path_within, sha256_of
 from nexus.runs.files import FileKind
 
 commands = typer.Typer()

@@ -9,10 +9,7 @@ import typer
 
 from nexus.cli.connection import Connection, Token, Url
 from nexus.cli.output import AsJson, note, say, say_fields, say_json, say_table
-from nexus.cli.user.parameters import attachments, gather_parameters
-from nexus.cli.user.run import Cpu, Folder, FunctionInFile, Memory, Requirements, Template
-from nexus.cli.user.submit import schema_of, upload
-from nexus.cli.user.submit_flags import (
+from nexus.cli.user.submitting.flags import (
     Attach,
     LateAfter,
     NotifyOn,
@@ -21,6 +18,9 @@ from nexus.cli.user.submit_flags import (
     Params,
     notify_of,
 )
+from nexus.cli.user.submitting.parameters import attachments, gather_parameters
+from nexus.cli.user.submitting.run import Cpu, Folder, FunctionInFile, Memory, Requirements, Template
+from nexus.cli.user.submitting.submit import schema_of, upload
 from nexus.client import schedules
 from nexus.client.uploads import Uploads
 from nexus.errors import InvalidRequest

@@ -19,7 +19,7 @@ def validate(
 ) -> None:
     """Check manifests as the server would, without one. The exit code is 1 if any has a problem."""
     from nexus.catalog.files import manifest_files, read_file
-    from nexus.catalog.snapshot import Snapshot
+    from nexus.catalog.snapshot import CatalogSnapshot
 
     files = dict.fromkeys(
         file for path in paths for file in (manifest_files(path) if path.is_dir() else [path])
@@ -29,7 +29,7 @@ def validate(
         raise InvalidRequest(
             f"There is no template, workgroup, queue or schedule in {', '.join(map(str, paths))}."
         )
-    snapshot = Snapshot(entries)
+    snapshot = CatalogSnapshot(entries)
     # A folder is all that a server would see. Files alone may rely on a workgroup that is kept elsewhere.
     is_whole = any(path.is_dir() for path in paths)
     problems = snapshot.problems if is_whole else snapshot.broken

@@ -20,7 +20,7 @@ from nexus.client.transport import Transport
 from nexus.client.uploads import Uploads
 from nexus.client.values import plain
 from nexus.runner.code import pickles
-from nexus.runner.files import File
+from nexus.runner.data.files import File
 from nexus.runs.stages import Stage
 from nexus.shipping.archive import Temporary
 

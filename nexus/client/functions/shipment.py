@@ -25,7 +25,7 @@ from nexus.client.uploads import Uploads
 from nexus.errors import InvalidRequest
 from nexus.runner.code import pickles
 from nexus.runner.code.versions import commit_of
-from nexus.runner.files import is_file
+from nexus.runner.data.files import is_file
 from nexus.shipping.archive import Archive, archive_of
 
 _PYTHON = "{}.{}".format(*sys.version_info)

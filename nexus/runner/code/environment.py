@@ -16,7 +16,8 @@ import sys
 import time
 from contextlib import suppress
 
-from .. import cache, variables
+from .. import variables
+from ..data import cache
 from ..errors import CannotLoad
 
 KEPT_SECONDS = 30 * 86_400
@@ -101,7 +102,7 @@ def _fetch(folder: str, key: str) -> bool:
     import tarfile
 
     from ..calls import Refused, call_patiently
-    from ..inputs import stored_file
+    from ..data.inputs import stored_file
 
     try:
         sha256 = json.loads(call_patiently("GET", f"{variables.attempt_url()}/environments/{key}")[0])[
@@ -122,7 +123,7 @@ def _fetch(folder: str, key: str) -> bool:
 
 def _store(folder: str, key: str) -> None:
     from ..calls import Refused
-    from ..outputs import upload
+    from ..data.outputs import upload
 
     path = shutil.make_archive(os.path.join(cache.scratch("install"), "environment"), "tar", folder)
     try:

@@ -8,8 +8,8 @@ import zipfile
 from contextlib import suppress
 from typing import Any
 
-from .. import cache
-from ..inputs import stored_file
+from ..data import cache
+from ..data.inputs import stored_file
 
 
 class Folder:

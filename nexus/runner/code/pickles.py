@@ -21,8 +21,8 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
+from ..data.files import File, is_file
 from ..errors import CannotLoad
-from ..files import File, is_file
 
 FUNCTION, SOURCES, EXCEPTION = "function.pickle", "sources.json", "exception.pickle"
 MAX_INLINE_BYTES = 1 << 20
@@ -30,7 +30,7 @@ MAX_INLINE_BYTES = 1 << 20
 
 def load(code: dict[str, Any]) -> Callable[..., object] | None:
     """Import the zip file's cloudpickle, and return its function if it has one."""
-    from ..inputs import stored_file
+    from ..data.inputs import stored_file
 
     ours = "{}.{}".format(*sys.version_info)
     if (theirs := code.get("python", ours)) != ours:
@@ -110,7 +110,7 @@ def unpack(pickled: Any, files: list[object]) -> Any:
 
 def execute(pickled: Any, files: list[object]) -> dict[str, Any]:
     """Make an Executor's call. Its exception fails the run, and is kept among the run's files."""
-    from ..outputs import Outputs
+    from ..data.outputs import Outputs
 
     function, arguments, keywords = unpack(pickled, files)
     try:
@@ -123,7 +123,7 @@ def execute(pickled: Any, files: list[object]) -> dict[str, Any]:
 
 
 def _saved(body: bytes, name: str) -> File:
-    from .. import cache
+    from ..data import cache
     from ..variables import RUN_FILES
 
     with open(path := os.path.join(cache.scratch(RUN_FILES), name), "wb") as file:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from ..files import sha256_of
+from ..data.files import sha256_of
 
 GIT_SECONDS = 5
 MAX_READ_BYTES = 1 << 20

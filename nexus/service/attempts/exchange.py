@@ -24,8 +24,8 @@ from nexus.store.database import Transaction
 from nexus.store.objects import MAX_INLINE_BYTES
 from nexus.store.queries import pools
 from nexus.store.queries.pools import CallingRunner, LeasedAttempt
-from nexus.store.transitions import lease, observe
 from nexus.store.transitions import pools as pool_transitions
+from nexus.store.transitions.attempts import lease, observe
 from nexus.store.transitions.finish import finish
 from nexus.templates.configuration import Configuration
 from nexus.templates.tenancy import why_barred

@@ -12,7 +12,8 @@ from nexus.runtime.context import Context
 from nexus.service.reading.links import result_link
 from nexus.service.reading.outcomes import RunOutcome, outcomes_among
 from nexus.store.database import Transaction
-from nexus.store.queries import dependencies, runs, sweeps
+from nexus.store.queries import runs, sweeps
+from nexus.store.queries.relations import dependencies
 
 PAGE = 1000
 

@@ -10,7 +10,8 @@ from nexus.runs.reports import MAX_REPORT_BYTES, ProgressReport, Values
 from nexus.runs.stages import AttemptState
 from nexus.runtime.context import Context
 from nexus.service.attempts.reports import attempt_has_ended
-from nexus.store.queries import pools, reports
+from nexus.store.queries import pools
+from nexus.store.queries.outputs import reports
 from nexus.store.transitions.pools import ask_for_stack
 from nexus.store.transitions.progress import add_reports
 

@@ -17,7 +17,7 @@ from nexus.store.database import Transaction
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES, discard
 from nexus.store.queries import runs
 from nexus.store.queries.fleet import changes
-from nexus.store.transitions.observe import SIGN_OF_LIFE
+from nexus.store.transitions.attempts.observe import SIGN_OF_LIFE
 from nexus.store.transitions.report import REPORT, Receipt, Report, report
 
 

@@ -15,10 +15,10 @@ from nexus.runs.text import logs as log_rules
 from nexus.runs.text.logs import LogLimit
 from nexus.service.attempts.growth import more_memory
 from nexus.store.database import Transaction
-from nexus.store.queries import logs
+from nexus.store.queries.outputs import logs
 from nexus.store.queries.pools import LeasedAttempt
-from nexus.store.transitions import lease
-from nexus.store.transitions.requeue import Requeue, put_back
+from nexus.store.transitions.attempts import lease
+from nexus.store.transitions.attempts.requeue import Requeue, put_back
 from nexus.templates.configuration import Configuration
 
 # New output is added to a last piece of less than this, or a slow writer would make a row for each line.

@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import suppress
 
 from nexus.catalog.cache import Catalog
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.errors import Unavailable
 from nexus.runtime.context import Context, Pause
 from nexus.service.schedules.managing import KIND, apply_manifests
@@ -26,7 +26,7 @@ class ManifestRecorder:
         """The recorder must be made before the catalog is followed."""
         self._context = context
         self._lock = threading.Lock()
-        self._unrecorded: deque[Snapshot] = deque(maxlen=MAX_UNRECORDED)
+        self._unrecorded: deque[CatalogSnapshot] = deque(maxlen=MAX_UNRECORDED)
         self._recorded: dict[Key, Seen] = {}
         self._seen_whole: set[str] = set()  # The kinds of which it has once seen every manifest.
         catalog.before_swap.append(self._adopt)
@@ -39,13 +39,13 @@ class ManifestRecorder:
                 self._unrecorded.popleft()
         return None
 
-    def _adopt(self, snapshot: Snapshot) -> None:
+    def _adopt(self, snapshot: CatalogSnapshot) -> None:
         with self._lock:
             self._unrecorded.append(snapshot)
         with suppress(Unavailable):
             self.record()
 
-    def _record(self, snapshot: Snapshot) -> None:
+    def _record(self, snapshot: CatalogSnapshot) -> None:
         """Only what this server has seen change is compared, since another may have seen a later state."""
         current = {}
         for entry in snapshot.entries:

@@ -11,7 +11,8 @@ from nexus.runs.records import Run
 from nexus.runs.stages import Status
 from nexus.runtime.context import Context
 from nexus.store.database import Transaction
-from nexus.store.queries import dependencies, lineage, runs, statuses
+from nexus.store.queries import runs, statuses
+from nexus.store.queries.relations import dependencies, lineage
 
 MAX_COUNTED = 2_000_000
 MAX_AFFECTED = 10_000

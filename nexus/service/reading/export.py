@@ -8,7 +8,7 @@ from msgspec import Raw, structs
 
 from nexus.access.rights import Caller
 from nexus.errors import NotFound
-from nexus.runner.results import json_of, text_of
+from nexus.runner.data.results import json_of, text_of
 from nexus.runs.code import WhatRan
 from nexus.runs.filters import RunFilter
 from nexus.runs.records import Blob, Run

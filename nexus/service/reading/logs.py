@@ -5,8 +5,9 @@ from nexus.runs.records import AttemptId, Run
 from nexus.runs.stages import UNDER_WAY
 from nexus.runs.text.logs import notice
 from nexus.runtime.context import Context
-from nexus.store.queries import logs, runs
-from nexus.store.queries.logs import Piece
+from nexus.store.queries import runs
+from nexus.store.queries.outputs import logs
+from nexus.store.queries.outputs.logs import Piece
 
 # Once an attempt is over, a reader waits this long for more of its log to arrive.
 PATIENCE_SECONDS = 30

@@ -8,8 +8,8 @@ from nexus.redaction import without_credentials
 from nexus.runs.code import Code, WhatRan
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
-from nexus.store.queries import provenance
-from nexus.store.queries.provenance import Ran
+from nexus.store.queries.outputs import provenance
+from nexus.store.queries.outputs.provenance import Ran
 
 
 def what_ran(context: Context, found: Sequence[Run]) -> list[WhatRan]:

@@ -18,9 +18,9 @@ from nexus.service.schedules.submitting import submission_of
 from nexus.service.submit.intake import Intake
 from nexus.service.submit.preparation import require_right
 from nexus.store.database import Transaction
-from nexus.store.queries import files as file_queries
 from nexus.store.queries import schedules
 from nexus.store.queries.fleet import changes
+from nexus.store.queries.outputs import files as file_queries
 from nexus.store.transitions import files
 from nexus.templates.fields import Name, faults_of
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from nexus.access.rights import Caller, Role
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.runs.records import timestamp
 from nexus.runs.schedules.cron import in_words, times_after
 from nexus.runs.schedules.records import Schedule, Tick, TickOutcome
@@ -23,7 +23,7 @@ LATEST_TICKS = 5
 def page_of_schedules(
     context: Context,
     owners: Owners,
-    catalog: Snapshot,
+    catalog: CatalogSnapshot,
     reader: Caller,
     limit: int,
     cursor: str | None,
@@ -44,7 +44,7 @@ def page_of_schedules(
 def describe(
     context: Context,
     owners: Owners,
-    catalog: Snapshot,
+    catalog: CatalogSnapshot,
     reader: Caller,
     found: Sequence[Schedule],
     start: float | None = None,

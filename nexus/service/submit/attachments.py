@@ -5,13 +5,13 @@ from pathlib import Path
 from nexus.access.rights import Caller
 from nexus.errors import Forbidden, InvalidRequest
 from nexus.runner.code.versions import commit_of
-from nexus.runner.files import chunks_of, references_in
+from nexus.runner.data.files import chunks_of, references_in
 from nexus.runs.code import Code
 from nexus.runs.files import MAX_FILES, Attachment, FileKind, not_uploaded
 from nexus.runtime.context import Context
 from nexus.service.files import receive_upload, valid_name
 from nexus.shipping.archive import Archive, archive_of
-from nexus.store.queries import files
+from nexus.store.queries.outputs import files
 from nexus.store.transitions.files import TEMPLATES
 from nexus.templates.code import has_only_callers_code
 from nexus.templates.configuration import Configuration

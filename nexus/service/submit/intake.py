@@ -9,7 +9,7 @@ from msgspec import structs
 
 from nexus.access.rights import ANYONE, Caller
 from nexus.catalog.cache import Catalog
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.errors import BatchRefused, Conflict, Forbidden, InvalidRequest
 from nexus.runs.ids import run_ids
 from nexus.runs.records import SWEEP_PREFIX, AttemptId, Sweep
@@ -116,7 +116,7 @@ class Intake:
             if run.payload.key:
                 discard(self._context.objects, run.payload.key)
 
-    def _lasting_preparer(self, snapshot: Snapshot, caller: Caller) -> Preparer:
+    def _lasting_preparer(self, snapshot: CatalogSnapshot, caller: Caller) -> Preparer:
         """Return the last request's preparer, unless something that its checks depend on has changed.
 
         A caller who submits in a loop is then checked once, like the rows of a batch.

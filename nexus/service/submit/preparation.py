@@ -10,9 +10,9 @@ from nexus.access.webhooks import prefix_of
 from nexus.admission.lanes import Lane, owner_of
 from nexus.admission.memory import with_recommended_memory
 from nexus.admission.queues import escapes_quota, never_within_quota
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.errors import Forbidden, InvalidRequest
-from nexus.runner import files
+from nexus.runner.data import files
 from nexus.runs.code import Code
 from nexus.runs.ids import is_short
 from nexus.runs.notifications import Notify
@@ -27,8 +27,9 @@ from nexus.service.submit.sources import Sources, current_sources
 from nexus.service.submit.upstreams import Upstreams
 from nexus.service.tenancy import usual_queue, visible_templates, why_refused
 from nexus.store.objects import CHUNK_BYTES, MAX_INLINE_BYTES
-from nexus.store.queries import provenance, recommendations, runs
-from nexus.store.queries.memos import Memo
+from nexus.store.queries import recommendations, runs
+from nexus.store.queries.outputs import provenance
+from nexus.store.queries.relations.memos import Memo
 from nexus.store.queries.short_ids import full_run_id
 from nexus.store.transitions.accept import Idempotency, NewRun
 from nexus.templates.configuration import Configuration
@@ -74,7 +75,7 @@ class Submission(msgspec.Struct, frozen=True, gc=False):
     schedule: str | None = None
 
 
-def may_block(submission: Submission, snapshot: Snapshot) -> bool:
+def may_block(submission: Submission, snapshot: CatalogSnapshot) -> bool:
     """Return whether preparing the submission will touch the disk or the database, whoever makes it."""
     template = snapshot.templates.get(submission.algorithm)
     own = template and template[0].dispatch
@@ -94,7 +95,7 @@ class Preparer:
     def __init__(
         self,
         context: Context,
-        snapshot: Snapshot,
+        snapshot: CatalogSnapshot,
         queues: QueuePublisher,
         caller: Caller,
         spawner: AttemptId | None,

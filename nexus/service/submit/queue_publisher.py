@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from nexus.admission.queues import limits_of
 from nexus.catalog.cache import Catalog
-from nexus.catalog.snapshot import Snapshot
+from nexus.catalog.snapshot import CatalogSnapshot
 from nexus.errors import Unavailable
 from nexus.placement.amounts import Amounts
 from nexus.runtime.context import Context, Controller, Pause
@@ -27,7 +27,7 @@ class QueuePublisher:
         self.tenants: dict[str, Tenant] = {DEFAULT_QUEUE: Tenant()}
         self._context = context
         self._lock = threading.Lock()
-        self._unpublished: Snapshot | None = None
+        self._unpublished: CatalogSnapshot | None = None
         catalog.before_swap.append(self._adopt)
 
     def publish(self) -> Pause:
@@ -48,7 +48,7 @@ class QueuePublisher:
                 self._context.notifier.notify(Controller.SCHEDULE)
         return None
 
-    def _adopt(self, snapshot: Snapshot) -> None:
+    def _adopt(self, snapshot: CatalogSnapshot) -> None:
         with self._lock:
             self._unpublished = snapshot
             self.tenants = self.tenants | self._tenants_of(snapshot)
@@ -56,6 +56,6 @@ class QueuePublisher:
         with suppress(Unavailable):
             self.publish()
 
-    def _tenants_of(self, snapshot: Snapshot) -> dict[str, Tenant]:
+    def _tenants_of(self, snapshot: CatalogSnapshot) -> dict[str, Tenant]:
         namespace = self._context.namespace
         return {name: snapshot.tenant_of(spec, namespace) for name, spec in snapshot.queues.items()}

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from nexus.runner import files
-from nexus.runner.results import json_of, text_of
+from nexus.runner.data import files
+from nexus.runner.data.results import json_of, text_of
 from nexus.runs.text.result_cells import MAX_LEVELS, step_to
 
 MAX_TEXT = 200

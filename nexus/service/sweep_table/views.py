@@ -20,7 +20,8 @@ from nexus.service.sweep_table.cells import cells_of
 from nexus.service.sweep_table.columns import Tables, as_given
 from nexus.service.sweep_table.selecting import in_order, matching, require_column
 from nexus.store.database import Transaction
-from nexus.store.queries import files, runs
+from nexus.store.queries import runs
+from nexus.store.queries.outputs import files
 
 MAX_POINTS = 2000
 MAX_CATEGORIES = 100

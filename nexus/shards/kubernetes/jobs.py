@@ -28,8 +28,8 @@ from nexus.shards.protocol import (
     ShardUnavailable,
     WatchUpdate,
 )
-from nexus.templates import gangs
-from nexus.templates.labels import (
+from nexus.templates.jobs import gangs
+from nexus.templates.jobs.labels import (
     ANY_RUN,
     ASSIGNED_AT,
     FINISHED,
@@ -39,7 +39,7 @@ from nexus.templates.labels import (
     attempt_of,
     is_outdated,
 )
-from nexus.templates.render_job import Manifest
+from nexus.templates.jobs.render import Manifest
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from nexus.placement.amounts import UNSTATED, Amounts, amounts_of, pod_requests,
 from nexus.placement.cpusets import TOPOLOGIES_PATH, pinned_by_koordinator
 from nexus.placement.pinning import CpuReport, Pins, kubelet_pins, kubelet_uid, read_report, with_pinning
 from nexus.shards.protocol import GATHER_SECONDS, TICK_SECONDS, NodeReport
-from nexus.templates.labels import attempt_of
+from nexus.templates.jobs.labels import attempt_of
 from nexus.templates.tiers import RESOURCES
 
 NODES, PODS = "nodes", "pods"

@@ -8,8 +8,8 @@ from msgspec import Struct
 from nexus.kube.cluster import Object
 from nexus.runs.jobs import Condition, Reason
 from nexus.shards.kubernetes.events import reason_named_in, words_of
-from nexus.templates.gangs import INDEX
-from nexus.templates.labels import RUN_ID
+from nexus.templates.jobs.gangs import INDEX
+from nexus.templates.jobs.labels import RUN_ID
 from nexus.templates.tiers import RESOURCES
 
 JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"

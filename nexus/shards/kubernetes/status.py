@@ -10,7 +10,7 @@ from nexus.runs.accounting.usage import Span
 from nexus.runs.jobs import Condition, JobResult, JobState, Reason
 from nexus.shards.kubernetes.events import WarningEvent
 from nexus.shards.kubernetes.pods import PodState
-from nexus.templates.labels import ASSIGNED_AT, FINISHED, GANG, INTERRUPTED, attempt_of
+from nexus.templates.jobs.labels import ASSIGNED_AT, FINISHED, GANG, INTERRUPTED, attempt_of
 
 WarningsAbout = Callable[[str], Iterable[WarningEvent]]  # This takes the UID of a Job or a pod.
 

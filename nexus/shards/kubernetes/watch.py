@@ -16,7 +16,7 @@ from nexus.shards.kubernetes.events import WarningEvent, read_event
 from nexus.shards.kubernetes.pods import PodState, is_overdue, node_lost, read_pod
 from nexus.shards.kubernetes.status import JobRecord, newest_of, read_job, state_of
 from nexus.shards.protocol import WatchUpdate
-from nexus.templates.labels import INSTALLATION
+from nexus.templates.jobs.labels import INSTALLATION
 
 log = structlog.get_logger()
 

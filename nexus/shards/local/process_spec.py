@@ -14,8 +14,8 @@ from nexus.loopback import LOOPBACK_HOSTS
 from nexus.runner.variables import SCRATCH_FOLDER, SHARED_FOLDER
 from nexus.shards.protocol import JobRefused
 from nexus.templates.configuration import DEFAULT_GRACE_SECONDS
-from nexus.templates.gangs import INDEX_FIELD
-from nexus.templates.render_job import DEFAULT_BACKOFF_LIMIT, Manifest
+from nexus.templates.jobs.gangs import INDEX_FIELD
+from nexus.templates.jobs.render import DEFAULT_BACKOFF_LIMIT, Manifest
 
 _LOOPBACK = "127.0.0.1"
 _INHERITED = re.compile(r"HOME|LANG|LANGUAGE|LC_\w+")

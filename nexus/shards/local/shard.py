@@ -38,8 +38,8 @@ from nexus.shards.protocol import (
     ShardUnavailable,
     WatchUpdate,
 )
-from nexus.templates.labels import ASSIGNED_AT, attempt_of, is_outdated
-from nexus.templates.render_job import Manifest
+from nexus.templates.jobs.labels import ASSIGNED_AT, attempt_of, is_outdated
+from nexus.templates.jobs.render import Manifest
 
 log = structlog.get_logger()
 

@@ -15,7 +15,7 @@ from nexus.runs.records import SWEEP_PREFIX, Attempt, AttemptId, Blob, Parent, R
 from nexus.runs.stages import AttemptState, Stage, Status
 from nexus.store.database import Transaction, in_chunks, unindexed
 from nexus.store.lists import is_listed
-from nexus.store.queries import lineage
+from nexus.store.queries.relations import lineage
 from nexus.store.schema import IS_IN_NAMED_QUEUE, attempts, configurations, dependencies, results, runs
 from nexus.templates.models import DEFAULT_QUEUE
 

@@ -13,7 +13,7 @@ from nexus.runs.records import Sweep
 from nexus.runs.stages import FAILURES, UNFINISHED, Stage, Status
 from nexus.runs.sweeps import Resume
 from nexus.store.database import Transaction, in_chunks, unindexed
-from nexus.store.queries import provenance
+from nexus.store.queries.outputs import provenance
 from nexus.store.queries.runs import EXECUTES, IS_CURRENT_ROW, is_visible_to
 from nexus.store.schema import runs, sweeps
 

@@ -16,7 +16,8 @@ from nexus.runs.records import Blob, Parent
 from nexus.runs.stages import Stage
 from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction, describe_error, in_chunks
-from nexus.store.queries import deliveries, history, memos, notifications, sweeps
+from nexus.store.queries import deliveries, history, notifications, sweeps
+from nexus.store.queries.relations import memos
 from nexus.store.schema import configurations, runs
 from nexus.store.transitions import dependencies, files
 from nexus.store.writer import Operation

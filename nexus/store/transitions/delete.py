@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction
-from nexus.store.queries import needed
+from nexus.store.queries.relations import needed
 from nexus.store.queries.sweeps import forget_sizes
 from nexus.store.queries.work.expiry import expired_sweeps
 from nexus.store.schema import (
@@ -23,7 +23,7 @@ from nexus.store.schema import (
 )
 from nexus.store.transitions import files
 from nexus.store.transitions.accept import USE_PRECISION_SECONDS
-from nexus.store.transitions.meter import meter_all
+from nexus.store.transitions.attempts.meter import meter_all
 
 
 def delete_expired_sweeps(tx: Transaction, sweep_ids: Sequence[str], cutoff: float) -> None:

@@ -9,7 +9,7 @@ from nexus.runs.stages import Stage
 from nexus.store.bulk import insert_new
 from nexus.store.database import Transaction, in_chunks
 from nexus.store.queries import sweeps
-from nexus.store.queries.dependencies import DependencyState
+from nexus.store.queries.relations.dependencies import DependencyState
 from nexus.store.schema import dependencies, runs
 
 

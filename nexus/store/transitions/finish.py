@@ -15,8 +15,9 @@ from nexus.store.lists import is_listed
 from nexus.store.queries import attempts, deliveries, history, notifications, recommendations
 from nexus.store.queries.work import job_results
 from nexus.store.schema import runs
-from nexus.store.transitions import dependencies, observe, telemetry
-from nexus.store.transitions.stop import stop
+from nexus.store.transitions import dependencies, telemetry
+from nexus.store.transitions.attempts import observe
+from nexus.store.transitions.attempts.stop import stop
 
 # A run's row says whether anything waits for its end, so that most cost no further statement.
 _FOLLOW_UPS = runs.c[

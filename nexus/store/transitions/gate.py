@@ -13,9 +13,10 @@ from nexus.runs.events import EventKind
 from nexus.runs.records import Sweep
 from nexus.store import schema
 from nexus.store.database import Transaction, in_chunks
-from nexus.store.queries import dependencies, history, sweeps
+from nexus.store.queries import history, sweeps
 from nexus.store.queries import runs as run_queries
-from nexus.store.queries.dependencies import DependencyState
+from nexus.store.queries.relations import dependencies
+from nexus.store.queries.relations.dependencies import DependencyState
 from nexus.store.queries.work.gates import free_slots
 from nexus.store.schema import runs
 from nexus.store.transitions.finish import finish

@@ -13,9 +13,9 @@ from nexus.store.database import Transaction
 from nexus.store.queries.pools import lock_runners
 from nexus.store.schema import pools, runners, runs
 from nexus.store.transitions.accept import NewRun, keep_configurations, store_all
+from nexus.store.transitions.attempts.stop import stop
 from nexus.store.transitions.delete import delete_runs
 from nexus.store.transitions.finish import finish
-from nexus.store.transitions.stop import stop
 from nexus.templates.configuration import Configuration
 
 _CHANGE_POOL = pools.update().where(pools.c.id == sa.bindparam("pool"))

@@ -15,7 +15,7 @@ from nexus.store.queries import history, schedules
 from nexus.store.queries import runs as run_queries
 from nexus.store.schema import runs
 from nexus.store.transitions import pools
-from nexus.store.transitions.requeue import Requeue, requeue
+from nexus.store.transitions.attempts.requeue import Requeue, requeue
 
 _IS_HELD = runs.c.restored_at.is_not(None)
 

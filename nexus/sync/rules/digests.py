@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from nexus.templates.jobs.reserved import ACCOUNT, listed_in
 from nexus.templates.models import API_GROUP, API_VERSION, TEMPLATE_KIND, WORKGROUP_KIND
 from nexus.templates.needs import CONFIG_MAP, SECRET, item_of
-from nexus.templates.reserved import ACCOUNT, listed_in
 
 OWNER_LABEL = f"{API_GROUP}/configuration-owner"
 CONTROLLER_LABELS = {f"{API_GROUP}/controller-app": "nexus-configuration-controller"}

@@ -6,8 +6,8 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct
 
 from nexus.sync.rules.digests import OWNER_LABEL, ObjectDigest
+from nexus.templates.jobs.reserved import WHY_RESERVED
 from nexus.templates.needs import NAMESPACE, Needs, kind_and_name
-from nexus.templates.reserved import WHY_RESERVED
 
 
 class State(StrEnum):

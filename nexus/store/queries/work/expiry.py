@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from nexus.store.database import Transaction
-from nexus.store.queries import needed
+from nexus.store.queries.relations import needed
 from nexus.store.schema import deleted_objects, results, runs, sweeps
 
 MIN_SWEEP_SECONDS = 3600  # A sweep is stored before its first run.

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from nexus.admission.lanes import parse_lane
 from nexus.runs.records import SWEEP_PREFIX, Run, timestamp
 from nexus.store.database import Transaction
-from nexus.store.queries import dependencies, sweeps
+from nexus.store.queries import sweeps
+from nexus.store.queries.relations import dependencies
 from nexus.store.schema import runs
 
 HELD_SINCE_RESTORE = (

@@ -8,7 +8,7 @@ from nexus.runs.stages import WITH_LIVE_JOB, AttemptState
 from nexus.store.database import Transaction, unindexed
 from nexus.store.queries import runs as run_queries
 from nexus.store.schema import attempts, runs
-from nexus.templates.render_job import OwnerJob
+from nexus.templates.jobs.render import OwnerJob
 
 # A create has ended, one way or another, this long after its launcher read that it was due.
 LAUNCH_SECONDS = 20
