@@ -62,6 +62,7 @@ class RunInfo(msgspec.Struct, frozen=True, rename="camel"):
     error: Failure | None
     result_stored: bool
     result_uri: str | None
+    function: str | None = None  # Only a run with a shipped function has this.
     sweep: str | None = None
     row: int | None = None
     retry_of: str | None = None

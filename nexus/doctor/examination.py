@@ -12,11 +12,14 @@ from nexus.doctor.services import Records
 from nexus.errors import SetupError
 from nexus.plugins.policy_file import PolicyFile
 from nexus.settings import Settings
+from nexus.settings.sources import unknown_variables
 from nexus.shards.discovery import Discovery, ShardSource
 from nexus.store.queries.fleet.members import Role
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
+    for detail in unknown_variables(Settings.model_fields):
+        yield warning("settings", detail, "Correct its name, or unset it.")
     database, records = services.check_database(settings)
     yield database
     if records.tokens is not None:

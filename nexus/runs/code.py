@@ -1,7 +1,9 @@
 """Which code a run brings, and which it has run."""
 
+from functools import lru_cache
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta, Struct
 
 from nexus.runs.files import Attachment, FileKind, Sha256
@@ -52,3 +54,8 @@ class WhatRan(Struct, frozen=True, rename="camel", omit_defaults=True):
     requirements: list[str] = []
     image: Annotated[str | None, Meta(description="The image with its tag, if it ran on a cluster.")] = None
     image_digest: str | None = None
+
+
+@lru_cache(256)  # The rows of a sweep all have the same code.
+def shipped_function(stored_code: str | None) -> str | None:
+    return msgspec.json.decode(stored_code, type=Code).function if stored_code else None

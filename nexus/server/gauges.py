@@ -22,6 +22,7 @@ from nexus.store.queries import space, waiting
 from nexus.store.queries.fleet import members, nodes, queues, sync_statuses
 from nexus.store.queries.fleet import shards as shard_queries
 from nexus.store.queries.fleet.members import Role
+from nexus.store.queries.work import gates
 from nexus.sync.rules.statuses import State
 from nexus.workers.health import Health
 
@@ -103,11 +104,11 @@ def _installation_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
 
 
 def _queue_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
-    backlogs = waiting.backlogs(tx)
+    backlogs, gated = waiting.backlogs(tx), gates.counts_by_queue(tx)
     loads = {
         name: queue
         for name, queue in queues.loads(tx, shard_queries.loads(tx)).items()
-        if not queue.is_retired or queue.used or name in backlogs
+        if not queue.is_retired or queue.used or name in backlogs or gated[name]
     }
     backlogs = dict.fromkeys(loads, waiting.Backlog(0, tx.now)) | backlogs
     yield _gauge(
@@ -115,6 +116,12 @@ def _queue_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
         "Runs that wait for a shard.",
         ["queue"],
         {(queue,): backlog.runs for queue, backlog in backlogs.items()},
+    )
+    yield _gauge(
+        "nexus_queue_held",
+        "Runs that a dependency, a start time, a sweep's limit or a restore keeps from joining it.",
+        ["queue"],
+        {(queue,): gated[queue] for queue in loads},
     )
     yield _gauge(
         "nexus_queue_oldest_seconds",

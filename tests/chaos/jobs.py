@@ -66,9 +66,9 @@ REPORTING = ("report", "clumsy", "yielding", "gang")
 EXPECTED = dict.fromkeys((*REPORTING, "silent"), "COMPLETED") | {"fatal": "FAILED", "linger": "CANCELLED"}
 SHARES = {"report": 64, "yielding": 8, "gang": 2, "clumsy": 6, "silent": 8, "fatal": 8, "linger": 4}
 QUEUES = ["default", "default", "default", *MAX_RUNNING]
-# Only about this many runs, spread over the trial, may use the small queue. If it had a backlog, the urgent
-# runs would all start first, and none would have a run to preempt.
-CONTESTED_RUNS = 1000
+# Only about this many runs may use the small queue. If it had a lasting backlog, the urgent runs would all
+# start first, and none would have a run to preempt. They come in bursts, or they would seldom meet.
+CONTESTED_RUNS, BURST = 2000, 100
 BACKLOG = 300  # Submitting keeps this far ahead, so that it goes on for as long as the faults do.
 PREEMPTED = """
     SELECT algorithm, count(*) FROM runs JOIN attempts ON run_seq = seq
@@ -153,7 +153,7 @@ class JobRuns:
 
     def _queue_of(self, number):
         algorithm = self.algorithms[number]
-        if algorithm in CONTESTING and number % math.ceil(self.count / CONTESTED_RUNS) == 0:
+        if algorithm in CONTESTING and number // BURST % math.ceil(self.count / CONTESTED_RUNS) == 0:
             return "contested"
         # Those that linger would use up a quota for good, and those that yield would starve under one.
         return "default" if algorithm in ("linger", "yielding") else QUEUES[number % len(QUEUES)]

@@ -33,7 +33,8 @@ def test_it_is_private_and_shared_and_keeps_its_results_through_a_crash(project,
         sweep = nexus.map(work.numbered, [{"n": 5}], env=HERE)
         (file,), first = sweep.results(), address_in(project)
         assert command("run", "model.py:double", "-p", "n=4", "--wait", cwd=project).stdout == "8"
-        assert command("list", cwd=project).stdout.count("COMPLETED") == 2
+        listed = command("list", cwd=project).stdout
+        assert (listed.count("COMPLETED"), listed.count("python (model:double)")) == (2, 1)
         assert address_in(project) == first
 
         os.kill(first["process"], signal.SIGKILL)

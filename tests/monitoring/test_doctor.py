@@ -37,6 +37,18 @@ def test_a_working_server_is_well_and_the_check_leaves_nothing_behind(start_serv
     assert list(server.data.glob("objects/*")) + list(server.data.glob("objects/.*")) == []
 
 
+def test_the_doctor_and_the_server_warn_of_a_mistyped_variable(start_server, tmp_path):
+    mistyped = {"NEXUS_DATABSE_URL": "postgresql://nexus:hunter2@127.0.0.1:1/nexus"}
+    server = start_server(environment=mistyped)
+
+    faults = doctor("--data", server.data, "--templates", tmp_path / "templates", environment=mistyped)
+
+    assert list(faults) == ["settings"]
+    for text in (faults["settings"], server.log):
+        assert "NEXUS_DATABSE_URL is not a setting" in text
+        assert "hunter2" not in text
+
+
 def test_before_the_first_start_nothing_fails_and_nothing_is_made(tmp_path):
     templates = write_manifests(tmp_path / "templates", template("a"))
 

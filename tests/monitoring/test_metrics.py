@@ -56,9 +56,11 @@ def test_metrics_and_logs_follow_runs_from_their_arrival_to_their_cause(start_se
     server.started(held := server.submit("hold"))
     waiting = [server.submit("hold") for _ in range(3)]
     server.cancel(waiting[0])
+    server.submit("echo", after=[held])
 
-    eventually(lambda: total(server, "nexus_queue_depth", queue="default") == 2)
-    assert total(server, "nexus_runs_accepted_total", queue="default") == 6
+    eventually(lambda: total(server, "nexus_queue_held", queue="default") == 1)
+    assert total(server, "nexus_queue_depth", queue="default") == 2
+    assert total(server, "nexus_runs_accepted_total", queue="default") == 7
     assert 0 < total(server, "nexus_queue_oldest_seconds") < 60
     assert [
         total(server, "nexus_runs_finished_total", cause=cause)

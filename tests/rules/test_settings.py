@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 from nexus.errors import SetupError
 from nexus.settings import Settings
+from nexus.settings.sources import unknown_variables
 
 
 @pytest.mark.parametrize(
@@ -42,3 +45,14 @@ def test_the_file_is_read_as_helm_and_people_write_it(tmp_path):
     settings = Settings.load({}, tmp_path / "c.yaml")
 
     assert (settings.max_body_size, settings.max_pending) == (2 << 20, 1000)
+
+
+def test_only_variables_that_nothing_reads_are_unknown(monkeypatch):
+    of_services = ["SERVICE_HOST", "PORT_80_TCP", "API_SERVICE_HOST", "API_PORT", "API_PORT_80_TCP_ADDR"]
+    names = [*of_services, "URL", "TOKEN", "CONFIG", "_CASSANDRA", "max_pending", "REDIS_PORT", "DATABSE_URL"]
+    monkeypatch.setattr(os, "environ", {f"NEXUS_{name}": "hunter2" for name in names})
+
+    assert unknown_variables(Settings.model_fields) == [
+        "NEXUS_DATABSE_URL is not a setting, and is ignored. The nearest is NEXUS_DATABASE_URL.",
+        "NEXUS_REDIS_PORT is not a setting, and is ignored. The nearest is NEXUS_REDIS_URL.",
+    ]

@@ -3,6 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
+from nexus.access.rights import UNLIMITED, Caller
 from nexus.admission.capacity import Cordon
 from nexus.admission.pools import EXIT_SECONDS, MAX_FAILURES, RunnerState
 from nexus.runs import pooled_outcomes
@@ -67,6 +68,12 @@ def test_runners_count_against_a_quota_and_spread_over_shards(pipeline):
 
 def test_two_queues_never_share_a_runner(pipeline):
     ours, theirs = pipeline.submit("one"), pipeline.submit("one", queue="other")
+
+    assert sorted(runner.take(5) for runner in new_runners(pipeline)) == sorted([[ours], [theirs]])
+
+
+def test_two_callers_never_share_a_runner(pipeline):
+    ours, theirs = (pipeline.submit("one", caller=Caller(name, UNLIMITED)) for name in ("token:a", "token:b"))
 
     assert sorted(runner.take(5) for runner in new_runners(pipeline)) == sorted([[ours], [theirs]])
 

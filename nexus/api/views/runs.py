@@ -7,7 +7,7 @@ from msgspec import Meta, Raw, Struct
 
 from nexus.access.rights import Caller
 from nexus.api.services import Services
-from nexus.runs.code import WhatRan
+from nexus.runs.code import WhatRan, shipped_function
 from nexus.runs.records import SWEEP_PREFIX, Attempt, Run, timestamp
 from nexus.runs.stages import AttemptState, Stage, Status
 from nexus.runs.text.causes import gist_of
@@ -38,6 +38,7 @@ class HistoryEntry(Struct):
 class RunSummary(Struct, rename="camel"):
     id: str
     algorithm: str
+    function: Annotated[str | None, Meta(description="The function, if the caller shipped one with the run.")]
     stage: Stage
     status: Annotated[Status, Meta(description="What it is doing now. A `RUNNING` run may be `waiting`.")]
     finished: bool
@@ -170,6 +171,7 @@ def _fields(context: Context, run: Run, reason: str | None) -> dict[str, Any]:
     return {
         "id": run.id,
         "algorithm": run.algorithm,
+        "function": shipped_function(run.code),
         "stage": run.stage,
         "status": run.status,
         "finished": run.stage.is_final,

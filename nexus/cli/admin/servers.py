@@ -3,14 +3,22 @@
 from contextlib import closing
 from typing import Annotated
 
+import structlog
 import typer
 
 from nexus.cli.options import with_settings
 from nexus.cli.output import AsJson, say
 from nexus.logs import configure_logging
 from nexus.settings import Settings
+from nexus.settings.sources import unknown_variables
 
 commands = typer.Typer()
+
+
+def _start_logging(settings: Settings) -> None:
+    configure_logging(settings.log_level, settings.log_format)
+    for detail in unknown_variables(Settings.model_fields):
+        structlog.get_logger().warning("unknown_variable", detail=detail)
 
 
 @with_settings(commands, Settings.model_fields)
@@ -21,7 +29,7 @@ def serve(settings: Settings) -> None:
     """
     from nexus.server import serve
 
-    configure_logging(settings.log_level, settings.log_format)
+    _start_logging(settings)
     serve.serve(settings)
 
 
@@ -33,7 +41,7 @@ def worker(settings: Settings) -> None:
     """
     from nexus.server.worker import work
 
-    configure_logging(settings.log_level, settings.log_format)
+    _start_logging(settings)
     work(settings)
 
 

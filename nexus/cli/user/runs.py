@@ -116,7 +116,7 @@ def list_runs(
         rows = [
             (
                 run.id,
-                run.algorithm,
+                f"{run.algorithm} ({run.function})" if run.function else run.algorithm,
                 run.status,
                 run.stage,
                 run.shard or "-",

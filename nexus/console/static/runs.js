@@ -42,7 +42,7 @@ export async function runList(page) {
 export function runTable(label, runs) {
   return table(label, runs, {
     Run: (run) => [runLink(run.id), run.row && h("small", `row ${run.row}`), run.schedule && h("small", `schedule ${run.schedule}`)],
-    Algorithm: (run) => h("a.plain", { href: runsAddress({ algorithm: run.algorithm }) }, run.algorithm),
+    Algorithm: (run) => [h("a.plain", { href: runsAddress({ algorithm: run.algorithm }) }, run.algorithm), run.function && h("small.clip", run.function)],
     Status: (run) => [statusBadge(run), run.retriedBy && h("small", "retried")],
     Tag: (run) => run.tag && h("a.plain.clip", { href: runsAddress({ tag: run.tag }), title: run.tag }, run.tag),
     Received: (run) => moment(run.receivedAt),
