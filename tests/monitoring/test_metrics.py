@@ -50,7 +50,7 @@ def total(process, name, **labels):
     return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
 
-def test_metrics_and_logs_follow_runs_from_their_arrival_to_their_cause(start_server, database_url):
+def test_metrics_and_logs_follow_runs_from_their_arrival_to_their_cause(database_url, start_server):
     server = start_server("--database-url", database_url, "--local-slots", 1, "--log-format", "json")
     done, failed = (server.finished(server.submit(name))["id"] for name in ("echo", "fatal"))
     server.started(held := server.submit("hold"))
@@ -70,7 +70,7 @@ def test_metrics_and_logs_follow_runs_from_their_arrival_to_their_cause(start_se
         total(server, "nexus_stage_seconds_count", stage=each)
         for each in ("buffer", "queue", "launch", "start")
     ]
-    assert steps == [6, 3, 3, 3]
+    assert steps == [7, 3, 3, 3]
     assert (
         total(server, "nexus_shard_attempts", shard="local", state="started")
         == total(server, "nexus_shard_up")

@@ -108,7 +108,7 @@ def test_a_bad_setting_stops_the_start_and_names_the_fix(tmp_path, flags, cause)
     assert "hunter2" not in done.stderr
 
 
-def test_two_servers_cannot_share_a_database(start_server, database_url, tmp_path):
+def test_two_servers_cannot_share_a_database(database_url, start_server, tmp_path):
     first = start_server("--database-url", database_url)
     run_id = first.submit("hold")
     first.started(run_id)

@@ -23,7 +23,7 @@ def test_by_default_no_run_expires():
     assert Settings.load({}, None).retention_seconds == float("inf")
 
 
-def test_a_sweep_that_has_just_finished_goes_with_its_objects_and_frees_its_space(start_server, database_url):
+def test_a_sweep_that_has_just_finished_goes_with_its_objects_and_frees_its_space(database_url, start_server):
     server = start_server("--database-url", database_url)
     sweep, ids = server.sweep("echo", [LARGE] * 2)
     other = server.submit("silent")

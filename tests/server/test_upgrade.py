@@ -27,7 +27,7 @@ def as_stored(run, fields):
 
 
 @pytest.mark.parametrize("schema", RELEASES)
-def test_what_a_release_wrote_opens_whole_and_carries_on(schema, start_server, database_url, tmp_path):
+def test_what_a_release_wrote_opens_whole_and_carries_on(schema, database_url, start_server, tmp_path):
     templates = write_manifests(tmp_path / "templates", GATED, TOKEN_LIKE, queue("paused"))
     flags, storage = ["--local-slots", 2, "--auth"], ["--database-url", database_url]
     released = program_of(RELEASES[schema])

@@ -4,6 +4,7 @@ import gc
 import importlib
 from functools import cache
 
+import typer
 from fastapi.routing import iter_route_contexts
 
 from nexus.api import app
@@ -15,10 +16,14 @@ LATE_IMPORTS = """
     nexus.store.postgresql celery.worker.worker kombu.transport.redis uvloop httptools rich.console pytest
 """
 
-for name in (*LATE_IMPORTS.split(), *(f"nexus.cli.{module}" for module in main._MODULES.values())):
+for name in LATE_IMPORTS.split():
     importlib.import_module(name)
 # The routes hold no state, and analysing their parameters is a third of a server's start.
 app.create_routes = cache(app.create_routes)
 list(iter_route_contexts(app.create_routes().routes))
+# The same goes for the commands and their flags.
+typer.main.get_group = cache(typer.main.get_group)
+for module in set(main._MODULES.values()):
+    typer.main.get_group(importlib.import_module(f"nexus.cli.{module}").commands)
 scale_pauses()
 gc.freeze()

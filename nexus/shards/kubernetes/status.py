@@ -24,7 +24,8 @@ class JobRecord(Struct, frozen=True):
     is_being_deleted: bool
     replicas: int | None = None
     is_interrupted: bool = False
-    is_at_rest: bool = False  # Its controller has suspended or ended it, and counts no pod that may run.
+    is_at_rest: bool = False  # Its controller has suspended or ended it, and creates no more pods.
+    terminating_pods: int = 0
 
 
 def read_job(job: Object, installation: str, namespace: str | None = None) -> JobRecord | None:
@@ -70,9 +71,7 @@ def read_job(job: Object, installation: str, namespace: str | None = None) -> Jo
     )
     is_being_deleted = "deletionTimestamp" in job["metadata"]
     has_active_pod = bool(status.get("active"))
-    is_at_rest = (state.ended or "Suspended" in conditions) and not (
-        has_active_pod or status.get("terminating")
-    )
+    is_at_rest = (state.ended or "Suspended" in conditions) and not has_active_pod
     return JobRecord(
         state,
         tuple(transient_codes),
@@ -81,6 +80,7 @@ def read_job(job: Object, installation: str, namespace: str | None = None) -> Jo
         replicas,
         INTERRUPTED in labels,
         is_at_rest,
+        status.get("terminating") or 0,
     )
 
 
@@ -119,7 +119,11 @@ def _after_interruption(job: JobRecord, state: JobState, pods: Collection[PodSta
 
 
 def _has_stopped(job: JobRecord, pods: Collection[PodState]) -> bool:
-    return job.is_at_rest and not any(pod.is_live for pod in pods)
+    """The controller counts a pod as terminating for a second after its end, so the pods themselves decide.
+
+    Their watch may lag, but the pods of an interrupted Job are listed afresh before its end is believed.
+    """
+    return job.is_at_rest and len(pods) >= job.terminating_pods and not any(pod.is_live for pod in pods)
 
 
 def _latest(warnings: Iterable[WarningEvent]) -> WarningEvent | None:
