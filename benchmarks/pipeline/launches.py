@@ -42,7 +42,7 @@ def site(host: Host, servers: int = 1) -> Iterator[Site]:
         shards = plane.write_kubeconfig(host.new_folder() / "east.kubeconfig").parent
         settings = client.Configuration(connection_pool_maxsize=THREADS)
         config.load_kube_config(str(plane.kubeconfig), client_configuration=settings)
-        settings.proxy = settings.proxy  # Nexus does the same, which spares a search at each call.
+        settings.proxy = None  # As in Nexus, this spares a search of the environment at each call.
         with (
             client.ApiClient(settings) as api,
             empty_and_loaded(host, TEMPLATES, "--shards", shards, *LIFTED, servers=servers) as installations,

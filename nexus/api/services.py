@@ -21,7 +21,7 @@ from nexus.service.reading.waiters import Waiters
 from nexus.service.runs import find_run, run_to_change, run_to_read
 from nexus.service.schedules.owners import Owners
 from nexus.service.submit.intake import Intake
-from nexus.service.sweep_table.columns import Tables
+from nexus.service.sweep_table.reader import TableReader
 
 SCOPE_KEY = "nexus.services"
 
@@ -51,7 +51,7 @@ class Services:
     health: Callable[[], LoopHealth]
     slots: Slots
     owners: Owners
-    tables: Tables
+    tables: TableReader
     rate_limit: RateLimit | None = None
     path_prefix: str = ""  # This is the path of the public address.
     login: Login | None = None

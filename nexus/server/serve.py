@@ -45,7 +45,7 @@ from nexus.service.schedules.owners import AccessRules, Owners
 from nexus.service.submit.buffer import Buffer
 from nexus.service.submit.intake import Intake
 from nexus.service.submit.queue_publisher import QueuePublisher
-from nexus.service.sweep_table.columns import Tables
+from nexus.service.sweep_table.reader import TableReader
 from nexus.settings import Settings
 from nexus.shards.discovery import Discovery
 from nexus.store.queries.fleet import tokens
@@ -100,7 +100,7 @@ def serve(settings: Settings, on_ready: Callable[[Context, str], None] = lambda 
         login = (
             Login(settings, provider, context.credentials) if provider and settings.oidc_client_id else None
         )
-        tables = Tables(process.database)
+        tables = TableReader(context)
         process.callback(ControlLoop("tables", tables.tidy, lambda: TIDY_SECONDS).start().stop)
         services = Services(
             context,

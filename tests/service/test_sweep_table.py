@@ -13,6 +13,7 @@ from nexus.service.attempts.reports import receive_result
 from nexus.service.retry import retry
 from nexus.service.submit.intake import Batch, Submission
 from nexus.service.sweep_table import columns, views
+from nexus.service.sweep_table.models import Wanted
 from nexus.store.queries import sweep_blocks
 from nexus.store.queries import sweeps as sweep_queries
 from tests.support.endings import fail
@@ -52,16 +53,14 @@ class Grid:
         return self.pipeline.intake.submit_all(Batch(runs, self.sweep, first_row))
 
     def page(self, *where, sort="row", offset=0, statuses=(), reader=ANYONE):
-        wanted = views.Wanted(self.sweep, reader, where, statuses)
+        wanted = Wanted(self.sweep, reader, where, statuses)
         return views.page_of_table(self.pipeline.context, self.tables, wanted, sort, offset, 50)
 
     def rows(self, *where, **options):
         return [each.row for each in self.page(*where, **options).items]
 
     def plot(self, x, y):
-        return views.plot_of(
-            self.pipeline.context, self.tables, views.Wanted(self.sweep, ANYONE, (), ()), x, y
-        )
+        return views.plot_of(self.pipeline.context, self.tables, Wanted(self.sweep, ANYONE, (), ()), x, y)
 
 
 @pytest.fixture

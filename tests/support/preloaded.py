@@ -14,6 +14,7 @@ from tests.support.timings import scale_pauses
 LATE_IMPORTS = """
     nexus.server.serve nexus.server.worker nexus.doctor.examination nexus.workers.celery.host
     nexus.store.postgresql celery.worker.worker kombu.transport.redis uvloop httptools rich.console pytest
+    nexus.service.sweep_table.views
 """
 
 for name in LATE_IMPORTS.split():

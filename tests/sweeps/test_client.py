@@ -129,3 +129,9 @@ def test_neither_the_client_nor_its_commands_import_the_server():
     assert {"pydantic", "sqlalchemy", "fastapi", "kubernetes"}.isdisjoint(
         run(sys.executable, "-c", imports).split()
     )
+
+
+def test_a_server_starts_without_numpy():
+    imports = "import sys, nexus.server.serve, nexus.server.worker; print(*sys.modules)"
+
+    assert "numpy" not in run(sys.executable, "-c", imports).split()

@@ -13,7 +13,7 @@ from nexus.api.services import services_of
 from nexus.api.slots import LongCall
 from nexus.runs.stages import Status
 from nexus.service import sweeps
-from nexus.service.sweep_table.views import Plot, TablePage, Wanted, page_of_table, plot_of
+from nexus.service.sweep_table.models import Plot, TablePage, Wanted
 
 router = APIRouter(tags=["sweeps"], responses=PROBLEMS, dependencies=[counted_as(LongCall.TABLE)])
 
@@ -51,13 +51,11 @@ def show_table(
     limit: Annotated[int, Query(ge=0, le=200)] = 50,
 ) -> Response:
     """Returns a page of the sweep's rows, with a cell for each parameter and each part of the result."""
-    services = services_of(request)
-    return json_response(page_of_table(services.context, services.tables, wanted, sort, offset, limit))
+    return json_response(services_of(request).tables.page(wanted, sort, offset, limit))
 
 
 @router.get(SWEEPS_PATH + "/{sweep}/plot", **documented(Plot))
 @reads_runs
 def show_plot(request: Request, wanted: Rows, x: str, y: str) -> Response:
     """Returns the points of one column of the sweep's table against another."""
-    services = services_of(request)
-    return json_response(plot_of(services.context, services.tables, wanted, x, y))
+    return json_response(services_of(request).tables.plot(wanted, x, y))

@@ -3,21 +3,25 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Annotated
 
 import numpy as np
-from msgspec import Meta, Struct
 
-from nexus.access.rights import Caller
 from nexus.errors import InvalidRequest
 from nexus.runs.files import FileKind
-from nexus.runs.records import Sweep
-from nexus.runs.stages import Stage, Status
 from nexus.runs.text.causes import gist_of
 from nexus.runtime.context import Context
 from nexus.service.reading.links import file_link
 from nexus.service.sweep_table.cells import cells_of
 from nexus.service.sweep_table.columns import Tables, as_given
+from nexus.service.sweep_table.models import (
+    Plot,
+    PlotPoint,
+    TableColumn,
+    TableImage,
+    TablePage,
+    TableRow,
+    Wanted,
+)
 from nexus.service.sweep_table.selecting import in_order, matching, require_column
 from nexus.store.database import Transaction
 from nexus.store.queries import runs
@@ -30,63 +34,6 @@ MAX_IMAGE_BYTES = 20 * 10**6
 
 _IMAGE = re.compile(r".*\.(png|jpe?g|gif|webp|svg)", re.IGNORECASE)
 _KINDS = ("scheduledTime", "parameters", "result")
-
-Unread = Annotated[
-    int, Meta(description="How many rows the server has yet to read. Ask again until it is 0.")
-]
-
-
-class Wanted(Struct, frozen=True):
-    sweep: Sweep
-    reader: Caller
-    conditions: Sequence[str]
-    statuses: Sequence[Status]
-
-
-class TableColumn(Struct):
-    name: str
-    numeric: Annotated[bool, Meta(description="Whether any of its cells is a number.")]
-
-
-class TableImage(Struct):
-    name: str
-    uri: str
-
-
-class TableRow(Struct):
-    row: int
-    id: str
-    stage: Stage
-    status: Status
-    cells: Annotated[
-        dict[str, str], Meta(description="Each cell as text, so that a number keeps its digits.")
-    ]
-    large: Annotated[bool, Meta(description="Whether its parameters or result are too large to be cells.")]
-    error: str | None
-    images: list[TableImage]
-
-
-class TablePage(Struct, rename="camel"):
-    columns: list[TableColumn]
-    more_columns: Annotated[bool, Meta(description="Whether columns beyond the first 200 are left out.")]
-    items: list[TableRow]
-    total: Annotated[int, Meta(description="How many rows match.")]
-    unread: Unread
-
-
-class PlotPoint(Struct):
-    x: float | str
-    y: float
-    row: int
-    id: str
-
-
-class Plot(Struct):
-    points: Annotated[
-        list[PlotPoint], Meta(description="Up to about 2,000, with those of the least and greatest values.")
-    ]
-    total: Annotated[int, Meta(description="How many matching rows have both values.")]
-    unread: Unread
 
 
 def page_of_table(
