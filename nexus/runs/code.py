@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 
 from nexus.runs.files import Attachment, FileKind, Sha256
 
+# Each run of an Executor calls this, with the caller's own function pickled among its parameters.
+EXECUTOR_FUNCTION = "nexus_runner.code.pickles:execute"
+
 _Path = Annotated[str, Meta(pattern=r"^[^\x00-\x1f/][^\x00-\x1f]*$(?!\n)", max_length=1000)]
 
 
@@ -57,5 +60,14 @@ class WhatRan(Struct, frozen=True, rename="camel", omit_defaults=True):
 
 
 @lru_cache(256)  # The rows of a sweep all have the same code.
+def to_show(stored_code: str | None) -> WhatRan:
+    """Read stored code leniently, so that one damaged row, or one from a newer release, spoils no list."""
+    try:
+        return msgspec.json.decode(stored_code or "{}", type=WhatRan)
+    except msgspec.DecodeError:
+        return WhatRan()
+
+
 def shipped_function(stored_code: str | None) -> str | None:
-    return msgspec.json.decode(stored_code, type=Code).function if stored_code else None
+    function = to_show(stored_code).function
+    return None if function == EXECUTOR_FUNCTION else function

@@ -113,19 +113,19 @@ def _queue_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
     backlogs = dict.fromkeys(loads, waiting.Backlog(0, tx.now)) | backlogs
     yield _gauge(
         "nexus_queue_depth",
-        "Runs that wait for a shard.",
+        "Runs that wait in the queue, for a shard or for a runner.",
         ["queue"],
         {(queue,): backlog.runs for queue, backlog in backlogs.items()},
     )
     yield _gauge(
-        "nexus_queue_held",
-        "Runs that a dependency, a start time, a sweep's limit or a restore keeps from joining it.",
+        "nexus_queue_gated",
+        "Runs that a dependency, a start time, a sweep's limit or a restore keeps out of the queue.",
         ["queue"],
         {(queue,): gated[queue] for queue in loads},
     )
     yield _gauge(
         "nexus_queue_oldest_seconds",
-        "How long its oldest run has waited.",
+        "How long the queue's oldest run has waited.",
         ["queue"],
         {(queue,): max(0, tx.now - backlog.since) for queue, backlog in backlogs.items()},
     )

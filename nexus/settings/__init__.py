@@ -15,7 +15,7 @@ from nexus.loopback import is_loopback
 from nexus.runs.files import MAX_FILE_BYTES
 from nexus.runs.text.logs import DEFAULT_MAX_BYTES, LogLimit
 from nexus.settings import values
-from nexus.settings.sources import read_config
+from nexus.settings.sources import read_config, unknown_variables
 from nexus.templates.fields import Name, ShardName, faults_of
 
 DEFAULT_LOCAL_SHARD = "local"
@@ -200,7 +200,10 @@ class Settings(BaseSettings):
                 f"{flag(name)} (NEXUS_{name.upper()}): {reason}" for name, reason in faults_of(error, "")
             )
             raise SetupError("\n".join(faults)) from None
-        settings._refuse_contradictions()
+        try:
+            settings._refuse_contradictions()
+        except SetupError as error:  # A setting that seems to be missing may be mistyped.
+            raise SetupError("\n".join([str(error), *unknown_variables(cls.model_fields)])) from None
         return settings
 
     def _refuse_contradictions(self) -> None:

@@ -11,26 +11,34 @@ from typing import Any
 from nexus.errors import SetupError, suggest
 from nexus.templates.documents import discreet_fault_of, load
 
-# The command reads the first four. Upstream's have two underscores, and Kubernetes sets the rest.
-_OF_OTHERS = re.compile(r"NEXUS_(CONFIG|URL|TOKEN|TOKEN_FILE|_.*|(.*_)?(SERVICE_(HOST|PORT.*)|PORT_\d+_.*))")
+# These are read outside the settings, and only in capitals.
+_OF_THE_COMMAND = ("CONFIG", "URL", "TOKEN")
+_OF_UPSTREAM_OR_A_SERVICE = re.compile(r"_.*|(.*_)?(SERVICE_(HOST|PORT.*)|PORT_\d+_.*)")
+_PREFIX = "NEXUS_"
 
 
-def unknown_variables(known: Collection[str]) -> list[str]:
+def unknown_variables(settings: Collection[str]) -> list[str]:
     """Describe each `NEXUS_…` variable that nothing reads, without its value, which may be a secret."""
-    if "NEXUS_RUN_ID" in os.environ:  # An algorithm that starts a server passes its run's variables on.
+    if os.environ.get("NEXUS_RUN_ID"):  # An algorithm that starts a server passes its run's variables on.
         return []
-    given = {name.upper() for name in os.environ if name.upper().startswith("NEXUS_")}
-    services = {name.removesuffix("_SERVICE_HOST") for name in given if name.endswith("_SERVICE_HOST")}
-    unknown = given - {*(f"NEXUS_{name.upper()}" for name in known), *(f"{name}_PORT" for name in services)}
-    return [
-        f"{name} is not a setting, and is ignored. The nearest is NEXUS_{_nearest(name, known)}."
-        for name in sorted(unknown)
-        if not _OF_OTHERS.fullmatch(name)
-    ]
-
-
-def _nearest(variable: str, known: Collection[str]) -> str:
-    return get_close_matches(variable.removeprefix("NEXUS_").lower(), known, n=1, cutoff=0)[0].upper()
+    known = [name.upper() for name in settings]
+    warnings = []
+    for variable in sorted(os.environ):
+        name = variable.upper().removeprefix(_PREFIX)
+        is_port_of_service = f"{variable.removesuffix('_PORT')}_SERVICE_HOST" in os.environ
+        if (
+            variable.upper().startswith(_PREFIX)
+            and name not in known
+            and variable.removeprefix(_PREFIX) not in _OF_THE_COMMAND
+            and not (is_port_of_service or _OF_UPSTREAM_OR_A_SERVICE.fullmatch(name))
+        ):
+            shown = re.split(r"\W", variable)[0]  # With a colon in place of `=`, a name swallows its value.
+            nearest = get_close_matches(
+                shown.upper().removeprefix(_PREFIX), [*known, *_OF_THE_COMMAND], n=1, cutoff=0.66
+            )
+            hint = f" Did you mean {_PREFIX}{nearest[0]}?" if nearest else ""
+            warnings.append(f"{shown} is not a setting, and is ignored.{hint}")
+    return warnings
 
 
 def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:

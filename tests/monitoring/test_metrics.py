@@ -58,7 +58,7 @@ def test_metrics_and_logs_follow_runs_from_their_arrival_to_their_cause(database
     server.cancel(waiting[0])
     server.submit("echo", after=[held])
 
-    eventually(lambda: total(server, "nexus_queue_held", queue="default") == 1)
+    eventually(lambda: total(server, "nexus_queue_gated", queue="default") == 1)
     assert total(server, "nexus_queue_depth", queue="default") == 2
     assert total(server, "nexus_runs_accepted_total", queue="default") == 7
     assert 0 < total(server, "nexus_queue_oldest_seconds") < 60

@@ -47,12 +47,40 @@ def test_the_file_is_read_as_helm_and_people_write_it(tmp_path):
     assert (settings.max_body_size, settings.max_pending) == (2 << 20, 1000)
 
 
-def test_only_variables_that_nothing_reads_are_unknown(monkeypatch):
-    of_services = ["SERVICE_HOST", "PORT_80_TCP", "API_SERVICE_HOST", "API_PORT", "API_PORT_80_TCP_ADDR"]
-    names = [*of_services, "URL", "TOKEN", "CONFIG", "_CASSANDRA", "max_pending", "REDIS_PORT", "DATABSE_URL"]
-    monkeypatch.setattr(os, "environ", {f"NEXUS_{name}": "hunter2" for name in names})
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "NEXUS_URL NEXUS_TOKEN NEXUS_CONFIG nexus_max_pending NEXUS__CASSANDRA HOME",
+        "NEXUS_SERVICE_HOST NEXUS_PORT_80_TCP NEXUS_API_SERVICE_HOST NEXUS_API_PORT NEXUS_A_PORT_80_TCP",
+        "NEXUS_RUN_ID NEXUS_RESULT_URL",
+    ],
+)
+def test_variables_that_something_reads_are_not_unknown(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", dict.fromkeys(variables.split(), "set"))
+
+    assert unknown_variables(Settings.model_fields) == []
+
+
+@pytest.mark.parametrize(
+    ("variable", "hint"),
+    [
+        ("NEXUS_DATABSE_URL", " Did you mean NEXUS_DATABASE_URL?"),
+        ("NEXUS_TOKN", " Did you mean NEXUS_TOKEN?"),
+        ("nexus_config", " Did you mean NEXUS_CONFIG?"),
+        ("NEXUS_OIDC_CLIENT_SECRET:hunter2", " Did you mean NEXUS_OIDC_CLIENT_SECRET?"),
+        ("NEXUS_AUTHENTICATION", ""),
+    ],
+)
+def test_an_unknown_variable_is_named_without_its_value(monkeypatch, variable, hint):
+    monkeypatch.setattr(os, "environ", {variable: "hunter2"})
 
     assert unknown_variables(Settings.model_fields) == [
-        "NEXUS_DATABSE_URL is not a setting, and is ignored. The nearest is NEXUS_DATABASE_URL.",
-        "NEXUS_REDIS_PORT is not a setting, and is ignored. The nearest is NEXUS_REDIS_URL.",
+        f"{variable.partition(':')[0]} is not a setting, and is ignored.{hint}"
     ]
+
+
+def test_a_mistyped_variable_is_named_when_its_setting_is_missed(monkeypatch):
+    monkeypatch.setenv("NEXUS_OIDC_AUDIANCE", "nexus")
+
+    with pytest.raises(SetupError, match=r"Give all of .*\nNEXUS_OIDC_AUDIANCE .* NEXUS_OIDC_AUDIENCE"):
+        Settings.load({"oidc_issuer": "https://example.com", "oidc_roles": "{a: operator}"}, None)

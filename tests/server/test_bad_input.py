@@ -8,6 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nexus.runs.code import EXECUTOR_FUNCTION
+from nexus.store.database import Database, Transaction
+from nexus.store.schema import runs
 from tests.support.processes import eventually
 
 
@@ -208,3 +211,15 @@ def test_a_full_buffer_says_when_to_retry_and_stores_only_what_it_accepted(start
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     assert "2 submissions are already waiting" in refused.text
     assert sum(post.result().is_success for post in posts) == len(server.runs()) == 2
+
+
+def test_a_run_whose_stored_code_cannot_be_read_spoils_no_list(database_url, start_server):
+    server = start_server("--database-url", database_url)
+    stored = ["{bad", '{"function": "a:b", "addedLater": 1}', json.dumps({"function": EXECUTOR_FUNCTION})]
+    ids = [server.finished(server.submit("echo", dryRun=True))["id"] for _ in stored]
+    with closing(Database(database_url)) as database:
+        for run_id, code in zip(ids, stored, strict=True):
+            database.write(Transaction.execute, runs.update().where(runs.c.id == run_id).values(code=code))
+
+    assert [run["function"] for run in server.runs()] == [None, "a:b", None]
+    assert [server.get(each)["code"].get("function") for each in ids] == [None, "a:b", EXECUTOR_FUNCTION]

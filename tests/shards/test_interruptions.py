@@ -1,6 +1,7 @@
 """The moments of an interruption, which pass too quickly on a real node for a test to stop at each."""
 
 import pytest
+from msgspec import structs
 
 from nexus.runs.jobs import JobResult
 from nexus.runs.records import AttemptId
@@ -24,6 +25,11 @@ def deleted_pod(phase):
     return read_pod({"metadata": metadata, "spec": {"nodeName": "node"}, "status": {"phase": phase}})
 
 
+def state_with(status, pods):
+    job = {"metadata": {"uid": "uid", "labels": LABELS | {INTERRUPTED: "true"}}, "spec": {}, "status": status}
+    return state_of(read_job(job, "ours"), pods, lambda _: [])
+
+
 @pytest.mark.parametrize(
     ("status", "phases", "has_stopped"),
     [
@@ -37,8 +43,13 @@ def deleted_pod(phase):
     ],
 )
 def test_an_interrupted_job_has_stopped_once_every_pod_is_known_to_have_ended(status, phases, has_stopped):
-    job = {"metadata": {"uid": "uid", "labels": LABELS | {INTERRUPTED: "true"}}, "spec": {}, "status": status}
-
-    state = state_of(read_job(job, "ours"), [deleted_pod(each) for each in phases], lambda _: [])
+    state = state_with(status, [deleted_pod(each) for each in phases])
 
     assert (state.ended, state.result) == (has_stopped, JobResult.INTERRUPTED if has_stopped else None)
+
+
+def test_a_pod_that_was_not_seen_to_be_deleted_is_not_taken_for_the_one_that_is_terminating():
+    """It is an earlier pod, or one in which a sidecar lives on."""
+    pod = structs.replace(deleted_pod("Succeeded"), is_deleted=False)
+
+    assert not state_with(SUSPENDED | {"terminating": 1}, [pod]).ended

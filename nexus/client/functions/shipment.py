@@ -26,6 +26,7 @@ from nexus.errors import InvalidRequest
 from nexus.runner.code import pickles
 from nexus.runner.code.versions import commit_of
 from nexus.runner.data.files import is_file
+from nexus.runs.code import EXECUTOR_FUNCTION
 from nexus.shipping.archive import Archive, archive_of
 
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -91,8 +92,7 @@ class Shipment:
 
     def of_pickled_calls(self, first: Callable[..., object]) -> dict[str, Any]:
         paths = self._import_paths(inspect.getmodule(_unwrapped(first)))
-        name = "nexus_runner.code.pickles:execute"
-        return self._fields(function=name, paths=paths, **self._pickle(pickle.dumps(None), {}))
+        return self._fields(function=EXECUTOR_FUNCTION, paths=paths, **self._pickle(pickle.dumps(None), {}))
 
     @contextmanager
     def pickling(self, function: Callable[..., object]) -> Iterator[None]:

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import msgspec
-
 from nexus.redaction import without_credentials
-from nexus.runs.code import Code, WhatRan
+from nexus.runs.code import WhatRan, to_show
 from nexus.runs.records import Run
 from nexus.runtime.context import Context
 from nexus.store.queries.outputs import provenance
@@ -20,7 +18,7 @@ def what_ran(context: Context, found: Sequence[Run]) -> list[WhatRan]:
 
 
 def _of_run(context: Context, run: Run, ran: Ran | None) -> WhatRan:
-    code = msgspec.json.decode(run.code or (ran and ran.local_version) or "{}", type=Code)
+    code = to_show(run.code or (ran.local_version if ran else None))
     function, requirements, image = code.function, [], None
     if context.is_readable(run.configuration_id, run.queue):
         configuration = context.configuration(run.configuration_id)

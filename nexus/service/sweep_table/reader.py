@@ -1,6 +1,6 @@
 """Answers requests for sweeps' tables.
 
-The work needs NumPy, which takes 11 MB. So it is imported only once someone opens a table.
+The modules that do the work need NumPy, which takes 11 MB. So they are imported at the first request.
 """
 
 import threading

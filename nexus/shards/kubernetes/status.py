@@ -121,9 +121,11 @@ def _after_interruption(job: JobRecord, state: JobState, pods: Collection[PodSta
 def _has_stopped(job: JobRecord, pods: Collection[PodState]) -> bool:
     """The controller counts a pod as terminating for a second after its end, so the pods themselves decide.
 
-    Their watch may lag, but the pods of an interrupted Job are listed afresh before its end is believed.
+    Their watch may lag. So each pod that the controller counts must have been seen to be deleted, and
+    `NamespaceJobs` lists the pods afresh before it believes that a Job was interrupted.
     """
-    return job.is_at_rest and len(pods) >= job.terminating_pods and not any(pod.is_live for pod in pods)
+    are_all_seen = sum(pod.is_deleted for pod in pods) >= job.terminating_pods
+    return job.is_at_rest and are_all_seen and not any(pod.is_live for pod in pods)
 
 
 def _latest(warnings: Iterable[WarningEvent]) -> WarningEvent | None:
