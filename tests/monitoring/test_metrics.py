@@ -76,7 +76,7 @@ def test_metrics_and_logs_follow_runs_from_their_arrival_to_their_cause(database
         == total(server, "nexus_shard_up")
         == 1
     )
-    assert total(server, "nexus_http_requests_total", route="POST /api/v1/runs", status="202") == 6
+    assert total(server, "nexus_http_requests_total", route="POST /api/v1/runs", status="202") == 7
     lines = [json.loads(line) for line in server.log.splitlines()]
     assert [
         {line["event"] for line in lines if line.get("run") == run_id} for run_id in (done, failed, held)

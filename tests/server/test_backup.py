@@ -53,7 +53,7 @@ def succeeding(*arguments, **options):
 
 
 def test_after_a_restore_unfinished_runs_are_held_until_an_operator_decides(
-    start_server, database_url, templates, tmp_path
+    database_url, start_server, templates, tmp_path
 ):
     storage = ["--data", tmp_path / "data", "--database-url", database_url]
     server = start_server("--database-url", database_url, "--local-slots", 2, "--auth")

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_after_kill_9_in_a_burst_every_accepted_run_finishes_and_none_runs_twice(
-    start_server, database_url, tmp_path
+    database_url, start_server, tmp_path
 ):
     folder = write_manifests(
         tmp_path / "templates", template("mark", 'echo "$NEXUS_RUN_ID" >> launches; sleep 0.05')
