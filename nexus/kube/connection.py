@@ -33,7 +33,7 @@ class Connection:
 
     def __init__(self, kubeconfig: Path | None, kubelet: Kubelet | None) -> None:
         self._source = kubeconfig or "in-cluster credentials"
-        # We choose the proxy later. With none here, the client would search the environment at each call.
+        # `_load` chooses the proxy. Unless one is given here, the client searches for one at each call.
         self._configuration = Configuration(proxy="")
         self._renew_at, self._kept_until = math.inf, -math.inf
         try:

@@ -11,8 +11,9 @@ from typing import Any
 from nexus.errors import SetupError, suggest
 from nexus.templates.documents import discreet_fault_of, load
 
-# These are read outside the settings, and only in capitals.
+# The command reads these variables itself, and only if their names are in capitals.
 _OF_THE_COMMAND = ("CONFIG", "URL", "TOKEN")
+# Upstream's variables start with `NEXUS__`. Kubernetes sets the others for a Service named `nexus…`.
 _OF_UPSTREAM_OR_A_SERVICE = re.compile(r"_.*|(.*_)?(SERVICE_(HOST|PORT.*)|PORT_\d+_.*)")
 _PREFIX = "NEXUS_"
 

@@ -119,8 +119,9 @@ def _after_interruption(job: JobRecord, state: JobState, pods: Collection[PodSta
 
 
 def _has_stopped(job: JobRecord, pods: Collection[PodState]) -> bool:
-    """The controller counts a pod as terminating for a second after its end, so the pods themselves decide.
+    """Return whether no process of the Job can still run.
 
+    The controller counts a pod as terminating for a second after its end, so the pods themselves decide.
     Their watch may lag. So each pod that the controller counts must have been seen to be deleted, and
     `NamespaceJobs` lists the pods afresh before it believes that a Job was interrupted.
     """
