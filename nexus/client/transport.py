@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager, suppress
@@ -93,6 +94,8 @@ class BaseTransport:
             "timeout": TIMEOUT,
             "mounts": direct,
             "limits": httpx2.Limits(max_connections=None),  # Each wait holds a connection.
+            # Only HTTPS needs the machine's certificate authorities, which take longer to load than a call.
+            "verify": base.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         }
 
     def prepare_to_run_code(self) -> None:

@@ -1,5 +1,3 @@
-import ssl
-import subprocess
 from email.message import EmailMessage
 
 import msgspec
@@ -21,6 +19,7 @@ from nexus.service.retry import retry
 from nexus.service.submit.intake import Batch, Submission
 from nexus.settings import Settings
 from nexus.store.transitions.finish import finish
+from tests.support.certificates import self_signed
 from tests.support.endings import fail
 from tests.support.mail import mail_server
 from tests.support.manifests import template
@@ -199,11 +198,7 @@ def test_mail_is_retried_and_users_text_stays_in_its_body(calendar, pipeline):
 @pytest.mark.filterwarnings("ignore:Session.login_data is deprecated")
 def test_a_password_goes_only_to_a_mail_server_that_proves_its_name(tmp_path, monkeypatch):
     monkeypatch.setattr(outgoing, "is_loopback", lambda _: False)
-    certificate, key, logins = tmp_path / "certificate", tmp_path / "key", []
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=mail -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    (certificate, tls), logins = self_signed(tmp_path), []
     mail = EmailMessage()
     mail["From"] = mail["To"] = "nexus@example.com"
 
