@@ -28,9 +28,9 @@ def upgrade(database: Database, revision: str = "head") -> tuple[str | None, str
     config = _alembic_config()
     with connected(database) as connection:
         lock(connection)
-        if is_newer(before := _revision(database, connection)):
+        if (before := _revision(database, connection)) == _head() or is_newer(before):
             return before, before
-        if database.is_postgresql and before not in (None, _head()):
+        if database.is_postgresql and before is not None:
             _lock_tables(connection)
         config.attributes["connection"] = connection
         command.upgrade(config, revision)
