@@ -11,6 +11,7 @@ import psutil
 import psycopg
 
 from nexus.workers.membership import LEASE_SECONDS
+from tests.support.cluster.api_server import ApiError
 from tests.support.disks import full
 from tests.support.processes import eventually
 
@@ -130,7 +131,7 @@ class Faults:
     def _evict(self, shard, pod):
         about = pod["metadata"]
         self._fleet.ended_jobs.add(about["labels"][JOB_UID])
-        with suppress(RuntimeError):  # It has just been deleted.
+        with suppress(ApiError):  # It has just been deleted.
             self._fleet.clusters[shard].evict(about["name"], about["namespace"])
             return True
         return False

@@ -126,13 +126,6 @@ class Site(ExitStack):
         return httpx2.get(f"http://127.0.0.1:{self.port}/metrics", trust_env=False).text
 
 
-def evict(cluster, pod):
-    name = pod["metadata"]["name"]
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    path = f"/api/v1/namespaces/nexus/pods/{name}/eviction"
-    cluster.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
-
-
 @pytest.fixture(scope="module")
 def kinds(control_plane):
     manifests = helm(
@@ -190,7 +183,7 @@ def test_pinned_runs_follow_the_report_and_wait_out_a_broken_one(site):
     assert site.pod_of(second)["spec"]["nodeName"] == site.node
 
     site.cluster.kubectl("cordon", site.node)
-    evict(site.cluster, site.pod_of(second))
+    site.cluster.evict(site.pod_of(second)["metadata"]["name"])
     server.reason_mentions(second, "marked unschedulable")
     site.cluster.kubectl("uncordon", site.node)
     eventually(lambda: server.get(second)["attempt"] == 2)

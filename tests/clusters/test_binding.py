@@ -1,7 +1,6 @@
 """The shard `west` is bound to the cluster without nodes. The one with a node is the wrong cluster."""
 
 import json
-import ssl
 import uuid
 from contextlib import closing
 
@@ -41,7 +40,7 @@ def launched(server):
 
 def lead(proxy, cluster):
     """As a load balancer would: at the same address, with no error, and with the open watches left alone."""
-    proxy.cluster, proxy.tls = cluster, ssl.create_default_context(cafile=cluster.authority)
+    proxy.cluster = cluster
 
 
 def uids(cluster):

@@ -5,6 +5,7 @@ import yaml
 from kubernetes.client import V1Affinity, V1EnvFromSource, V1EnvVar, V1Toleration, V1VolumeMount
 
 from nexus.templates.models import QueueSpec, ScheduleSpec, TemplateSpec, WorkgroupSpec
+from tests.support.cluster.api_server import ApiError
 from tests.support.cluster.control_plane import CRDS, kubernetes
 from tests.support.cluster.faults import FaultProxy
 from tests.support.cluster.namespace import Namespace
@@ -79,7 +80,7 @@ def test_a_cluster_knows_the_same_fields_of_a_pod_as_a_folder(plural, path, mode
     ],
 )
 def test_the_cluster_refuses_what_we_could_not_run(control_plane, manifest, cause):
-    with pytest.raises(RuntimeError, match=f"(is invalid|ValidationError)(?s:.*){cause}"):
+    with pytest.raises(ApiError, match=f"is invalid(?s:.*){cause}"):
         control_plane.apply(manifest)
 
 

@@ -162,7 +162,9 @@ def test_the_defaults_give_one_pod_on_a_volume_that_keeps_its_runs_and_keys_thro
         link = done["resultUri"].removeprefix("http://nexus.single.svc:8080")
         assert eventually(lambda: fetch(nexus, link)).json() == {"large": "x" * 100_000}
         assert nexus.get(done["id"])["stage"] == "COMPLETED"
-    assert all(nexus.namespace.find(kept) for kept in ("pvc/nexus", "secret/nexus-signing-keys"))
+    assert all(
+        nexus.namespace.find(kept) for kept in ("persistentvolumeclaim/nexus", "secret/nexus-signing-keys")
+    )
 
 
 def fetch(nexus, path):

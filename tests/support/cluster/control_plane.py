@@ -2,17 +2,16 @@
 
 import json
 import secrets
-import ssl
 import subprocess
 import sys
 import tempfile
-import urllib.request
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.support.cluster.api_server import ApiServer
 from tests.support.cluster.node import API_SERVICE_IP, NODE_IP, SERVICE_RANGE, Node
 from tests.support.processes import Daemons, free_ports
 from tests.support.programs import conda, run
@@ -45,6 +44,7 @@ def kubernetes(*, with_node=False, with_crds=True, with_controllers=True, kubele
             else stack.enter_context(Daemons(folder, env={"PATH": str(programs), **_TUNING}))
         )
         cluster = TestCluster(programs, daemons, node)
+        stack.callback(cluster.api.close)
         cluster.start(with_controllers, controller_flags)
         if with_crds:
             cluster.kubectl("apply", "-f", CRDS)
@@ -64,6 +64,7 @@ class TestCluster:
         self._programs = programs
         self._daemons = daemons
         self.token = secrets.token_hex(16)
+        self.api = ApiServer(self.port, self.authority, self.token)
 
     def kubectl(self, *arguments, stdin=None):
         flags = [
@@ -90,22 +91,17 @@ class TestCluster:
         return [self._daemons.pid(name) for name in ("kube-apiserver", "etcd")]
 
     def apply(self, *manifests):
-        self.kubectl(
-            "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
-        )
+        for manifest in manifests:
+            self.api.apply(self.namespace, manifest)
 
     def get(self, path):
-        tls = ssl.create_default_context(cafile=self.authority)
-        opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
-        )
-        opener.addheaders = [("Authorization", f"Bearer {self.token}")]
-        try:
-            with opener.open(f"https://127.0.0.1:{self.port}{path}", timeout=10) as response:
-                return response.read().decode()
-        except urllib.error.HTTPError as error:
-            error.close()
-            raise
+        return self.api.call("GET", path)
+
+    def create_namespace(self, name):
+        """Create the namespace, and wait until pods can start in it."""
+        self.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        for item in ("serviceaccount/default", "configmap/kube-root-ca.crt"):
+            self._daemons.wait_for(item, partial(self.api.find, name, item))
 
     def jobs(self, run_id=None):
         return self._list("/apis/batch/v1", "jobs", run_id)
@@ -124,18 +120,17 @@ class TestCluster:
     def evict(self, pod, namespace=None):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
         path = f"/api/v1/namespaces/{namespace or self.namespace}/pods/{pod}/eviction"
-        self.kubectl("create", "--raw", path, "-f-", stdin=json.dumps(eviction))
+        self.api.call("POST", path, eviction)
 
     def delete_all_jobs(self):
-        self.kubectl("delete", "jobs", "--all", "--wait=false")
-        self.kubectl("delete", "pods", "--all", "--force", "--wait=false")
+        within = f"namespaces/{self.namespace}"
+        self.api.call("DELETE", f"/apis/batch/v1/{within}/jobs", {"propagationPolicy": "Background"})
+        self.api.call("DELETE", f"/api/v1/{within}/pods", {"gracePeriodSeconds": 0})
 
     @contextmanager
     def working_in(self, namespace):
         """Create the namespace, and have the other methods use it. It stays: deleting one takes seconds."""
-        self.kubectl("create", "namespace", namespace)
-        for item in ("serviceaccounts/default", "configmaps/kube-root-ca.crt"):
-            self._daemons.wait_for(item, partial(self.get, f"/api/v1/namespaces/{namespace}/{item}"))
+        self.create_namespace(namespace)
         self.namespace = namespace
         try:
             yield
@@ -161,7 +156,7 @@ class TestCluster:
     def start(self, with_controllers, controller_flags):
         self._write_credentials()
         self._start_api_server()
-        self.kubectl("create", "namespace", NAMESPACE)
+        self.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
         if not with_controllers:
             return
         common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0"

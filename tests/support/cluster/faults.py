@@ -1,13 +1,13 @@
 """An HTTP proxy before a real API server, for the faults that a healthy one will not produce."""
 
-import http.client
 import json
-import ssl
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+
+import urllib3
 
 from nexus.placement.cpusets import TOPOLOGIES_PATH
 
@@ -43,7 +43,6 @@ class FaultProxy(ThreadingHTTPServer):
     def __init__(self, cluster):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.cluster = cluster
-        self.tls = ssl.create_default_context(cafile=cluster.authority)
         self.calls = []
         self.fault = lambda call: None
         self.streams_end = threading.Event()
@@ -55,7 +54,7 @@ class FaultProxy(ThreadingHTTPServer):
 
     def write_kubeconfig(self, path):
         document = json.loads(self.cluster.write_kubeconfig(path).read_text())
-        document["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self.server_port}"}
+        document["clusters"][0]["cluster"]["server"] = f"http://127.0.0.1:{self.server_port}"
         path.write_text(json.dumps(document))
 
 
@@ -68,23 +67,15 @@ class _Handler(BaseHTTPRequestHandler):
         if not (self.path.startswith(TOPOLOGIES_PATH) or "dryRun" in self.path):
             self.server.calls.append(call)
         fault = self.server.fault(call)
-        with suppress(OSError, http.client.HTTPException):
+        with suppress(OSError, urllib3.exceptions.HTTPError):
             if isinstance(fault, Refusal):
                 self._answer(fault.status, {"Retry-After": fault.retry_after} if fault.retry_after else {})
                 self.wfile.write(json.dumps({"kind": "Status", "message": fault.message}).encode())
                 return
-            cluster = self.server.cluster
-            headers = {
-                "Authorization": f"Bearer {cluster.token}",
-                "Content-Type": self.headers["Content-Type"],
-            }
-            with closing(
-                http.client.HTTPSConnection("127.0.0.1", cluster.port, context=self.server.tls)
-            ) as target:
-                target.request(self.command, self.path, body or None, headers)
-                with target.getresponse() as reply:
-                    if fault != LOSE_REPLY:
-                        self._relay(reply)
+            content_type = self.headers.get("Content-Type", "application/json")
+            with self.server.cluster.api.stream(self.command, self.path, body or None, content_type) as reply:
+                if fault != LOSE_REPLY:
+                    self._relay(reply)
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
 

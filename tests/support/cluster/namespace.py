@@ -1,5 +1,4 @@
 import base64
-import json
 
 from tests.support.processes import eventually
 
@@ -20,19 +19,17 @@ class Namespace:
     def __init__(self, cluster, name):
         self.cluster = cluster
         self.name = name
-        cluster.kubectl("create", "namespace", name)
-        eventually(lambda: self.find("serviceaccount/default"))
+        cluster.create_namespace(name)
 
     def kubectl(self, *arguments, stdin=None):
         return self.cluster.kubectl("-n", self.name, *arguments, stdin=stdin)
 
     def apply(self, *manifests):
-        self.kubectl(
-            "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
-        )
+        for manifest in manifests:
+            self.cluster.api.apply(self.name, manifest)
 
     def find(self, item):
-        return json.loads(self.kubectl("get", item, "--ignore-not-found", "-o", "json") or "null")
+        return self.cluster.api.find(self.name, item)
 
     def secret(self, name):
         found = self.find(f"secret/{name}")

@@ -42,7 +42,7 @@ def stand_in_node(cluster, folder, resources=None, taints=(), stays=False):
             process.terminate()
             process.wait()
             if not stays:
-                cluster.kubectl("delete", "node", name)
+                cluster.api.call("DELETE", f"/api/v1/nodes/{name}")
 
 
 class Kubelet:
