@@ -1,15 +1,14 @@
 import gc
 import os
-import shutil
 from collections import defaultdict
 from contextlib import closing
 
 import hypothesis
 import pytest
+import structlog
 
 from nexus.store.database import Database
-from nexus.store.migrate import upgrade
-from tests.support import servers
+from tests.support import migrated, servers
 from tests.support.cluster.control_plane import kubernetes, save_cpu
 from tests.support.installation import Installation
 from tests.support.pipeline import Clock, Pipeline
@@ -18,6 +17,9 @@ from tests.support.timings import SCALE_VARIABLE, never_rest
 os.environ.setdefault(SCALE_VARIABLE, "0.3")
 never_rest()
 save_cpu()
+gc.set_threshold(20_000, 20, 20)  # The `nexus` command does the same.
+# By default, structlog takes half a second to draw each traceback in colour.
+structlog.dev.ConsoleRenderer.get_active().exception_formatter = structlog.dev.plain_traceback
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -35,6 +37,8 @@ LONGEST = [
     "sweeps",
     "console",
 ]
+# The tests in these folders set their own clock, so a busy machine does not upset them.
+STEPPED = {"rules", "dispatcher", "controllers", "service", "maintenance"}
 HEAVY_FIXTURES = {"postgresql", "redis", "s3", "control_plane", "cluster", "browser"}
 # The parameters of a fixture that asks for a cluster only once it runs.
 LATE_FIXTURES = {"kubernetes": "cluster", "stand_in": "control_plane"}
@@ -49,6 +53,8 @@ def pytest_collection_modifyitems(items):
         fixtures[item.path] |= {*item.fixturenames, late}
         if HEAVY_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if STEPPED & set(item.nodeid.split("/")[1:2]):
+            item.add_marker(pytest.mark.stepped)
 
     def group_of(item):
         shared = (name for name in ("cluster", "control_plane") if name in fixtures[item.path])
@@ -88,7 +94,10 @@ def redis():
 @pytest.fixture
 def scaled(postgresql, redis, tmp_path):
     """A migrated database and a Redis, on which a test starts servers and workers."""
-    with postgresql.database() as url, Installation(tmp_path, url, redis.url) as installation:
+    with (
+        migrated.postgresql_database(postgresql) as url,
+        Installation(tmp_path, url, redis.url) as installation,
+    ):
         yield installation
     assert installation.logs_with_tracebacks() == []
 
@@ -113,40 +122,21 @@ def cluster():
         yield cluster
 
 
-@pytest.fixture(scope="session")
-def migrated_sqlite(tmp_path_factory):
-    path = tmp_path_factory.mktemp("migrated") / "nexus.db"
-    with closing(Database(f"sqlite:///{path}")) as database:
-        upgrade(database)
-    return path
-
-
-@pytest.fixture(scope="session")
-def migrated_postgresql(postgresql):
-    postgresql.execute("CREATE DATABASE migrated")
-    with closing(Database(postgresql.url("migrated"))) as database:
-        upgrade(database)
-    return "migrated"
-
-
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def database_url(request, tmp_path):
-    """The database is empty. But if the test also takes `database`, it is a copy of one that is migrated."""
-    is_migrated = "database" in request.fixturenames
+    """The database is empty, unless the test also takes `database` or `start_server`. Then it is migrated."""
+    is_migrated = {"database", "start_server"} & set(request.fixturenames)
     if request.param == "sqlite":
-        if is_migrated:
-            shutil.copy(request.getfixturevalue("migrated_sqlite"), tmp_path)
-        yield f"sqlite:///{tmp_path}/nexus.db"
+        yield migrated.sqlite_file(tmp_path / "nexus.db") if is_migrated else f"sqlite:///{tmp_path}/nexus.db"
     else:
-        template = request.getfixturevalue("migrated_postgresql") if is_migrated else "template1"
-        with request.getfixturevalue("postgresql").database(template) as url:
+        server = request.getfixturevalue("postgresql")
+        with migrated.postgresql_database(server) if is_migrated else server.database() as url:
             yield url
 
 
 @pytest.fixture
 def database(database_url):
     with closing(Database(database_url, Clock())) as database:
-        upgrade(database)
         yield database
 
 

@@ -22,9 +22,9 @@ RESTRICTED = {
     }
 }
 
-# Commands that need only a shell and Python.
-GET = "python3 -c 'import sys, urllib.request as u; sys.stdout.buffer.write(u.urlopen(sys.argv[1]).read())'"
-PUT = "python3 -c 'import sys, urllib.request as u; u.urlopen(u.Request(sys.argv[1], sys.stdin.buffer.read(), method=\"PUT\"))'"  # noqa: E501
+# Each takes a URL. The first prints what is there, and the second sends its input.
+GET = "curl -sSfL --noproxy '*'"
+PUT = f"{GET} -o /dev/null -X PUT --data-binary @-"
 
 
 def template(

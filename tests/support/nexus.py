@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -13,12 +14,14 @@ from pathlib import Path
 
 import httpx2
 
+from tests.support import migrated
 from tests.support.api import Api
 from tests.support.forked import Forked
 from tests.support.processes import eventually, free_ports
 
 NEXUS = Path(sys.executable).with_name("nexus")
 COMMON_SETTINGS = {}  # Every command gets these variables. A fixture adds one with `monkeypatch.setitem`.
+NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the machine's would slow each start.
 
 _log = logging.getLogger(__name__)
 _log.setLevel(logging.INFO)
@@ -76,7 +79,7 @@ class Process:
         self.data = folder / "data"
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False, verify=NO_AUTHORITIES)
         self.log_path = folder / f"{name}.log"
         self._program = program
         self._arguments = [arguments[0], "--data", self.data, *arguments[1:]]
@@ -152,6 +155,9 @@ class Server(Process, Api):
     def __init__(self, folder, *flags, name="server", port=None, **options):
         port = port or free_ports(1)[0]
         super().__init__(folder, name, ["serve", "--port", port, *flags], port, **options)
+        if not (self._program or "--database-url" in flags or self.data.exists()):
+            self.data.mkdir(mode=0o700, parents=True)
+            migrated.sqlite_file(self.data / "nexus.db")
 
     def new_token(self, name, *flags):
         where = (

@@ -7,8 +7,10 @@ from functools import cache
 import typer
 from fastapi.routing import iter_route_contexts
 
+from nexus import outgoing
 from nexus.api import app
 from nexus.cli import main
+from nexus.store import migrate
 from tests.support.timings import scale_pauses
 
 LATE_IMPORTS = """
@@ -26,5 +28,8 @@ list(iter_route_contexts(app.create_routes().routes))
 typer.main.get_group = cache(typer.main.get_group)
 for module in set(main._MODULES.values()):
     typer.main.get_group(importlib.import_module(f"nexus.cli.{module}").commands)
+# These read the migrations and the machine's certificate authorities, and keep what they found.
+migrate._head()
+outgoing._tls()
 scale_pauses()
 gc.freeze()

@@ -13,7 +13,7 @@ from pathlib import Path
 from nexus.logs import configure_logging
 from nexus.store.database import Database
 from nexus.store.migrate import upgrade
-from tests.support import servers
+from tests.support import migrated, servers
 from tests.support.pipeline import Clock, Pipeline
 from tests.support.receiver import receiver
 from tests.support.timings import never_rest
@@ -38,7 +38,7 @@ def walk(database, folder, seed, steps=STEPS, kind=Machine):
 def walk_afresh(seed, steps=STEPS, url=None, kind=Machine):
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Database(url or f"sqlite:///{folder}/nexus.db", Clock())) as database,
+        closing(Database(url or migrated.sqlite_file(Path(folder, "nexus.db")), Clock())) as database,
     ):
         upgrade(database)
         return walk(database, Path(folder), seed, steps, kind)
