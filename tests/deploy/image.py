@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tests.support.cluster.python_image import add_c_library
+from tests.support.cluster.python_image import add_c_library, compile_standard_library
 from tests.support.programs import cached, install_conda, run
 
 ROOT = Path(__file__).parents[2]
@@ -49,9 +49,12 @@ def load_nexus_image(node, name, folder):
         run(*UV, "pip", "uninstall", *into[:2], "nexus-runs")
         for unused in ("include", "share", "conda-meta"):
             shutil.rmtree(prefix / unused)
+        compile_standard_library(prefix)
         add_c_library(root)
 
-    base = cached("image", extras + constraints.read_text() + (ROOT / "pyproject.toml").read_text(), install)
+    base = cached(
+        "nexus-image", extras + constraints.read_text() + (ROOT / "pyproject.toml").read_text(), install
+    )
     (top := folder / "top").mkdir()
     into = ["--python", base / "usr/local/bin/python", "--prefix", top / "usr/local", "--link-mode=copy"]
     run(*UV, "pip", "install", *into, "--no-deps", "--compile-bytecode", wheel)

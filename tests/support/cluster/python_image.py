@@ -23,6 +23,19 @@ def add_c_library(root, *more):
         shutil.copy(path, root / path.relative_to("/"))
 
 
+def compile_standard_library(prefix):
+    """The bytecode that conda installs is stale, and a pod cannot replace it."""
+    run(
+        prefix / "bin/python3",
+        "-m",
+        "compileall",
+        "-q",
+        "-x",
+        "lib2to3|test|idlelib|site-packages",
+        prefix / "lib",
+    )
+
+
 def oldest_python():
     """The root of the image's first layer. Its `usr/local/bin/python3` also runs on this machine."""
 
@@ -31,7 +44,7 @@ def oldest_python():
         install_conda(prefix, "python=3.9")
         for unused in ("include", "share", "conda-meta", "lib/python3.9/site-packages"):
             shutil.rmtree(prefix / unused)
-        run(prefix / "bin/python3", "-m", "compileall", "-q", "-x", "lib2to3|test", prefix / "lib/python3.9")
+        compile_standard_library(prefix)
         add_c_library(root)
 
     return cached("python-image", "python=3.9", install)
