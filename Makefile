@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo serve test short-chaos walks stepped pytest check lint format docs chaos upgrade walk bench pins
+.PHONY: demo serve test short-chaos stepped pytest check lint format docs chaos upgrade walk bench pins
 
 ## Run the examples on a throwaway server, show their results and exit.
 demo: $(VENV)/.run
@@ -14,19 +14,16 @@ serve: $(VENV)/.run
 	$(BIN)/nexus serve --templates examples $(ARGS)
 
 ## Everything. The short chaos trial would upset tests that depend on time, so it comes first. While it waits for
-## its faults to pass, the CPU goes to the linters, the random walks and the other tests that set their own clock.
+## its faults to pass, the CPU goes to the linters and to the tests that set their own clock.
 test: $(VENV)/.dev
-	$(MAKE) --no-print-directory --jobs 3 short-chaos walks lint stepped
-	$(MAKE) --no-print-directory pytest ARGS='--ignore tests/walk -m "not stepped"'
+	$(MAKE) --no-print-directory --jobs 3 short-chaos lint stepped
+	$(MAKE) --no-print-directory pytest ARGS='-m "not stepped"'
 
 short-chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos --runs 300 --pooled 4000
 
-walks: $(VENV)/.dev
-	$(BIN)/pytest tests/walk
-
 stepped: $(VENV)/.dev
-	$(BIN)/pytest -q -m stepped
+	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m stepped
 
 ## Installs, starts and stops the servers and clusters that the tests need. They mostly wait, so four run at once.
 pytest: $(VENV)/.dev

@@ -1,7 +1,7 @@
 import gc
 import os
-from collections import defaultdict
 from contextlib import closing
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -23,6 +23,7 @@ structlog.dev.ConsoleRenderer.get_active().exception_formatter = structlog.dev.p
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+TESTS = Path(__file__).parent
 LONGEST = [
     "deploy",
     "walk",
@@ -38,7 +39,7 @@ LONGEST = [
     "console",
 ]
 # The tests in these folders set their own clock, so a busy machine does not upset them.
-STEPPED = {"rules", "dispatcher", "controllers", "service", "maintenance"}
+STEPPED = {"walk", "rules", "dispatcher", "controllers", "service", "maintenance"}
 HEAVY_FIXTURES = {"postgresql", "redis", "s3", "control_plane", "cluster", "browser"}
 # The parameters of a fixture that asks for a cluster only once it runs.
 LATE_FIXTURES = {"kubernetes": "cluster", "stand_in": "control_plane"}
@@ -47,17 +48,10 @@ LATE_FIXTURES = {"kubernetes": "cluster", "stand_in": "control_plane"}
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One process runs all the tests of a group. So one starts the real node, and others need no cluster."""
-    fixtures = defaultdict(set)
-    for item in items:
-        late = LATE_FIXTURES.get(getattr(item, "callspec", None) and item.callspec.params.get("either"))
-        fixtures[item.path] |= {*item.fixturenames, late}
-        if HEAVY_FIXTURES & set(item.fixturenames):
-            item.add_marker(pytest.mark.slow)
-        if STEPPED & set(item.nodeid.split("/")[1:2]):
-            item.add_marker(pytest.mark.stepped)
 
     def group_of(item):
-        shared = (name for name in ("cluster", "control_plane") if name in fixtures[item.path])
+        late = LATE_FIXTURES.get(getattr(item, "callspec", None) and item.callspec.params.get("either"))
+        shared = (name for name in ("cluster", "control_plane") if name in {*item.fixturenames, late})
         return next(shared, f"{item.path.parent.name}.{item.path.stem}")
 
     def rank(item):
@@ -67,6 +61,10 @@ def pytest_collection_modifyitems(items):
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        if HEAVY_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+        if STEPPED & set(item.path.relative_to(TESTS).parts):
+            item.add_marker(pytest.mark.stepped)
     items.sort(key=rank)
     gc.freeze()  # Otherwise each full collection would walk all that the tests have imported.
 
@@ -124,8 +122,8 @@ def cluster():
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def database_url(request, tmp_path):
-    """The database is empty, unless the test also takes `database` or `start_server`. Then it is migrated."""
-    is_migrated = {"database", "start_server"} & set(request.fixturenames)
+    """The database is empty. But if the test also takes `database`, it is migrated."""
+    is_migrated = "database" in request.fixturenames
     if request.param == "sqlite":
         yield migrated.sqlite_file(tmp_path / "nexus.db") if is_migrated else f"sqlite:///{tmp_path}/nexus.db"
     else:

@@ -10,6 +10,7 @@ from tests.clusters.conftest import ENFORCE
 from tests.deploy.helm import CHART, helm
 from tests.deploy.test_reserved import REFUSAL
 from tests.monitoring.test_doctor import doctor
+from tests.support.cluster.api_server import FIELD_MANAGER
 from tests.support.cluster.namespace import Namespace, config_map, secret
 from tests.support.manifests import CONFINED, RESTRICTED, asking, queue, template, workgroup
 from tests.support.nexus import Server
@@ -187,6 +188,6 @@ def test_a_queues_secret_reaches_only_its_namespace_and_a_namespace_without_righ
     eventually(lambda: not fleet.routing.find(f"job/{held}"))
     edit = json.loads(server.cli("changes", "--name", "routing", "--json").stdout)[0]
     assert (edit["by"], edit["fields"]) == (
-        "kubernetes:kubectl-client-side-apply",
+        f"kubernetes:{FIELD_MANAGER}",
         [{"field": "namespace", "old": fleet.routing.name, "new": None}],
     )

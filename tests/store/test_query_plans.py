@@ -20,6 +20,7 @@ from nexus.store.queries.work import launches
 from nexus.store.queries.work.shards import due_work
 from nexus.store.transitions.attempts import observe
 from nexus.store.transitions.finish import finish
+from tests.support import migrated
 from tests.support.manifests import template
 from tests.support.pipeline import Pipeline
 from tests.support.processes import eventually
@@ -31,7 +32,7 @@ THE_OLDEST = re.compile(r"FROM runs ORDER BY runs.seq\s+LIMIT")  # This scan sto
 
 @pytest.fixture
 def database_url(tmp_path):
-    return f"sqlite:///{tmp_path}/nexus.db"
+    return migrated.sqlite_file(tmp_path / "nexus.db")
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ import urllib3
 
 from tests.support.manifests import API_VERSION
 
+FIELD_MANAGER = "tests"
+
 
 class ApiError(OSError):
     def __init__(self, status, body):
@@ -45,7 +47,7 @@ class ApiServer:
         path = self._path(
             [manifest["apiVersion"]], manifest["kind"].lower(), about.get("namespace", namespace)
         )
-        query = "fieldManager=tests&force=true&fieldValidation=Strict"
+        query = f"fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict"
         self.call("PATCH", f"{path}/{about['name']}?{query}", manifest, "application/apply-patch+yaml")
 
     def find(self, namespace, item):
