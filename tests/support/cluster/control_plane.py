@@ -122,14 +122,17 @@ class TestCluster:
         path = f"/api/v1/namespaces/{namespace or self.namespace}/pods/{pod}/eviction"
         self.api.call("POST", path, eviction)
 
-    def delete_all_jobs(self):
-        within = f"namespaces/{self.namespace}"
+    def delete_all_jobs(self, namespace=None):
+        within = f"namespaces/{namespace or self.namespace}"
         self.api.call("DELETE", f"/apis/batch/v1/{within}/jobs", {"propagationPolicy": "Background"})
         self.api.call("DELETE", f"/api/v1/{within}/pods", {"gracePeriodSeconds": 0})
 
     @contextmanager
     def working_in(self, namespace):
         """Create the namespace, and have the other methods use it. It stays: deleting one takes seconds."""
+        # A node that this test adds would otherwise run the Jobs that earlier tests left in their namespaces.
+        for used in {job["metadata"]["namespace"] for job in self.of_all_namespaces("jobs")}:
+            self.delete_all_jobs(used)
         self.create_namespace(namespace)
         self.namespace = namespace
         try:
