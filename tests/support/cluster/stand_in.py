@@ -34,12 +34,12 @@ def stand_in_node(cluster, folder, resources=None, taints=(), stays=False):
     cluster.apply({"apiVersion": "v1", "kind": "Node", **node})
     command = [sys.executable, __file__, str(cluster.port), str(cluster.authority), name]
     with subprocess.Popen(
-        command, cwd=folder, stdin=subprocess.PIPE, env={"PATH": os.environ["PATH"], "TOKEN": cluster.token}
+        command, cwd=folder, env={"PATH": os.environ["PATH"], "TOKEN": cluster.token}
     ) as process:
         try:
             yield name
         finally:
-            process.stdin.close()
+            process.terminate()
             process.wait()
             if not stays:
                 cluster.api.call("DELETE", f"/api/v1/nodes/{name}")
@@ -60,14 +60,18 @@ class Kubelet:
         return self._api.request(method, path, body=body and json.dumps(body), headers=headers, **options)
 
     def run(self, node):
-        """Run until the input ends. A signal could slip in just before a read, which would then block on."""
-        for task in (self._stay_ready, self._watch):
-            threading.Thread(target=task, args=[node], daemon=True).start()
-        sys.stdin.read()
-        self._following.acquire()
-        self._api.close()  # A machine that dies does not report on its pods.
-        for container in self._containers.values():
-            container.signal(signal.SIGKILL)
+        threading.Thread(target=self._stay_ready, args=[node], daemon=True).start()
+        watch = threading.Thread(target=self._watch, args=[node], daemon=True)
+        try:
+            watch.start()
+            # If this thread blocked on the watch, it would miss a signal that came just before the read.
+            while watch.is_alive():
+                time.sleep(0.05)
+        finally:
+            self._following.acquire()
+            self._api.close()  # A machine that dies does not report on its pods.
+            for container in self._containers.values():
+                container.signal(signal.SIGKILL)
 
     def _watch(self, node):
         watch = f"/api/v1/pods?watch=true&resourceVersion=0&fieldSelector=spec.nodeName%3D{node}"
@@ -113,7 +117,6 @@ class Container(threading.Thread):
         self._process = subprocess.Popen(
             [_expand(word, variables) for word in (*self._spec["command"], *self._spec.get("args", ()))],
             env={"PATH": os.environ["PATH"]} | variables,
-            stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
             process_group=0,
@@ -209,4 +212,5 @@ def _expand(text, variables):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     Kubelet(int(sys.argv[1]), sys.argv[2]).run(sys.argv[3])
