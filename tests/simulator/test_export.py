@@ -1,5 +1,6 @@
 import csv
 import json
+import time
 
 import msgspec
 import yaml
@@ -29,12 +30,16 @@ def test_a_replay_of_what_really_ran_starts_the_runs_in_the_same_order(database_
     with Server(
         tmp_path, "--templates", templates, "--local-slots", 1, "--database-url", database_url
     ) as server:
+        began = time.monotonic()
         first = server.started(server.submit("gated"))["id"]
+        delay = time.monotonic() - began
         ids = [
             server.submit("gated", queue=name, priority=priority) for name in "ab" for priority in (0, 2, 1)
         ]
         ids.append(server.submit("gated", after=ids))
         server.cancel(server.submit("gated"))
+        # A replay assigns the first run at once, so it ends sooner there. The others must be waiting by then.
+        time.sleep(delay)
         (templates / "gate").touch()
         for run_id in ids:
             server.finished(run_id)
