@@ -49,7 +49,7 @@ def test_the_tutorial_prints_what_it_shows(name, tmp_path):
     for path, manifest in re.findall(r"Save this \w+ as `(.*?)`.*?```yaml\n(.*?)```", page, re.DOTALL):
         (tmp_path / path).write_text(manifest)
 
-    with Server(tmp_path, *serve[1:]) as server:
+    with Server(tmp_path, *serve[1:], is_new=True) as server:
         variables = clean_environment(
             NEXUS_URL=server.url, NEXUS_PORT=str(server.port), NEXUS_DATA=str(server.data)
         )

@@ -152,10 +152,11 @@ class Worker(Process):
 
 
 class Server(Process, Api):
-    def __init__(self, folder, *flags, name="server", port=None, **options):
+    def __init__(self, folder, *flags, name="server", port=None, is_new=False, **options):
+        """A forked server is given a migrated database, unless it `is_new` and so has to make its own."""
         port = port or free_ports(1)[0]
         super().__init__(folder, name, ["serve", "--port", port, *flags], port, **options)
-        if not (self._program or "--database-url" in flags or self.data.exists()):
+        if not (is_new or self._program or "--database-url" in flags or self.data.exists()):
             self.data.mkdir(mode=0o700, parents=True)
             migrated.sqlite_file(self.data / "nexus.db")
 

@@ -109,7 +109,7 @@ def test_the_readmes_sweep_works_as_written(tmp_path):
     assert nexus(*init, cwd=tmp_path).returncode == 0
     assert "exists already" in nexus(*init, cwd=tmp_path).stderr
 
-    with Server(tmp_path, *serve[1:]) as server:
+    with Server(tmp_path, *serve[1:], is_new=True) as server:
         variables = clean_environment(NEXUS_URL=server.url)
         done = subprocess.run(
             ["sh", "-c", second], cwd=tmp_path, env=variables, capture_output=True, text=True
