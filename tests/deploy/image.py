@@ -44,12 +44,12 @@ def load_nexus_image(node, name, folder):
         prefix = root / "usr/local"
         prefix.mkdir(parents=True)
         install_conda(prefix, "python=3.11")
+        compile_standard_library(prefix)
         into = ["--python", prefix / "bin/python", "--link-mode=copy"]
         run(*UV, "pip", "install", *into, "--compile-bytecode", "-c", constraints, f"{wheel}{extras}")
         run(*UV, "pip", "uninstall", *into[:2], "nexus-runs")
         for unused in ("include", "share", "conda-meta"):
             shutil.rmtree(prefix / unused)
-        compile_standard_library(prefix)
         add_c_library(root)
 
     base = cached(

@@ -25,15 +25,7 @@ def add_c_library(root, *more):
 
 def compile_standard_library(prefix):
     """The bytecode that conda installs is stale, and a pod cannot replace it."""
-    run(
-        prefix / "bin/python3",
-        "-m",
-        "compileall",
-        "-q",
-        "-x",
-        "lib2to3|test|idlelib|site-packages",
-        prefix / "lib",
-    )
+    run(prefix / "bin/python3", "-m", "compileall", "-q", "-x", "lib2to3|test|idlelib", prefix / "lib")
 
 
 def oldest_python():
@@ -72,7 +64,7 @@ def load_stock_image(node):
         install_conda(prefix, version, "pip", "libstdcxx")
         for unused in ("include", "share", "conda-meta"):
             shutil.rmtree(prefix / unused)
-        run(prefix / "bin/python3", "-m", "compileall", "-q", "-x", "lib2to3|test|idlelib", prefix / "lib")
+        compile_standard_library(prefix)
         add_c_library(root)
 
     layers = [cached("stock-image", version, install)]
