@@ -1,4 +1,4 @@
-"""New databases that are copies of one that has been migrated, which takes a tenth of the time."""
+"""New databases as copies of a migrated one. Copying is much faster than migrating."""
 
 import sqlite3
 import tempfile

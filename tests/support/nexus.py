@@ -21,7 +21,8 @@ from tests.support.processes import eventually, free_ports
 
 NEXUS = Path(sys.executable).with_name("nexus")
 COMMON_SETTINGS = {}  # Every command gets these variables. A fixture adds one with `monkeypatch.setitem`.
-NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the machine's would slow each start.
+# Test servers speak plain HTTP, and loading the machine's certificate authorities would slow each start.
+NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 _log = logging.getLogger(__name__)
 _log.setLevel(logging.INFO)
